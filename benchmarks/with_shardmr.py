@@ -1,0 +1,32 @@
+"""The workloads, as a user of shardmr writes them: `python with_shardmr.py WORKLOAD INPUT OUTPUT`."""
+
+import sys
+
+import shardmr as smr
+
+
+def resize(source, out):
+    smr.read(source).map(smr.image.Resize((256, 256))).write(out, quality=90)
+
+
+def upper(sample):
+    sample["txt"] = sample["txt"].decode().upper().encode()
+    return sample
+
+
+def text(source, out):
+    smr.read(source).map(upper).write(out)
+
+
+def scan(source, _):
+    print(sum(len(sample) > 2 for sample in smr.read(source)))
+
+
+def load(source, _):
+    dataset = smr.read(source).map(smr.image.RandomResizedCrop(224)).map(smr.image.RandomHorizontalFlip())
+    loader = dataset.decode().to_tuple("jpg cls").loader(64)
+    print(sum(len(labels) for images, labels in loader if images.shape[1:] == (3, 224, 224)))
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,64 @@
+"""Map-reduce over WebDataset tar shards on Dask, streamed into PyTorch training.
+
+The public API is the names in `__all__` here and in `shardmr.image`. Every other module is internal.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from shardmr import image
+from shardmr.api import (
+    WebDataset,
+    distributed_map_unordered,
+    from_files,
+    from_items,
+    from_torch,
+    imap_unordered,
+    map_shards,
+    read,
+)
+from shardmr.dataset import Dataset
+from shardmr.errors import ShardmrError
+from shardmr.settings import limits
+from shardmr.storage.writers import ShardWriter, TarWriter
+
+if TYPE_CHECKING:
+    from shardmr.engine.job import Job
+    from shardmr.engine.report import Report
+    from shardmr.monitor.status import Status
+    from shardmr.training.loader import Loader
+
+__version__ = "0.1.0"
+__all__ = [
+    "Dataset",
+    "Job",
+    "Loader",
+    "Report",
+    "ShardWriter",
+    "ShardmrError",
+    "Status",
+    "TarWriter",
+    "WebDataset",
+    "distributed_map_unordered",
+    "from_files",
+    "from_items",
+    "from_torch",
+    "image",
+    "imap_unordered",
+    "limits",
+    "map_shards",
+    "read",
+]
+
+# Imported on first use, so that reading a shard starts at once.
+_LAZY = {"Job": "engine.job", "Loader": "training.loader", "Report": "engine.report", "Status": "monitor.status"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'shardmr' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"shardmr.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

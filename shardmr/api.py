@@ -1,0 +1,177 @@
+"""The functions that start a dataset, and the thin fronts on it."""
+
+from __future__ import annotations
+
+import builtins
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from shardmr.dataset import Dataset, Fields, _fields
+from shardmr.engine.options import Existing, Options, checked_count
+from shardmr.errors import UsageError
+from shardmr.ops import stream
+from shardmr.ops.files import Files
+from shardmr.ops.sources import Generated, Items, Shards
+from shardmr.ops.torch_items import TorchItems
+from shardmr.storage.cache import ShardCache
+from shardmr.storage.catalog import Catalog, Names, locate
+from shardmr.storage.folders import SILENT_SECONDS
+from shardmr.storage.location import Location, PathLike
+from shardmr.training.adapter import TorchDataset
+
+if TYPE_CHECKING:
+    from shardmr.engine.report import Report
+
+
+def read(
+    source: Names,
+    follow: bool = False,
+    cache_dir: PathLike | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    *,
+    partial: bool = False,
+    follow_timeout: float = SILENT_SECONDS,
+    cache_size: float = 50e9,
+) -> Dataset:
+    """The samples of tar shards, plain or compressed.
+
+        shardmr.read("s3://bucket/train-{0000..0999}.tar")
+
+    Args:
+        source: A path, URL, folder, glob, brace pattern, `-`, `pipe:COMMAND`, or a list of these. A `Path`, or the
+            name of a file that exists, is taken literally.
+        follow: Read a job's output while it runs, waiting for each shard. Otherwise an unfinished job is refused.
+        cache_dir: A local folder that keeps copies of the shards, `cache_size` bytes at most.
+        storage_options: For the store's fsspec driver.
+        partial: Read the shards that an unfinished job has made so far.
+        follow_timeout: Seconds without a heartbeat after which a followed job counts as gone.
+    """
+    cache = None if cache_dir is None else ShardCache(os.path.abspath(os.path.expanduser(cache_dir)), cache_size)
+    return Dataset(Shards(Catalog(tuple(locate(source, storage_options)), follow, follow_timeout, partial, cache)))
+
+
+def from_files(
+    folder: PathLike, *, samples_per_shard: int = 1000, storage_options: Mapping[str, Any] | None = None
+) -> Dataset:
+    """Loose files as samples: those that share a stem make one, with a field for each extension.
+
+    If the files lie in subfolders, `cls` numbers those in sorted order. `.jpeg` becomes the field `jpg`. If any name has
+    further dots, keys get `_` in their place, and every sample keeps its original path in `name.txt`.
+    """
+    return Dataset(Files(Location.of(folder, storage_options), checked_count("samples_per_shard", samples_per_shard)))
+
+
+def from_items(items: Iterable[Any], *, samples_per_shard: int = 1000) -> Dataset:
+    """Values from memory. A dict without a `__key__` gets its number as one."""
+    return Dataset(Items("from_items", list(items), checked_count("samples_per_shard", samples_per_shard)))
+
+
+def from_torch(dataset: Any, fields: Fields | None = None, *, samples_per_shard: int = 1000) -> Dataset:
+    """The items of a PyTorch dataset, with `fields` naming the slots of a tuple.
+
+    By default names follow types: a PIL image is `png`, an int `cls`, an array or tensor `npy`, and text `txt`. An
+    iterable dataset makes one shard.
+
+        shardmr.from_torch(torchvision.datasets.CIFAR10("data"), "png cls").write("cifar/")
+    """
+    items = TorchItems(dataset, None if fields is None else _fields([fields]))
+    is_iterable = any(base.__name__ == "IterableDataset" for base in type(dataset).__mro__)
+    if is_iterable or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        if not isinstance(dataset, Iterable):
+            raise UsageError(f"A {type(dataset).__name__} is not a dataset: it has neither __getitem__ nor __iter__.")
+        return Dataset(Generated(f"from_torch({type(dataset).__name__})", items.iterate))
+    size = checked_count("samples_per_shard", samples_per_shard)
+    return Dataset(Items("from_torch", builtins.range(len(dataset)), size)).map(items)
+
+
+def map_shards(
+    fn: Callable[..., Any],
+    pairs: Iterable[tuple[PathLike, PathLike]],
+    *,
+    decoder: str | None = None,
+    client: Any = None,
+    pool: int | None = None,
+    ordered: bool = True,
+    max_failures: int = 0,
+    max_failure_rate: float | None = None,
+    existing: Existing = "check",
+    version: object = None,
+    quality: int = 90,
+    timeout: float | None = None,
+    progress: bool | None = None,
+    retry_failed: bool = False,
+    dry_run: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Report:
+    """Write `fn(sample)` for each sample of each (input, output) pair of shards. The options are `Dataset.write`'s.
+
+    shardmr.map_shards(process_sample, [("in-0.tar", "out-0.tar")], decoder="pil", pool=8)
+    """
+    options = Options.among(locals())
+    listed = list(pairs)
+    if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in listed):
+        raise UsageError("pairs must hold (input, output) pairs of shard names.")
+    inputs, outputs = ([Location.of(pair[side], storage_options) for pair in listed] for side in (0, 1))
+    dataset = read(inputs)
+    return (dataset.decode(decoder) if decoder else dataset).map(fn)._submit(outputs, options).result()
+
+
+def distributed_map_unordered(
+    fn: Callable[..., Any], pairs: Iterable[Any], *, client: Any = None, progress: bool | None = None
+) -> list[Any]:
+    """Call `fn(*pair)` for each pair as a Dask task, and return the results in completion order.
+
+    The first exception stops the rest. A call may run twice if its worker dies, and nothing is remembered between runs.
+    """
+    from shardmr.engine import maps
+
+    calls = [tuple(pair) if isinstance(pair, tuple | list) else (pair,) for pair in pairs]
+    return maps.distributed(fn, calls, client, progress is not False)
+
+
+def imap_unordered(fn: Callable[[Any], Any], items: Iterable[Any], pool: int | None = None) -> Iterator[Any]:
+    """Yield `fn(item)` in completion order, from `pool` child processes (0 for none; by default one a free core).
+
+    Only a few items are taken ahead of the consumer. A dead child is an error, not a hang, and it works inside a Dask
+    worker. Given a dataset, the children do its decoding too.
+    """
+    from shardmr.engine import host, maps
+
+    size = host.default_pool_size() if pool is None else checked_count("pool", pool, 0)
+    if size and isinstance(items, Dataset):
+        return maps.pooled_over_dataset(fn, stream.split_tail(items._source.parts(), items._ops, 0), size)
+    if size and isinstance(items, TorchDataset):
+        return maps.pooled_over_dataset(fn, items._tail(), size)
+    return maps.pooled(fn, items, size)
+
+
+class WebDataset(TorchDataset):
+    """Decoded samples for a stock `DataLoader`, with distinct shards for each worker and `torch.distributed` rank.
+
+    It yields dicts, or with `extensions="jpg cls"` tuples, and `transforms` then holds a function for each slot.
+    `shuffle` is the size of a buffer. `decoder=None` leaves fields as bytes.
+    """
+
+    def __init__(
+        self,
+        urls: Names,
+        extensions: Fields | None = None,
+        decoder: str | None = "rgb",
+        transforms: Sequence[Callable[[Any], Any] | None] | Callable[[Any], Any] | None = None,
+        shuffle: int = 0,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        dataset = read(urls, storage_options=storage_options)
+        if shuffle:
+            dataset = dataset.shuffle(1000 if shuffle is True else shuffle)
+        if decoder:
+            dataset = dataset.decode(decoder, only=extensions)
+        if extensions is not None:
+            dataset = dataset.to_tuple(extensions)
+        if transforms is not None:
+            if extensions is None:
+                raise UsageError('transforms has a function for each slot of a tuple. Name the slots, as in extensions="jpg cls".')
+            dataset = dataset.map_tuple(*[transforms] if callable(transforms) else transforms)
+        super().__init__(dataset._source, dataset._ops, None)

@@ -1,0 +1,272 @@
+"""The `Dataset`: a source and a tuple of ops, and the ways to run them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Literal
+
+from shardmr.engine.options import Existing, Options, checked_count
+from shardmr.errors import UsageError
+from shardmr.image.transforms import ImageOp, RandomImageOp
+from shardmr.ops import ops, stream
+from shardmr.ops.explain import explain
+from shardmr.ops.ops import Kind, Op
+from shardmr.ops.sources import Shards, Source
+from shardmr.shards import codecs
+from shardmr.storage.catalog import Names
+from shardmr.training import ranks
+from shardmr.training.adapter import TorchDataset
+
+if TYPE_CHECKING:
+    from shardmr.engine.job import Job
+    from shardmr.engine.report import Report
+    from shardmr.training.loader import Loader
+
+Fields = str | Iterable[str]
+
+
+class Dataset:
+    """A lazy, immutable description of samples. Get one from `read` or a `from_` function.
+
+    Methods return new datasets, and nothing runs until you iterate, write or load one. A sample is a dict with
+    `__key__`, `__url__` and one entry a field; fields are bytes until they are decoded.
+    """
+
+    def __init__(self, _source: Source, _ops: tuple[Op, ...] = ()) -> None:
+        if not isinstance(_source, Source):
+            raise UsageError("A Dataset comes from shardmr.read, or from a function such as shardmr.from_items.")
+        self._source, self._ops = _source, _ops
+
+    def __repr__(self) -> str:
+        return ".".join(map(str, [self._source, *self._ops]))
+
+    def _then(self, op: Op) -> Dataset:
+        return Dataset(self._source, (*self._ops, op))
+
+    # Per sample
+
+    def decode(self, kind: str = "rgb8", only: Fields | None = None, allow_pickle: bool = False) -> Dataset:
+        """Turn fields that are still bytes into values, by their extensions.
+
+        `kind` names the form of images, and `only` the fields or extensions to decode.
+
+            dataset.decode("pil", only="jpg cls")
+        """
+        codecs.check_kind(kind)
+        names = None if only is None else tuple(name for names in _fields([only]) for name in names.split(";"))
+        return self._then(ops.Decode(kind, names, allow_pickle))
+
+    def map(self, fn: Callable[..., Any], *, init_kwargs: Mapping[str, Any] | None = None) -> Dataset:
+        """Replace each sample with `fn(sample)`. A dict without a `__key__` gets the sample's.
+
+        A class with callable instances is constructed once a process, with `init_kwargs`.
+
+            dataset.map(lambda sample: {**sample, "txt": sample["txt"].upper()})
+        """
+        kind = ops.MapRandomImage if isinstance(fn, RandomImageOp) else ops.MapImage if isinstance(fn, ImageOp) else ops.Map
+        return self._then(kind(fn, init_kwargs))
+
+    def random_map(self, fn: Callable[..., Any], *, seed: int = 0, init_kwargs: Mapping[str, Any] | None = None) -> Dataset:
+        """Replace each sample with `fn(sample, rng)`.
+
+        `rng` is a NumPy generator that depends on the seed, the epoch and the sample, and not on who runs it.
+        """
+        return self._then(ops.RandomMap(fn, init_kwargs, seed))
+
+    def filter(self, fn: Callable[..., Any], *, init_kwargs: Mapping[str, Any] | None = None) -> Dataset:
+        """Keep the samples for which `fn(sample)` is true. A job counts the others as filtered."""
+        return self._then(ops.Filter(fn, init_kwargs))
+
+    def flat_map(self, fn: Callable[..., Any], *, init_kwargs: Mapping[str, Any] | None = None) -> Dataset:
+        """Replace each sample with those that `fn(sample)` returns or yields. Keys default to `KEY_0`, `KEY_1`..."""
+        return self._then(ops.FlatMap(fn, init_kwargs))
+
+    def map_batches(
+        self,
+        fn: Callable[..., Any],
+        batch_size: int,
+        *,
+        format: Literal["numpy", "torch", "list"] = "numpy",
+        init_kwargs: Mapping[str, Any] | None = None,
+    ) -> Dataset:
+        """Call `fn` on batches of at most `batch_size` samples of one shard.
+
+        A batch is collated as a loader's is, or with `format="list"` is a list of samples. `fn` returns either form.
+
+            dataset.decode().map_batches(lambda batch: {**batch, "cls": batch["cls"] + 1}, 64)
+        """
+        if format not in ("numpy", "torch", "list"):
+            raise UsageError(f'format={format!r} must be "numpy", "torch" or "list".')
+        return self._then(ops.MapBatches(fn, init_kwargs, checked_count("batch_size", batch_size), format))
+
+    def select(self, *fields: Fields) -> Dataset:
+        """Keep only these fields, and the key. A missing one is an error; `;` gives alternatives.
+
+        dataset.select("jpg;png cls")
+        """
+        return self._then(ops.Select(_fields(fields)))
+
+    def rename(self, old_to_new: Mapping[str, str] | None = None, /, **new_from_old: str) -> Dataset:
+        """Rename fields, given as `{"old": "new"}` or as `new="old"`; `;` gives alternatives for the old name.
+
+        dataset.rename(jpg="jpg;jpeg")
+        """
+        return self._then(ops.Rename((*((new, old) for old, new in (old_to_new or {}).items()), *new_from_old.items())))
+
+    def to_tuple(self, *fields: Fields) -> Dataset:
+        """Turn each sample into a tuple of these fields; `;` gives alternatives.
+
+        dataset.to_tuple("jpg;png cls")
+        """
+        return self._then(ops.ToTuple(_fields(fields)))
+
+    def map_tuple(self, *fns: Callable[[Any], Any] | None) -> Dataset:
+        """Apply one function to each slot of a tuple. `None` leaves its slot alone."""
+        if not all(fn is None or callable(fn) for fn in fns):
+            raise UsageError("map_tuple takes a function or None for each slot, as separate arguments.")
+        return self._then(ops.MapTuple(fns))
+
+    # Streaming
+
+    def shuffle(self, buffer: int, seed: int = 0) -> Dataset:
+        """Shuffle through a buffer of this many samples, the same way for the same seed. A job shuffles each shard."""
+        return self._then(ops.Shuffle(checked_count("buffer", buffer), seed))
+
+    # Running it
+
+    def __iter__(self) -> Iterator[Any]:
+        """The samples, in order, computed in this thread."""
+        return stream.iterate(self._source.parts(), self._ops)
+
+    def count(self) -> int:
+        """The number of samples. If no op changes it, this comes from records and indexes, and no op runs."""
+        keeps_count = all(op.kind in (Kind.MAP, Kind.SEEDED) or isinstance(op, ops.Shuffle) for op in self._ops)
+        known = self._source.count() if keeps_count else None
+        return sum(1 for _ in self) if known is None else known
+
+    def explain(self) -> str:
+        """The source and the ops, one a line, and how they would run. No sample is read."""
+        return explain(self._source, self._ops)
+
+    def write(
+        self,
+        out: Names,
+        *,
+        client: Any = None,
+        pool: int | None = None,
+        ordered: bool = True,
+        max_failures: int = 0,
+        max_failure_rate: float | None = None,
+        existing: Existing = "check",
+        version: object = None,
+        quality: int = 90,
+        timeout: float | None = None,
+        progress: bool | None = None,
+        retry_failed: bool = False,
+        dry_run: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> Report:
+        """Make one output shard of each input shard, on Dask, and wait. Running it again does only what is missing.
+
+        Each shard appears whole or not at all, and its bytes do not depend on where or how it ran.
+
+            report = shardmr.read("raw/").map(shardmr.image.Resize(256)).write("small/")
+
+        Args:
+            out: A folder, a pattern with `%06d`, or a list or brace pattern with one name for each input.
+            client: A Dask client, cluster or address; "inline" for this thread. By default the current client, or
+                else a local cluster for the length of the job.
+            pool: Child processes for each task; 0 runs the ops in the task. By default, enough to fill the cores.
+            ordered: Keep the input's order. With False, samples are written as they finish.
+            max_failures: How many samples may fail, and be set aside, before the job does.
+            max_failure_rate: The same as a share of all samples. If both are given, both must hold.
+            existing: "check" reuses finished shards, redoes those whose input changed, and stops if the code changed.
+                "keep" trusts finished shards, and "overwrite" redoes all.
+            version: Stands for the code in that check, in place of its hash.
+            quality: For JPEG, WebP and AVIF fields that have to be encoded.
+            timeout: Seconds that one sample may take.
+            progress: False keeps stderr quiet.
+            retry_failed: Also redo the shards that had failed samples.
+            dry_run: Change nothing; the report says what would run, and why.
+            storage_options: For `out`. By default the source's, if it is the same kind of store.
+        """
+        return self._submit(out, Options.among(locals())).result()
+
+    def submit(
+        self,
+        out: Names,
+        *,
+        client: Any = None,
+        pool: int | None = None,
+        ordered: bool = True,
+        max_failures: int = 0,
+        max_failure_rate: float | None = None,
+        existing: Existing = "check",
+        version: object = None,
+        quality: int = 90,
+        timeout: float | None = None,
+        progress: bool | None = None,
+        retry_failed: bool = False,
+        dry_run: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> Job:
+        """Start `write` in the background. `job.dataset` can be trained on at once."""
+        return self._submit(out, Options.among(locals()))
+
+    def _submit(self, out: Names, options: Options) -> Job:
+        from shardmr.engine.driver import Driver
+        from shardmr.engine.job import Job
+
+        return Job(Driver(self._source, self._ops, out, options), lambda catalog: Dataset(Shards(catalog)))
+
+    def loader(
+        self,
+        batch_size: int,
+        shuffle: bool = True,
+        seed: int = 0,
+        workers: Any = None,
+        device: Any = None,
+        format: Literal["torch", "numpy"] = "torch",
+        drop_last: bool = True,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> Loader:
+        """Batches for training: each sample once an epoch, in an order that the seed and the epoch fix.
+
+        A step holds the same samples for any number of ranks and workers with the same global batch size.
+
+            for images, labels in dataset.decode().to_tuple("jpg cls").loader(256, device="cuda"): ...
+
+        Args:
+            batch_size: Samples a batch on this rank.
+            workers: Child processes that run the ops; 0 for this thread. By default, this rank's share of the cores.
+            device: Where the tensors go.
+            format: "torch" gives images as NCHW tensors, and "numpy" as NHWC arrays. Text and bytes come as lists.
+            drop_last: With False, a last short batch delivers what is left, for evaluation.
+            rank, world_size: By default from `torch.distributed`, then from `RANK` and `WORLD_SIZE`.
+        """
+        from shardmr.training.delivery import Delivery
+        from shardmr.training.loader import Loader
+
+        return Loader(
+            self._source, self._ops, batch_size=batch_size, shuffle=shuffle, seed=seed, workers=workers,
+            drop_last=drop_last, rank=rank, world_size=world_size, delivery=Delivery(format, device),
+        )  # fmt: skip
+
+    def to_torch(self, *, rank: int | None = None, world_size: int | None = None) -> TorchDataset:
+        """An `IterableDataset` for a stock `DataLoader`, with distinct shards for each rank and worker.
+
+        It allows every op, but has no exact resume, and ranks may get different numbers of samples.
+        """
+        return TorchDataset(self._source, self._ops, ranks.resolve(rank, world_size))
+
+
+def _fields(groups: Iterable[Fields]) -> tuple[str, ...]:
+    """Field names, given as words of one string, as separate arguments or as a list."""
+    try:
+        names = tuple(name for group in groups for text in ([group] if isinstance(group, str) else group) for name in text.split())
+    except (TypeError, AttributeError):
+        names = ()
+    if not names:
+        raise UsageError('Name at least one field, as in "jpg cls". To keep samples by a function, use filter.')
+    return names

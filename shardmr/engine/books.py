@@ -1,0 +1,122 @@
+"""Keep a job's header, heartbeat and manifest in each folder that it writes to."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+from shardmr.engine.plan import Pair, Plan
+from shardmr.errors import JobError, StorageError
+from shardmr.storage import records
+from shardmr.storage.folders import HEARTBEAT_SECONDS, Folder, Header, JobFiles, State, io_threads, shuffled_place
+from shardmr.storage.location import Location
+from shardmr.threads import map_io
+
+_LIKELY_UPLOADS = 64
+
+
+def code_id(code: records.Code) -> str:
+    return records.short_hash([digest for _, digest in code])
+
+
+def check_still_ours(job: JobFiles, code: str) -> None:
+    state = job.state()
+    if state is None or state.code != code:
+        raise JobError(
+            f"Another job has taken over {job.folder}, or its records were removed, so this one stops. "
+            "Let that job finish, or write elsewhere."
+        )
+
+
+class Books:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self.state = State("running", code_id(plan.code), time.time(), time.time())
+        self.jobs = {
+            location: JobFiles(location, records.short_hash(sorted(pair.output.name for pair in pairs)))
+            for location, (_, pairs) in plan.folders.items()
+        }
+        self.lost: JobError | None = None
+        """Set by the heartbeat if the folder is no longer this job's."""
+        self._stop = threading.Event()
+        self._heart = threading.Thread(target=self._beat, name="shardmr-heartbeat", daemon=True)
+
+    def open(self) -> None:
+        """Claim the outputs. From here on, any record that one of them has is current."""
+        self._each(self._open)
+        for leftover in self._plan.leftovers:
+            for file in (records.record_of(leftover), records.quarantine_of(leftover), leftover):
+                file.remove()
+        self._heart.start()
+
+    def close(self, word: str, error: str | None = None) -> None:
+        self._stop.set()
+        self._heart.join()
+        self.state = replace(self.state, state=word, error=error, heartbeat=time.time(), in_progress=0)
+        self._each(self._close)
+
+    def _each(self, act: Callable[[JobFiles, Folder, list[Pair]], None]) -> None:
+        map_io(lambda location: act(self.jobs[location], *self._plan.folders[location]), self.jobs)
+
+    def _open(self, job: JobFiles, folder: Folder, pairs: list[Pair]) -> None:
+        names = [pair.output.name for pair in pairs]
+        order = sorted(range(len(names)), key=lambda at: shuffled_place(names[at]))
+        redone = [names[at] for at in order if pairs[at].reason]
+        others = [other for other in folder.jobs if other.id != job.id and not set(other.header.outputs).isdisjoint(names)]
+        if folder.jobs:
+            folder.sweep(set(names), redone[:_LIKELY_UPLOADS])
+        job.save_state(self.state)
+        job.save_header(Header(self._plan.pattern, names, [pair.origin.name for pair in pairs], order))
+        for stale in [job, *others] if redone else []:
+            stale.file("manifest").remove()
+        recorded = [records.record_of(folder.location / name) for name in redone if name in folder.recorded]
+        map_io(Location.remove, recorded, io_threads(folder.location))
+        covered = {*names, *(leftover.name for leftover in self._plan.leftovers)}
+        for other in others:
+            # This job replaces an earlier one if it covers all that the other has made.
+            is_live = (state := other.state()) is not None and state.word == "running"
+            if covered.issuperset(other.header.outputs if is_live else folder.files.keys() & other.header.outputs):
+                other.remove()
+
+    def _close(self, job: JobFiles, _: Folder, pairs: list[Pair]) -> None:
+        try:
+            check_still_ours(job, self.state.code)
+        except JobError:
+            if self.state.state == "done":
+                raise
+            return
+        folder = Folder(job.folder)
+        unfinished = sorted((pair.output.name for pair in pairs if not pair.commit), key=shuffled_place)
+        folder.sweep({pair.output.name for pair in pairs}, unfinished[:_LIKELY_UPLOADS])
+        if self.state.state == "done":
+            job.save_manifest({pair.output.name: _final_commit(folder, pair) for pair in pairs})
+        job.save_state(self.state)
+
+    def _beat(self) -> None:
+        def beat(job: JobFiles, *_: object) -> None:
+            check_still_ours(job, self.state.code)
+            job.save_state(replace(self.state, heartbeat=time.time()))
+
+        while not self._stop.wait(HEARTBEAT_SECONDS):
+            try:
+                with suppress(StorageError):  # the tasks will meet the same trouble, and report it
+                    self._each(beat)
+            except JobError as error:
+                self.lost = error
+                return
+
+
+def _final_commit(folder: Folder, pair: Pair) -> records.Commit:
+    """The commit of the file that is there now, which a second run of the task may have replaced."""
+    assert pair.commit is not None
+    stat = folder.files.get(pair.output.name)
+    if stat and pair.commit.describes(pair.output, stat):
+        return pair.commit
+    record = records.load_record(pair.output)
+    commit = records.confirm(pair.output, record[0]) if record else None
+    if record is None or commit is None:
+        raise JobError(f"{pair.output} was removed or replaced while the job ran. Run the job again to restore it.")
+    if commit != record[0]:
+        records.save_record(pair.output, commit, record[1])
+    return commit

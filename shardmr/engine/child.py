@@ -1,0 +1,70 @@
+"""The child process of a pool, and the messages between it and its parent."""
+
+import pickle
+import socket
+import struct
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+
+from shardmr.engine import processes
+from shardmr.ops.failures import Caught
+
+
+def encode(value: Any) -> list[Any]:
+    """A message's parts. Large arrays are sent from their own memory, without a copy."""
+    buffers: list[pickle.PickleBuffer] = []
+    return [cloudpickle.dumps(value, 5, buffers.append), *(buffer.raw() for buffer in buffers)]
+
+
+def send(connection: socket.socket, parts: list[Any]) -> None:
+    connection.sendall(struct.pack(f"<{len(parts) + 1}Q", len(parts), *map(len, parts)))
+    for part in parts:
+        connection.sendall(part)
+
+
+def receive(connection: socket.socket) -> list[bytearray]:
+    """A message's parts. Raises EOFError if the other side has gone."""
+    (count,) = struct.unpack("<Q", _exactly(connection, 8))
+    return [_exactly(connection, size) for size in struct.unpack(f"<{count}Q", _exactly(connection, 8 * count))]
+
+
+def decode(parts: list[bytearray]) -> Any:
+    return pickle.loads(parts[0], buffers=parts[1:])
+
+
+def _exactly(connection: socket.socket, size: int) -> bytearray:
+    data = bytearray(size)
+    rest = memoryview(data)
+    while rest:
+        got = connection.recv_into(rest, 0, socket.MSG_WAITALL)
+        if not got:
+            raise EOFError
+        rest = rest[got:]
+    return data
+
+
+def main(parent: int, descriptor: int) -> None:
+    """The first message is a parcel of a function that makes the function to call on each later one."""
+    processes.die_with(parent)
+    connection = socket.socket(fileno=descriptor)
+    connection.set_inheritable(False)
+    fn: Callable[[Any], Any] | None = None
+    while True:
+        try:
+            parts = receive(connection)
+        except (EOFError, ConnectionError):
+            return
+        try:
+            if fn is None:
+                fn, result = decode(parts).open()(), None
+            else:
+                result = fn(decode(parts))
+            reply = encode((result, None))
+        except Exception as error:
+            reply = encode((None, Caught.of(error)))
+        sys.stdout.flush()  # children are killed, not asked to leave
+        send(connection, reply)
+        parts = reply = result = []

@@ -1,0 +1,149 @@
+"""Carry out a plan: hand the shard pairs to a runner, and keep the account."""
+
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from dataclasses import replace
+
+from shardmr.engine import budget
+from shardmr.engine.books import Books
+from shardmr.engine.chunks import Program, name_of
+from shardmr.engine.options import Options
+from shardmr.engine.plan import Pair, make_plan
+from shardmr.engine.processes import cpu_count
+from shardmr.engine.runners import Batch, Call, InlineRunner, Runner, connect, current_client, is_inline
+from shardmr.engine.shipping import Parcel
+from shardmr.engine.task import Task, Work, Write, run_task
+from shardmr.errors import JobError, ShardmrError, UsageError
+from shardmr.monitor.progress import Progress
+from shardmr.monitor.status import failure_lines
+from shardmr.ops.fingerprint import fingerprint
+from shardmr.ops.ops import Kind, Op, Shuffle
+from shardmr.ops.sources import Source
+from shardmr.ops.stream import batch_size_of
+from shardmr.storage.catalog import Names
+from shardmr.storage.location import Location
+from shardmr.storage.records import Commit, Ledger
+
+
+class Driver:
+    """Constructing one plans the job and checks it. `open` claims the outputs, and `run` makes them."""
+
+    def __init__(self, source: Source, ops: Sequence[Op], out: Names, options: Options) -> None:
+        self.started = time.monotonic()
+        self.options = options
+        write = Write(options.quality)
+        code = (*fingerprint(ops, options.version), *fingerprint([write], None))
+        self.plan = make_plan(source, out, code, options)
+        self.to_run = self.plan.to_run()
+        self.stop_word: str | None = None
+        """Set this to "cancelled" or "interrupted", from any thread, to stop the job."""
+        self.dashboard_link: str | None = None
+        self.connected = threading.Event()
+        self.is_inline = is_inline(options.client) or self._must_stay_here()
+        self._client = options.client or current_client()
+        self._books = Books(self.plan)
+        self._work = self._make_work(ops, write)
+        self._work_bytes = 0 if self.is_inline or not self.to_run else self._work.program.seal()
+        reused = len(self.plan.pairs) - len(self.to_run)
+        self.progress = Progress([pair.part.weight for pair in self.to_run], reused, shown=options.progress is not False)
+        self.ledger = Ledger.total(pair.commit.ledger for pair in self.plan.pairs if pair.commit)
+        self._weight = sum(pair.part.weight or 1 for pair in self.plan.pairs)
+        self._weight_done = sum(pair.part.weight or 1 for pair in self.plan.pairs if pair.commit)
+        self._check_budget()
+
+    def commits(self) -> dict[Location, Commit | None]:
+        return {pair.output: pair.commit for pair in self.plan.pairs}
+
+    def open(self) -> None:
+        self._books.open()
+
+    def run(self) -> None:
+        try:
+            if self.to_run:
+                with self._runner() as runner:
+                    self._run_on(runner)
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt | SystemExit):
+                self.stop_word = self.stop_word or "interrupted"
+            with suppress(ShardmrError):
+                self._books.close(self.stop_word or "failed", None if self.stop_word else str(error))
+            raise
+        finally:
+            self.connected.set()
+            self.progress.close()
+        self._books.close("done")
+
+    def _run_on(self, runner: Runner) -> None:
+        self.dashboard_link = runner.dashboard_link
+        self._books.state = replace(self._books.state, dashboard=self.dashboard_link)
+        self.connected.set()
+        if self.dashboard_link:
+            self.progress.say(f"Dask dashboard: {self.dashboard_link}")
+        batch = Batch(run_task, self._work, self._work_bytes, self._calls(), len(self.to_run), self._tick, self.progress.report)
+        with closing(runner.run(batch)) as results:
+            for number, commit in results:
+                pair = self.to_run[number]
+                pair.commit = commit
+                self.ledger = Ledger.total([self.ledger, commit.ledger])
+                self._weight_done += pair.part.weight or 1
+                self.progress.finish(number, commit.ledger.read, commit.ledger.failed)
+                self._check_budget()
+
+    def _calls(self) -> Iterator[Call]:
+        for pair in self.to_run:
+            allowance = self.options.failure_cap - self.ledger.failed
+            job = self._books.jobs[pair.output.parent]
+            is_redo = bool(self.plan.folders[job.folder][0].jobs)
+            part = Parcel(pair.part)
+            if not self.is_inline:
+                part.seal()
+            yield Call(pair.output.name, Task(part, pair.output, pair.origin, job, allowance, is_redo))
+
+    def _tick(self) -> None:
+        if self.stop_word:
+            raise JobError(f"The job was {self.stop_word}. Finished shards are kept: run it again to resume.")
+        if self._books.lost:
+            raise self._books.lost
+        if self._books.state.in_progress != self.progress.in_progress:
+            self._books.state = replace(self._books.state, in_progress=self.progress.in_progress)
+        self.progress.draw()
+
+    def _check_budget(self) -> None:
+        why = budget.overdrawn(self.options, self.ledger, self.progress.done, self._weight_done / self._weight)
+        if why:
+            advice = f"{budget.ADVICE} retry_failed=True (--retry-failed) redoes the shards that had failures."
+            raise JobError("\n  ".join([why, *failure_lines(self.commits())]) + f"\n{advice}")
+
+    def _runner(self) -> AbstractContextManager[Runner]:
+        if self.is_inline:
+            return nullcontext(InlineRunner(use_cores=not is_inline(self.options.client)))
+        return connect(self._client, min(len(self.to_run), -(-cpu_count() // (self.options.pool or 1))))
+
+    def _must_stay_here(self) -> bool:
+        def is_bound(pair: Pair) -> bool:
+            return not pair.part.is_portable or pair.output.protocol == "memory"
+
+        bound = next(filter(is_bound, self.to_run), None)
+        if bound and self.options.client is not None:
+            raise UsageError(
+                f"Only this process can reach {bound.part.label} or {bound.output}. Leave client out, or use files."
+            )
+        return bound is not None
+
+    def _make_work(self, ops: Sequence[Op], write: Write) -> Work:
+        options = self.options
+        per_sample = (*(op for op in ops if op.kind is not Kind.STREAM), write)
+        return Work(
+            program=Parcel(Program(per_sample, stop_at_failure=options.failure_cap < 1)),
+            # Per-sample ops do not care about order, so shuffles move to the end, where samples are plain bytes.
+            shuffles=tuple(op for op in ops if isinstance(op, Shuffle)),
+            code=self.plan.code,
+            blame=name_of(per_sample),
+            batch_size=batch_size_of(ops),
+            pool=0 if options.pool is None and not ops else options.pool,
+            ordered=options.ordered,
+            timeout=options.timeout,
+            is_small=len(self.plan.pairs) < budget.HOPELESS_SHARDS,
+        )

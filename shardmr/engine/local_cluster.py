@@ -1,0 +1,153 @@
+"""The cluster that shardmr starts when it is given none: a scheduler and workers, as processes on loopback.
+
+Dask's `LocalCluster` needs a `__main__` guard and changes the caller's environment. Here one supervisor imports Dask
+once and forks the rest, which is also quicker. It restarts a worker that dies, and ends everything with its parent.
+"""
+
+import asyncio
+import gc
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import traceback
+import warnings
+from collections.abc import Callable, Coroutine, Mapping
+from contextlib import suppress
+from typing import Any
+
+from shardmr.engine import processes
+from shardmr.errors import JobError
+
+_LOOPBACK = "127.0.0.1"
+_SETTINGS = {
+    "DASK_LOGGING__DISTRIBUTED": "critical",
+    # A shard that kills its worker goes straight back to the driver, which runs it again in a child.
+    "DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES": "0",
+    "DASK_DISTRIBUTED__SCHEDULER__WORK_STEALING_INTERVAL": "100ms",
+    "DASK_DISTRIBUTED__WORKER__PROFILE__INTERVAL": "100ms",
+    "DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL": "200ms",
+}
+
+
+class LocalCluster:
+    """Starts at once, in the background. `address` waits until the scheduler listens."""
+
+    def __init__(self, workers: int, resources: Mapping[str, float] | None = None) -> None:
+        self.workers = workers
+        self._news, theirs = os.pipe()
+        settings = {name: value for name, value in _SETTINGS.items() if name not in os.environ}
+        self._process = processes.start(__name__, [os.getpid(), workers, resources], theirs, settings)
+        os.close(theirs)
+
+    def address(self) -> str:
+        with open(self._news) as news:
+            line = news.readline()
+        if not line:
+            raise JobError('The local Dask cluster did not start; its error is above. client="inline" runs without one.')
+        return json.loads(line)
+
+    def close(self) -> None:
+        self._process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        processes.end(self._process)
+
+
+def main(arguments: list[Any], descriptor: int) -> None:
+    parent, workers, resources = arguments
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    processes.die_with(parent, signal.SIGTERM)
+    gc.disable()
+    import distributed.worker  # noqa: F401 - imported before forking, so that it is done once
+
+    import shardmr.engine.task  # noqa: F401
+
+    gc.freeze()
+    gc.enable()
+    folder = tempfile.mkdtemp(prefix="shardmr-dask-")
+    children: set[int] = set()
+    try:
+        ours, theirs = os.pipe()
+        children.add(scheduler := _fork(lambda: _scheduler(theirs), descriptor))
+        os.close(theirs)
+        with open(ours) as news, open(descriptor, "w") as driver:
+            driver.write(line := news.readline())
+        while line and scheduler in children:
+            while len(children) <= workers:
+                children.add(_fork(lambda: _worker(json.loads(line), folder, resources), None))
+            children.discard(os.wait()[0])
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        for child in children:
+            os.kill(child, signal.SIGKILL)
+        for child in children:
+            os.waitpid(child, 0)
+        shutil.rmtree(folder, ignore_errors=True)
+        os._exit(0)
+
+
+def _fork(serve: Callable[[], Coroutine[Any, Any, None]], unwanted: int | None) -> int:
+    parent = os.getpid()
+    if child := os.fork():
+        return child
+    try:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        processes.die_with(parent)
+        if unwanted is not None:
+            os.close(unwanted)
+        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]  # workers are killed, not asked to leave
+        asyncio.run(serve())
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+async def _scheduler(descriptor: int) -> None:
+    from distributed import Scheduler
+    from distributed.diagnostics.task_stream import TaskStreamPlugin
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that the usual port is taken; the link that we print has the real one
+        scheduler = await Scheduler(
+            host=_LOOPBACK, port=0, protocol="tcp", dashboard=False, dashboard_address=f"{_LOOPBACK}:8787"
+        )
+    scheduler.add_plugin(TaskStreamPlugin(scheduler))
+    _attach_dashboard_on_first_visit(scheduler)
+    with open(descriptor, "w") as news:
+        print(json.dumps(scheduler.address), file=news)
+    await scheduler.finished()
+
+
+def _attach_dashboard_on_first_visit(scheduler: Any) -> None:
+    """Bokeh takes longer to import than the rest of the cluster takes to start, and most jobs go unwatched."""
+    application = scheduler.http_application
+
+    def find_handler(request: Any, **options: Any) -> Any:
+        from distributed.dashboard.scheduler import connect
+
+        del application.find_handler
+        connect(application, scheduler.http_server, scheduler, prefix="")
+        return application.find_handler(request, **options)
+
+    application.find_handler = find_handler
+
+
+async def _worker(address: str, folder: str, resources: dict[str, float] | None) -> None:
+    from distributed import Worker
+
+    worker = await Worker(
+        address,
+        nthreads=1,
+        host=_LOOPBACK,
+        protocol="tcp",
+        dashboard_address=f"{_LOOPBACK}:0",
+        local_directory=folder,
+        memory_limit=0,
+        resources=resources,
+    )
+    await worker.finished()

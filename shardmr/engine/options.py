@@ -1,0 +1,57 @@
+"""The options of a job, checked once and carried as one record."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from shardmr.errors import UsageError
+from shardmr.storage.writers import checked_quality
+
+Existing = Literal["check", "keep", "overwrite"]
+
+
+def checked_count(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise UsageError(f"{name}={value!r} must be a whole number, {least} or more.")
+    return int(value)
+
+
+@dataclass(frozen=True)
+class Options:
+    """See `Dataset.write`."""
+
+    client: Any = None
+    pool: int | None = None
+    ordered: bool = True
+    max_failures: int = 0
+    max_failure_rate: float | None = None
+    existing: Existing = "check"
+    version: object = None
+    quality: int = 90
+    timeout: float | None = None
+    progress: bool | None = None
+    retry_failed: bool = False
+    dry_run: bool = False
+    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> "Options":
+        return cls(**{option.name: arguments[option.name] for option in fields(cls) if option.name in arguments})
+
+    def __post_init__(self) -> None:
+        checked_quality(self.quality)
+        checked_count("max_failures", self.max_failures, 0)
+        if self.pool is not None:
+            checked_count("pool", self.pool, 0)
+        if self.existing not in ("check", "keep", "overwrite"):
+            raise UsageError(f'existing={self.existing!r} must be "check", "keep" or "overwrite".')
+        if self.max_failure_rate is not None and not 0 <= self.max_failure_rate <= 1:
+            raise UsageError(f"max_failure_rate={self.max_failure_rate} must be a share from 0 to 1, such as 0.01.")
+        if self.timeout is not None and not self.timeout > 0:
+            raise UsageError(f"timeout={self.timeout} must be a positive number of seconds, or None.")
+
+    @property
+    def failure_cap(self) -> float:
+        """How many samples may fail, whatever their share. A rate alone sets no such number."""
+        return math.inf if self.max_failure_rate and not self.max_failures else self.max_failures

@@ -1,0 +1,97 @@
+"""Name a job's outputs, and refuse names that would destroy something."""
+
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from shardmr.errors import UsageError
+from shardmr.ops.sources import Part
+from shardmr.shards.compression import shard_suffix
+from shardmr.storage import patterns
+from shardmr.storage.catalog import Names, locate
+from shardmr.storage.folders import Folder
+from shardmr.storage.location import Location
+
+
+class Target:
+    """What `out` means: a folder, a numbered pattern, or one name for each input."""
+
+    def __init__(self, out: Names, options: Mapping[str, Any] | None) -> None:
+        self.folder: Location | None = None
+        self.pattern: Location | None = None
+        self.names: list[Location] = []
+        if not isinstance(out, str | os.PathLike):
+            self.names = [location for location, _ in locate(out, options)]
+            return
+        location = Location.of(out, options)
+        is_folder = os.fspath(out).endswith("/") or (location.is_local and os.path.isdir(location.url))
+        if patterns.is_numbered(location.url) and not os.path.isdir(location.url):
+            self.pattern = location
+        elif is_folder:
+            self.folder = location
+        elif len(names := patterns.expand(location.url)) > 1 or shard_suffix(location.name) or location.is_stream:
+            self.names = [Location(name, location.options) for name in names]
+        else:
+            self.folder = location
+
+    @property
+    def protocol(self) -> str | None:
+        return next((location.protocol for location in (self.folder, self.pattern, *self.names[:1]) if location), None)
+
+    def own(self, folder: Folder) -> set[str]:
+        """The files in a source folder that an earlier run to this target wrote."""
+        listed = set(self.names)
+
+        def is_own(name: str, source: str) -> bool:
+            if self.pattern:
+                return patterns.matches_numbered(self.pattern.url, (folder.location / name).url)
+            return folder.location / name in listed or (folder.location == self.folder and "/" not in source)
+
+        pairs = (pair for job in folder.jobs for pair in zip(job.header.outputs, job.header.inputs, strict=True))
+        return {name for name, source in pairs if is_own(name, source)}
+
+    def outputs(self, parts: Sequence[Part]) -> list[Location]:
+        if self.folder:
+            if self.folder.is_local and os.path.isfile(self.folder.url):
+                raise UsageError(f"The output {self.folder} is a file, not a folder. Name a folder or a pattern.")
+            outputs = [self.folder / part.name for part in parts]
+        elif self.pattern:
+            outputs = [Location(patterns.numbered(self.pattern.url, n), self.pattern.options) for n in range(len(parts))]
+        elif len(self.names) == len(parts):
+            outputs = self.names
+        else:
+            raise UsageError(
+                f"There are {len(parts):,} input shards and {len(self.names):,} output names, and a job makes one "
+                "output of each input. Give a folder, or a pattern such as out-%06d.tar."
+            )
+        _check(parts, outputs)
+        return outputs
+
+
+def _check(parts: Sequence[Part], outputs: Sequence[Location]) -> None:
+    real_folder = functools.cache(os.path.realpath)
+
+    def identity(location: Location) -> str:
+        if not location.is_local:
+            return location.label
+        if os.path.islink(location.url):
+            return os.path.realpath(location.url)
+        return f"{real_folder(location.parent.url)}/{location.name}"
+
+    inputs = {identity(part.location) for part in parts if part.location}
+    sources: dict[str, Part] = {}
+    for part, output in zip(parts, outputs, strict=True):
+        if output.is_stream or output.protocol in ("http", "https"):
+            raise UsageError(
+                f"A job cannot write to {output}: it needs a folder for its commit records. Use a local folder, an "
+                "object store or webdav://; for a single stream, use TarWriter."
+            )
+        name = identity(output)
+        if name in inputs:
+            raise UsageError(f"The output {output} is the same file as an input, and would overwrite it. Write elsewhere.")
+        if sources.setdefault(name, part) is not part:
+            raise UsageError(
+                f"The outputs of {sources[name].label} and {part.label} collide: both would be {output}. "
+                "Number the outputs, with a pattern such as out-%06d.tar."
+            )

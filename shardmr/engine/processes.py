@@ -1,0 +1,92 @@
+"""Start Python processes that need no `__main__` guard, work under a daemonic worker, and die with their parent."""
+
+import ctypes
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+_ENVIRONMENT = {
+    # Each process has one core's worth of work.
+    **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
+}
+_ALLOCATOR = {
+    # By default glibc hands every image-sized buffer back to the kernel, and pays to fault it in again.
+    "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20),
+    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+    "MALLOC_ARENA_MAX": "2",
+}
+_PR_SET_PDEATHSIG = 1
+
+_starters: dict[int, "queue.SimpleQueue[tuple[Future[Any], list[str], dict[str, Any]]]"] = {}
+
+
+def cpu_count() -> int:
+    """The cores that this process may use, by its affinity and its cgroup's quota."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
+        quota, period = map(int, file.read().split())
+        count = min(count, -(-quota // period))
+    return count
+
+
+def start(module: str, argument: Any, descriptor: int, environment: Mapping[str, str] = {}) -> "subprocess.Popen[bytes]":
+    """Run `module.main(argument, descriptor)` in a session of its own, where the terminal's Ctrl-C does not reach."""
+    code = f"import json, sys; sys.path[:], *rest = json.loads(sys.argv.pop()); import {module} as m; m.main(*rest)"
+    arguments = [sys.executable, "-c", code, json.dumps([list(map(str, sys.path)), argument, descriptor])]
+    options = {
+        "env": {**_ENVIRONMENT, **os.environ, **_ALLOCATOR, **environment},
+        "stdin": subprocess.DEVNULL,
+        "pass_fds": [descriptor],
+        "start_new_session": True,
+    }
+    # The death signal fires when the starting thread ends, so one lasting thread starts them all.
+    requests: Any = queue.SimpleQueue()
+    if _starters.setdefault(os.getpid(), requests) is requests:
+        threading.Thread(target=_serve, args=(requests,), name="shardmr-starter", daemon=True).start()
+    started: Future[subprocess.Popen[bytes]] = Future()
+    _starters[os.getpid()].put((started, arguments, options))
+    return started.result()
+
+
+def _serve(requests: Any) -> None:
+    while True:
+        started, arguments, options = requests.get()
+        try:
+            started.set_result(subprocess.Popen(arguments, **options))
+        except Exception as error:
+            started.set_exception(error)
+
+
+def end(process: "subprocess.Popen[bytes]") -> None:
+    """Kill a process from `start`, and whatever it started."""
+    if process.returncode is None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def die_with(parent: int, by: signal.Signals = signal.SIGKILL) -> None:
+    """Get the signal `by` when `parent` ends, and go first when memory runs out."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(by))
+        with suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
+            file.write("500")
+        if os.getppid() != parent:
+            os.kill(os.getpid(), by)
+        return
+
+    def watch() -> None:  # type: ignore[unreachable, unused-ignore]
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os.kill(os.getpid(), by)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,105 @@
+"""Where a job stands, and its ledger, from what it has stored."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardmr.errors import MissingError
+from shardmr.monitor.progress import counted, duration, size
+from shardmr.storage import patterns, records
+from shardmr.storage.folders import Folder, JobFiles
+from shardmr.storage.location import Location
+from shardmr.storage.records import Commit, Ledger
+
+_SHOWN_FAILURES = 5
+
+
+def ledger_line(ledger: Ledger) -> str:
+    added = f" + {ledger.added:,} added" if ledger.added else ""
+    skipped = f" ({counted(ledger.skipped, 'tar member')} outside any sample skipped)" if ledger.skipped else ""
+    return (
+        f"{ledger.read:,} read{added} = {ledger.written:,} written + {ledger.filtered:,} filtered + "
+        f"{ledger.failed:,} failed{skipped}"
+    )
+
+
+def failure_lines(commits: Mapping[Location, Commit | None]) -> list[str]:
+    """The first few failed samples, and where all of them are kept."""
+    failed = {shard: commit for shard, commit in commits.items() if commit and commit.ledger.failed}
+    lines = [
+        f'{shard.name}: {op} failed on "{key}": {error.partition(chr(10))[0]}'
+        for shard, commit in list(failed.items())[:_SHOWN_FAILURES]
+        for key, op, error in commit.failures
+    ][:_SHOWN_FAILURES]
+    return [*lines, f"Failed samples are kept in {records.quarantine_of(next(iter(failed))).parent}"] if failed else []
+
+
+@dataclass(frozen=True, repr=False)
+class Status:
+    """A job at one moment. The counts are those of its committed shards.
+
+    `state` is "running", "done", "failed", "cancelled", "interrupted" (by a signal) or "vanished" (no heartbeat).
+    """
+
+    state: str
+    shards: int
+    shards_done: int
+    read: int
+    added: int
+    written: int
+    filtered: int
+    failed: int
+    skipped: int
+    error: str | None
+    _commits: Mapping[Location, Commit | None] = field(compare=False)
+    _note: str = field(default="", compare=False)
+
+    @classmethod
+    def _of(cls, state: str, commits: Mapping[Location, Commit | None], error: str | None, note: str = "") -> "Status":
+        done = [commit.ledger for commit in commits.values() if commit]
+        return cls(state, len(commits), len(done), *Ledger.total(done), error, commits, note)
+
+    def __repr__(self) -> str:
+        ledger = Ledger(*(getattr(self, name) for name in Ledger._fields))
+        stored = size(sum(commit.size for commit in self._commits.values() if commit))
+        lines = [
+            f"{self.state}{self._note}: {self.shards_done:,} of {counted(self.shards, 'shard')}, {stored}",
+            ledger_line(ledger),
+            *failure_lines(self._commits),
+            *(self.error or "").splitlines(),
+        ]
+        return "\n  ".join(lines)
+
+    def to_json(self) -> dict[str, Any]:
+        """The status as plain data, with each shard's own ledger under "outputs"."""
+        outputs = [
+            {"name": shard.name, "done": commit is not None}
+            | ({**commit.ledger._asdict(), "bytes": commit.size, "input": commit.origin.name} if commit else {})
+            | ({"quarantine": records.quarantine_of(shard).label} if commit and commit.ledger.failed else {})
+            for shard, commit in self._commits.items()
+        ]
+        return {**{name: value for name, value in vars(self).items() if name[0] != "_"}, "outputs": outputs}
+
+
+def statuses(out: Location) -> list[Status]:
+    """The status of each job that writes into a folder, or to a shard or a pattern in it."""
+    folder = Folder(out)
+    jobs = folder.jobs
+    if not jobs:
+        folder, names = Folder(out.parent), set(patterns.expand(out.name))
+        jobs = [job for job in folder.jobs if job.header.target == out.name or not names.isdisjoint(job.header.outputs)]
+    if not jobs:
+        raise MissingError(f"No shardmr job has written to {out}. Name a job's output folder.")
+    return [status_of(folder, job) for job in jobs]
+
+
+def status_of(folder: Folder, job: JobFiles) -> Status:
+    state = job.state()
+    commits = folder.commits(job.header.outputs)
+    note = ""
+    if state and state.state == "running":
+        busy = f", {counted(state.in_progress, 'sample')} in open shards" if state.in_progress else ""
+        note = f" (heartbeat {duration(max(time.time() - state.heartbeat, 0))} ago{busy})"
+    by_shard = {folder.location / name: commits.get(name) for name in job.header.outputs}
+    return Status._of(state.word if state else "vanished", by_shard, state and state.error, note)

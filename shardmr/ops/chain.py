@@ -1,0 +1,161 @@
+"""Run per-sample ops on samples. Iteration, jobs and the loader all go through here."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, count, islice, repeat
+from typing import Any
+
+from shardmr.errors import FieldError, SampleError, UsageError
+from shardmr.ops.failures import Caught, Failure
+from shardmr.ops.ops import Kind, Op, seed_of
+
+_MAP, _SEEDED, _FILTER = Kind.MAP, Kind.SEEDED, Kind.FILTER
+
+
+@dataclass
+class Chunk:
+    """Consecutive samples of one shard. `salt` and a sample's place seed its random draws."""
+
+    salt: object
+    first: int
+    samples: list[Any]
+    nbytes: int = 0
+    scattered: list[tuple[Any, ...]] | None = None
+    """Each sample's place, if they are not consecutive after all."""
+
+    def places(self) -> Iterable[tuple[Any, ...]]:
+        return self.scattered or zip(repeat(self.salt), count(self.first))
+
+    def singles(self) -> list["Chunk"]:
+        numbered = zip(count(self.first), self.samples, self.places())
+        return [Chunk(self.salt, position, [sample], 0, [place]) for position, sample, place in numbered]
+
+
+@dataclass
+class Outcome:
+    """What became of some samples. A sample that fails gives no value and adds nothing to the counts."""
+
+    values: list[Any] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    added: int = 0
+    filtered: int = 0
+    nbytes: int = 0
+
+    def absorb(self, other: "Outcome") -> None:
+        self.values += other.values
+        self.failures += other.failures
+        self.added += other.added
+        self.filtered += other.filtered
+        self.nbytes += other.nbytes
+
+
+class Chain:
+    """Per-sample ops made ready to run, for one thread at a time.
+
+    `first_draw` is the number of random ops before these. A random op's draws depend on its number among those, so
+    adding a `decode` does not change them.
+    """
+
+    def __init__(self, ops: Sequence[Op], first_draw: int = 0) -> None:
+        self._ops = ops
+        self._steps: list[tuple[Kind, Callable[..., Any], int]] = []
+        for op in ops:
+            try:
+                self._steps.append((op.kind, op.function(), first_draw))
+            except Exception as error:
+                raise SampleError(f"{op} could not be set up: {Caught.of(error).summary}") from error
+            first_draw += op.kind is Kind.SEEDED
+        self._barriers = [at for at, op in enumerate(ops) if op.kind is Kind.BATCH]
+        self._at = 0
+
+    def run(self, chunk: Chunk, stop_at_failure: bool = False) -> Outcome:
+        outcome = Outcome()
+        if self._barriers:
+            try:
+                return self._run_batched(chunk)
+            except Exception as error:
+                if len(chunk.samples) == 1:
+                    return Outcome(failures=[self._failure(chunk.first, chunk.samples[0], error)])
+            for single in chunk.singles():  # to find the samples that spoil the batch
+                outcome.absorb(self.run(single))
+                if stop_at_failure and outcome.failures:
+                    break
+            return outcome
+        push, end, values = self._push, len(self._steps), outcome.values
+        for position, sample, place in zip(count(chunk.first), chunk.samples, chunk.places()):
+            before = len(values), outcome.added, outcome.filtered
+            try:
+                # Ops get a copy, since a sample that fails is kept as it was.
+                push(sample.copy() if type(sample) is dict else sample, 0, end, place, outcome)
+            except Exception as error:
+                del values[before[0] :]
+                outcome.added, outcome.filtered = before[1:]
+                outcome.failures.append(self._failure(position, sample, error))
+                if stop_at_failure:
+                    break
+        return outcome
+
+    def _push(self, value: Any, start: int, end: int, place: tuple[Any, ...], outcome: Outcome) -> None:
+        for at in range(start, end):
+            kind, fn, draw = self._steps[at]
+            self._at = at
+            if kind is _MAP:
+                result = fn(value)
+            elif kind is _SEEDED:
+                result = fn(value, seed_of(place, draw))
+            elif kind is _FILTER:
+                if fn(value):
+                    continue
+                outcome.filtered += 1
+                return
+            else:
+                made = 0
+                for made, result in enumerate(_several(fn(value)), 1):
+                    result = _inherit(result.copy() if type(result) is dict else result, value, made - 1)
+                    self._push(result, at + 1, end, (*place, made), outcome)
+                    self._at = at
+                outcome.added += max(made - 1, 0)
+                outcome.filtered += not made
+                return
+            if result is None or (type(result) is dict and "__key__" not in result):
+                result = _inherit(result, value, None)
+            value = result
+        outcome.values.append(value)
+
+    def _run_batched(self, chunk: Chunk) -> Outcome:
+        outcome = Outcome([sample.copy() if type(sample) is dict else sample for sample in chunk.samples])
+        start = 0
+        for end in [*self._barriers, len(self._steps)]:
+            entering, outcome.values = outcome.values, []
+            spare = zip(repeat(chunk.salt), repeat(chunk.first), count())
+            for value, place in zip(entering, chain(islice(chunk.places(), len(chunk.samples)), spare), strict=False):
+                self._push(value, start, end, place, outcome)
+            if end < len(self._steps):
+                self._at, size = end, self._ops[end].batch_size  # type: ignore[attr-defined]
+                entering, outcome.values = outcome.values, []
+                for first in range(0, len(entering), size):
+                    batch = entering[first : first + size]
+                    results = self._steps[end][1](batch)
+                    outcome.values += results
+                    outcome.added += max(len(results) - len(batch), 0)
+                    outcome.filtered += max(len(batch) - len(results), 0)
+            start = end + 1
+        return outcome
+
+    def _failure(self, position: int, sample: Any, error: Exception) -> Failure:
+        return Failure.of(position, sample, str(self._ops[self._at]), error)
+
+
+def _several(results: Any) -> Any:
+    if results is None or isinstance(results, Mapping):
+        raise UsageError(f"It returned {'None' if results is None else 'one dict'}. Return a list of samples, or yield them.")
+    return results
+
+
+def _inherit(result: Any, parent: Any, number: int | None) -> Any:
+    """A result, with its parent's key if it is a dict without one. Each of several gets a number, too."""
+    if result is None:
+        raise FieldError("It returned None. Return the sample; to drop samples, use filter or flat_map.")
+    if type(result) is not dict or "__key__" in result or not isinstance(parent, Mapping) or "__key__" not in parent:
+        return result
+    return {"__key__": parent["__key__"] if number is None else f"{parent['__key__']}_{number}", **result}

@@ -1,0 +1,98 @@
+"""A failed sample, in a form that crosses processes and can be stored."""
+
+import errno
+import pickle
+import traceback
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from shardmr.errors import SampleError, ShardmrError, StorageError
+from shardmr.storage.store import FULL_ERRNOS, explain, scrub
+
+_IO_ERRNOS = {*FULL_ERRNOS, errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENFILE}
+
+
+class RemoteTraceback(Exception):
+    """Shows the traceback of an exception that was raised in another process."""
+
+    def __str__(self) -> str:
+        return f"\n{self.args[0]}"
+
+
+@dataclass(frozen=True)
+class Caught:
+    """An exception with its traceback. One that cannot be pickled still has its text."""
+
+    summary: str
+    traceback: str
+    error: BaseException | bytes | None
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Caught":
+        summary = str(error) if isinstance(error, ShardmrError) else f"{type(error).__name__}: {error}"
+        return cls(scrub(summary), scrub("".join(traceback.format_exception(error))), error)
+
+    def __getstate__(self) -> dict[str, Any]:
+        import cloudpickle
+
+        packed = self.error if isinstance(self.error, bytes) else None
+        if isinstance(self.error, BaseException):
+            chain: list[BaseException] = [self.error]
+            while isinstance(chain[-1], ShardmrError) and chain[-1].__cause__:
+                chain.append(chain[-1].__cause__)
+            # Pickling drops causes, so each one down to the user's own exception travels by itself.
+            packed = pickle.dumps([_try(cloudpickle.dumps, error) for error in chain])
+        return {**vars(self), "error": packed}
+
+    def exception(self) -> BaseException:
+        if isinstance(self.error, BaseException):
+            return self.error
+        cause: BaseException = RemoteTraceback(self.traceback)
+        for data in reversed(pickle.loads(self.error) if self.error else []):
+            if isinstance(error := _try(pickle.loads, data), BaseException):
+                error.__cause__, cause = cause, error
+        return cause
+
+    def reraise(self, what: str) -> NoReturn:
+        """Raise the exception itself if it is ours, and otherwise ours about `what`, caused by it."""
+        error = self.exception()
+        if isinstance(error, ShardmrError):
+            raise error from error.__cause__
+        raise ShardmrError(f"{what} failed: {self.summary}") from error
+
+
+def _try(call: Any, value: Any) -> Any:
+    with suppress(Exception):
+        return call(value)
+    return None
+
+
+@dataclass(frozen=True)
+class Failure:
+    position: int
+    """The sample's place in its shard."""
+    key: str
+    url: str
+    op: str
+    caught: Caught
+
+    @classmethod
+    def of(cls, position: int, sample: Any, op: str, error: BaseException) -> "Failure":
+        """The failure of a sample. Trouble with storage is not the sample's fault, and is raised."""
+        if isinstance(error, StorageError):
+            raise error
+        known = sample if isinstance(sample, Mapping) else {}
+        key, url = str(known.get("__key__", position)), str(known.get("__url__", ""))
+        if isinstance(error, OSError) and error.errno in _IO_ERRNOS:
+            raise explain(error, f"run {op} on", f'sample "{key}"', {}) from error
+        return cls(position, key, url, op, Caught.of(error))
+
+    def __str__(self) -> str:
+        return f'{self.op} failed on sample "{self.key}"{f" of {self.url}" if self.url else ""}: {self.caught.summary}'
+
+    def error(self, advice: str = "Fix the op, or filter the sample out before it.") -> SampleError:
+        error = SampleError(f"{self}\n{advice}")
+        error.__cause__ = self.caught.exception()
+        return error

@@ -1,0 +1,179 @@
+"""Hash what an op computes, so that a rerun notices changed code.
+
+This is a guard, not a proof: it sees neither installed libraries' code nor files that a function opens.
+"""
+
+import bisect
+import dis
+import functools
+import os
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import suppress
+from typing import Any
+
+import xxhash
+
+from shardmr.ops.ops import Op
+from shardmr.storage.records import Code
+
+_INSTALLED = tuple({os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "platstdlib", "purelib", "platlib")})
+_CLASS_NOISE = {"__dict__", "__weakref__", "__doc__", "__module__", "__firstlineno__", "__slotnames__", "_abc_impl"}
+_MAX_DEPTH = 100
+
+
+def is_users(module_name: str | None) -> bool:
+    """Whether a module is the user's own source, and not something installed."""
+    if not module_name or module_name.partition(".")[0] == "shardmr":
+        return module_name is None
+    module = sys.modules.get(module_name)
+    if module is None or module_name == "__main__":
+        return module_name not in sys.stdlib_module_names
+    file = vars(module).get("__file__") if isinstance(module, types.ModuleType) else None
+    return isinstance(file, str) and file.endswith(".py") and not is_installed(file)
+
+
+def is_installed(path: str) -> bool:
+    path = os.path.join(os.path.abspath(path), "")
+    return path.startswith(_INSTALLED) or "/site-packages/" in path or "/dist-packages/" in path
+
+
+def fingerprint(ops: Sequence[Op], version: object) -> Code:
+    if version is not None:
+        return ((f"version={version!r}", digest(str(version))),)
+    return tuple((str(op), digest(op)) for op in ops)
+
+
+def digest(value: Any) -> str:
+    """A hash of a value's content, the same in every process."""
+    hasher = _Hasher()
+    hasher.add(value, 0)
+    return hasher.state.hexdigest()
+
+
+class _Hasher:
+    def __init__(self) -> None:
+        self.state = xxhash.xxh3_64()
+        self._path: set[int] = set()
+        self._code_seen: dict[int, Any] = {}
+
+    def add(self, value: Any, depth: int) -> None:
+        if isinstance(value, bytes | bytearray | memoryview):
+            self.state.update(b"%d:" % len(value))
+            self.state.update(value)
+        elif value is None or type(value) in (str, int, float, bool, complex):
+            self.state.update(ascii(value).encode() + b",")
+        elif id(value) in self._path or id(value) in self._code_seen or depth > _MAX_DEPTH:
+            self.add(str(getattr(value, "__qualname__", "again")), depth)
+        else:
+            if isinstance(value, types.FunctionType | type):
+                self._code_seen[id(value)] = value
+            self._path.add(id(value))
+            self.state.update(b"(")
+            for part in _parts(value):
+                self.add(part, depth + 1)
+            self.state.update(b")")
+            self._path.discard(id(value))
+
+
+def _parts(value: Any) -> Iterator[Any]:
+    """What a value's content consists of."""
+    kind = type(value)
+    if kind in (list, tuple):
+        yield from value
+    elif kind is dict or isinstance(value, types.MappingProxyType):
+        yield from value.items()
+    elif isinstance(value, Set) and not isinstance(value, Mapping):
+        yield from sorted(map(digest, value))
+    elif isinstance(value, types.CodeType):
+        yield from _code_parts(value)
+    elif isinstance(value, types.ModuleType):
+        yield value.__name__
+    elif isinstance(value, types.FunctionType):
+        yield from _function_parts(value)
+    elif isinstance(value, type):
+        yield value.__qualname__
+        if is_users(value.__module__):
+            yield value.__bases__
+            yield {name: member for name, member in vars(value).items() if name not in _CLASS_NOISE}
+    elif isinstance(value, types.MethodType):
+        yield from (value.__func__, value.__self__)
+    elif isinstance(value, staticmethod | classmethod):
+        yield value.__func__
+    elif isinstance(value, property):
+        yield value.fget
+    elif isinstance(value, functools.cached_property):
+        yield value.func
+    elif kind.__module__ == "functools" and hasattr(value, "__wrapped__"):
+        yield value.__wrapped__
+    elif kind.__module__.startswith("shardmr.") and hasattr(value, "__dataclass_fields__"):
+        # Arguments left at their defaults do not count, so a release can add one without disturbing reruns.
+        yield kind.__name__
+        for name, spec in value.__dataclass_fields__.items():
+            if spec.compare and name in vars(value) and vars(value)[name] is not spec.default:
+                yield from () if _equal(vars(value)[name], spec.default) else (name, vars(value)[name])
+    else:
+        yield kind
+        yield from _object_parts(value)
+
+
+def _equal(value: Any, default: Any) -> bool:
+    return isinstance(value, str | int | float | tuple) and type(value) is type(default) and value == default
+
+
+def _function_parts(fn: types.FunctionType) -> Iterator[Any]:
+    closure = []
+    for cell in fn.__closure__ or ():
+        with suppress(ValueError):  # an empty cell
+            closure.append(cell.cell_contents)
+    if not is_users(fn.__globals__.get("__name__")):
+        yield from (fn.__module__, fn.__qualname__, closure)
+        return
+    yield from _code_parts(fn.__code__)
+    yield from (fn.__defaults__, fn.__kwdefaults__, closure)
+    names = sorted(set(_names(fn.__code__)))
+    named = [(name, fn.__globals__[name]) for name in names if name in fn.__globals__ and not name.startswith("__")]
+    yield named
+    for module in [*closure, *(value for _, value in named)]:
+        if isinstance(module, types.ModuleType) and is_users(module.__name__):
+            yield [vars(module)[name] for name in names if name in vars(module) and not name.startswith("__")]
+
+
+def _code_parts(code: types.CodeType) -> Iterator[Any]:
+    """The instructions, with each constant in place of its number, so that a docstring or a comment changes nothing."""
+    yield code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    instructions = [step for step in dis.get_instructions(code) if step.opname not in ("NOP", "EXTENDED_ARG")]
+    offsets = [step.offset for step in instructions]
+    for step in instructions:
+        yield step.opname
+        if step.opcode in dis.hasconst:
+            yield code.co_consts[step.arg or 0]
+        elif step.opcode in dis.hasjrel or step.opcode in dis.hasjabs:
+            yield bisect.bisect_left(offsets, step.argval)
+        else:
+            yield step.argval if isinstance(step.argval, str | int | tuple) else step.arg
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)
+
+
+def _object_parts(value: Any) -> list[Any]:
+    """An object's state, as pickle sees it. One that cannot be pickled, such as a lock, counts by its class alone."""
+    torch = sys.modules.get("torch")
+    with suppress(Exception):
+        if torch and isinstance(value, torch.Tensor):
+            flat = value.detach().cpu().contiguous().reshape(-1)
+            return [str(value.dtype), tuple(value.shape), flat.view(torch.uint8).numpy().tobytes()]
+        reduced = value.__reduce_ex__(4)
+        if isinstance(reduced, str):
+            return [reduced]
+        return [list(part) if isinstance(part, Iterator) else part for part in reduced[1:]]
+    with suppress(Exception):
+        return [value.pattern, value.flags]  # a regular expression
+    return [getattr(value, "__name__", None)]

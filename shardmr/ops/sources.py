@@ -1,0 +1,189 @@
+"""Where samples come from. A source is a list of parts, and a job makes one shard of each part."""
+
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from shardmr.ops.fingerprint import digest
+from shardmr.shards.compression import shard_suffix
+from shardmr.storage import index
+from shardmr.storage.catalog import Catalog, OwnOutputs
+from shardmr.storage.location import Location
+from shardmr.storage.records import Origin, short_hash
+from shardmr.storage.stored import StoredShard, Tally
+
+Samples = Generator[Any, None, None]
+
+
+class Part:
+    """A run of samples that one task reads."""
+
+    name: str
+    """The part's output in a folder. It also seeds the random draws of its samples."""
+    label: str
+    location: Location | None = None
+    is_portable = True
+    """Whether another process can read it."""
+    is_repeatable = True
+    is_nearby = True
+    """Whether reading it involves no network."""
+
+    @property
+    def weight(self) -> int:
+        """The amount of work, in the unit that `Tally.bytes` counts as the part is read. 0 if unknown."""
+        return 0
+
+    def origin(self, folder: Location) -> Origin:
+        """What a commit in `folder` records of this part."""
+        raise NotImplementedError
+
+    def samples(self, tally: Tally) -> Samples:
+        raise NotImplementedError
+
+    def stream(self, tally: Tally) -> Samples:
+        """The samples by the quickest way, which may end in a `DisorderError`."""
+        return self.samples(tally)
+
+
+class Source:
+    options: Mapping[str, Any] = {}
+    protocol = "file"
+
+    def __str__(self) -> str:
+        raise NotImplementedError
+
+    def parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
+        raise NotImplementedError
+
+    def count(self) -> int | None:
+        """The number of samples, if it is known without reading them."""
+        parts = self.parts()
+        return sum(len(part) for part in parts) if all(isinstance(part, Listed) for part in parts) else None  # type: ignore[arg-type]
+
+
+class ShardPart(Part):
+    def __init__(self, shard: StoredShard, number: int) -> None:
+        self.shard, self.location, self.label = shard, shard.location, shard.location.label
+        name = shard.location.name
+        suffix = shard_suffix(name)
+        is_nameless = shard.location.is_stream and not suffix
+        self.name = numbered_name(number) if is_nameless else name[: len(name) - len(suffix)] + ".tar"
+        self.is_nearby = shard.location.is_local
+        self.is_repeatable = not shard.is_once or shard.location.url.startswith("pipe:")
+        self.is_portable = self.is_repeatable and shard.location.protocol != "memory"
+
+    @property
+    def weight(self) -> int:
+        return self.shard.stat.size or 0
+
+    def origin(self, folder: Location) -> Origin:
+        location, stat = self.shard.location, self.shard.stat
+        if location.url.startswith("pipe:"):
+            return Origin(self.label, short_hash(location.url))
+        version = None if self.shard.is_once else f"{stat.size}:{stat.version}"
+        return Origin(location.relative_to(folder), version)
+
+    def samples(self, tally: Tally) -> Samples:
+        return self.shard.samples(tally)
+
+    def stream(self, tally: Tally) -> Samples:
+        return self.shard.stream(tally)
+
+
+@dataclass(frozen=True)
+class Shards(Source):
+    catalog: Catalog
+
+    def __str__(self) -> str:
+        return f"read({self.catalog.label}{', follow=True' if self.catalog.follow else ''})"
+
+    @property
+    def options(self) -> Mapping[str, Any]:  # type: ignore[override]
+        return self.catalog.items[0][0].options if self.catalog.items else {}
+
+    @property
+    def protocol(self) -> str:  # type: ignore[override]
+        return self.catalog.items[0][0].protocol if self.catalog.items else "file"
+
+    def parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
+        return [ShardPart(shard, number) for number, shard in enumerate(self.catalog.shards(own))]
+
+    def count(self) -> int | None:
+        return sum(summary.count for summary in index.summarise(self.catalog.shards()))
+
+
+class Listed(Part):
+    """A part whose samples can be had by their number."""
+
+    def __init__(self, kind: str, number: int, entries: Sequence[Any], first: int) -> None:
+        self.name, self.label = numbered_name(number), f"{kind} {first:,} to {first + len(entries) - 1:,}"
+        self.entries, self.first = entries, first
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    @property
+    def weight(self) -> int:
+        return len(self.entries)
+
+    def origin(self, folder: Location) -> Origin:
+        return Origin("", digest((self.first, self.entries)))
+
+    def bytes(self) -> int:
+        """The size of what has to be fetched."""
+        return 0
+
+    def sample(self, at: int) -> Any:
+        return keyed(self.entries[at], self.first + at)
+
+    def samples(self, tally: Tally) -> Samples:
+        for at in range(len(self.entries)):
+            tally.bytes += 1
+            yield self.sample(at)
+
+
+@dataclass(frozen=True)
+class Items(Source):
+    name: str
+    items: Sequence[Any]
+    per_shard: int
+
+    def __str__(self) -> str:
+        return f"{self.name}({len(self.items):,} items)"
+
+    def parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
+        firsts = range(0, len(self.items) or 1, self.per_shard)
+        return [Listed("items", n, self.items[first : first + self.per_shard], first) for n, first in enumerate(firsts)]
+
+
+class Generated(Part, Source):
+    """Whatever an iterable gives, as one part."""
+
+    def __init__(self, label: str, make: Callable[[], Iterable[Any]]) -> None:
+        self.name, self.label, self._make = numbered_name(0), label, make
+
+    def __str__(self) -> str:
+        return self.label
+
+    def parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
+        return [self]
+
+    def origin(self, folder: Location) -> Origin:
+        return Origin("", digest(self._make))
+
+    def samples(self, tally: Tally) -> Samples:
+        for number, item in enumerate(self._make()):
+            yield keyed(item, number)
+
+
+def numbered_name(number: int) -> str:
+    return f"shard-{number:06d}.tar"
+
+
+def numbered_key(number: int) -> str:
+    return f"{number:09d}"
+
+
+def keyed(item: Any, number: int) -> Any:
+    """An item as a sample: a dict is copied, and gets its number as its key if it has none."""
+    return {"__key__": numbered_key(number), **item} if isinstance(item, Mapping) else item

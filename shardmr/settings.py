@@ -1,0 +1,43 @@
+"""Limits that turn hostile or broken input into a quick refusal."""
+
+import os
+from dataclasses import dataclass, fields
+
+from shardmr.errors import UsageError
+
+
+@dataclass(slots=True)
+class Limits:
+    """The limits of this process. Jobs and loaders carry them to their workers.
+
+    Set one in Python, or in the environment as `SHARDMR_` and the name in capitals:
+
+        shardmr.limits.member_bytes = 16 * 2**30
+    """
+
+    member_bytes: int = 4 * 2**30
+    header_bytes: int = 2**20
+    image_pixels: int = 178_956_970  # where Pillow, too, refuses an image
+    decompressed_bytes: int = 2**30
+    pattern_names: int = 2_000_000
+    io_retries: int = 7
+
+
+def _from_environment() -> Limits:
+    found = Limits()
+    for field in fields(found):
+        variable = f"SHARDMR_{field.name.upper()}"
+        if text := os.environ.get(variable):
+            try:
+                setattr(found, field.name, int(float(text)))
+            except (ValueError, OverflowError):
+                raise UsageError(f"{variable} is {text!r}. Set it to a number, such as 8e9.") from None
+    return found
+
+
+limits = _from_environment()
+
+
+def past_limit(name: str) -> str:
+    """The end of a message about the limit `name`, with the way to raise it."""
+    return f"past the limit of {getattr(limits, name):,}. To allow it, raise shardmr.limits.{name} or SHARDMR_{name.upper()}."

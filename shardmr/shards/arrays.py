@@ -1,0 +1,79 @@
+"""The array formats: npy, npz and ten."""
+
+import io
+import struct
+import zipfile
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardmr.errors import FieldError
+from shardmr.settings import limits, past_limit
+
+Array = NDArray[Any]
+
+_TEN_MAGIC = b"~TenBin~"
+
+
+def as_array(value: Any) -> Array:
+    """An array from an array, a list or a torch tensor on any device."""
+    return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+
+
+def load_npy(data: bytes) -> Array:
+    return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+
+
+def dump_npy(value: Any) -> bytes:
+    np.lib.format.write_array(buffer := io.BytesIO(), as_array(value), allow_pickle=False)
+    return buffer.getvalue()
+
+
+def load_npz(data: bytes) -> dict[str, Array]:
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        if sum(entry.file_size for entry in archive.infolist()) > limits.decompressed_bytes:
+            raise FieldError(f"its decompressed size is {past_limit('decompressed_bytes')}")
+        return {name.removesuffix(".npy"): load_npy(archive.read(name)) for name in archive.namelist()}
+
+
+def dump_npz(value: Any) -> bytes:
+    if not isinstance(value, Mapping):
+        raise FieldError(f"it holds a {type(value).__name__}, not a dict of arrays. Use an npy field for one array.")
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for name, array in value.items():
+            archive.writestr(zipfile.ZipInfo(f"{name}.npy"), dump_npy(array))  # ZipInfo's date is fixed
+    return buffer.getvalue()
+
+
+def load_ten(data: bytes) -> list[Array]:
+    chunks = list(_ten_chunks(data))
+    found = []
+    for header, payload in zip(chunks[::2], chunks[1::2], strict=True):
+        (rank,) = struct.unpack_from("<q", header, 16)
+        dtype = np.dtype(header[:8].rstrip(b"\0").decode())
+        found.append(np.frombuffer(payload, dtype).reshape(struct.unpack_from(f"<{rank}q", header, 24)).copy())
+    return found
+
+
+def dump_ten(value: Any) -> bytes:
+    parts = []
+    for array in map(as_array, value if isinstance(value, list | tuple) else [value]):
+        if array.dtype.kind not in "fiu":
+            raise FieldError(f"the ten format has no {array.dtype} arrays. Use an npz field.")
+        code = array.dtype.str[1:]
+        header = struct.pack(f"<8s8sq{array.ndim}q", code.encode(), b"", array.ndim, *array.shape)
+        for chunk in (header, array.astype("<" + code).tobytes()):
+            parts += [_TEN_MAGIC, struct.pack("<q", len(chunk)), chunk, bytes(-len(chunk) % 64)]
+    return b"".join(parts)
+
+
+def _ten_chunks(data: bytes) -> Iterator[bytes]:
+    at = 0
+    while at < len(data):
+        magic, size = struct.unpack_from("<8sq", data, at)
+        if magic != _TEN_MAGIC or not 0 <= size <= len(data) - at - 16:
+            raise ValueError(f"no whole ten chunk at byte {at}")
+        yield data[at + 16 : at + 16 + size]
+        at += 16 + size + -size % 64

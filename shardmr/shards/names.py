@@ -1,0 +1,41 @@
+"""How a member's name maps to a key and a field."""
+
+import re
+
+_LITTER = re.compile(rb"(^|/)(\._[^/]*|\.DS_Store|[Tt]humbs\.db)$|(^|/)__MACOSX/|^__[^/]*__(/|$)")
+
+
+def is_litter(name: bytes) -> bool:
+    """Whether a path is metadata, or something that an operating system left behind."""
+    return _LITTER.search(name) is not None
+
+
+def is_meta(field: str) -> bool:
+    """Whether a sample's entry describes the sample, as `__key__` does, and is not a field."""
+    return field.startswith("__") and field.endswith("__")
+
+
+def drop_dot_slash(name: bytes) -> bytes:
+    while name.startswith(b"./"):
+        name = name[2:]
+    return name
+
+
+def split_name(name: bytes) -> tuple[bytes, str] | None:
+    """The key and the field of a member, or None if the member belongs to no sample."""
+    name = drop_dot_slash(name)
+    start = name.rfind(b"/") + 1
+    dot = name.find(b".", start)
+    if dot <= start or dot == len(name) - 1 or is_litter(name):
+        return None
+    field = text(name[dot + 1 :]).lower()
+    return None if is_meta(field) else (name[:dot], field)
+
+
+def text(name: bytes) -> str:
+    """A name as text. Bytes that are not UTF-8 survive the way back through `raw`."""
+    return name.decode("utf-8", "surrogateescape")
+
+
+def raw(name: str) -> bytes:
+    return name.encode("utf-8", "surrogateescape")

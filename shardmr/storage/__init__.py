@@ -1,0 +1,1 @@
+"""Where shards live: stores, patterns, atomic publishing, commit records and caches. The home of fsspec."""

@@ -1,0 +1,105 @@
+"""A local copy of remote shards, shared safely among processes."""
+
+import fcntl
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import BinaryIO
+
+from shardmr.storage.location import Location
+from shardmr.storage.store import Stat, explain
+
+_ENTRY = re.compile(r"[0-9a-f]{40}\.(shard|part)")
+
+
+@contextmanager
+def locked(path: str, wait: bool = True) -> Iterator[None]:
+    """Hold a lock among this host's processes and threads. The system releases it if the holder dies."""
+    with open(path, "a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        yield
+
+
+def cache_key(shard: Location, stat: Stat) -> str:
+    """Stands for a full URL, the server behind it and a version, and reveals none of them."""
+    options = {**shard.options, **shard.options.get("client_kwargs", {})}
+    server = options.get("endpoint_url") or options.get("base_url") or options.get("host")
+    return hashlib.sha256(repr((shard.url, server, stat.size, stat.version)).encode()).hexdigest()[:40]
+
+
+@dataclass(frozen=True)
+class ShardCache:
+    """Whole shards in a folder, `limit` bytes at most, downloads under way included. The least recently used go."""
+
+    folder: str
+    limit: float
+
+    def open(self, shard: Location, stat: Stat) -> BinaryIO | None:
+        """The cached copy, fetched if need be, or None if it does not fit. An open file outlives its eviction."""
+        if not stat.size or stat.size > self.limit:
+            return None
+        stem = os.path.join(self.folder, cache_key(shard, stat))
+        try:
+            os.makedirs(self.folder, exist_ok=True)
+            with locked(self._lock_of(stem)):
+                with suppress(FileNotFoundError):
+                    os.utime(stem + ".shard")
+                    if os.path.getsize(stem + ".shard") == stat.size:
+                        return open(stem + ".shard", "rb", buffering=0)
+                return self._fetch(shard, stat, stem)
+        except OSError as error:
+            raise explain(error, "use the cache in", self.folder, {}) from None
+
+    def forget(self, shard: Location, stat: Stat) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(os.path.join(self.folder, cache_key(shard, stat) + ".shard"))
+
+    def _fetch(self, shard: Location, stat: Stat, stem: str) -> BinaryIO | None:
+        part = stem + ".part"
+        try:
+            with locked(os.path.join(self.folder, "room.lock")):
+                with suppress(FileNotFoundError):
+                    os.unlink(part)
+                if not self._make_room(stat.size or 0):
+                    return None
+                with open(part, "wb") as file:
+                    file.truncate(stat.size)  # so that others count it in full
+            with open(part, "r+b") as file:
+                for chunk in shard.chunks(stat=stat):
+                    file.write(chunk)
+                if file.tell() != stat.size:
+                    return None
+                file.flush()
+                os.fsync(file.fileno())
+            copy = open(part, "rb", buffering=0)  # noqa: SIM115 - the caller closes it
+            with locked(os.path.join(self.folder, "room.lock")):
+                os.replace(part, stem + ".shard")
+            return copy
+        finally:
+            with suppress(FileNotFoundError):
+                os.unlink(part)
+
+    def _make_room(self, size: int) -> bool:
+        entries = []
+        for entry in os.scandir(self.folder):
+            with suppress(FileNotFoundError):
+                if _ENTRY.fullmatch(entry.name):
+                    entries.append((entry.name.endswith(".shard"), entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
+        excess = sum(entry[2] for entry in entries) + size - self.limit
+        for is_whole, _, length, path in sorted(entries):
+            with suppress(BlockingIOError, FileNotFoundError):
+                if not is_whole:
+                    with locked(self._lock_of(path), wait=False):  # if it is free, the downloader has died
+                        os.unlink(path)
+                    excess -= length
+                elif excess > 0:
+                    os.unlink(path)
+                    excess -= length
+        return excess <= 0
+
+    def _lock_of(self, path: str) -> str:
+        # Locks are shared by key prefix, so that their number is bounded and none has to be removed.
+        return os.path.join(self.folder, os.path.basename(path)[:3] + ".lock")

@@ -1,0 +1,191 @@
+"""Turn what a user calls a source into a list of shards, minding the jobs that write them."""
+
+import fnmatch
+import os
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardmr.errors import JobError, MissingError, UsageError
+from shardmr.shards.compression import shard_suffix
+from shardmr.storage import patterns
+from shardmr.storage.cache import ShardCache
+from shardmr.storage.folders import SILENT_SECONDS, Folder, JobFiles, io_threads
+from shardmr.storage.follow import Producer
+from shardmr.storage.location import Location, PathLike
+from shardmr.storage.records import OURS
+from shardmr.storage.store import Stat
+from shardmr.storage.stored import StoredShard
+from shardmr.threads import map_io
+
+Names = PathLike | Iterable[PathLike | Location]
+OwnOutputs = Callable[[Folder], set[str]]
+"""Names the files in a folder that the job about to run wrote earlier."""
+
+_GLOB = re.compile(r"[*?]|\[.+\]")
+_JOINER = re.compile(r"::(?![0-9a-fA-F:]*\])")  # but not within an IPv6 address
+_FEW = 8
+
+
+def locate(source: Names, options: Mapping[str, Any] | None) -> list[tuple[Location, bool]]:
+    """The locations in a source, with braces expanded, and whether each may be a glob. Touches no remote store."""
+    if not isinstance(source, str | os.PathLike | Iterable) or isinstance(source, bytes):
+        raise UsageError(f"{source!r} does not name shards. Give a path, a URL, a pattern or a list of them.")
+    found = []
+    for item in [source] if isinstance(source, str | os.PathLike) else source:
+        if isinstance(item, Location):
+            found.append((item, False))
+        elif not isinstance(item, str) or os.path.lexists(item):
+            found.append((Location.of(item, options), False))
+        else:
+            for part in _JOINER.split(item):
+                for name in patterns.expand(part):
+                    location = Location.of(name, options)
+                    is_glob = bool(_GLOB.search(name.partition("://")[2].partition("/")[2] or name))
+                    found.append((location, is_glob and location.can_list and not os.path.lexists(name)))
+    return found
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """A source of stored shards, and how to read them."""
+
+    items: tuple[tuple[Location, bool], ...]
+    follow: bool = False
+    follow_timeout: float = SILENT_SECONDS
+    partial: bool = False
+    cache: ShardCache | None = None
+
+    @property
+    def label(self) -> str:
+        more = f" and {len(self.items) - 1:,} more" if len(self.items) > 1 else ""
+        return (self.items[0][0].label if self.items else "an empty list") + more
+
+    def shards(self, own: OwnOutputs | None = None) -> list[StoredShard]:
+        """The shards as they stand now. A followed source also has those that are yet to come."""
+        if not self.items:
+            raise UsageError("The source is an empty list. Name at least one shard.")
+        deadline = time.monotonic() + self.follow_timeout
+        while True:
+            try:
+                return _Search(self, own).run()
+            except MissingError as error:
+                if not self.follow:
+                    raise
+                if time.monotonic() > deadline:
+                    raise MissingError(f"{error} No job began to write it within {self.follow_timeout:g} s.") from None
+                time.sleep(0.2)
+
+
+@dataclass
+class _Search:
+    catalog: Catalog
+    own: OwnOutputs | None
+    folders: dict[Location, Folder] = field(default_factory=dict)
+    unfinished: dict[Location, dict[str, JobFiles]] = field(default_factory=dict)
+
+    def run(self) -> list[StoredShard]:
+        stats = self._stats([location for location, is_glob in self.catalog.items if not is_glob])
+        shards: list[StoredShard] = []
+        for location, is_glob in self.catalog.items:
+            if is_glob:
+                shards += self._glob(location)
+            elif (stat := stats[location]) is None:
+                shards += self._absent(location)
+            elif stat.is_folder:
+                shards += self._whole(location)
+            else:
+                shards.append(self._shard(location, stat))
+        return shards
+
+    def _folder(self, location: Location) -> Folder:
+        if location not in self.folders:
+            self.folders[location] = Folder(location)
+        return self.folders[location]
+
+    def _stats(self, locations: list[Location]) -> dict[Location, Stat | None]:
+        def stat(location: Location) -> Stat | None:
+            if not location.can_list:
+                return location.stat()
+            if len(locations) > _FEW and not location.is_local and shard_suffix(location.name):
+                return self._folder(location.parent).files.get(location.name)
+            return location.stat_or_none()
+
+        threads = 1 if not locations or locations[0].can_list else io_threads(locations[0])
+        return dict(zip(locations, map_io(stat, locations, threads), strict=True))
+
+    def _absent(self, location: Location) -> list[StoredShard]:
+        if location.name in self._unfinished(location.parent):
+            return [] if self.catalog.partial else [self._shard(location, None)]
+        if self._folder(location).jobs:  # an object store has no folder until something is in it
+            return self._whole(location)
+        return [self._shard(location, location.stat())]
+
+    def _whole(self, location: Location) -> list[StoredShard]:
+        folder = self._folder(location)
+        planned = {name for job in folder.jobs for name in job.header.outputs}
+        shards = list(self._select(folder, lambda name: name in planned or bool(shard_suffix(name))))
+        if not shards and not (self.catalog.partial and planned):
+            hint = "For loose files, use from_files or `shardmr pack`; for subfolders, a glob such as **/*.tar."
+            raise MissingError(f"{location} holds no shards. {hint if folder.files else 'Check the name.'}")
+        return shards
+
+    def _glob(self, pattern: Location) -> list[StoredShard]:
+        matches: dict[Location, set[str]] = {} if _GLOB.search(pattern.parent.url) else {pattern.parent: set()}
+        for match in pattern.glob():
+            if f"/{OURS}/" in pattern.url or f"/{OURS}/" not in match.url:
+                matches.setdefault(match.parent, set()).add(match.name)
+        last = pattern.url.rpartition("/")[2]
+        # A glob such as data/* also matches the side files that tools put beside their shards.
+        only_tars = any(shard_suffix(name) for names in matches.values() for name in names)
+
+        def wanted(name: str) -> bool:
+            return fnmatch.fnmatchcase(name, last) and (bool(shard_suffix(name)) or not only_tars)
+
+        shards = [shard for parent in matches for shard in self._select(self._folder(parent), wanted)]
+        if not shards:
+            raise MissingError(f"The pattern {pattern} matches no file. Check it, and the working directory.")
+        return shards
+
+    def _select(self, folder: Folder, wanted: Callable[[str], bool]) -> Iterator[StoredShard]:
+        """The wanted shards of a folder: those that are there, and those that its jobs say should be."""
+        own = self.own(folder) if self.own else set()
+        planned = {name: job for job in folder.jobs for name in job.header.outputs}
+        present = {name for name, stat in folder.files.items() if not stat.is_folder and not name.startswith(".")}
+        for name in sorted(filter(wanted, (present | planned.keys()) - own)):
+            is_coming = name in self._unfinished(folder.location) and name not in folder.recorded
+            if self.catalog.partial and (is_coming or name not in present):
+                continue
+            if name not in present and name not in self._unfinished(folder.location):
+                raise JobError(
+                    f"{folder.location / name} is missing, though a job wrote it. Run that job again to restore it, "
+                    "or pass partial=True to read the shards that are there."
+                )
+            yield self._shard(folder.location / name, folder.files.get(name))
+
+    def _shard(self, location: Location, stat: Stat | None) -> StoredShard:
+        catalog = self.catalog
+        job = self._unfinished(location.parent).get(location.name) if location.can_list else None
+        if job is None or catalog.partial:
+            return StoredShard(location, stat or location.stat(), catalog.cache)
+        if catalog.follow:
+            return StoredShard(location, Stat(), catalog.cache, Producer(job, catalog.follow_timeout))
+        state, total = job.state(), len(job.header.outputs)
+        raise JobError(
+            f"{job.folder} holds an unfinished job ({state.word if state else 'vanished'}): "
+            f"{total - len(self._folder(job.folder).missing(job)):,} of its {total:,} shards are done, so reading it "
+            "would miss samples. Run the job again to finish it, pass follow=True to read while it runs, or pass "
+            "partial=True to read the shards that are there."
+        )
+
+    def _unfinished(self, location: Location) -> dict[str, JobFiles]:
+        """The outputs of a folder's unfinished jobs."""
+        if location not in self.unfinished:
+            folder = self._folder(location)
+            jobs = [job for job in folder.jobs if folder.is_unfinished(job)]
+            self.unfinished[location] = {
+                name: job for job in jobs for name in job.header.outputs
+            }
+        return self.unfinished[location]

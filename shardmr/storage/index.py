@@ -1,0 +1,123 @@
+"""How many samples a shard has, and where they lie: from its commit record, or from a scan that is cached."""
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import xxhash
+
+from shardmr.errors import StorageError
+from shardmr.shards import compression
+from shardmr.shards.headers import BLOCK, padded
+from shardmr.storage import records
+from shardmr.storage.cache import cache_key, locked
+from shardmr.storage.folders import Folder
+from shardmr.storage.location import Location
+from shardmr.storage.records import Commit
+from shardmr.storage.stored import StoredShard, Tally
+from shardmr.threads import map_io
+
+_PROBES, _PROBE_BYTES = 16, 4096
+
+
+class Summary(NamedTuple):
+    count: int  # type: ignore[assignment]  # shadows tuple.count
+    bytes: int
+    digest: str
+    """Tells this shard from others, wherever it is copied."""
+    is_direct: bool
+    """Whether each sample is one range of the stored file."""
+
+
+@dataclass(frozen=True)
+class Index:
+    summary: Summary
+    blocks: list[int]
+    """The length of each sample's range in tar blocks, if the shard is direct."""
+
+
+def find_commits(shards: Sequence[StoredShard]) -> list[Commit | None]:
+    """Each shard's commit, whether or not it still describes the file. None for a shard that is yet to come."""
+    names: dict[Location, list[str]] = {}
+    keys = [(shard.location.parent, shard.location.url.rpartition("/")[2]) for shard in shards]
+    for shard, (folder, name) in zip(shards, keys, strict=True):
+        if not (shard.is_once or shard.location.is_signed or shard.producer):
+            names.setdefault(folder, []).append(name)
+    found = {folder: Folder(folder).commits(listed) for folder, listed in names.items()}
+    return [found.get(folder, {}).get(name) for folder, name in keys]
+
+
+def from_commit(shard: StoredShard, commit: Commit | None) -> Summary | None:
+    if commit is None or not commit.describes(shard.location, shard.stat):
+        return None
+    return Summary(commit.ledger.written, commit.tar_bytes, commit.digest, not compression.by_name(shard.location.name))
+
+
+def summarise(shards: Sequence[StoredShard]) -> list[Summary]:
+    """Each shard's summary. Those without one are indexed in parallel."""
+
+    def complete(pair: tuple[StoredShard, Commit | None]) -> Summary:
+        return from_commit(*pair) or index_of(pair[0]).summary
+
+    for shard in shards:
+        shard.wait()
+    return map_io(complete, zip(shards, find_commits(shards), strict=True), threads=8)
+
+
+def index_of(shard: StoredShard) -> Index:
+    record = shard.record()
+    if record and (summary := from_commit(shard, record[0])):
+        return Index(summary, record[1])
+    return cached_index(shard) or _scan_once(shard)
+
+
+def cached_index(shard: StoredShard) -> Index | None:
+    file = _index_file(shard)
+    with suppress(StorageError, KeyError, TypeError):
+        if file and (data := records.load(file)):
+            return Index(Summary(data["count"], data["bytes"], data["digest"], data["is_direct"]), data["blocks"])
+    return None
+
+
+def _scan_once(shard: StoredShard) -> Index:
+    """Scan under a lock, so that the ranks of a host share the work. A cache that cannot be written is no error."""
+    file = _index_file(shard)
+    with ExitStack() as stack:
+        if file:
+            with suppress(OSError):
+                os.makedirs(file.parent.url, exist_ok=True)
+                stack.enter_context(locked(f"{file.parent.url}/{file.name[:3]}.lock"))
+        index = cached_index(shard)
+        if index is None:
+            index = _scan(shard)
+            if file:
+                with suppress(StorageError):
+                    records.save(file, {**index.summary._asdict(), "blocks": index.blocks}, durable=False)
+        return index
+
+
+def _scan(shard: StoredShard) -> Index:
+    if shard.is_once:
+        count = sum(1 for _ in shard.samples())
+        return Index(Summary(count, 0, "", False), [])
+    with shard.table(Tally()) as (table, file, is_plain):
+        ends = [padded(end) // BLOCK for end in table.ends()]
+        size = os.fstat(file.fileno()).st_size
+        # The layout and some probes of the content tell datasets apart, without reading all of a local one.
+        state = xxhash.xxh3_128(repr(ends).encode())
+        for probe in range(_PROBES):
+            state.update(os.pread(file.fileno(), _PROBE_BYTES, size * probe // _PROBES))
+    is_direct = is_plain and table.contiguous
+    blocks = [end - start for start, end in pairwise([0, *ends])] if is_direct else []
+    return Index(Summary(len(ends), size, f"probes:{state.hexdigest()}", is_direct), blocks)
+
+
+def _index_file(shard: StoredShard) -> Location | None:
+    if shard.is_once or shard.stat.size is None or shard.stat.version is None:
+        return None  # nothing would tell when the index is out of date
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    root = shard.cache.folder if shard.cache else os.environ.get("SHARDMR_CACHE") or f"{home}/shardmr"
+    return Location.of(root) / "index" / f"{cache_key(shard.location, shard.stat)}.json"

@@ -1,0 +1,161 @@
+"""Write shards by hand, one sample at a time."""
+
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from typing import IO, Any
+
+from shardmr.errors import ShardmrError, UsageError
+from shardmr.shards import compression
+from shardmr.shards.headers import END_MARKER
+from shardmr.shards.packing import Archive, Packed, pack, padded_length
+from shardmr.storage import patterns
+from shardmr.storage.location import Draft, Location, PathLike
+from shardmr.storage.pipes import StreamUpload
+
+
+def checked_quality(quality: int) -> int:
+    if not isinstance(quality, int) or not 1 <= quality <= 100:
+        raise UsageError(f"quality={quality!r} must be a whole number from 1 to 100.")
+    return quality
+
+
+class TarWriter:
+    """Write samples to one shard.
+
+    The shard appears under its name on `close`, whole. After an exception in the `with` block, nothing does. Fields
+    are encoded by their extensions, and the same samples give the same bytes. The name decides the compression.
+
+        with shardmr.TarWriter("out.tar") as writer:
+            writer.write({"__key__": "0001", "txt": "a caption", "cls": 3})
+    """
+
+    def __init__(
+        self, url: PathLike | IO[bytes], *, quality: int = 90, storage_options: Mapping[str, Any] | None = None
+    ) -> None:
+        self._draft: Draft | None = None
+        self._quality = checked_quality(quality)
+        if isinstance(url, str | os.PathLike):
+            location = Location.of(url, storage_options)
+            self._label = "stdout" if location.url == "-" else location.label
+            kind = None if location.is_stream else compression.by_name(location.name)
+            self._draft = location.create()
+        else:
+            self._label, kind = "the stream", None
+            self._draft = Draft(Location("-"), StreamUpload(url))
+        self._archive = Archive(self._draft.write, kind)
+
+    def write(self, sample: Mapping[str, Any]) -> None:
+        """Add a sample. One that is refused leaves the shard as it was."""
+        self._append(_pack(sample, self._quality, self._label))
+
+    def close(self) -> None:
+        """Finish the shard and publish it."""
+        if self._draft is not None:
+            draft, self._draft = self._draft, None
+            with draft:
+                self._archive.finish()
+                draft.publish()
+
+    def abort(self) -> None:
+        """Drop the shard."""
+        if self._draft is not None:
+            draft, self._draft = self._draft, None
+            draft.discard()
+
+    def __enter__(self) -> "TarWriter":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.abort() if kind else self.close()
+
+    def __del__(self) -> None:
+        if self._draft is not None:
+            self.abort()
+            warnings.warn(f"{self._label} was not written: its TarWriter was never closed.", stacklevel=1)
+
+    def _append(self, packed: Packed) -> None:
+        if self._draft is None:
+            raise UsageError(f'Cannot write "{packed[0]}": the writer of {self._label} is closed.')
+        if refusal := self._archive.refusal(packed):
+            raise type(refusal)(f"{self._label}: {refusal}")
+        try:
+            self._archive.extend([packed[2]])
+        except BaseException:
+            self.abort()  # part of the sample may be in the file
+            raise
+
+
+class ShardWriter:
+    """Write samples to numbered shards of at most `maxcount` samples and `maxsize` bytes before compression.
+
+    A sample larger than `maxsize` gets a shard of its own. `post` is called with each published shard's name, and
+    `shards` lists them. After an exception in the `with` block, earlier shards stay and the open one is dropped.
+
+        with shardmr.ShardWriter("train-%06d.tar", maxcount=1000) as writer:
+            for sample in samples:
+                writer.write(sample)
+    """
+
+    def __init__(
+        self,
+        pattern: PathLike,
+        maxcount: int = 100_000,
+        maxsize: float = 1e9,
+        *,
+        post: Callable[[str], object] | None = None,
+        start_shard: int = 0,
+        quality: int = 90,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._pattern = os.fspath(pattern)
+        if not patterns.is_numbered(self._pattern):
+            raise UsageError(f"{Location.of(pattern)} has no place for a number. Put %06d or {{shard:06d}} in it.")
+        if maxcount < 1 or maxsize <= 0:
+            raise UsageError(f"maxcount={maxcount} and maxsize={maxsize} must both be positive.")
+        self.shards: list[str] = []
+        self._maxcount, self._maxsize, self._post, self._start = maxcount, maxsize, post, start_shard
+        self._quality, self._options = checked_quality(quality), storage_options
+        self._writer: TarWriter | None = None
+        self._count = self._bytes = 0
+        self._name = patterns.numbered(self._pattern, start_shard)
+
+    def write(self, sample: Mapping[str, Any]) -> None:
+        """Add a sample, starting a new shard if it does not fit."""
+        packed = _pack(sample, self._quality, Location.of(self._name).label)
+        if padded_length(self._bytes + len(packed[2]) + len(END_MARKER)) > self._maxsize:
+            self.close()
+        if self._writer is None:
+            self._writer = TarWriter(self._name, storage_options=self._options)
+        self._writer._append(packed)
+        self._count += 1
+        self._bytes += len(packed[2])
+        if self._count >= self._maxcount:
+            self.close()
+
+    def close(self) -> None:
+        """Publish the open shard, if there is one."""
+        if self._writer is not None:
+            writer, self._writer = self._writer, None
+            self._count = self._bytes = 0
+            writer.close()
+            self.shards.append(self._name)
+            self._name = patterns.numbered(self._pattern, self._start + len(self.shards))
+            if self._post:
+                self._post(self.shards[-1])
+
+    def __enter__(self) -> "ShardWriter":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if not kind:
+            self.close()
+        elif self._writer is not None:
+            self._writer.abort()
+
+
+def _pack(sample: Mapping[str, Any], quality: int, label: str) -> Packed:
+    try:
+        return pack(sample, quality)
+    except ShardmrError as error:
+        raise type(error)(f"{label}: {error}") from error.__cause__

@@ -1,0 +1,58 @@
+"""A dataset for PyTorch's stock `DataLoader`."""
+
+import random
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from shardmr.ops import stream
+from shardmr.ops.ops import Op, Shuffle, seed_of
+from shardmr.ops.sources import Part, Source
+from shardmr.training import ranks
+
+
+class TorchDataset:
+    """An `IterableDataset` that gives each rank and worker distinct shards. It has no exact resume.
+
+    If the dataset shuffles, so does the order of shards. Each pass has new draws.
+    """
+
+    def __init__(self, source: Source, ops: Sequence[Op], share: tuple[int, int] | None) -> None:
+        self._source, self._ops, self._share = source, ops, share
+        self._epoch = 0
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # isinstance asks for this. Registering here, in place of subclassing, keeps torch out of CPU workers.
+        if (data := sys.modules.get("torch.utils.data")) and not issubclass(type(self), data.IterableDataset):
+            data.IterableDataset.register(type(self))
+        return type(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_share": self._share or ranks.from_process_group()}  # a spawned worker has no group
+
+    def __iter__(self) -> Iterator[Any]:
+        parts, epoch = self._next_pass()
+        return stream.iterate(parts, self._ops, epoch)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's draws. Persistent workers miss this, but count passes by themselves."""
+        self._epoch = epoch
+
+    def _tail(self) -> stream.Tail:
+        parts, epoch = self._next_pass()
+        return stream.split_tail(parts, self._ops, epoch)
+
+    def _next_pass(self) -> tuple[list[Part], object]:
+        rank, world_size = self._share or ranks.from_process_group() or (0, 1)
+        data = sys.modules.get("torch.utils.data")
+        worker = data and data.get_worker_info()
+        # A fresh worker has a copy of the first count, so the DataLoader's seed for this pass counts too.
+        epoch = (self._epoch, worker.seed - worker.id) if worker else self._epoch
+        self._epoch += 1
+        parts = list(self._source.parts())[rank::world_size]
+        if seeds := [op.seed for op in self._ops if isinstance(op, Shuffle)]:
+            random.Random(seed_of(seeds, epoch)).shuffle(parts)
+        if worker:
+            return parts[worker.id :: worker.num_workers], (epoch, rank, worker.id)
+        return parts, (epoch, rank) if rank else epoch

@@ -1,0 +1,141 @@
+"""Turn tickets into a batch. This runs in the loader's workers, and never imports torch itself."""
+
+import os
+import random
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shardmr.errors import ShardError, UsageError
+from shardmr.ops.batches import collate
+from shardmr.ops.chain import Chain, Chunk
+from shardmr.ops.ops import Kind, Op, Shuffle, ToTuple
+from shardmr.shards.grouping import stream_samples
+from shardmr.shards.scanner import Scanner
+from shardmr.storage.store import explain
+from shardmr.training.fetch import FileRange, TarBytes, Ticket, changed
+
+Order = tuple[object, list[Ticket]]
+"""What stands for the seed and the epoch, and the tickets of one batch."""
+
+
+@dataclass(frozen=True)
+class _SeedGlobals(Op):
+    """Makes transforms that draw from global generators, as torchvision's do, repeat sample by sample."""
+
+    kind = Kind.SEEDED
+
+    def __str__(self) -> str:
+        return "seeding"
+
+    def function(self) -> Callable[..., Any]:
+        def seed_globals(sample: Any, seed: int) -> Any:
+            random.seed(seed)
+            np.random.seed((seed >> 32) ^ 1)
+            if torch := sys.modules.get("torch"):
+                torch.default_generator.manual_seed(seed ^ 2)
+            return sample
+
+        return seed_globals
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A loader's ops, as they travel. Calling it gives the function from an order to a batch."""
+
+    ops: tuple[Op, ...]
+
+    @classmethod
+    def of(cls, ops: Sequence[Op], shuffle: bool) -> "Recipe":
+        kept = tuple(op for op in ops if not (shuffle and isinstance(op, Shuffle)))  # the loader shuffles better
+        for op in kept:
+            if op.kind in (Kind.FILTER, Kind.FLAT, Kind.STREAM):
+                raise _not_one_to_one(op)
+        return cls(kept)
+
+    @property
+    def runs_user_code(self) -> bool:
+        return any(op.runs_user_code for op in self.ops)
+
+    def __call__(self) -> Callable[[Order], Any]:
+        make_samples = self.samples()
+        return lambda order: self.collate(make_samples(order))
+
+    def collate(self, samples: list[Any]) -> Any:
+        return collate(samples, next((op.fields for op in reversed(self.ops) if isinstance(op, ToTuple)), None))
+
+    def samples(self) -> Callable[[Order], list[Any]]:
+        chain = Chain((_SeedGlobals(), *self.ops), -1) if self.runs_user_code else Chain(self.ops)
+
+        def make(order: Order) -> list[Any]:
+            salt, tickets = order
+            places = [(salt, ticket.name, ticket.place) for ticket in tickets]
+            chunk = Chunk(None, 0, _redeem(tickets), scattered=list(places))
+            had_torch = "torch" in sys.modules
+            outcome = chain.run(chunk, stop_at_failure=True)
+            if not had_torch and "torch" in sys.modules:  # an op imported it, too late for it to be seeded
+                outcome = chain.run(chunk, stop_at_failure=True)
+            if outcome.failures:
+                raise outcome.failures[0].error(
+                    "A loader skips nothing, since ranks would fall out of step. Set bad samples aside first, with "
+                    "write(folder, max_failures=...)."
+                )
+            if len(outcome.values) != len(tickets):
+                raise _not_one_to_one(next(op for op in self.ops if op.kind is Kind.BATCH))
+            return outcome.values
+
+        return make
+
+
+@contextmanager
+def generators_kept() -> Iterator[None]:
+    """Leave the global generators as they were found."""
+    torch = sys.modules.get("torch")
+    states = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        if torch:
+            torch.set_rng_state(states[2])
+
+
+def _not_one_to_one(op: Op) -> UsageError:
+    return UsageError(
+        f"{op} changes the number or the order of samples, so it cannot sit between stored shards and a loader. Store "
+        "its result first, with write(folder) or cache(path), or use to_torch(), which has no exact resume."
+    )
+
+
+def _redeem(tickets: list[Ticket]) -> list[Any]:
+    samples = []
+    descriptors: dict[str, int] = {}
+    with ExitStack() as stack:
+        for label, _, _, content in tickets:
+            if isinstance(content, FileRange):
+                try:
+                    if content.path not in descriptors:
+                        descriptors[content.path] = os.open(content.path, os.O_RDONLY)
+                        stack.callback(os.close, descriptors[content.path])
+                    data = os.pread(descriptors[content.path], content.size, content.offset)
+                except OSError as error:
+                    raise explain(error, "read", label, {}) from None
+                samples.append(_parse(data, label))
+            else:
+                samples.append(_parse(content.data, label) if isinstance(content, TarBytes) else content)
+    return samples
+
+
+def _parse(data: bytes, label: str) -> Any:
+    pieces = [b"", data]
+    scanner = Scanner(lambda size: pieces.pop() if pieces else b"", label, fragment=True)
+    try:
+        (sample,) = stream_samples(scanner, label, once=False)
+    except (ShardError, ValueError) as error:
+        raise changed(label) from error
+    return sample

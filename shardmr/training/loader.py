@@ -1,0 +1,159 @@
+"""The loader: exact epochs of batches, on the computed schedule."""
+
+import functools
+import threading
+import time
+import warnings
+import weakref
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from typing import Any
+
+from shardmr.engine.options import checked_count
+from shardmr.errors import JobError, UsageError
+from shardmr.ops.ops import Op
+from shardmr.ops.sources import Source
+from shardmr.training import ranks
+from shardmr.training.build import Recipe
+from shardmr.training.delivery import Delivery
+from shardmr.training.position import Position
+from shardmr.training.schedule import Row, Schedule, Share
+from shardmr.training.shelf import Shelf
+from shardmr.training.workers import choose_workers
+
+
+class Loader:
+    """Batches for training, from `Dataset.loader`.
+
+    Iterating gives the rest of the present epoch. Only finishing it moves on to the next.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        ops: Sequence[Op],
+        *,
+        batch_size: int,
+        shuffle: bool,
+        seed: int,
+        workers: Any,
+        drop_last: bool,
+        rank: int | None,
+        world_size: int | None,
+        delivery: Delivery,
+    ) -> None:
+        if not hasattr(seed, "__index__"):
+            raise UsageError(f"seed={seed!r} must be a whole number, the same on every rank.")
+        self._share = Share(*ranks.resolve(rank, world_size), checked_count("batch_size", batch_size), drop_last)
+        self._position = Position(int(seed), bool(shuffle), self._share.world_size)
+        self._source, self._delivery = source, delivery
+        self._workers = choose_workers(workers, Recipe.of(ops, shuffle))
+        self._active: Callable[[], Generator[Any, None, None] | None] = lambda: None
+        self._waited = self._elapsed = 0.0
+        weakref.finalize(self, self._workers.close)
+
+    @property
+    def epoch(self) -> int:
+        return self._position.epoch
+
+    @property
+    def step(self) -> int:
+        """How many batches of this epoch have been handed over."""
+        return self._position.step
+
+    @property
+    def wait_share(self) -> float:
+        """The share of the time in this loader's loops that training spent waiting for a batch."""
+        return self._waited / self._elapsed if self._elapsed else 0.0
+
+    def __len__(self) -> int:
+        """The number of batches in a whole epoch."""
+        return self._share.length(self._shelf.samples())
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        self._interrupt()
+        batches = self._rest_of_epoch()
+        self._active = weakref.ref(batches)  # weak, so that leaving a loop ends its threads and processes
+        return batches
+
+    def __repr__(self) -> str:
+        share = self._share
+        return (
+            f"Loader of {self._source}: rank {share.rank} of {share.world_size}, batches of {share.batch_size}, "
+            f"epoch {self.epoch}, step {self.step}, {self.wait_share:.0%} of the time waiting for data"
+        )
+
+    def __enter__(self) -> "Loader":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of an epoch. Naming the present one changes nothing, so a resumed loop can call this."""
+        if checked_count("epoch", epoch, 0) != self.epoch:
+            self._interrupt()
+            self._position.epoch, self._position.step = int(epoch), 0
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch handed over, as a small dict for JSON. It is the same on every rank."""
+        return self._position.save(self._shelf, self._share)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from a saved position, on any number of ranks that make the same global batch size."""
+        position = self._position.loaded(state, self._shelf, self._share)
+        self._interrupt()
+        self._position = position
+
+    def close(self) -> None:
+        """End the workers, which otherwise stay for the next epoch. The loader can still be used."""
+        self._interrupt()
+        self._workers.close()
+
+    @functools.cached_property
+    def _shelf(self) -> Shelf:
+        return Shelf(self._source, self._position.shuffle)
+
+    def _interrupt(self) -> None:
+        if batches := self._active():
+            batches.close()
+
+    def _rest_of_epoch(self) -> Generator[Any, None, None]:
+        position = self._position
+        asked = counted_to = time.perf_counter()
+        stop = threading.Event()
+
+        def check() -> None:
+            if stop.is_set():
+                raise JobError("The loop over the loader has ended.")
+
+        with ExitStack() as on_break:
+            on_break.callback(self._workers.close)
+            salt = (position.seed, position.epoch)
+            built = self._workers.batches(self._shelf, self._rows(check), salt, position.step, check)
+            batches = self._delivery.stream(built, (*salt, self._share), position.step)
+            on_break.enter_context(closing(batches))
+            on_break.callback(stop.set)
+            for batch in batches:
+                now = time.perf_counter()
+                self._waited += now - asked
+                self._elapsed += now - counted_to
+                position.step, position.world_size, counted_to = position.step + 1, self._share.world_size, now
+                yield batch
+                asked = time.perf_counter()
+            on_break.pop_all()
+        if not position.step and self._share.drop_last and (samples := self._shelf.samples()):
+            warnings.warn(f"{samples:,} samples fill no batch. Lower batch_size, or pass drop_last=False.", stacklevel=2)
+        position.epoch, position.step = position.epoch + 1, 0
+
+    def _rows(self, check: Callable[[], None]) -> Iterator[Row]:
+        shelf, share, position = self._shelf, self._share, self._position
+        summary = functools.partial(shelf.summary, check=check)
+        size = share.batch_size * share.world_size
+        schedule = Schedule(len(shelf.parts), summary, shelf.is_from_job, size, position.seed, position.shuffle)
+        start = position.step
+        rows = share.rows(schedule, position.epoch, start, position.world_size)
+        return (row for row in rows if row.first_step + len(row.steps) > start)

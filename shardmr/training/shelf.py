@@ -1,0 +1,73 @@
+"""The shards that a loader draws from: their order, their summaries, and what identifies them."""
+
+from collections.abc import Callable
+
+from shardmr.errors import UnknownLengthError, UsageError
+from shardmr.ops.sources import Listed, Part, ShardPart, Source
+from shardmr.storage import index, records
+from shardmr.storage.folders import shuffled_place
+from shardmr.storage.index import Summary
+from shardmr.storage.location import Location
+
+
+class Shelf:
+    def __init__(self, source: Source, shuffle: bool) -> None:
+        self.parts: list[Part] = list(source.parts())
+        for part in self.parts:
+            if not isinstance(part, Listed) and (not isinstance(part, ShardPart) or part.shard.is_once):
+                raise UsageError(
+                    f"A loader needs samples that it can fetch in any order, and {part.label} can only be read from "
+                    "start to end. Store it first with write(folder), or use to_torch(), which has no exact resume."
+                )
+        stored = [part.shard for part in self.parts if isinstance(part, ShardPart)]
+        commits = index.find_commits(stored)
+        self.is_from_job = bool(stored) and all(commit or shard.producer for shard, commit in zip(stored, commits, strict=True))
+        self._summaries: list[Summary | None] = [None] * len(self.parts)
+        unindexed = []
+        for at, (shard, commit) in enumerate(zip(stored, commits, strict=True)):
+            self._summaries[at] = index.from_commit(shard, commit)
+            unindexed += [] if self._summaries[at] or shard.producer else [at]
+        for at, summary in zip(unindexed, index.summarise([stored[at] for at in unindexed]), strict=True):
+            self._summaries[at] = summary
+        if self.is_from_job and shuffle:
+            order = sorted(range(len(stored)), key=lambda at: shuffled_place(stored[at].location.name))
+            self.parts, self._summaries = [self.parts[at] for at in order], [self._summaries[at] for at in order]
+        self._identity: tuple[int, str] | None = None
+
+    def summary(self, number: int, check: Callable[[], None] = lambda: None) -> Summary:
+        """A part's summary, waiting for its commit if need be."""
+        summary = self._summaries[number]
+        if summary is None:
+            part = self.parts[number]
+            if isinstance(part, ShardPart):
+                part.shard.wait(check)
+                summary = index.index_of(part.shard).summary
+            else:
+                assert isinstance(part, Listed)
+                summary = Summary(len(part), part.bytes(), part.origin(Location("/")).version or "", True)
+            self._summaries[number] = summary
+        return summary
+
+    def samples(self) -> int:
+        for number, part in enumerate(self.parts):
+            is_coming = isinstance(part, ShardPart) and part.shard.producer and not self._summaries[number]
+            if is_coming and part.location and not records.load_commit(part.location):
+                raise UnknownLengthError(
+                    f"The loader has no length yet: {part.label} is still to be made. Iterate it, or wait for the job."
+                )
+            self.summary(number)
+        return sum(self.summary(number).count for number in range(len(self.parts)))
+
+    def known(self) -> int:
+        """How many parts, from the first on, can be identified without waiting."""
+        if self._identity and self._identity[0] == len(self.parts):
+            return len(self.parts)
+        pending = (n for n, part in enumerate(self.parts) if isinstance(part, ShardPart) and not self._summaries[n])
+        return next(pending, len(self.parts))
+
+    def identity(self, known: int) -> str:
+        """Stands for the parts' names, and for the content of the first `known`. It survives a move or a copy."""
+        if self._identity is None or self._identity[0] != known:
+            contents = [(summary.count, summary.digest) for summary in map(self.summary, range(known))]
+            self._identity = known, records.short_hash([part.name for part in self.parts], contents)
+        return self._identity[1]
