@@ -68,7 +68,10 @@ def check_agreement(ours: Path, theirs: Path) -> None:
 def resize_quality(source: Path) -> str:
     resize = smr.image.Resize((256, 256))
     scores = [
-        psnr(resize(sample["jpg"]), Image.open(io.BytesIO(sample["jpg"])).convert("RGB").resize((256, 256), Image.BICUBIC))
+        psnr(
+            resize(sample["jpg"]),
+            Image.open(io.BytesIO(sample["jpg"])).convert("RGB").resize((256, 256), Image.BICUBIC),
+        )
         for sample in smr.read(source / "0000.tar")
     ]
     assert np.mean(scores) >= 45 and min(scores) >= 30

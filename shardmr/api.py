@@ -172,6 +172,8 @@ class WebDataset(TorchDataset):
             dataset = dataset.to_tuple(extensions)
         if transforms is not None:
             if extensions is None:
-                raise UsageError('transforms has a function for each slot of a tuple. Name the slots, as in extensions="jpg cls".')
+                raise UsageError(
+                    'transforms has a function for each slot of a tuple. Name the slots, as in extensions="jpg cls".'
+                )
             dataset = dataset.map_tuple(*[transforms] if callable(transforms) else transforms)
         super().__init__(dataset._source, dataset._ops, None)

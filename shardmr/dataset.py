@@ -63,10 +63,18 @@ class Dataset:
 
             dataset.map(lambda sample: {**sample, "txt": sample["txt"].upper()})
         """
-        kind = ops.MapRandomImage if isinstance(fn, RandomImageOp) else ops.MapImage if isinstance(fn, ImageOp) else ops.Map
+        kind = (
+            ops.MapRandomImage
+            if isinstance(fn, RandomImageOp)
+            else ops.MapImage
+            if isinstance(fn, ImageOp)
+            else ops.Map
+        )
         return self._then(kind(fn, init_kwargs))
 
-    def random_map(self, fn: Callable[..., Any], *, seed: int = 0, init_kwargs: Mapping[str, Any] | None = None) -> Dataset:
+    def random_map(
+        self, fn: Callable[..., Any], *, seed: int = 0, init_kwargs: Mapping[str, Any] | None = None
+    ) -> Dataset:
         """Replace each sample with `fn(sample, rng)`.
 
         `rng` is a NumPy generator that depends on the seed, the epoch and the sample, and not on who runs it.
@@ -264,7 +272,9 @@ class Dataset:
 def _fields(groups: Iterable[Fields]) -> tuple[str, ...]:
     """Field names, given as words of one string, as separate arguments or as a list."""
     try:
-        names = tuple(name for group in groups for text in ([group] if isinstance(group, str) else group) for name in text.split())
+        names = tuple(
+            name for group in groups for text in ([group] if isinstance(group, str) else group) for name in text.split()
+        )
     except (TypeError, AttributeError):
         names = ()
     if not names:

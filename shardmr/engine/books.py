@@ -63,7 +63,9 @@ class Books:
         names = [pair.output.name for pair in pairs]
         order = sorted(range(len(names)), key=lambda at: shuffled_place(names[at]))
         redone = [names[at] for at in order if pairs[at].reason]
-        others = [other for other in folder.jobs if other.id != job.id and not set(other.header.outputs).isdisjoint(names)]
+        others = [
+            other for other in folder.jobs if other.id != job.id and not set(other.header.outputs).isdisjoint(names)
+        ]
         if folder.jobs:
             folder.sweep(set(names), redone[:_LIKELY_UPLOADS])
         job.save_state(self.state)

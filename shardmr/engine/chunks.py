@@ -37,7 +37,9 @@ class Program:
 
 def name_of(ops: Sequence[Op]) -> str:
     """What to blame when a process dies, and cannot say in which op."""
-    return " or ".join(map(str, [op for op in ops if op.runs_user_code] or [op for op in ops if op.kind is not Kind.STREAM]))
+    return " or ".join(
+        map(str, [op for op in ops if op.runs_user_code] or [op for op in ops if op.kind is not Kind.STREAM])
+    )
 
 
 class Chunker:
@@ -71,7 +73,9 @@ class Chunker:
             started = time.perf_counter()
             outcome = run(chunk)
             if not self._fixed:
-                room = min(_CHUNK_SECONDS / (time.perf_counter() - started + 1e-6), 2 * _CHUNK_BYTES / (outcome.nbytes + 1), 4)
+                room = min(
+                    _CHUNK_SECONDS / (time.perf_counter() - started + 1e-6), 2 * _CHUNK_BYTES / (outcome.nbytes + 1), 4
+                )
                 self._size = max(1, min(int(len(chunk.samples) * room), _CHUNK_SAMPLES))
             return chunk, outcome
 

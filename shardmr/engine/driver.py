@@ -47,7 +47,9 @@ class Driver:
         self._work = self._make_work(ops, write)
         self._work_bytes = 0 if self.is_inline or not self.to_run else self._work.program.seal()
         reused = len(self.plan.pairs) - len(self.to_run)
-        self.progress = Progress([pair.part.weight for pair in self.to_run], reused, shown=options.progress is not False)
+        self.progress = Progress(
+            [pair.part.weight for pair in self.to_run], reused, shown=options.progress is not False
+        )
         self.ledger = Ledger.total(pair.commit.ledger for pair in self.plan.pairs if pair.commit)
         self._weight = sum(pair.part.weight or 1 for pair in self.plan.pairs)
         self._weight_done = sum(pair.part.weight or 1 for pair in self.plan.pairs if pair.commit)
@@ -81,7 +83,9 @@ class Driver:
         self.connected.set()
         if self.dashboard_link:
             self.progress.say(f"Dask dashboard: {self.dashboard_link}")
-        batch = Batch(run_task, self._work, self._work_bytes, self._calls(), len(self.to_run), self._tick, self.progress.report)
+        batch = Batch(
+            run_task, self._work, self._work_bytes, self._calls(), len(self.to_run), self._tick, self.progress.report
+        )
         with closing(runner.run(batch)) as results:
             for number, commit in results:
                 pair = self.to_run[number]

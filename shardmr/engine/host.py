@@ -147,7 +147,9 @@ def _evict_idle() -> None:
         time.sleep(0.2)
         with _lock:
             for run, resident in list(_residents.items()):
-                if not resident.tasks and (resident.is_stopped or time.monotonic() - resident.idle_since > _IDLE_SECONDS):
+                if not resident.tasks and (
+                    resident.is_stopped or time.monotonic() - resident.idle_since > _IDLE_SECONDS
+                ):
                     release(run)
             if not _residents:
                 return

@@ -112,7 +112,9 @@ class Job:
     def _at_exit(self) -> None:
         if os.getpid() == self._owner and not self._done.is_set():
             if self._driver.progress.done < self._driver.progress.total:
-                self._driver.progress.say("shardmr: Python is exiting, so the job stops. Call job.result() to wait for it.")
+                self._driver.progress.say(
+                    "shardmr: Python is exiting, so the job stops. Call job.result() to wait for it."
+                )
                 self._stop("interrupted")
             self._done.wait(_STOP_SECONDS)
 
@@ -123,7 +125,9 @@ class Job:
 @contextmanager
 def stopping_on_sigterm() -> Iterator[None]:
     """Turn SIGTERM into `SystemExit`, so that clean-up runs, unless the program handles the signal itself."""
-    is_ours = threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    is_ours = (
+        threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    )
 
     def leave(number: int, frame: object) -> None:
         raise SystemExit(128 + number)

@@ -47,7 +47,9 @@ class LocalCluster:
         with open(self._news) as news:
             line = news.readline()
         if not line:
-            raise JobError('The local Dask cluster did not start; its error is above. client="inline" runs without one.')
+            raise JobError(
+                'The local Dask cluster did not start; its error is above. client="inline" runs without one.'
+            )
         return json.loads(line)
 
     def close(self) -> None:

@@ -5,7 +5,7 @@ import os
 import pickle
 import reprlib
 from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from shardmr.engine.chunks import Chunker, Guarded, Program, name_of
 from shardmr.engine.host import Host
 from shardmr.engine.job import stopping_on_sigterm
 from shardmr.engine.pool import Pool, Raised, imap
-from shardmr.engine.runners import Batch, Call, InlineRunner, connect, is_inline
+from shardmr.engine.runners import Batch, Call, connect, is_inline
 from shardmr.engine.shipping import Parcel
 from shardmr.errors import ChildError, SampleError, ShardmrError
 from shardmr.monitor.progress import Progress
@@ -99,8 +99,12 @@ def distributed(fn: Callable[..., Any], calls: Sequence[tuple[Any, ...]], client
 
     batch = Batch(_call, function, 0 if inline else function.seal(), make_calls(), len(calls), progress.draw)
     results = []
-    runners = nullcontext(InlineRunner(use_cores=False)) if inline else connect(client, len(calls))
-    with stopping_on_sigterm(), closing(progress), runners as runner, closing(runner.run(batch)) as finished:
+    with (
+        stopping_on_sigterm(),
+        closing(progress),
+        connect(client, len(calls)) as runner,
+        closing(runner.run(batch)) as finished,
+    ):
         if runner.dashboard_link:
             progress.say(f"Dask dashboard: {runner.dashboard_link}")
         for number, result in finished:

@@ -57,7 +57,9 @@ class Target:
                 raise UsageError(f"The output {self.folder} is a file, not a folder. Name a folder or a pattern.")
             outputs = [self.folder / part.name for part in parts]
         elif self.pattern:
-            outputs = [Location(patterns.numbered(self.pattern.url, n), self.pattern.options) for n in range(len(parts))]
+            outputs = [
+                Location(patterns.numbered(self.pattern.url, n), self.pattern.options) for n in range(len(parts))
+            ]
         elif len(self.names) == len(parts):
             outputs = self.names
         else:
@@ -89,7 +91,9 @@ def _check(parts: Sequence[Part], outputs: Sequence[Location]) -> None:
             )
         name = identity(output)
         if name in inputs:
-            raise UsageError(f"The output {output} is the same file as an input, and would overwrite it. Write elsewhere.")
+            raise UsageError(
+                f"The output {output} is the same file as an input, and would overwrite it. Write elsewhere."
+            )
         if sources.setdefault(name, part) is not part:
             raise UsageError(
                 f"The outputs of {sources[name].label} and {part.label} collide: both would be {output}. "

@@ -90,7 +90,9 @@ class _Judge:
     def decide(self) -> None:
         # Files are listed before records and headers, since another driver writes them in the opposite order.
         files = self.folder.files
-        commits = self.folder.commits([pair.output.name for pair in self.pairs if pair.output.name in self.folder.recorded])
+        commits = self.folder.commits(
+            [pair.output.name for pair in self.pairs if pair.output.name in self.folder.recorded]
+        )
         named = {name for job in self.folder.jobs for name in job.header.outputs}
         doubtful = []
         for pair in self.pairs:

@@ -38,7 +38,9 @@ def cpu_count() -> int:
     return count
 
 
-def start(module: str, argument: Any, descriptor: int, environment: Mapping[str, str] = {}) -> "subprocess.Popen[bytes]":
+def start(
+    module: str, argument: Any, descriptor: int, environment: Mapping[str, str] = {}
+) -> "subprocess.Popen[bytes]":
     """Run `module.main(argument, descriptor)` in a session of its own, where the terminal's Ctrl-C does not reach."""
     code = f"import json, sys; sys.path[:], *rest = json.loads(sys.argv.pop()); import {module} as m; m.main(*rest)"
     arguments = [sys.executable, "-c", code, json.dumps([list(map(str, sys.path)), argument, descriptor])]

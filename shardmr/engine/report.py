@@ -36,7 +36,9 @@ class Report:
 
     def __repr__(self) -> str:
         if self._is_dry:
-            head = f"Dry run: {counted(len(self.reasons), 'shard')} would run, and {self.shards_reused:,} would be reused"
+            head = (
+                f"Dry run: {counted(len(self.reasons), 'shard')} would run, and {self.shards_reused:,} would be reused"
+            )
             lines = [f"{name}: {reason}" for name, reason in self.reasons.items()]
             lines[_SHOWN:] = [f"and {len(lines) - _SHOWN:,} more"] if len(lines) > _SHOWN else []
         else:

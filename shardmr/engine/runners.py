@@ -269,8 +269,11 @@ def current_client() -> Any:
 
 
 @contextmanager
-def connect(client: Any, workers: int | None = None) -> Iterator[DaskRunner]:
+def connect(client: Any, workers: int | None = None) -> Iterator[Runner]:
     """A runner on what `client=` names. With none and no current one, a local cluster of at most `workers`."""
+    if is_inline(client):
+        yield InlineRunner(use_cores=False)
+        return
     client = current_client() if client is None else client
     with ExitStack() as stack:
         local = None

@@ -1,6 +1,7 @@
 """Send the user's code to other processes, which may be unable to import it."""
 
 import io
+import marshal
 import os
 import pickle
 import sys
@@ -29,6 +30,8 @@ class _ByValue(cloudpickle.Pickler):  # type: ignore[misc]
         self.registered: list[types.ModuleType] = []
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.CodeType):
+            return marshal.loads, (marshal.dumps(value),)  # cloudpickle would drop the file's name from tracebacks
         if isinstance(value, types.FunctionType | type | types.ModuleType):
             name = value.__name__ if isinstance(value, types.ModuleType) else value.__module__
             module = sys.modules.get(name)
@@ -70,6 +73,7 @@ class Parcel(Generic[T]):
         self._value: list[T] = [value]
         self._data: bytes | None = None
         self._limits = asdict(limits)
+        self._python = sys.version_info[:2]
         self._path = [os.path.abspath(entry) for entry in sys.path if not is_installed(entry)]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -84,6 +88,12 @@ class Parcel(Generic[T]):
 
     def open(self) -> T:
         if not self._value:
+            if self._python != sys.version_info[:2]:
+                raise ShardmrError(
+                    "A worker runs Python {}.{}, and the job was submitted from {}.{}. Use the same on both.".format(
+                        *sys.version_info[:2], *self._python
+                    )
+                )
             for name, value in self._limits.items():
                 setattr(limits, name, value)
             sys.path += [entry for entry in self._path if entry not in sys.path and os.path.isdir(entry)]

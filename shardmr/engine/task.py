@@ -163,7 +163,11 @@ class _Attempt:
 
     def _admit(self, failure: Failure, failed: int) -> None:
         if failed > self.task.allowance:
-            spent = f"That is failure {failed:,} in this shard, and one more than max_failures allows. " if failed > 1 else ""
+            spent = (
+                f"That is failure {failed:,} in this shard, and one more than max_failures allows. "
+                if failed > 1
+                else ""
+            )
             raise failure.error(spent + budget.ADVICE)
         if self.work.is_small and budget.HOPELESS_SAMPLES <= failed == self.read and self._share_done() < 0.5:
             raise failure.error(f"So did all {failed:,} samples before it. Fix the op, and run again.")
@@ -186,7 +190,7 @@ class _Attempt:
         yield from imap(chunker.timed(guarded), chunks, size, ordered=work.ordered, check=host.check)
 
     def _share_done(self) -> float:
-        return min(self.tally.bytes / self.part.weight, 1) if self.part.weight else 0
+        return min(self.tally.consumed / self.part.weight, 1) if self.part.weight else 0
 
     def _seconds_left(self) -> float:
         share = self._share_done() or 0.5

@@ -102,4 +102,4 @@ def status_of(folder: Folder, job: JobFiles) -> Status:
         busy = f", {counted(state.in_progress, 'sample')} in open shards" if state.in_progress else ""
         note = f" (heartbeat {duration(max(time.time() - state.heartbeat, 0))} ago{busy})"
     by_shard = {folder.location / name: commits.get(name) for name in job.header.outputs}
-    return Status._of(state.word if state else "vanished", by_shard, state and state.error, note)
+    return Status._of(state.word if state else "vanished", by_shard, state.error if state else None, note)

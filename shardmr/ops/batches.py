@@ -34,9 +34,13 @@ def collate(samples: Sequence[Any], names: Any = None, *, ragged: bool = False) 
                 f'The samples "{first.get("__key__")}" and "{odd.get("__key__")}" differ in the fields '
                 f"{sorted(first.keys() ^ odd.keys())}, so they make no batch. Use select, rename or to_tuple first."
             )
-    elif isinstance(first, tuple) and all(isinstance(sample, tuple) and len(sample) == len(first) for sample in samples):
+    elif isinstance(first, tuple) and all(
+        isinstance(sample, tuple) and len(sample) == len(first) for sample in samples
+    ):
         slots = names if isinstance(names, tuple) and len(names) == len(first) else [""] * len(first)
-        columns = [collate(column, slot, ragged=ragged) for column, slot in zip(zip(*samples, strict=True), slots, strict=True)]
+        columns = [
+            collate(column, slot, ragged=ragged) for column, slot in zip(zip(*samples, strict=True), slots, strict=True)
+        ]
         return type(first)(*columns) if hasattr(first, "_fields") else tuple(columns)
     elif all(isinstance(sample, int | float | np.number | np.bool_) for sample in samples):
         numbers = np.array(samples)
@@ -129,7 +133,7 @@ def _stack(values: Sequence[Any], name: str, ragged: bool) -> Any:
         return list(values)
     cure = "Resize((height, width)), CenterCrop or RandomResizedCrop" if is_images else "a map that pads them"
     raise FieldError(
-        f'{f"The field {name!r}" if name else "A value"} has the shapes {arrays[0].shape} and {odd.shape} in one batch. '
+        f"{f'The field {name!r}' if name else 'A value'} has the shapes {arrays[0].shape} and {odd.shape} in one batch. "
         f"Give them one size first, with {cure}."
     )
 

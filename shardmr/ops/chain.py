@@ -148,7 +148,9 @@ class Chain:
 
 def _several(results: Any) -> Any:
     if results is None or isinstance(results, Mapping):
-        raise UsageError(f"It returned {'None' if results is None else 'one dict'}. Return a list of samples, or yield them.")
+        raise UsageError(
+            f"It returned {'None' if results is None else 'one dict'}. Return a list of samples, or yield them."
+        )
     return results
 
 

@@ -21,9 +21,14 @@ class _Text(str):
 
 def explain(source: Source, ops: Sequence[Op]) -> str:
     lines = [str(source)]
-    lines += [f"  {number}. {op}" + (f"  [{_NOTES[op.kind]}]" if op.kind in _NOTES else "") for number, op in enumerate(ops, 1)]
+    lines += [
+        f"  {number}. {op}" + (f"  [{_NOTES[op.kind]}]" if op.kind in _NOTES else "")
+        for number, op in enumerate(ops, 1)
+    ]
     in_pool = [str(number) for number, op in enumerate(ops, 1) if op.kind is not Kind.STREAM]
-    work = f"runs {', '.join(in_pool)} and the encoding together in its pool" if in_pool else "copies the fields untouched"
+    work = (
+        f"runs {', '.join(in_pool)} and the encoding together in its pool" if in_pool else "copies the fields untouched"
+    )
     shuffles = ", then shuffles the shard" if any(isinstance(op, Shuffle) for op in ops) else ""
     lines.append(f"write: one Dask task a shard, which {work}{shuffles}")
     obstacle = next((op for op in ops if op.kind in (Kind.FILTER, Kind.FLAT)), None)

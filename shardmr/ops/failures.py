@@ -32,7 +32,11 @@ class Caught:
     @classmethod
     def of(cls, error: BaseException) -> "Caught":
         summary = str(error) if isinstance(error, ShardmrError) else f"{type(error).__name__}: {error}"
-        return cls(scrub(summary), scrub("".join(traceback.format_exception(error))), error)
+        root = error
+        while root.__cause__:
+            root = root.__cause__
+        text = root.args[0] if isinstance(root, RemoteTraceback) else "".join(traceback.format_exception(error))
+        return cls(scrub(summary), scrub(text), error)
 
     def __getstate__(self) -> dict[str, Any]:
         import cloudpickle
@@ -41,6 +45,8 @@ class Caught:
         if isinstance(self.error, BaseException):
             chain: list[BaseException] = [self.error]
             while isinstance(chain[-1], ShardmrError) and chain[-1].__cause__:
+                if isinstance(chain[-1].__cause__, RemoteTraceback):
+                    break
                 chain.append(chain[-1].__cause__)
             # Pickling drops causes, so each one down to the user's own exception travels by itself.
             packed = pickle.dumps([_try(cloudpickle.dumps, error) for error in chain])

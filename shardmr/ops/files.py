@@ -38,7 +38,15 @@ class FilesPart(Listed):
         self._folder, self.is_nearby = folder, folder.is_local
 
     def origin(self, folder: Location) -> Origin:
-        return Origin("", digest([(key, [(path, *stat[:2]) for path, stat in files.values()], extra) for key, files, extra in self.entries]))
+        return Origin(
+            "",
+            digest(
+                [
+                    (key, [(path, *stat[:2]) for path, stat in files.values()], extra)
+                    for key, files, extra in self.entries
+                ]
+            ),
+        )
 
     def bytes(self) -> int:
         return sum(stat.size or 0 for entry in self.entries for _, stat in entry.files.values())
@@ -54,7 +62,7 @@ class FilesPart(Listed):
             return
         threads = io_threads(self._folder)
         for sample in bounded_map(self.sample, range(len(self)), threads=threads, ahead=2 * threads, check=tally.check):
-            tally.bytes += 1
+            tally.consumed += 1
             yield sample
 
 
@@ -96,7 +104,12 @@ def _walk(location: Location, prefix: str, own: OwnOutputs | None) -> Iterator[t
     folder = Folder(location)
     outputs = own(folder) if own and ".shardmr" in folder.files else set()
     for name, stat in sorted(folder.files.items()):
-        if name.startswith(".") or name in outputs or name == "__MACOSX" or name.lower() in ("thumbs.db", "desktop.ini"):
+        if (
+            name.startswith(".")
+            or name in outputs
+            or name == "__MACOSX"
+            or name.lower() in ("thumbs.db", "desktop.ini")
+        ):
             continue
         if stat.is_folder:
             yield from _walk(location / name, f"{prefix}{name}/", own)
@@ -119,7 +132,9 @@ def _entries(folder: Location, files: dict[str, Stat]) -> list[_Entry]:
     # Beside class folders there may be a README or a table of labels, but nothing like the samples themselves.
     has_classes = bool(nested) and not any(codecs.is_image(field) for field in loose)
     has_classes = has_classes and (any(map(codecs.is_image, nested)) or not (nested & loose) - {""})
-    strays = [path for path, field in fields.items() if not field or is_meta(field) or (has_classes and "/" not in path)]
+    strays = [
+        path for path, field in fields.items() if not field or is_meta(field) or (has_classes and "/" not in path)
+    ]
     if strays:
         logger.warning(
             "%s: leaving out %d files that have no extension or lie beside the class folders, such as %s",

@@ -16,7 +16,6 @@ from shardmr.errors import FieldError, UsageError
 from shardmr.shards import codecs
 from shardmr.shards.names import is_meta
 
-
 _BUILDING = threading.RLock()
 
 

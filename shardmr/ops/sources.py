@@ -30,7 +30,7 @@ class Part:
 
     @property
     def weight(self) -> int:
-        """The amount of work, in the unit that `Tally.bytes` counts as the part is read. 0 if unknown."""
+        """The amount of work, in the unit that `Tally.consumed` counts as the part is read. 0 if unknown."""
         return 0
 
     def origin(self, folder: Location) -> Origin:
@@ -58,7 +58,8 @@ class Source:
     def count(self) -> int | None:
         """The number of samples, if it is known without reading them."""
         parts = self.parts()
-        return sum(len(part) for part in parts) if all(isinstance(part, Listed) for part in parts) else None  # type: ignore[arg-type]
+        listed = [len(part) for part in parts if isinstance(part, Listed)]
+        return sum(listed) if len(listed) == len(parts) else None
 
 
 class ShardPart(Part):
@@ -138,7 +139,7 @@ class Listed(Part):
 
     def samples(self, tally: Tally) -> Samples:
         for at in range(len(self.entries)):
-            tally.bytes += 1
+            tally.consumed += 1
             yield self.sample(at)
 
 

@@ -31,7 +31,9 @@ class TorchItems:
         if isinstance(item, Mapping):
             # A name such as "label" gets an extension, which writing needs.
             return {
-                name if is_meta(name) or codecs.has_codec(name) or isinstance(value, bytes) else f"{name}.{_extension(value)}": value
+                name
+                if is_meta(name) or codecs.has_codec(name) or isinstance(value, bytes)
+                else f"{name}.{_extension(value)}": value
                 for name, value in item.items()
             }
         values = list(item) if isinstance(item, tuple | list) else [item]

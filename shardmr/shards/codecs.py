@@ -38,6 +38,10 @@ def is_image(field: str) -> bool:
     return extension(field) in IMAGE_EXTENSIONS
 
 
+def is_pickled(field: str) -> bool:
+    return extension(field) in (*_PICKLES, "pth")
+
+
 def has_codec(field: str) -> bool:
     return extension(field) in _CODECS or is_image(field)
 
@@ -179,7 +183,7 @@ def _in_arrays(name: str) -> Callable[[Any], Any]:
 
 _PICKLES = ("pyd", "pkl", "pickle")
 _CODECS: dict[str, tuple[Callable[[bytes], Any], Callable[[Any], bytes]]] = {
-    name: (load, dump)
+    name: (load, dump)  # type: ignore[misc]
     for names, load, dump in [
         (("txt", "text", "transcript"), lambda data: data.decode("utf-8-sig"), _dump_text),
         (("cls", "cls2", "index", "inx", "id"), lambda data: int(data.decode("utf-8-sig")), _dump_int),

@@ -28,7 +28,7 @@ def pack(sample: Any, quality: int = 90) -> Packed:
             f"A sample to write must be a dict with a __key__, not a {type(sample).__name__}. "
             "Write before to_tuple, or map to a dict."
         )
-    key = sample.get("__key__")
+    key: Any = sample.get("__key__")
     stem = raw(key) if type(key) is str and key.isalnum() and key != "Thumbs" else _checked_key(key, sample)
     entries, fields = _layout(tuple(sample))
     if not fields:
@@ -109,7 +109,9 @@ class Archive:
         """Admit a sample as the next one, or say why a reader would merge it into an earlier one."""
         key, fields, _ = packed
         if key == self._last_key:
-            return FieldError(f'Two samples in a row have the key "{key}", so they would read as one. Make keys unique.')
+            return FieldError(
+                f'Two samples in a row have the key "{key}", so they would read as one. Make keys unique.'
+            )
         if self._keys.continues(key, fields):
             return FieldError(
                 f'The key "{key}" returns with other fields, so a reader would merge the two samples. Make keys unique.'
@@ -128,7 +130,7 @@ class Archive:
         self._add(headers.END_MARKER + bytes(padded_length(length) - length))
         if self._compressor:
             self._store(self._compressor.compress(bytes(self._pending)) + self._compressor.flush())
-        return f"xxh3-128:{self._hash.hexdigest()}"
+        return format_digest(self._hash)
 
     def _add(self, data: bytes) -> None:
         if self._compressor is None:
@@ -151,4 +153,8 @@ def digest_of(chunks: Iterable[bytes]) -> str:
     state = xxhash.xxh3_128()
     for chunk in chunks:
         state.update(chunk)
+    return format_digest(state)
+
+
+def format_digest(state: xxhash.xxh3_128) -> str:
     return f"xxh3-128:{state.hexdigest()}"

@@ -1,5 +1,6 @@
 """Walk the members of a tar stream, verifying every header and the end marker."""
 
+import re
 import struct
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,16 +20,39 @@ LINK = -1
 """The size of a member that is a link. Its payload is then (is symbolic, the target's name)."""
 
 _BUFFER = 256 * 1024
-_HOP = 4096
+_HOP = 8192
 _LARGEST_READ = 64 * 2**20
 _MEMO_ENTRIES = 1 << 16
 _unpack = struct.Struct("100s24x12s12x8sB188xB").unpack_from
-_FILE, _PAX = ord("0"), ord("x")
+_FILE = ord("0")
+_MTIME_ONLY = re.compile(rb"(\d\d mtime=)[\d.]+\n")
 
-# Headers repeat their parts, so the careful path notes what each part means and the quick path looks it up.
-_sizes: dict[bytes, int] = {}
-_sums: dict[bytes, int] = {}  # checksum field -> the low half of Adler-32, a byte sum, of a sound header with it
-_fields: dict[bytes, str] = {}  # what follows the first dot in the name field -> the sample's field
+
+class _Memo(dict[bytes, Any]):
+    """Headers repeat their parts, so what each part means is worked out once."""
+
+    def __init__(self, meaning: Callable[[bytes], Any]) -> None:
+        self._meaning = meaning
+
+    def __missing__(self, part: bytes) -> Any:
+        if len(self) > _MEMO_ENTRIES:
+            self.clear()
+        meaning = self[part] = self._meaning(part)
+        return meaning
+
+
+def _plain_field(rest: bytes) -> str:
+    """The field in what follows a name's first dot. Raises ValueError if the whole name has to decide."""
+    field = rest.partition(b"\0")[0]
+    parts = split_name(b"key." + field)
+    if parts is None or b"/" in field or field == b"db":  # as in Thumbs.db
+        raise ValueError(rest)
+    return parts[1]
+
+
+_sizes, _fields = _Memo(headers.number), _Memo(_plain_field)
+# The low half of Adler-32 is a quick sum of bytes. This gives its value for a sound header with a given checksum field.
+_sums = _Memo(lambda checksum: (1 + headers.number(checksum) - 8 * ord(" ") + sum(checksum)) % 65521)
 
 
 class Scanner:
@@ -55,6 +79,7 @@ class Scanner:
         self._next_read = _BUFFER
         self._zero_blocks = 0
         self._last_key = b""
+        self._idle_pax: tuple[bytes, ...] = ()  # tarfile puts a header with only an mtime before every file
 
     def __iter__(self) -> Iterator[list[Member]]:
         while self._fill():
@@ -64,7 +89,7 @@ class Scanner:
                 while self._base == base and self._at < len(self._buffer):
                     if not self._zero_blocks:
                         self._take_plain_files(members)
-                    if self._at < len(self._buffer):
+                    if self._base == base and self._at < len(self._buffer):
                         self._take_anything(members)
             except ShardError:
                 yield members
@@ -74,42 +99,38 @@ class Scanner:
             raise self._truncated()
 
     def _take_plain_files(self, members: list[Member]) -> None:
-        """The quick path: take files with simple names that lie wholly in the buffer, and stop at anything else."""
+        """The quick path: take files with simple names, and stop at anything else or after the buffer's last."""
         buffer, at, base = self._buffer, self._at, self._base
-        end = len(buffer)
+        end, largest, idle_pax = len(buffer), limits.member_bytes, self._idle_pax
         sizes, sums, fields, append = _sizes, _sums, _fields, members.append
         payloads = self._skip is None
-        key = last_key = None
-        if limits.member_bytes < end:
-            return
+        last_key = b"."  # no key holds a dot here
         try:
             while True:
+                if idle_pax and buffer.startswith(idle_pax, at) and at + 1024 < end:
+                    at += 1024
                 name, size, checksum, kind, prefixed = _unpack(buffer, at)
-                size = sizes[size]
                 start = at + 512
-                stop = start + size
-                if adler32(buffer[at:start]) & 0xFFFF != sums[checksum] or stop > end or prefixed:
+                if kind != _FILE or prefixed or adler32(buffer[at:start]) & 0xFFFF != sums[checksum]:
                     break
-                if kind == _FILE:
-                    key, _, field = name.partition(b".")
-                    if key != last_key:
-                        if not key or key[-1] == 47 or 0 in key or (95 in key and key.find(b"__") >= 0):
-                            break
-                        last_key = key
-                    append((last_key, fields[field], base + start, size, buffer[start:stop] if payloads else None))
-                elif kind != _PAX or size > 32 or buffer[start + 2 : start + 9] != b" mtime=":
+                key, _, field = name.partition(b".")
+                size, field = sizes[size], fields[field]
+                if key != last_key:
+                    if not key or key[-1] == 47 or 0 in key or (95 in key and key.find(b"__") >= 0):  # "/", "_"
+                        break
+                    last_key = key
+                if size > largest:
                     break
-                elif buffer.count(b"=", start, stop) != 1:  # tarfile puts a lone mtime before every file
+                at = (start + size + 511) & -512
+                if at > end:
                     break
-                if (following := (stop + 511) & -512) > end:
-                    if kind == _FILE:
-                        members.pop()
-                    break
-                at = following
-        except (KeyError, struct.error):
+                append((last_key, field, base + start, size, buffer[start : start + size] if payloads else None))
+        except (ValueError, struct.error):
             pass
-        self._at = at
-        self._last_key = last_key or self._last_key
+        self._last_key = self._last_key if last_key == b"." else last_key
+        self._at = at if at <= end else start
+        if at > end:
+            append((last_key, field, base + start, size, self._take(size)))
 
     def _take_anything(self, members: list[Member]) -> None:
         """The careful path: take one entry of any kind, with the long-name and PAX headers before it."""
@@ -132,12 +153,17 @@ class Scanner:
         elif not is_file:
             members.append((*parts, offset, LINK, (kind == b"2", link)))
         elif size > limits.member_bytes:
-            raise ShardError(f'{self.label} has a member "{text(name)}" of {size:,} bytes, {past_limit("member_bytes")}')
-        elif self._skip is None:
-            members.append((*parts, offset, size, self._payload(size)))
+            raise ShardError(
+                f'{self.label} has a member "{text(name)}" of {size:,} bytes, {past_limit("member_bytes")}'
+            )
         else:
-            self._pass(size)
-            members.append((*parts, offset, size, None))
+            members.append((*parts, offset, size, self._take(size)))
+
+    def _take(self, size: int) -> bytes | None:
+        if self._skip is None:
+            return self._payload(size)
+        self._pass(size)
+        return None
 
     def _header(self) -> headers.Header | None:
         """The next entry's header with its extensions applied, or None for padding."""
@@ -156,15 +182,14 @@ class Scanner:
             if header is None or (self._zero_blocks == 1 and not self._fragment):
                 raise self._bad_header(block, offset)
             self._zero_blocks = 0
-            _remember(block, header)
             if header.kind not in b"xXgLK":
                 return self._extend(header, extended, offset)
-            extended.update(self._extension(header, offset))
+            extended.update(self._extension(block, header, offset))
             if header.kind == b"g" and not awaited:
                 return None
             awaited = True
 
-    def _extension(self, header: headers.Header, offset: int) -> dict[bytes, bytes]:
+    def _extension(self, block: bytes, header: headers.Header, offset: int) -> dict[bytes, bytes]:
         if header.size > limits.header_bytes:
             raise ShardError(
                 f"{self.label} has a header of {header.size:,} bytes at byte {offset:,}, {past_limit('header_bytes')}"
@@ -172,6 +197,8 @@ class Scanner:
         data = self._payload(header.size)
         if header.kind in b"LK":
             return {b"path" if header.kind == b"L" else b"linkpath": data.partition(b"\0")[0]}
+        if header.kind == b"x" and (found := _MTIME_ONLY.fullmatch(data)):
+            self._idle_pax = (block + found[1], *self._idle_pax[:3])
         try:
             records = headers.parse_pax(data)
         except ValueError:
@@ -213,7 +240,7 @@ class Scanner:
 
     def _pass(self, size: int) -> None:
         self._advance(padded(size))
-        if self._skip is not None and size > 8 * _HOP:
+        if self._skip is not None and size > 4 * _HOP:
             self._next_read = _HOP
 
     def _advance(self, count: int) -> None:
@@ -259,20 +286,3 @@ class Scanner:
 
     def _where(self, relation: str) -> str:
         return f', {relation} sample "{text(self._last_key)}"' if self._last_key else ""
-
-
-def _remember(block: bytes, header: headers.Header) -> None:
-    """Teach the quick path the parts of a verified header."""
-    for memo in (_sizes, _sums, _fields):
-        if len(memo) > _MEMO_ENTRIES:
-            memo.clear()
-    if header.size < _BUFFER:
-        _sizes[block[124:136]] = header.size
-    checksum = block[148:156]
-    _sums[checksum] = (1 + headers.number(checksum) - 8 * ord(" ") + sum(checksum)) % 65521
-    rest = block[:100].partition(b".")[2]
-    if rest not in _fields:
-        field = rest.partition(b"\0")[0]
-        # "db" is left to the careful path, which tells Thumbs.db from a field.
-        if b"/" not in field and field != b"db" and (parts := split_name(b"key." + field)):
-            _fields[rest] = parts[1]

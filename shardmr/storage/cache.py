@@ -87,7 +87,9 @@ class ShardCache:
         for entry in os.scandir(self.folder):
             with suppress(FileNotFoundError):
                 if _ENTRY.fullmatch(entry.name):
-                    entries.append((entry.name.endswith(".shard"), entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
+                    entries.append(
+                        (entry.name.endswith(".shard"), entry.stat().st_mtime_ns, entry.stat().st_size, entry.path)
+                    )
         excess = sum(entry[2] for entry in entries) + size - self.limit
         for is_whole, _, length, path in sorted(entries):
             with suppress(BlockingIOError, FileNotFoundError):

@@ -185,7 +185,5 @@ class _Search:
         if location not in self.unfinished:
             folder = self._folder(location)
             jobs = [job for job in folder.jobs if folder.is_unfinished(job)]
-            self.unfinished[location] = {
-                name: job for job in jobs for name in job.header.outputs
-            }
+            self.unfinished[location] = {name: job for job in jobs for name in job.header.outputs}
         return self.unfinished[location]

@@ -139,7 +139,7 @@ class Location:
         return b"".join(self.chunks(start, end))
 
     def create(self, scratch: "Location | None" = None, durable: bool = True) -> "Draft":
-        return Draft(self, self._call("write", lambda: self._store.create(self.url, scratch and scratch.url, durable)))
+        return Draft(self, self._call("write", lambda: self._store.create(self.url, scratch.url if scratch else None, durable)))
 
     def write(self, data: bytes, scratch: "Location | None" = None, durable: bool = True) -> None:
         """Publish a small file whole."""

@@ -104,7 +104,9 @@ class RemoteStore(Store):
             for upload in fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=start).get("Uploads", []):
                 if upload["Key"].removeprefix(prefix) in names:
                     with suppress(FileNotFoundError):
-                        fs.call_s3("abort_multipart_upload", Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"])
+                        fs.call_s3(
+                            "abort_multipart_upload", Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"]
+                        )
 
         with suppress(PermissionError):  # listing uploads is a right of its own, and the job works without it
             abort(prefix)

@@ -112,7 +112,9 @@ def explain(error: BaseException, verb: str, label: str, options: Mapping[str, A
     detail = scrub(getattr(error, "strerror", None) or str(error) or type(error).__name__, options)
     shown = f" (HTTP {status})" if status else ""
     if status in (404, 410) or (not status and isinstance(error, FileNotFoundError | NotADirectoryError)):
-        return MissingError(f"Cannot {verb} {label}: not found{shown}. Check that the name is right and that it exists.")
+        return MissingError(
+            f"Cannot {verb} {label}: not found{shown}. Check that the name is right and that it exists."
+        )
     if status in (401, 403) or isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
         return ForbiddenError(
             f"Cannot {verb} {label}: access is forbidden{shown or f' ({detail})'}. "

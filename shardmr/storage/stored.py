@@ -28,10 +28,13 @@ _CHUNKS_AHEAD = 8
 class Tally:
     """What a reader has seen besides samples."""
 
-    bytes: int = 0
+    consumed: int = 0
+    """How much of the input has been read, in bytes for a shard."""
     skipped: int = 0
     check: Callable[[], None] = lambda: None
     """Called while waiting for the store. It may raise, to stop."""
+    watch: Callable[[bytes], None] = lambda chunk: None
+    """Gets the stored bytes of a shard that is streamed."""
 
 
 @dataclass(slots=True)
@@ -81,7 +84,8 @@ class StoredShard:
 
         def counted(chunks: Iterable[bytes]) -> Iterator[bytes]:
             for chunk in chunks:
-                tally.bytes += len(chunk)
+                tally.consumed += len(chunk)
+                tally.watch(chunk)
                 yield chunk
 
         if copy := self.cached():

@@ -65,7 +65,12 @@ class HttpStore(Store):
         headers = {"Accept-Encoding": "identity", **options.pop("headers", {}), **({"Range": span} if span else {})}
         if isinstance(options.get("auth"), tuple | list) and not isinstance(options["auth"], aiohttp.BasicAuth):
             headers["Authorization"] = "Basic " + base64.b64encode(":".join(options.pop("auth")).encode()).decode()
-        client = {"auto_decompress": False, "read_bufsize": CHUNK, "trust_env": True, **options.pop("client_kwargs", {})}
+        client = {
+            "auto_decompress": False,
+            "read_bufsize": CHUNK,
+            "trust_env": True,
+            **options.pop("client_kwargs", {}),
+        }
         fs = fsspec.filesystem("http", client_kwargs=client)
         options.setdefault("timeout", aiohttp.ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS))
 
@@ -99,7 +104,7 @@ class WebdavStore(RemoteStore):
 
     def chunks(self, url: str, start: int, end: int | None) -> Iterator[bytes]:
         path, options = self._split(url)
-        passed = {name: options[name] for name in ("auth", "headers") if name in options}
+        passed: dict[str, Any] = {name: options[name] for name in ("auth", "headers") if name in options}
         if options.get("verify") is False:
             passed["ssl"] = False
         return HttpStore(passed).chunks(f"{options['base_url'].rstrip('/')}/{quote(path)}", start, end)

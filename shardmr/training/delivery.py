@@ -35,5 +35,7 @@ def _checked_device(name: Any) -> Any:
     except (RuntimeError, TypeError) as error:
         raise UsageError(f"device={name!r} is not a torch device: {error}") from None
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise UsageError(f'device={name!r}, but PyTorch sees {torch.cuda.device_count()} CUDA GPUs here. Use device="cpu".')
+        raise UsageError(
+            f'device={name!r}, but PyTorch sees {torch.cuda.device_count()} CUDA GPUs here. Use device="cpu".'
+        )
     return device

@@ -3,7 +3,6 @@
 import marshal
 import os
 import tempfile
-
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -147,7 +146,10 @@ class Fetcher:
         }
         parts = self._parts
         return [
-            [Ticket(parts[number].label, parts[number].name, place, contents[number, place]) for number, place in step.tolist()]
+            [
+                Ticket(parts[number].label, parts[number].name, place, contents[number, place])
+                for number, place in step.tolist()
+            ]
             for step in row.steps
         ]
 

@@ -146,7 +146,9 @@ class Loader:
                 asked = time.perf_counter()
             on_break.pop_all()
         if not position.step and self._share.drop_last and (samples := self._shelf.samples()):
-            warnings.warn(f"{samples:,} samples fill no batch. Lower batch_size, or pass drop_last=False.", stacklevel=2)
+            warnings.warn(
+                f"{samples:,} samples fill no batch. Lower batch_size, or pass drop_last=False.", stacklevel=2
+            )
         position.epoch, position.step = position.epoch + 1, 0
 
     def _rows(self, check: Callable[[], None]) -> Iterator[Row]:

@@ -33,7 +33,9 @@ class Position:
             raise UsageError(f"This loader state has format {state['format']}, from a newer shardmr. Upgrade shardmr.")
         try:
             saved = Position(*(state[name] for name in vars(self)))
-            size, shards, known, data = (state[name] for name in ("global_batch_size", "shards", "shards_known", "data"))
+            size, shards, known, data = (
+                state[name] for name in ("global_batch_size", "shards", "shards_known", "data")
+            )
             if min(saved.epoch, saved.step, saved.world_size - 1, size - 1, known, shards - known) < 0:
                 raise TypeError
         except (KeyError, TypeError, IndexError):

@@ -134,7 +134,9 @@ class Share:
 
     def length(self, samples: int) -> int:
         steps, left = divmod(samples, self.batch_size * self.world_size)
-        return steps + (not self.drop_last and (self.rank < left or (steps > 0 and self._holders(left, self.world_size).size > 0)))
+        return steps + (
+            not self.drop_last and (self.rank < left or (steps > 0 and self._holders(left, self.world_size).size > 0))
+        )
 
     def rows(self, schedule: Schedule, epoch: int, start: int, earlier_world: int) -> Iterator[Row]:
         """This rank's rows, from the one that holds step `start`. `earlier_world` ranks took the step before it."""

@@ -21,7 +21,9 @@ class Shelf:
                 )
         stored = [part.shard for part in self.parts if isinstance(part, ShardPart)]
         commits = index.find_commits(stored)
-        self.is_from_job = bool(stored) and all(commit or shard.producer for shard, commit in zip(stored, commits, strict=True))
+        self.is_from_job = bool(stored) and all(
+            commit or shard.producer for shard, commit in zip(stored, commits, strict=True)
+        )
         self._summaries: list[Summary | None] = [None] * len(self.parts)
         unindexed = []
         for at, (shard, commit) in enumerate(zip(stored, commits, strict=True)):

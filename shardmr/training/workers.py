@@ -30,7 +30,9 @@ class Workers:
         self._recipe = recipe
         self._build: Callable[[Order], Any] | None = None
 
-    def batches(self, shelf: Shelf, rows: Iterator[Row], salt: object, start: int, check: Check) -> Generator[Any, None, None]:
+    def batches(
+        self, shelf: Shelf, rows: Iterator[Row], salt: object, start: int, check: Check
+    ) -> Generator[Any, None, None]:
         """The collated batches of the rows, in order, from step `start`."""
         self._build = self._build or self._recipe()
         with closing(_orders(shelf, rows, salt, start, check)) as orders:
@@ -49,7 +51,9 @@ class Children(Workers):
         self._size = size
         self._pool: Pool | None = None
 
-    def batches(self, shelf: Shelf, rows: Iterator[Row], salt: object, start: int, check: Check) -> Generator[Any, None, None]:
+    def batches(
+        self, shelf: Shelf, rows: Iterator[Row], salt: object, start: int, check: Check
+    ) -> Generator[Any, None, None]:
         pool = self._pool = self._pool or Pool(Parcel(self._recipe))
 
         def build(order: Order) -> Any:
@@ -68,7 +72,9 @@ class Children(Workers):
 
         orders = _orders(shelf, rows, salt, start, check)
         ahead = 2 * self._size + 1
-        return bounded_map(build, orders, threads=self._size, ahead=ahead, max_bytes=_BYTES_AHEAD, weigh=weigh, check=check)
+        return bounded_map(
+            build, orders, threads=self._size, ahead=ahead, max_bytes=_BYTES_AHEAD, weigh=weigh, check=check
+        )
 
     def close(self) -> None:
         if self._pool:
@@ -86,7 +92,10 @@ def choose_workers(workers: Any, recipe: Recipe) -> Workers:
 def _orders(shelf: Shelf, rows: Iterator[Row], salt: object, start: int, check: Check) -> Generator[Order, None, None]:
     stored = [part.shard for part in shelf.parts if isinstance(part, ShardPart)]
     # A window is read all over at once, so a cache that cannot hold everything would only fetch shards again and again.
-    fits = all(shard.cache for shard in stored) and sum((shard.stat.size or 0) / shard.cache.limit for shard in stored if shard.cache) <= 1
+    fits = (
+        all(shard.cache for shard in stored)
+        and sum((shard.stat.size or 0) / shard.cache.limit for shard in stored if shard.cache) <= 1
+    )
     fetcher = Fetcher(shelf.parts, fits, check)
     fetched = (fetcher.fetch(row)[max(start - row.first_step, 0) :] for row in rows)
     with closing(read_ahead(fetched, 1, check)) as ahead:

@@ -1,0 +1,3 @@
+from shardmr.cli import main
+
+main(prog_name="shardmr")

@@ -1,0 +1,89 @@
+"""The arguments that several commands share, so that they mean the same everywhere."""
+
+import functools
+import json
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+import shardmr
+
+Command = Callable[..., Any]
+
+
+def _all(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    return lambda command: functools.reduce(lambda done, add: add(done), reversed(decorators), command)
+
+
+def _json_object(_: click.Context, __: click.Parameter, text: str | None) -> dict[str, Any] | None:
+    try:
+        value = None if text is None else json.loads(text)
+    except ValueError:
+        value = text
+    if not isinstance(value, dict | None):
+        raise click.BadParameter("it must be a JSON object, such as '{\"anon\": true}'.")
+    return value
+
+
+storage_options = click.option(
+    "--storage-options",
+    metavar="JSON",
+    envvar="SHARDMR_STORAGE_OPTIONS",
+    callback=_json_object,
+    help="Options for the store's fsspec driver.",
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+sources = click.argument("sources", metavar="SHARDS...", nargs=-1, required=True)
+reading = _all(
+    sources,
+    click.option("--partial", is_flag=True, help="Read what an unfinished job has made so far."),
+    click.option("--cache-dir", metavar="FOLDER", help="Keep local copies of the input shards here."),
+)
+cluster = _all(
+    click.option(
+        "--scheduler", "client", metavar="ADDRESS", help='A Dask scheduler, or "inline". [default: a local cluster]'
+    ),
+    click.option("-q", "--quiet", is_flag=True, help="Show no progress."),
+)
+job = _all(
+    click.option("-o", "--output", "out", metavar="OUT", required=True, help="A folder, or a pattern with %06d."),
+    click.option(
+        "-p", "--pool", type=click.IntRange(0), help="Child processes for each shard. [default: fill the cores]"
+    ),
+    click.option("--ordered/--unordered", default=True, help="Keep the samples' order, or write them as they finish."),
+    click.option("--max-failures", type=click.IntRange(0), default=0, help="How many samples may be set aside."),
+    click.option("--max-failure-rate", type=click.FloatRange(0, 1), help="The same, as a share of all samples."),
+    click.option("--retry-failed", is_flag=True, help="Also redo the shards that had failed samples."),
+    click.option(
+        "--existing",
+        type=click.Choice(["check", "keep", "overwrite"]),
+        default="check",
+        show_default=True,
+        help="Reuse finished shards if nothing changed, trust them, or redo them.",
+    ),
+    click.option("--version", metavar="TEXT", help="Stands for the code when a rerun checks for change."),
+    click.option(
+        "--quality", type=click.IntRange(1, 100), default=90, show_default=True, help="JPEG and WebP quality."
+    ),
+    click.option("--timeout", type=float, metavar="SECONDS", help="The time that one sample may take."),
+    click.option("--dry-run", is_flag=True, help="Say what would run, and why."),
+    cluster,
+    storage_options,
+)
+
+
+def read(options: dict[str, Any]) -> shardmr.Dataset:
+    """The dataset that the `reading` options name. They are taken out of `options`."""
+    return shardmr.read(
+        list(options.pop("sources")),
+        partial=options.pop("partial"),
+        cache_dir=options.pop("cache_dir"),
+        storage_options=options["storage_options"],
+    )
+
+
+def write(dataset: shardmr.Dataset, options: dict[str, Any]) -> None:
+    """Run a job with the `job` options, and print its report."""
+    progress = False if options.pop("quiet") else None
+    click.echo(dataset.write(**options, progress=progress))

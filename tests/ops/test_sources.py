@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+from PIL import Image
+from support import INLINE, keys, plain
+
+import shardmr as smr
+
+
+def make_files(folder, names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(name)
+    return smr.from_files(folder, samples_per_shard=2)
+
+
+def test_class_folders_are_numbered_in_sorted_order(tmp_path, caplog):
+    names = ["dog/b.JPEG", "dog/more/c.png", "cat/a.jpg", "cat/a.json", "cat/.DS_Store", "cat/._a.jpg", "README.md"]
+    assert plain(make_files(tmp_path, names)) == [
+        {"__key__": "cat/a", "jpg": b"cat/a.jpg", "json": b"cat/a.json", "cls": b"0"},
+        {"__key__": "dog/b", "jpg": b"dog/b.JPEG", "cls": b"1"},
+        {"__key__": "dog/more/c", "png": b"dog/more/c.png", "cls": b"1"},
+    ]
+    assert "README.md" in caplog.text
+
+
+def test_files_that_share_a_stem_make_one_sample(tmp_path):
+    assert plain(make_files(tmp_path, ["a.jpg", "a-1.jpg", "a.txt.gz"])) == [
+        {"__key__": "a-1", "jpg": b"a-1.jpg"},
+        {"__key__": "a", "jpg": b"a.jpg", "txt.gz": b"a.txt.gz"},
+    ]
+
+
+def test_names_with_dots_get_unique_keys_and_keep_their_names(tmp_path):
+    names = ["a.b.jpg", "a_b.jpg", "a_b.JPG", "a_b_2.jpg", "v1.2 final.jpg", "a.jpg"]
+    samples = list(make_files(tmp_path / "in", names).write(tmp_path / "out", **INLINE).dataset)
+    assert len(set(keys(samples))) == len(names)
+    assert sorted(sample["name.txt"].decode() for sample in samples) == sorted(names)
+    assert all(sample["jpg"] == sample["name.txt"] for sample in samples)
+
+
+def test_packing_into_the_source_folder_does_not_pack_its_own_shards(tmp_path):
+    dataset = make_files(tmp_path, ["a.txt", "b.txt", "c.txt"])
+    dataset.write(tmp_path, **INLINE)
+    again = dataset.write(tmp_path, **INLINE)
+    assert (again.shards_reused, again.written) == (2, 3)
+
+
+def test_a_folder_without_files_is_an_error(tmp_path):
+    for folder in (tmp_path, tmp_path / "absent"):
+        with pytest.raises(smr.ShardmrError, match=folder.name):
+            list(smr.from_files(folder))
+
+
+def test_a_torch_dataset_is_read_in_the_workers(tmp_path, client):
+    import torch
+
+    dataset = torch.utils.data.TensorDataset(torch.arange(10.0).reshape(5, 2), torch.arange(5))
+    report = smr.from_torch(dataset, samples_per_shard=3).write(tmp_path, client=client)
+    assert [(s["npy"].tolist(), s["cls"]) for s in report.dataset.decode()] == [
+        ([2 * n, 2 * n + 1], n) for n in range(5)
+    ]
+
+
+def test_torch_items_get_fields_by_type_or_by_name():
+    item = (Image.new("RGB", (2, 2)), 1, np.zeros(2), np.ones(2), "text")
+    assert list(next(iter(smr.from_torch([item])))) == ["__key__", "png", "cls", "npy", "3.npy", "txt"]
+    assert list(next(iter(smr.from_torch([item[:2]], "jpg id")))) == ["__key__", "jpg", "id"]
+    assert list(next(iter(smr.from_torch({"label": n} for n in range(2))))) == ["__key__", "label.cls"]

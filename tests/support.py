@@ -1,0 +1,160 @@
+"""Builders and oracles. They use tarfile and Pillow, not shardmr, so that they check it independently."""
+
+import io
+import os
+import subprocess
+import sys
+import tarfile
+import textwrap
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+from PIL import Image
+
+ROOT = Path(__file__).parent.parent
+INLINE = {"client": "inline", "progress": False}
+
+
+def tar_bytes(members, format=tarfile.USTAR_FORMAT, **options):
+    """A tar of (name, bytes) pairs and `TarInfo`s."""
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w", format=format, **options) as tar:
+        for member in members:
+            if isinstance(member, tarfile.TarInfo):
+                tar.addfile(member)
+            else:
+                info = tarfile.TarInfo(member[0])
+                info.size = len(member[1])
+                tar.addfile(info, io.BytesIO(member[1]))
+    return buffer.getvalue()
+
+
+def entry(name, kind, target=""):
+    info = tarfile.TarInfo(name)
+    info.type, info.linkname = kind, target
+    return info
+
+
+def members_of(samples):
+    return [(f"{s['__key__']}.{field}", data) for s in samples for field, data in s.items() if field != "__key__"]
+
+
+def captions(numbers, size=0):
+    return [{"__key__": f"s{n:05d}", "cls": b"%d" % n, "txt": (b"caption %d" % n).ljust(size)} for n in numbers]
+
+
+def write_tar(path, samples):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(tar_bytes(members_of(samples)))
+    return path
+
+
+def make_shards(folder, counts, size=0):
+    """Shards of captions that are numbered throughout."""
+    for shard, count in enumerate(counts):
+        first = sum(counts[:shard])
+        write_tar(folder / f"in-{shard:03d}.tar", captions(range(first, first + count), size))
+    return folder
+
+
+def read_tars(*paths):
+    """The samples of shards, or of a folder's, by tarfile."""
+    samples = []
+    for shard in [shard for path in paths for shard in (sorted(path.glob("*.tar")) if path.is_dir() else [path])]:
+        with tarfile.open(shard) as tar:
+            for member in tar:
+                key, field = member.name.split(".", 1)
+                if not samples or samples[-1]["__key__"] != key:
+                    samples.append({"__key__": key})
+                samples[-1][field] = tar.extractfile(member).read()
+    return samples
+
+
+def plain(samples):
+    return [{name: value for name, value in sample.items() if name != "__url__"} for sample in samples]
+
+
+def keys(samples):
+    return [sample["__key__"] for sample in samples]
+
+
+def shard_bytes(folder):
+    return {path.name: path.read_bytes() for path in sorted(folder.glob("*.tar"))}
+
+
+def leftovers(folder):
+    return list(folder.rglob("*.tmp"))
+
+
+def upper(sample):
+    return {**sample, "txt": sample["txt"].upper()}
+
+
+def photo(height=120, width=160, seed=0):
+    """Smooth colour with some grain and an edge."""
+    rng = np.random.default_rng(seed)
+    coarse = Image.fromarray(rng.integers(0, 256, (6, 8, 3), np.uint8)).resize((width, height), Image.BICUBIC)
+    pixels = np.asarray(coarse) + rng.normal(0, 4, (height, width, 1))
+    pixels[: height // 3, : width // 4] *= 0.4
+    return pixels.clip(0, 255).astype(np.uint8)
+
+
+def encoded(image, format="JPEG", **options):
+    (Image.fromarray(image) if isinstance(image, np.ndarray) else image).save(buffer := io.BytesIO(), format, **options)
+    return buffer.getvalue()
+
+
+def psnr(a, b):
+    return 10 * np.log10(255**2 / max(np.mean((np.asarray(a, float) - np.asarray(b, float)) ** 2), 1e-6))
+
+
+def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return result
+
+
+def first_time(marker):
+    """True for exactly one caller, among all processes."""
+    try:
+        os.close(os.open(marker, os.O_CREAT | os.O_EXCL))
+    except FileExistsError:
+        return False
+    return True
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def children():
+    return {child.pid for child in psutil.Process().children(recursive=True) if not is_gone(child.pid)}
+
+
+def start_script(folder, source, *arguments, **options):
+    script = folder / "script.py"
+    script.write_text("import os, sys, time\nimport shardmr as smr\n" + textwrap.dedent(source))
+    command = [sys.executable, script, *map(str, arguments)]
+    return subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def run_script(folder, source, *arguments, **options):
+    process = start_script(folder, source, *arguments, **options)
+    out, errors = process.communicate(timeout=200)
+    assert process.returncode == 0, errors
+    return out, errors
+
+
+def cli(*arguments, status=0, text=True, **options):
+    command = [sys.executable, "-m", "shardmr", *map(str, arguments)]
+    run = subprocess.run(command, capture_output=True, text=text, timeout=200, **options)
+    assert run.returncode == status, (run.stdout[-2000:], run.stderr)
+    assert "--verbose" in arguments or "Traceback" not in str(run.stderr)
+    return run
