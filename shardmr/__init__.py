@@ -1,6 +1,8 @@
 """Map-reduce over WebDataset tar shards on Dask, streamed into PyTorch training.
 
-The public API is the names in `__all__` here and in `shardmr.image`. Every other module is internal.
+The public API is the names in `__all__` here, in `shardmr.image` and in `shardmr.device`.
+
+Every other module is internal.
 """
 
 import importlib
@@ -23,12 +25,16 @@ from shardmr.settings import limits
 from shardmr.storage.writers import ShardWriter, TarWriter
 
 if TYPE_CHECKING:
+    from shardmr import device as device
     from shardmr.engine.job import Job
     from shardmr.engine.report import Report
     from shardmr.monitor.status import Status
+    from shardmr.training.context import TrainContext as TrainContext
     from shardmr.training.loader import Loader
+    from shardmr.training.trainer import TrainReport, train
 
 __version__ = "0.1.0"
+# `device` and `TrainContext` are public too. They are left out so that `import *` does not load torch.
 __all__ = [
     "Dataset",
     "Job",
@@ -38,6 +44,7 @@ __all__ = [
     "ShardmrError",
     "Status",
     "TarWriter",
+    "TrainReport",
     "WebDataset",
     "distributed_map_unordered",
     "from_files",
@@ -48,17 +55,28 @@ __all__ = [
     "limits",
     "map_shards",
     "read",
+    "train",
 ]
 
 # Imported on first use, so that reading a shard starts at once.
-_LAZY = {"Job": "engine.job", "Loader": "training.loader", "Report": "engine.report", "Status": "monitor.status"}
+_LAZY = {
+    "Job": "engine.job",
+    "Loader": "training.loader",
+    "Report": "engine.report",
+    "Status": "monitor.status",
+    "TrainContext": "training.context",
+    "TrainReport": "training.trainer",
+    "train": "training.trainer",
+}
 
 
 def __getattr__(name: str) -> Any:
+    if name == "device":
+        return importlib.import_module("shardmr.device")
     if name not in _LAZY:
         raise AttributeError(f"module 'shardmr' has no attribute {name!r}")
     return getattr(importlib.import_module(f"shardmr.{_LAZY[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*__all__, "TrainContext", "device", "__version__"]

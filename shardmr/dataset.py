@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from shardmr.engine.options import Existing, Options, checked_count
@@ -238,6 +238,8 @@ class Dataset:
         drop_last: bool = True,
         rank: int | None = None,
         world_size: int | None = None,
+        *,
+        on_device: Sequence[Any] = (),
     ) -> Loader:
         """Batches for training: each sample once an epoch, in an order that the seed and the epoch fix.
 
@@ -247,8 +249,10 @@ class Dataset:
 
         Args:
             batch_size: Samples a batch on this rank.
-            workers: Child processes that run the ops; 0 for this thread. By default, this rank's share of the cores.
-            device: Where the tensors go.
+            workers: Child processes that run the ops; 0 for this thread; or a Dask client, to use its workers. By
+                default, this rank's share of the cores.
+            device: Where the tensors go. For CUDA they are pinned and copied ahead of the step.
+            on_device: Ops from `shardmr.device`, or functions, applied there to each batch of images.
             format: "torch" gives images as NCHW tensors, and "numpy" as NHWC arrays. Text and bytes come as lists.
             drop_last: With False, a last short batch delivers what is left, for evaluation.
             rank, world_size: By default from `torch.distributed`, then from `RANK` and `WORLD_SIZE`.
@@ -258,7 +262,7 @@ class Dataset:
 
         return Loader(
             self._source, self._ops, batch_size=batch_size, shuffle=shuffle, seed=seed, workers=workers,
-            drop_last=drop_last, rank=rank, world_size=world_size, delivery=Delivery(format, device),
+            drop_last=drop_last, rank=rank, world_size=world_size, delivery=Delivery(format, device, on_device),
         )  # fmt: skip
 
     def to_torch(self, *, rank: int | None = None, world_size: int | None = None) -> TorchDataset:

@@ -2,8 +2,9 @@ import random
 import tempfile
 import time
 from contextlib import ExitStack
+from itertools import chain, islice, repeat
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -11,12 +12,9 @@ import shardmr
 from shardmr.cli import options
 from shardmr.errors import UsageError
 
-if TYPE_CHECKING:
-    import torch
-
 _SHAPES = ("disc", "ring", "square", "triangle")
-_PICTURES = 4000
-_SHARDS = 40
+_PICTURES = 6000
+_SHARDS = 60
 _BATCH = 64
 
 
@@ -46,11 +44,12 @@ def command(images: str | None, out: str | None, steps: int, client: str | None,
         labelled, classes = _labelled(packed.dataset)
 
         click.echo("\n2. Resizing on Dask, and training on the shards as they appear")
-        import torch  # noqa: F401 - slow to import, and the job should not get a head start
-
-        job = labelled.map(shardmr.image.Resize(56)).submit(folder / "resized", **how)
+        trainer = _Trainer(classes)  # first, since torch is slow to load and the job should not get a head start
+        job = labelled.map(shardmr.image.Resize(56)).submit(folder / "resized", client=client, progress=False)
+        if not quiet and job.dashboard_link:
+            click.echo(f"Dask dashboard: {job.dashboard_link}", err=True)
         stack.callback(job.cancel)
-        _train(job, classes, min(_BATCH, packed.written), steps)
+        trainer.train(job, min(_BATCH, packed.written), steps)
         report = job.result()
         click.echo(f"\nThe resize job, at {report.written / report.seconds:,.0f} images/s: {report}")
 
@@ -93,42 +92,42 @@ def _labelled(dataset: shardmr.Dataset) -> tuple[shardmr.Dataset, int]:
     return dataset.flat_map(image_and_label), max(labels.values()) + 1
 
 
-def _network(classes: int) -> "torch.nn.Module":
-    from torch import nn
+class _Trainer:
+    def __init__(self, classes: int) -> None:
+        import torch
+        from torch import nn
 
-    layers: list[nn.Module] = []
-    for inputs, outputs in ((3, 16), (16, 32), (32, 64)):
-        layers += [nn.Conv2d(inputs, outputs, 3, 2, 1), nn.BatchNorm2d(outputs), nn.ReLU()]
-    return nn.Sequential(*layers, nn.AdaptiveMaxPool2d(2), nn.Flatten(), nn.Linear(256, classes))
+        self.device = "cuda" if torch.cuda.is_available() else "cpu"
+        torch.manual_seed(0)
+        torch.set_num_threads(max(torch.get_num_threads() // 2, 1))  # the other cores prepare the data
+        layers: list[nn.Module] = []
+        for inputs, outputs in ((3, 16), (16, 32), (32, 64)):
+            layers += [nn.Conv2d(inputs, outputs, 3, 2, 1), nn.BatchNorm2d(outputs), nn.ReLU()]
+        self.model = nn.Sequential(*layers, nn.AdaptiveMaxPool2d(2), nn.Flatten(), nn.Linear(256, classes))
+        self.optimizer = torch.optim.Adam(self.model.to(self.device).parameters(), 2e-3)
+        self.criterion = nn.CrossEntropyLoss()
 
+    def train(self, job: "shardmr.Job", batch_size: int, steps: int) -> None:
+        from shardmr.device import Normalize, RandomHorizontalFlip
 
-def _train(job: "shardmr.Job", classes: int, batch_size: int, steps: int) -> None:
-    import torch
-
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    torch.manual_seed(0)
-    torch.set_num_threads(max(torch.get_num_threads() // 2, 1))  # the other cores prepare the data
-    model = _network(classes).to(device)
-    optimizer = torch.optim.Adam(model.parameters(), 2e-3)
-    dataset = job.dataset.map(shardmr.image.RandomCrop(48)).map(shardmr.image.RandomHorizontalFlip())
-    losses: list[float] = []
-    every, started = max(steps // 10, 1), time.perf_counter()
-    with dataset.decode().to_tuple("jpg cls").loader(batch_size, device=device) as loader:
-        while len(losses) < steps:
-            for images, labels in loader:
-                if not losses:
-                    status = job.status()
-                    click.echo(f"First batch, on {device}, with {status.shards_done} of {status.shards} shards done")
-                    started = time.perf_counter()
-                loss = torch.nn.functional.cross_entropy(model(images / 255), labels)
-                optimizer.zero_grad()
-                loss.backward()
-                optimizer.step()
-                losses.append(loss.item())
-                if len(losses) % every == 0:
-                    rate = len(losses) * batch_size / (time.perf_counter() - started)
-                    mean = sum(losses[-every:]) / every
-                    click.echo(f"step {len(losses):4}  epoch {loader.epoch}  loss {mean:.3f}  {rate:,.0f} images/s")
-                if len(losses) == steps:
-                    break
-    click.echo(f"Loss went from {losses[0]:.3f} to {sum(losses[-every:]) / every:.3f}.")
+        dataset = job.dataset.map(shardmr.image.RandomCrop(48)).decode().to_tuple("jpg cls")
+        loader = dataset.loader(batch_size, device=self.device, on_device=[RandomHorizontalFlip(), Normalize()])
+        losses: list[float] = []
+        every, started = max(steps // 10, 1), 0.0
+        for images, labels in islice(chain.from_iterable(repeat(loader)), steps):
+            if not losses:
+                status, started = job.status(), time.perf_counter()
+                click.echo(f"First batch, on {self.device}, with {status.shards_done} of {status.shards} shards done")
+            loss = self.criterion(self.model(images), labels)
+            self.optimizer.zero_grad()
+            loss.backward()
+            self.optimizer.step()
+            losses.append(loss.item())
+            if len(losses) % every == 0:
+                rate, mean = len(losses) * batch_size / (time.perf_counter() - started), sum(losses[-every:]) / every
+                click.echo(f"step {len(losses):4}  epoch {loader.epoch}  loss {mean:.3f}  {rate:,.0f} images/s")
+        loader.close()
+        click.echo(
+            f"Loss went from {losses[0]:.3f} to {sum(losses[-every:]) / every:.3f}. "
+            f"Training waited for data {loader.wait_share:.0%} of the time."
+        )

@@ -4,13 +4,30 @@ import pickle
 import socket
 import struct
 import sys
+import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 
 from shardmr.engine import processes
 from shardmr.ops.failures import Caught
+
+
+class Note(NamedTuple):
+    """A message from a child that is not yet its reply."""
+
+    values: tuple[Any, ...]
+
+
+_parent: list[socket.socket] = []
+_sending = threading.Lock()
+
+
+def notify(*values: Any) -> None:
+    """From a child: tell the parent something, in the middle of a call."""
+    with _sending:
+        send(_parent[0], encode(Note(values)))
 
 
 def encode(value: Any) -> list[Any]:
@@ -51,6 +68,7 @@ def main(parent: int, descriptor: int) -> None:
     processes.die_with(parent)
     connection = socket.socket(fileno=descriptor)
     connection.set_inheritable(False)
+    _parent.append(connection)
     fn: Callable[[Any], Any] | None = None
     while True:
         try:
@@ -66,5 +84,6 @@ def main(parent: int, descriptor: int) -> None:
         except Exception as error:
             reply = encode((None, Caught.of(error)))
         sys.stdout.flush()  # children are killed, not asked to leave
-        send(connection, reply)
+        with _sending:
+            send(connection, reply)
         parts = reply = result = []

@@ -35,6 +35,7 @@ class Resident:
     tasks: int = 0
     is_stopped: bool = False
     parcels: dict[str, Parcel[Any]] = field(default_factory=dict)
+    kept: dict[str, Any] = field(default_factory=dict)
     pools: dict[str, Pool] = field(default_factory=dict)
     idle_since: float = 0.0
 
@@ -53,9 +54,9 @@ class Host:
         memory: int | None = None,
         least_pool: int = 0,
         interrupt: Callable[[], None] = lambda: None,
-        send: Callable[[int, float], None] = lambda samples, share: None,
+        send: Callable[..., None] = lambda *values: None,
     ) -> None:
-        self._resident, self._name, self._memory, self._interrupt, self._send = resident, name, memory, interrupt, send
+        self._resident, self.name, self._memory, self._interrupt, self.send = resident, name, memory, interrupt, send
         self._least_pool, self._cores = least_pool, cpu_count()
         self._reported = time.monotonic()
 
@@ -68,13 +69,13 @@ class Host:
     def report(self, samples: int, share: float) -> None:
         if time.monotonic() - self._reported > _REPORT_SECONDS:
             self._reported = time.monotonic()
-            self._send(samples, share)
+            self.send(samples, share)
 
     def pool_size(self, asked: int | None) -> int:
         """The children that a task should use now. By default, its share of the host's cores."""
         load = self._resident.load
         if asked is None:
-            share = self._cores // max(math.ceil(load.tasks_per_host.get(self._name, self._cores)), 1)
+            share = self._cores // max(math.ceil(load.tasks_per_host.get(self.name, self._cores)), 1)
             asked = share if share > 1 else self._least_pool
         return max(asked, load.isolate)
 
@@ -91,6 +92,13 @@ class Host:
         """The parcel's value, opened once in this process."""
         with _lock:
             return self._resident.parcels.setdefault(parcel.token, parcel).open()
+
+    def keep(self, name: str, make: Callable[[], Any]) -> Any:
+        """A value that the job's later tasks in this process get too."""
+        with _lock:
+            if name not in self._resident.kept:
+                self._resident.kept[name] = make()
+            return self._resident.kept[name]
 
     def pool(self, parcel: Parcel[Any]) -> Pool:
         with _lock:

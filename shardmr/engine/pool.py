@@ -42,16 +42,30 @@ class Child:
             self._process = processes.start(child.__name__, os.getpid(), theirs.fileno(), environment)
         self._memory = memory
 
-    def call(self, item: Any, timeout: float | None = None, check: Callable[[], None] = lambda: None) -> Any:
+    def call(
+        self,
+        item: Any,
+        timeout: float | None = None,
+        check: Callable[[], None] = lambda: None,
+        hear: Callable[..., None] = lambda *values: None,
+    ) -> Any:
+        """The child's result. `hear` gets what it says on the way."""
         message = child.encode(item)
-        try:
-            child.send(self._connection, message)
-            self._await_reply(timeout, check)
-            reply = child.receive(self._connection)
-        except (EOFError, OSError, ValueError):
-            self.kill()
-            raise ChildError(self._cause_of_death()) from None
-        result, caught = child.decode(reply)
+        while True:
+            try:
+                if message:
+                    child.send(self._connection, message)
+                self._await_reply(timeout, check)
+                parts = child.receive(self._connection)
+            except (EOFError, OSError):
+                self.kill()
+                raise ChildError(self._cause_of_death()) from None
+            reply, message = child.decode(parts), []
+            if not isinstance(reply, child.Note):
+                break
+            hear(*reply.values)
+            check()
+        result, caught = reply
         if caught:
             raise Raised(caught)
         return result

@@ -34,7 +34,7 @@ class ImageOp:
 
     def __post_init__(self) -> None:
         if hasattr(self, "size"):
-            object.__setattr__(self, "size", _checked_size(self.size))
+            object.__setattr__(self, "size", checked_size(self.size))
         if hasattr(self, "interpolation"):
             object.__setattr__(self, "interpolation", _checked_interpolation(self.interpolation))
 
@@ -120,7 +120,7 @@ class CenterCrop(ImageOp):
     size: Size
 
     def _apply(self, picture: Picture, seed: int) -> Array:
-        height, width = _pair(self.size)
+        height, width = pair(self.size)
         return picture.crop(_centred(picture.height - height), _centred(picture.width - width), height, width)
 
 
@@ -133,7 +133,7 @@ class RandomCrop(RandomImageOp):
 
     def _apply(self, picture: Picture, seed: int) -> Array:
         rng = random.Random(seed)
-        height, width = _pair(self.size)
+        height, width = pair(self.size)
         top, left = (
             rng.randint(*sorted((-self.padding, spare + self.padding)))
             for spare in (picture.height - height, picture.width - width)
@@ -157,19 +157,8 @@ class RandomResizedCrop(RandomImageOp):
                 raise UsageError(f"{name}={(low, high)} must be (least, greatest), both above 0.")
 
     def _apply(self, picture: Picture, seed: int) -> Array:
-        return picture.resize(*self._box(picture, random.Random(seed)), _pair(self.size), self.interpolation)
-
-    def _box(self, picture: Picture, rng: random.Random) -> tuple[int, int, int, int]:
-        for _ in range(10):
-            area = picture.height * picture.width * rng.uniform(*self.scale)
-            aspect = math.exp(rng.uniform(*map(math.log, self.ratio)))
-            height, width = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
-            if 0 < height <= picture.height and 0 < width <= picture.width:
-                return rng.randint(0, picture.height - height), rng.randint(0, picture.width - width), height, width
-        # The image is far from the allowed aspects: take the largest allowed box in its middle.
-        height = min(picture.height, max(1, round(picture.width / self.ratio[0])))
-        width = min(picture.width, max(1, round(picture.height * self.ratio[1])))
-        return (picture.height - height) // 2, (picture.width - width) // 2, height, width
+        box = random_box(picture.height, picture.width, self.scale, self.ratio, random.Random(seed))
+        return picture.resize(*box, pair(self.size), self.interpolation)
 
 
 @dataclass(frozen=True, repr=False)
@@ -182,7 +171,22 @@ class RandomHorizontalFlip(RandomImageOp):
         return picture.mirror() if random.Random(seed).random() < self.p else picture.pixels()
 
 
-def _pair(size: Size) -> tuple[int, int]:
+def random_box(
+    height: int, width: int, scale: tuple[float, float], ratio: tuple[float, float], rng: random.Random
+) -> tuple[int, int, int, int]:
+    """The top, left, height and width of a random box in an image."""
+    for _ in range(10):
+        area = height * width * rng.uniform(*scale)
+        aspect = math.exp(rng.uniform(*map(math.log, ratio)))
+        rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+        if 0 < rows <= height and 0 < columns <= width:
+            return rng.randint(0, height - rows), rng.randint(0, width - columns), rows, columns
+    # The image is far from the allowed aspects: take the largest allowed box in its middle.
+    rows, columns = min(height, max(1, round(width / ratio[0]))), min(width, max(1, round(height * ratio[1])))
+    return (height - rows) // 2, (width - columns) // 2, rows, columns
+
+
+def pair(size: Size) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else size
 
 
@@ -190,7 +194,7 @@ def _centred(spare: int) -> int:
     return round(spare / 2) if spare >= 0 else -(-spare // 2)
 
 
-def _checked_size(size: Any) -> Size:
+def checked_size(size: Any) -> Size:
     try:
         sides = [operator.index(side) for side in (size if isinstance(size, Sequence) else [size])]
     except TypeError:

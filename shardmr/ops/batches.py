@@ -19,6 +19,10 @@ class Images:
         self.array, self.nbytes = array, array.nbytes
 
 
+class EncodedImages(list[bytes]):
+    """A batch of images that are still bytes."""
+
+
 def collate(samples: Sequence[Any], names: Any = None, *, ragged: bool = False) -> Any:
     """Stack numbers and arrays, and list all else. `names` is the field, or a tuple's fields, where known.
 
@@ -47,13 +51,21 @@ def collate(samples: Sequence[Any], names: Any = None, *, ragged: bool = False) 
         return numbers if numbers.dtype != object else list(samples)
     elif all(isinstance(sample, np.ndarray | Image.Image) or _is_tensor(sample) for sample in samples):
         return _stack(samples, names if isinstance(names, str) else "", ragged)
+    elif (
+        isinstance(names, str)
+        and any(map(codecs.is_image, names.split(";")))
+        and all(isinstance(sample, bytes) for sample in samples)
+    ):
+        return EncodedImages(samples)
     return list(samples)
 
 
-def deliver(batch: Any, convert: Callable[[Array, bool], Any]) -> Any:
-    """A collated batch with `convert(array, is_images)` applied to each array in it."""
+def deliver(batch: Any, convert: Callable[[Any, bool], Any]) -> Any:
+    """A collated batch with `convert(array, is_images)` applied to each array and each list of encoded images."""
     if isinstance(batch, Images):
         return convert(batch.array, True)
+    if isinstance(batch, EncodedImages):
+        return convert(list(batch), True)
     if isinstance(batch, np.ndarray):
         return convert(batch, False)
     return map_structure(batch, lambda part: deliver(part, convert)) if isinstance(batch, dict | tuple) else batch
@@ -69,10 +81,12 @@ def to_numpy(array: Array, is_images: bool) -> Array:
     return array
 
 
-def to_tensor(array: Array, is_images: bool) -> Any:
+def to_tensor(array: Any, is_images: bool) -> Any:
     """A tensor over the array's memory. Images become NCHW, and stay channels-last in memory."""
     import torch
 
+    if isinstance(array, list):
+        return array
     if array.dtype.kind not in "biufc":
         return array.tolist()
     tensor = torch.from_numpy(array)

@@ -143,7 +143,7 @@ class Folder:
         scratch = records.scratch_of(self.location)
         for temporary in scratch.entries():
             name = final_name(temporary).removesuffix(".json").removesuffix(".failed.tar")
-            if name in names:
+            if name in names or name.endswith((".header", ".state", ".manifest")):
                 (scratch / temporary).remove()
         quarantines = [f"{OURS}/failed/{name}.failed.tar" for name in names]
         self.location.abort_uploads({*names, *quarantines}, likely)

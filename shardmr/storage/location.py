@@ -139,7 +139,9 @@ class Location:
         return b"".join(self.chunks(start, end))
 
     def create(self, scratch: "Location | None" = None, durable: bool = True) -> "Draft":
-        return Draft(self, self._call("write", lambda: self._store.create(self.url, scratch.url if scratch else None, durable)))
+        return Draft(
+            self, self._call("write", lambda: self._store.create(self.url, scratch.url if scratch else None, durable))
+        )
 
     def write(self, data: bytes, scratch: "Location | None" = None, durable: bool = True) -> None:
         """Publish a small file whole."""
@@ -149,7 +151,8 @@ class Location:
                 draft.write(data)
                 draft.publish()
 
-        retrying(attempt)
+        if not self._call("write", lambda: self._store.put(self.url, data)):
+            retrying(attempt)
 
     def remove(self) -> None:
         with suppress(MissingError):

@@ -55,6 +55,9 @@ class RemoteStore(Store):
 
     def chunks(self, url: str, start: int, end: int | None) -> Iterator[bytes]:
         fs, path = self.open(url)
+        if start == 0 and end is None:  # a small file: shards come with their size
+            yield fs.cat_file(path)
+            return
         stop = fs.size(path) if end is None else end
 
         def fetch(at: int) -> bytes:
@@ -89,6 +92,13 @@ class RemoteStore(Store):
         if protocol in _EXTRAS:
             return _ObjectUpload(fs, path, _EXTRAS[protocol] == "s3")
         return _RenamedUpload(fs, path, self.open(scratch)[1] if scratch else posixpath.dirname(path))
+
+    def put(self, url: str, data: bytes) -> bool:
+        if url.partition("://")[0] not in _EXTRAS:
+            return False
+        fs, path = self.open(url)
+        fs.pipe_file(path, data, chunksize=_PART * (len(data) // _PART + 1))
+        return True
 
     def remove(self, url: str) -> None:
         fs, path = self.open(url)

@@ -59,6 +59,10 @@ class Store:
         """Start a file. A store that needs a temporary name puts it in `scratch`, or beside the file."""
         raise NotImplementedError
 
+    def put(self, url: str, data: bytes) -> bool:
+        """Publish a small file in one request, if this store can."""
+        return False
+
     def remove(self, url: str) -> None:
         raise NotImplementedError
 
@@ -137,6 +141,8 @@ def _causes(error: BaseException | None) -> Iterator[Any]:
 
 def _status(error: BaseException) -> int:
     for cause in _causes(error):
+        if "Payload" in type(cause).__name__:  # aiohttp gives a body that was cut short the code 400
+            break
         response = getattr(cause, "response", None)
         from_boto = response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(response, dict) else None
         for value in (from_boto, *(getattr(cause, name, None) for name in ("status", "status_code", "code"))):

@@ -88,6 +88,9 @@ class HttpStore(Store):
 
 
 async def _read_some(response: Any) -> bytes:
+    # Once a connection breaks, aiohttp withholds what came before. On a link that always breaks, that is all progress.
+    if response.content.exception() and (held := getattr(response.content, "_read_nowait", lambda _: b"")(-1)):
+        return held
     return await response.content.read(4 * CHUNK)
 
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from shardmr.errors import ShardError, UsageError
 from shardmr.ops.batches import collate
 from shardmr.ops.chain import Chain, Chunk
-from shardmr.ops.ops import Kind, Op, Shuffle, ToTuple
+from shardmr.ops.ops import Kind, Op, Shuffle, ToTuple, seed_of
 from shardmr.shards.grouping import stream_samples
 from shardmr.shards.scanner import Scanner
 from shardmr.storage.store import explain
@@ -21,6 +22,23 @@ from shardmr.training.fetch import FileRange, TarBytes, Ticket, changed
 
 Order = tuple[object, list[Ticket]]
 """What stands for the seed and the epoch, and the tickets of one batch."""
+
+
+@dataclass(frozen=True)
+class Built:
+    """A collated batch, and the shard's label, the part's name and the place of each of its samples."""
+
+    batch: Any
+    salt: object
+    origins: list[tuple[str, str, int]]
+
+    @classmethod
+    def of(cls, batch: Any, order: Order) -> "Built":
+        return cls(batch, order[0], [(ticket.label, ticket.name, ticket.place) for ticket in order[1]])
+
+    @cached_property
+    def seeds(self) -> Any:
+        return np.array([seed_of(self.salt, name, place) for _, name, place in self.origins], np.uint64)
 
 
 @dataclass(frozen=True)

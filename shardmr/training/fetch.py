@@ -122,49 +122,44 @@ class _Unpacked(_Ranges):
 
 
 class Fetcher:
-    """Keeps a reader for each shard of the present window."""
+    """Keeps a reader for each shard of the present window. Several threads may use it."""
 
-    def __init__(self, parts: Mapping[int, Part] | Sequence[Part], use_cache: bool, check: Callable[[], None]) -> None:
-        self._parts, self._use_cache, self._check = parts, use_cache, check
+    def __init__(self, use_cache: bool) -> None:
+        self._use_cache = use_cache
         self._readers: dict[int, _Reader] = {}
 
-    def fetch(self, row: Row) -> list[list[Ticket]]:
+    def fetch(
+        self, row: Row, parts: Mapping[int, Part] | Sequence[Part], check: Callable[[], None]
+    ) -> list[list[Ticket]]:
         """The tickets of each step."""
-        self._readers = {number: reader for number, reader in self._readers.items() if number in row.open_shards}
+        readers = {number: reader for number, reader in list(self._readers.items()) if number in row.open_shards}
         wanted: dict[int, list[int]] = {}
         for number, place in np.unique(np.concatenate(row.steps), axis=0).tolist():
             wanted.setdefault(number, []).append(place)
-        new = [number for number in wanted if number not in self._readers]
-        self._readers.update(zip(new, map_io(self._open, new), strict=True))
-        runs = [(number, run) for number, places in wanted.items() for run in self._readers[number].runs(places)]
-        is_remote = not all(self._parts[number].is_nearby for number in wanted)
-        fetched = map_io(lambda entry: self._fetch(*entry), runs, 16 if is_remote else 1)
-        contents = {
-            (number, place): content
-            for (number, run), found in zip(runs, fetched, strict=True)
-            for place, content in zip(run, found, strict=True)
+        new = [number for number in wanted if number not in readers]
+        readers.update(zip(new, map_io(lambda number: self._open(parts[number], check), new, 8), strict=True))
+        self._readers = readers
+
+        def fetch_run(entry: tuple[int, range]) -> list[Any]:
+            check()
+            return readers[entry[0]].fetch(entry[1])
+
+        runs = [(number, run) for number, places in wanted.items() for run in readers[number].runs(places)]
+        fetched = map_io(fetch_run, runs, 1 if all(parts[number].is_nearby for number in wanted) else 16)
+        tickets = {
+            (number, place): Ticket(parts[number].label, parts[number].name, place, content)
+            for (number, run), contents in zip(runs, fetched, strict=True)
+            for place, content in zip(run, contents, strict=True)
         }
-        parts = self._parts
-        return [
-            [
-                Ticket(parts[number].label, parts[number].name, place, contents[number, place])
-                for number, place in step.tolist()
-            ]
-            for step in row.steps
-        ]
+        return [[tickets[number, place] for number, place in step.tolist()] for step in row.steps]
 
-    def _fetch(self, number: int, run: range) -> list[Any]:
-        self._check()
-        return self._readers[number].fetch(run)
-
-    def _open(self, number: int) -> _Reader:
-        part = self._parts[number]
+    def _open(self, part: Part, check: Callable[[], None]) -> _Reader:
         if not isinstance(part, ShardPart):
             return _Reader(part)
         shard = part.shard if self._use_cache else replace(part.shard, cache=None)
         found = index.index_of(part.shard)
         if not found.summary.is_direct or not (shard.stat.ranges or shard.cache):
-            return _Unpacked(part, shard, self._check)
+            return _Unpacked(part, shard, check)
         kind = _LocalRanges if shard.location.is_local and not shard.cache else _Ranges
         return kind(part, shard, (BLOCK * blocks for blocks in accumulate(found.blocks, initial=0)))
 

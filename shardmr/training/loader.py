@@ -10,6 +10,7 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from shardmr.engine.options import checked_count
+from shardmr.engine.processes import cpu_count
 from shardmr.errors import JobError, UsageError
 from shardmr.ops.ops import Op
 from shardmr.ops.sources import Source
@@ -17,9 +18,12 @@ from shardmr.training import ranks
 from shardmr.training.build import Recipe
 from shardmr.training.delivery import Delivery
 from shardmr.training.position import Position
+from shardmr.training.remote import Remote
 from shardmr.training.schedule import Row, Schedule, Share
 from shardmr.training.shelf import Shelf
-from shardmr.training.workers import choose_workers
+from shardmr.training.workers import Children, Workers
+
+_MOST_DEFAULT_WORKERS = 16
 
 
 class Loader:
@@ -47,7 +51,7 @@ class Loader:
         self._share = Share(*ranks.resolve(rank, world_size), checked_count("batch_size", batch_size), drop_last)
         self._position = Position(int(seed), bool(shuffle), self._share.world_size)
         self._source, self._delivery = source, delivery
-        self._workers = choose_workers(workers, Recipe.of(ops, shuffle))
+        self._workers = _choose_workers(workers, Recipe.of(ops, shuffle))
         self._active: Callable[[], Generator[Any, None, None] | None] = lambda: None
         self._waited = self._elapsed = 0.0
         weakref.finalize(self, self._workers.close)
@@ -134,7 +138,7 @@ class Loader:
             on_break.callback(self._workers.close)
             salt = (position.seed, position.epoch)
             built = self._workers.batches(self._shelf, self._rows(check), salt, position.step, check)
-            batches = self._delivery.stream(built, (*salt, self._share), position.step)
+            batches = self._delivery.stream(built, self._workers.runs_apart, check)
             on_break.enter_context(closing(batches))
             on_break.callback(stop.set)
             for batch in batches:
@@ -159,3 +163,12 @@ class Loader:
         start = position.step
         rows = share.rows(schedule, position.epoch, start, position.world_size)
         return (row for row in rows if row.first_step + len(row.steps) > start)
+
+
+def _choose_workers(workers: Any, recipe: Recipe) -> Workers:
+    if workers is None:
+        workers = min(max(cpu_count() // ranks.on_this_host(), 1), _MOST_DEFAULT_WORKERS) if recipe.ops else 0
+    if (isinstance(workers, str) and ":" in workers) or hasattr(workers, "scheduler_info"):
+        return Remote(recipe, workers)
+    size = checked_count("workers", workers, 0)
+    return Children(recipe, size) if size else Workers(recipe)

@@ -177,8 +177,12 @@ def permutation(count: int, seed: int) -> NDArray[np.int64]:
 
 
 def _scramble(count: int, seed: int) -> NDArray[np.uint64]:
-    """Distinct random numbers, by SplitMix64. NumPy does not promise that its own streams stay the same."""
-    state = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
+    """Distinct random numbers. NumPy does not promise that its own streams stay the same."""
+    return mix(np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed))
+
+
+def mix(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's hash of each number."""
     state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return state ^ (state >> np.uint64(31))

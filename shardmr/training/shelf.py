@@ -34,6 +34,7 @@ class Shelf:
         if self.is_from_job and shuffle:
             order = sorted(range(len(stored)), key=lambda at: shuffled_place(stored[at].location.name))
             self.parts, self._summaries = [self.parts[at] for at in order], [self._summaries[at] for at in order]
+        self._cache_share = sum((shard.stat.size or 0) / shard.cache.limit for shard in stored if shard.cache)
         self._identity: tuple[int, str] | None = None
 
     def summary(self, number: int, check: Callable[[], None] = lambda: None) -> Summary:
@@ -59,6 +60,10 @@ class Shelf:
                 )
             self.summary(number)
         return sum(self.summary(number).count for number in range(len(self.parts)))
+
+    def fits_cache(self) -> bool:
+        """A window is read all over at once, so a cache that cannot hold everything would fetch shards over and over."""
+        return self._cache_share <= 1
 
     def known(self) -> int:
         """How many parts, from the first on, can be identified without waiting."""

@@ -1,0 +1,113 @@
+"""What a training function gets on each rank."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+
+from shardmr.engine.options import checked_count
+from shardmr.errors import UsageError
+from shardmr.storage.location import Location
+from shardmr.training import checkpoints
+from shardmr.training.loader import Loader
+
+if TYPE_CHECKING:
+    from shardmr.dataset import Dataset
+
+
+class TrainContext:
+    """One rank's view of `shardmr.train`. `torch.distributed` is set up by the time that you get it."""
+
+    def __init__(
+        self,
+        *,
+        _dataset: "Dataset",
+        _device: torch.device,
+        _ranks: int,
+        _restarts: int,
+        _checkpoint: Location | None,
+        _notify: Callable[..., None],
+    ) -> None:
+        self.dataset, self.device = _dataset, _device
+        self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
+        self.restarts = _restarts
+        """How many times the ranks have been started again."""
+        self._ranks, self._checkpoint, self._notify = _ranks, _checkpoint, _notify
+        self._loaders: list[Loader] = []
+        self._loader_states: list[dict[str, Any]] = []
+
+    def loader(self, batch_size: int, *, dataset: "Dataset | None" = None, **options: Any) -> Loader:
+        """This rank's loader, on its device. `save` and `restore` include it. Options are `Dataset.loader`'s.
+
+        `batch_size` is for each of the ranks that were asked for. On fewer ranks the batches grow to keep each step.
+        """
+        total = checked_count("batch_size", batch_size) * self._ranks
+        self._notify("batch", total)
+        if total % self.world_size:
+            raise UsageError(
+                f"A global batch of {total} does not divide among the {self.world_size} ranks that are left."
+            )
+        if options.get("format") != "numpy":
+            options.setdefault("device", self.device)
+        loader = (self.dataset if dataset is None else dataset).loader(total // self.world_size, **options)
+        if len(self._loaders) < len(self._loader_states):
+            loader.load_state_dict(self._loader_states[len(self._loaders)])
+        self._loaders.append(loader)
+        return loader
+
+    def save(self, **things: Any) -> None:
+        """Save these, the loaders' positions and the random generators, in one atomic step. Every rank must call it.
+
+        Things with a `state_dict`, such as a model or an optimizer, are saved by that, as rank 0 has them. Without
+        `checkpoint=` this does nothing.
+
+            context.save(model=model, optimizer=optimizer, best=0.93)
+        """
+        if self._checkpoint is None:
+            return
+        generators: list[Any] = [None] * self.world_size
+        dist.all_gather_object(generators, checkpoints.generator_states(self.device))
+        if self.rank == 0:
+            values = {name: thing for name, thing in things.items() if not hasattr(thing, "state_dict")}
+            for name, value in values.items():
+                checkpoints.check_loadable(name, value)
+            states = {name: _unwrapped(thing).state_dict() for name, thing in things.items() if name not in values}
+            loaders = [loader.state_dict() for loader in self._loaders]
+            content = {"states": states, "values": values, "loaders": loaders, "generators": generators}
+            checkpoints.save(self._checkpoint, content)
+        dist.barrier()
+
+    def restore(self, **things: Any) -> dict[str, Any]:
+        """Load the checkpoint, if there is one, into these things and the loaders. Returns the plain values saved.
+
+        best = context.restore(model=model, optimizer=optimizer).get("best", 0)
+        """
+        content = None if self._checkpoint is None else checkpoints.load(self._checkpoint)
+        if content is None:
+            return {}
+        if things.keys() != content["states"].keys():
+            raise UsageError(
+                f"The checkpoint in {self._checkpoint} holds the state of {sorted(content['states'])}, and restore was "
+                f"given {sorted(things)}. Pass the same names as to save, or use another folder."
+            )
+        for name, thing in things.items():
+            _unwrapped(thing).load_state_dict(content["states"][name])
+        self._loader_states = content["loaders"]
+        for loader, state in zip(self._loaders, self._loader_states, strict=False):
+            loader.load_state_dict(state)
+        if self.rank < len(content["generators"]):
+            checkpoints.set_generator_states(content["generators"][self.rank], self.device)
+        return content["values"]
+
+    def report(self, **metrics: Any) -> None:
+        """Send numbers to the caller of `train`, who sees rank 0's as they come and gets all of them at the end."""
+        plain = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in metrics.items()}
+        if not all(isinstance(value, int | float | str | list | None) for value in plain.values()):
+            raise UsageError(f"Metrics must be numbers, tensors or text, and these are {metrics!r}.")
+        self._notify("metrics", plain)
+
+
+def _unwrapped(thing: Any) -> Any:
+    """The module inside DDP, so that a checkpoint also loads outside it."""
+    return thing.module if isinstance(thing, torch.nn.parallel.DistributedDataParallel) else thing

@@ -1,0 +1,105 @@
+"""Build a loader's batches on the CPU workers of a Dask cluster.
+
+A task takes some of a row's cells, fetches them itself and returns finished samples, so reads stay large and no byte is
+fetched twice. The trainer only stacks them.
+"""
+
+import pickle
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import cloudpickle
+
+from shardmr.engine.host import Host
+from shardmr.engine.runners import DaskRunner, connect
+from shardmr.engine.session import Session
+from shardmr.engine.shipping import Parcel
+from shardmr.errors import JobError
+from shardmr.ops.ops import Kind
+from shardmr.ops.sources import Part
+from shardmr.threads import bounded_map
+from shardmr.training.build import Built, Recipe
+from shardmr.training.fetch import Fetcher
+from shardmr.training.schedule import Row
+from shardmr.training.shelf import Shelf
+from shardmr.training.workers import Check, Workers, build_in
+
+_TILE_SAMPLES = 128
+_MOST_IN_FLIGHT = 64
+_WORKER_SECONDS = 120
+_BEFORE_SHARD_TASKS = 1000
+
+
+@dataclass(frozen=True)
+class _Tile:
+    row: Row
+    parts: Parcel[dict[int, Part]]
+    salt: object
+    use_cache: bool
+    is_last: bool
+    """Whether it completes its row."""
+
+
+class Remote(Workers):
+    runs_apart = True
+
+    def __init__(self, recipe: Recipe, client: Any) -> None:
+        super().__init__(recipe)
+        self._client = client
+
+    def batches(
+        self, shelf: Shelf, rows: Iterator[Row], salt: object, start: int, check: Check
+    ) -> Generator[Built, None, None]:
+        program = Parcel(self._recipe.samples)
+        with connect(self._client) as runner:
+            assert isinstance(runner, DaskRunner)
+            try:
+                runner.client.wait_for_workers(1, timeout=_WORKER_SECONDS)
+            except TimeoutError:
+                raise JobError("The loader's Dask cluster has no workers. Start some, or leave workers= out.") from None
+            size = min(2 * sum(runner.client.nthreads().values()) + 1, _MOST_IN_FLIGHT)
+            session = Session(runner.client, _build_tile, program, program.seal())
+
+            def build(tile: _Tile) -> tuple[_Tile, list[list[Any]]]:
+                return tile, pickle.loads(session.call("batches", tile, check, priority=_BEFORE_SHARD_TASKS))
+
+            tiles = self._tiles(shelf, rows, salt, start)
+            with closing(session), closing(bounded_map(build, tiles, threads=size, ahead=size, check=check)) as results:
+                held: list[tuple[_Tile, list[list[Any]]]] = []
+                for tile, steps in results:
+                    held.append((tile, steps))
+                    if tile.is_last:
+                        yield from self._stack(held, shelf, salt)
+                        held = []
+
+    def _tiles(self, shelf: Shelf, rows: Iterator[Row], salt: object, start: int) -> Iterator[_Tile]:
+        needs_whole_batches = any(op.kind is Kind.BATCH for op in self._recipe.ops)
+        for row in rows:
+            steps = row.steps[max(start - row.first_step, 0) :]
+            width = max(map(len, steps))
+            count = 1 if needs_whole_batches else min(max(width * len(steps) // _TILE_SAMPLES, 1), width)
+            for low, high in pairwise(width * edge // count for edge in range(count + 1)):
+                cells = [step[low:high] for step in steps]
+                parts = Parcel({n: shelf.parts[n] for step in cells for n in step[:, 0].tolist()})
+                parts.seal()
+                yield _Tile(Row(row.first_step, cells, row.open_shards), parts, salt, shelf.fits_cache(), high == width)
+
+    def _stack(self, held: list[tuple[_Tile, list[list[Any]]]], shelf: Shelf, salt: object) -> Iterator[Built]:
+        for step in range(len(held[0][1])):
+            refs = [ref for tile, _ in held for ref in tile.row.steps[step].tolist()]
+            batch = self._recipe.collate([sample for _, steps in held for sample in steps[step]])
+            parts = [(shelf.parts[number], place) for number, place in refs]
+            yield Built(batch, salt, [(part.label, part.name, place) for part, place in parts])
+
+
+def _build_tile(program: Parcel[Callable[[], Any]], tile: _Tile, host: Host) -> bytes:
+    fetcher = host.keep("fetcher", lambda: Fetcher(tile.use_cache))
+    steps = fetcher.fetch(tile.row, tile.parts.open(), host.check)
+    # Always in a child: the ops seed global generators, which a worker's threads would share.
+    pool = host.pool(program)
+    return cloudpickle.dumps(
+        [build_in(pool, (tile.salt, tickets), host.check) if tickets else [] for tickets in steps], 5
+    )

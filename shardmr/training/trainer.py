@@ -1,0 +1,186 @@
+"""`shardmr.train`: place ranks on a Dask cluster, and start them again when one is lost."""
+
+import pickle
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from shardmr.engine.gang import MemberFailedError, Places, run_gang
+from shardmr.engine.job import stopping_on_sigterm
+from shardmr.engine.options import checked_count
+from shardmr.engine.runners import DaskRunner, connect, current_client, is_inline
+from shardmr.engine.shipping import Parcel
+from shardmr.errors import JobError, SampleError, UsageError
+from shardmr.monitor.progress import Progress, counted, duration
+from shardmr.ops.failures import Caught
+from shardmr.storage.location import Location, PathLike
+from shardmr.training.rank import RankProgram
+
+if TYPE_CHECKING:
+    from shardmr.dataset import Dataset
+    from shardmr.training.context import TrainContext
+
+_REPLACEMENT_SECONDS = 15.0
+_SHOW_SECONDS = 1.0
+
+
+@dataclass(frozen=True, repr=False)
+class TrainReport:
+    results: list[Any]
+    """What `train_fn` returned on each rank."""
+    metrics: list[dict[str, Any]]
+    """Everything that was reported, with its "rank". Steps that were repeated after a restart appear again."""
+    restarts: int
+    seconds: float
+
+    @property
+    def result(self) -> Any:
+        """What `train_fn` returned on rank 0."""
+        return self.results[0]
+
+    def __repr__(self) -> str:
+        last = next((_line(metrics) for metrics in reversed(self.metrics) if metrics["rank"] == 0), None)
+        head = f"Trained on {counted(len(self.results), 'rank')} in {duration(self.seconds)}"
+        return f"{head}, with {counted(self.restarts, 'restart')}" + (f"\n  {last}" if last else "")
+
+
+def train(
+    train_fn: Callable[["TrainContext"], Any],
+    dataset: "Dataset",
+    *,
+    ranks: int = 1,
+    gpus_per_rank: int = 0,
+    client: Any = None,
+    checkpoint: PathLike | None = None,
+    max_restarts: int | None = None,
+    worker_timeout: float = 60.0,
+    progress: bool | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> TrainReport:
+    """Run `train_fn(context)` on `ranks` processes on Dask workers, with `torch.distributed` set up.
+
+    Ranks take no worker threads, so a job that feeds them goes on. If one fails or dies, all start again, from the
+    checkpoint if `train_fn` restores it, and on fewer ranks if workers are gone.
+
+        shardmr.train(train_fn, job.dataset.decode().to_tuple("jpg cls"), ranks=4, gpus_per_rank=1, checkpoint="run/")
+
+    Args:
+        gpus_per_rank: Taken from the workers' `GPU` resource. With 0, ranks use the CPU and gloo; otherwise NCCL.
+        client: As for `Dataset.write`. "inline" runs one rank in this thread.
+        checkpoint: A folder, in any store, that all ranks can reach.
+        max_restarts: By default 3 with a checkpoint, and 0 without.
+        worker_timeout: Seconds to wait for enough workers, where more may join.
+    """
+    if not callable(train_fn) or not hasattr(dataset, "loader"):
+        raise UsageError("train takes a function of a context, and then a shardmr Dataset.")
+    ranks, gpus = checked_count("ranks", ranks), checked_count("gpus_per_rank", gpus_per_rank, 0)
+    folder = None if checkpoint is None else Location.of(checkpoint, storage_options)
+    budget = (3 if folder else 0) if max_restarts is None else checked_count("max_restarts", max_restarts, 0)
+    run = _Run(RankProgram(train_fn, dataset, ranks, gpus, folder, 0), Progress([], shown=progress is not False))
+    started = time.monotonic()
+    client = current_client() if client is None else client
+    if is_inline(client):
+        results = run.inline()
+    else:
+        resources = _local_gpus(ranks * gpus) if client is None and gpus else None
+        with stopping_on_sigterm(), connect(client, 1, resources) as runner:
+            assert isinstance(runner, DaskRunner)
+            if runner.dashboard_link:
+                run.progress.say(f"Dask dashboard: {runner.dashboard_link}")
+            results = run.on_cluster(runner, budget, worker_timeout)
+    return TrainReport(results, run.metrics, run.program.restarts, time.monotonic() - started)
+
+
+@dataclass
+class _Run:
+    program: RankProgram
+    progress: Progress
+    metrics: list[dict[str, Any]] = field(default_factory=list)
+    batches: set[int] = field(default_factory=set)
+    shown: float = 0.0
+
+    def inline(self) -> list[Any]:
+        if self.program.ranks != 1:
+            raise UsageError('client="inline" runs one rank. Pass ranks=1, or leave client out.')
+        try:
+            return [self.program.inline(lambda *note: self.hear(0, *note))]
+        except Exception as error:
+            Caught.of(error).reraise("Training")
+
+    def on_cluster(self, runner: DaskRunner, budget: int, timeout: float) -> list[Any]:
+        wanted, gpus = self.program.ranks, self.program.gpus
+        places = Places(runner.client, wanted, gpus)
+        workers = places.now()
+        if len(workers) < wanted and not _is_fixed(runner.client):
+            if not runner.own_workers:
+                self.progress.say(f"shardmr: waiting up to {timeout:g} s for workers to run {counted(wanted, 'rank')}")
+            workers = places.wait(wanted, max(timeout, 60) if runner.own_workers else timeout)
+        if len(workers) < wanted:
+            need = (
+                f'{counted(gpus, "GPU")} each. Start workers with --resources "GPU=N"'
+                if gpus
+                else "a worker. Start one"
+            )
+            raise JobError(
+                f"The cluster has room for {len(workers)} of {counted(wanted, 'rank')}, which need {need}, ask for "
+                "less, or raise worker_timeout."
+            )
+        while True:
+            try:
+                results = run_gang(
+                    runner.client, Parcel(self.program), workers[: self._size(len(workers))], gpus, self.hear
+                )
+                return [pickle.loads(result) for result in results]
+            except MemberFailedError as failure:
+                cause = failure.caught.exception()
+                # A mistake in the use of shardmr, or a bad sample, would only happen again.
+                if self.program.restarts == budget or isinstance(cause, UsageError | SampleError):
+                    after = f"That was after {counted(self.program.restarts, 'restart')}, with max_restarts={budget}."
+                    raise JobError(f"{failure}\n{after}") from cause
+                workers = places.wait(wanted, min(timeout, _REPLACEMENT_SECONDS)) or places.wait(1, timeout)
+                if not workers:
+                    raise JobError(f"{failure}\nNo worker is left to restart on. Add some, and train again.") from cause
+                self.program = replace(self.program, restarts=self.program.restarts + 1)
+                self.progress.say(f"shardmr: {failure} Restarting on {counted(self._size(len(workers)), 'rank')}.")
+
+    def hear(self, rank: int, kind: str, value: Any) -> None:
+        if kind == "batch":
+            self.batches.add(value)
+            return
+        self.metrics.append({**value, "rank": rank})
+        if rank == 0 and time.monotonic() - self.shown > _SHOW_SECONDS:
+            self.shown = time.monotonic()
+            self.progress.say(f"shardmr: {_line(value)}")
+
+    def _size(self, room: int) -> int:
+        """The most ranks that fit, and that every global batch divides among."""
+        totals = self.batches or {self.program.ranks}
+        return max(
+            size for size in range(1, min(room, self.program.ranks) + 1) if not any(total % size for total in totals)
+        )
+
+
+def _line(metrics: Mapping[str, Any]) -> str:
+    shown = {name: f"{value:.4g}" if isinstance(value, float) else value for name, value in metrics.items()}
+    return ", ".join(f"{name} {value}" for name, value in shown.items() if name != "rank")
+
+
+def _is_fixed(client: Any) -> bool:
+    """Whether the cluster is a stock local one with all its workers up, so that waiting is pointless."""
+    cluster = client.cluster
+    is_local = (
+        type(cluster).__name__ in ("LocalCluster", "LocalCUDACluster") and getattr(cluster, "_adaptive", None) is None
+    )
+    return is_local and 0 < len(cluster.worker_spec) <= len(client.nthreads())
+
+
+def _local_gpus(needed: int) -> dict[str, float]:
+    import torch
+
+    if (found := torch.cuda.device_count()) < needed:
+        raise JobError(
+            f"Training needs {counted(needed, 'GPU')}, and this machine has {found} that PyTorch can use. "
+            "Pass gpus_per_rank=0, or a client whose workers have the GPU resource."
+        )
+    return {"GPU": found}

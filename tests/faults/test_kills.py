@@ -1,0 +1,255 @@
+"""Whatever dies, and whenever, a rerun ends with the bytes of an undisturbed run."""
+
+import json
+import os
+import resource
+import signal
+import subprocess
+import time
+
+import psutil
+import pytest
+from support import (
+    INLINE,
+    cli,
+    first_time,
+    is_gone,
+    leftovers,
+    make_shards,
+    run_script,
+    shard_bytes,
+    start_script,
+    until,
+    upper,
+)
+
+import shardmr as smr
+
+STEPS = ["mid-shard", "before publishing", "before the record", "after the record"]
+DRIVER_STEPS = [*STEPS, "before the header", "before the manifest", "before the last state"]
+
+# The function installs the trap in whichever process runs it. The trap kills its victim once.
+JOB = """
+    import json, signal
+    from support import first_time, upper
+    step, victim, out, options = json.loads(sys.argv[1])
+    driver = os.getpid()
+
+    def trap(at):
+        if at == step and first_time("sprung"):
+            os.kill(driver if victim == "driver" else os.getpid(), signal.SIGKILL)
+            time.sleep(60)
+
+    def install():
+        from shardmr.storage.location import Draft
+        if not hasattr(Draft, "untrapped"):
+            Draft.untrapped = Draft.publish
+            def publish(draft):
+                name = draft._location.name
+                for ending, at in {
+                    "1.tar": "before publishing", "1.tar.json": "before the record", "header.json": "before the header",
+                    "manifest.json": "before the manifest",
+                }.items():
+                    name.endswith(ending) and trap(at)
+                name.endswith("state.json") and os.path.exists("manifest") and trap("before the last state")
+                version = Draft.untrapped(draft)
+                name.endswith("manifest.json") and first_time("manifest")
+                name.endswith("1.tar.json") and trap("after the record")
+                return version
+            Draft.publish = publish
+
+    def process(sample):
+        install()
+        sample["cls"] == b"15" and trap("mid-shard")
+        return upper(sample)
+
+    install()
+    smr.read("in").map(process).write(out, version=1, **options)
+"""
+
+
+class Output:
+    def __init__(self, tmp_path, bucket):
+        self.folder, self.bucket = tmp_path, bucket
+        self.url = f"{bucket.url}/out" if bucket else str(tmp_path / "out")
+        self.options = {"storage_options": bucket.options} if bucket else {}
+        self.dataset = smr.read(make_shards(tmp_path / "in", [10, 10, 10], 3000)).map(upper)
+        self.dataset.write(tmp_path / "undisturbed", **INLINE)
+
+    def start(self, step, victim, **options):
+        arguments = json.dumps([step, victim, self.url, {**options, **self.options}])
+        return start_script(
+            self.folder, JOB, arguments, env={**os.environ, "PYTHONPATH": os.path.dirname(os.path.dirname(__file__))}
+        )
+
+    def rerun_and_compare(self):
+        report = self.dataset.write(self.url, version=1, **INLINE, **self.options)
+        found = self.bucket.shard_bytes("out") if self.bucket else shard_bytes(self.folder / "out")
+        assert found == shard_bytes(self.folder / "undisturbed")
+        assert smr.read(self.url, **self.options).count() == report.written == 30
+        assert not leftovers(self.folder) and not (self.bucket and self.bucket.open_uploads())
+        return report
+
+
+@pytest.fixture(params=["disk", "s3"])
+def output(tmp_path, request):
+    return Output(tmp_path, request.getfixturevalue("bucket") if request.param == "s3" else None)
+
+
+def finish(process, tmp_path, status):
+    errors = process.communicate(timeout=120)[1]  # returns once every process that shares stderr has gone
+    assert process.returncode == status and (tmp_path / "sprung").exists(), errors
+
+
+@pytest.mark.parametrize("step", DRIVER_STEPS)
+def test_a_killed_driver_resumes(tmp_path, output, step):
+    finish(output.start(step, "driver", pool=0), tmp_path, -signal.SIGKILL)
+    report = output.rerun_and_compare()
+    assert step not in ("after the record", "before the manifest") or report.shards_reused
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_a_job_survives_a_killed_worker(tmp_path, output, step):
+    finish(output.start(step, "worker", pool=0), tmp_path, 0)
+    assert output.rerun_and_compare().shards_run == 0
+
+
+def test_a_job_survives_a_killed_child(tmp_path, output):
+    finish(output.start("mid-shard", "child", pool=2), tmp_path, 0)
+    assert output.rerun_and_compare().shards_run == 0
+
+
+def test_an_upload_that_a_kill_left_open_is_aborted_and_a_strangers_is_not(tmp_path, bucket):
+    output = Output(tmp_path, bucket)
+    finish(output.start("mid-shard", "driver", client="inline"), tmp_path, -signal.SIGKILL)
+    for key in ("out/in-001.tar", "out/theirs.tar"):
+        bucket.boto.create_multipart_upload(Bucket=bucket.name, Key=key)
+    output.dataset.write(output.url, version=1, **INLINE, **output.options)
+    assert [upload["Key"] for upload in bucket.open_uploads()] == ["out/theirs.tar"]
+
+
+SLOW = """
+    def slow(sample):
+        if sample["cls"] == b"15":
+            open("busy", "w")
+            time.sleep(600)
+        return {**sample, "txt": sample["txt"].upper()}
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("front", ["python", "command"])
+def test_a_signal_stops_everything_and_leaves_a_job_that_resumes(tmp_path, number, front):
+    output = Output(tmp_path, None)
+    start = {
+        "python": "    smr.read('in').map(slow).write('out', version=1, pool=1)",
+        "command": "    if __name__ == '__main__':\n        from shardmr.cli import main\n"
+        "        main('map in -o out --fn script.py:slow --version 1'.split())",
+    }[front]
+    process = start_script(tmp_path, SLOW + start, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    until((tmp_path / "busy").exists)
+    family = [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
+    process.send_signal(number)
+    process.communicate(timeout=30)
+    assert process.returncode in (128 + number, -number) and all(map(is_gone, family)) and not leftovers(tmp_path)
+    assert "interrupted" in cli("status", tmp_path / "out").stdout
+    assert output.rerun_and_compare().shards_run >= 1
+
+
+def test_cancel_stops_running_tasks_on_the_users_cluster(tmp_path, client):
+    def stuck(sample):
+        (tmp_path / f"pid{os.getpid()}").touch()
+        time.sleep(600)
+
+    job = smr.read(make_shards(tmp_path / "in", [1] * 9)).map(stuck).submit(tmp_path / "out", client=client)
+    pid = int(until(lambda: list(tmp_path.glob("pid*")))[0].name[3:])
+    job.cancel()
+    with pytest.raises(smr.ShardmrError, match="cancelled"):
+        job.result(timeout=0)
+    assert job.status().state == "cancelled" and is_gone(pid) and not leftovers(tmp_path)
+
+
+def test_a_full_disk_is_a_clear_error_and_the_job_resumes(tmp_path):
+    output = Output(tmp_path, None)
+
+    def limit_files():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+
+    source = "smr.read('in').map(lambda s: {**s, 'txt': s['txt'].upper()}).write('out', version=1, max_failures=99)"
+    process = start_script(tmp_path, source, preexec_fn=limit_files)
+    assert "no space is left" in process.communicate()[1] and not list(tmp_path.glob("out/*.tar"))
+    output.rerun_and_compare()
+
+
+def test_a_really_full_file_system_is_the_same(tmp_path):
+    output = Output(tmp_path, None)
+    (tmp_path / "out").mkdir()
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=100k", "none", tmp_path / "out"], capture_output=True
+    ).returncode:
+        pytest.skip("needs the right to mount a small file system")
+    try:
+        with pytest.raises(smr.ShardmrError, match="no space is left"):
+            output.dataset.write(output.url, version=1, max_failures=99, **INLINE)
+        subprocess.run(["mount", "-o", "remount,size=10m", tmp_path / "out"], check=True)
+        assert output.rerun_and_compare().shards_reused == 1
+    finally:
+        subprocess.run(["umount", tmp_path / "out"], check=True)
+
+
+def test_two_drivers_on_one_output_leave_records_that_describe_the_files(tmp_path, output):
+    source = """
+        import json, random
+        def unrepeatable(sample):
+            time.sleep(0.02)
+            return {**sample, "txt": os.urandom(random.randrange(2000))}
+        open(f"ready{os.getpid()}", "w")
+        while len([name for name in os.listdir() if name.startswith("ready")]) < 2:
+            pass
+        print(smr.read("in").map(unrepeatable).write(sys.argv[1], client="inline", **json.loads(sys.argv[2])).written)
+    """
+    drivers = [start_script(tmp_path, source, output.url, json.dumps(output.options)) for _ in range(2)]
+    for driver in drivers:
+        out, errors = driver.communicate()
+        assert out == "30\n", errors
+    options = json.dumps(output.options.get("storage_options", {}))
+    assert "OK: checked 3 shards (3 against" in cli("check", output.url, "--storage-options", options).stdout
+
+
+def test_a_run_that_records_after_another_has_published_does_not_leave_a_false_record(tmp_path, output, monkeypatch):
+    from shardmr.storage.location import Draft
+
+    publish = Draft.publish
+
+    def then_lose_the_race(draft):
+        version = publish(draft)
+        if draft._location.name == "in-001.tar" and first_time(tmp_path / "raced"):
+            draft._location.write((tmp_path / "in" / "in-001.tar").read_bytes())  # the same size, and other bytes
+        return version
+
+    monkeypatch.setattr(Draft, "publish", then_lose_the_race)
+    output.rerun_and_compare()
+    assert (tmp_path / "raced").exists()
+
+
+def test_a_driver_with_other_code_takes_over_and_the_first_stops(tmp_path, client):
+    def gated(sample):
+        (tmp_path / "busy").touch()
+        until((tmp_path / "go").exists)
+        return sample
+
+    output = Output(tmp_path, None)
+    first = smr.read(tmp_path / "in").map(gated).submit(output.url, client=client)
+    until((tmp_path / "busy").exists)
+    output.rerun_and_compare()
+    (tmp_path / "go").touch()
+    with pytest.raises(smr.ShardmrError, match="taken over"):
+        first.result()
+    assert output.rerun_and_compare().shards_run == 0
+
+
+def test_a_script_that_exits_without_waiting_says_so_and_leaves_nothing_running(tmp_path):
+    make_shards(tmp_path / "in", [20])
+    _, errors = run_script(tmp_path, SLOW + "    smr.read('in').map(slow).submit('out')")
+    assert "job.result()" in errors and "interrupted" in cli("status", tmp_path / "out").stdout

@@ -1,0 +1,77 @@
+"""Fuzz the tar reader: `pip install atheris`, then `python tests/fuzz_tar.py -max_total_time=600`.
+
+Any exception that is not ours is a finding, and so is a difference between the one-pass and the two-pass reader.
+"""
+
+import io
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+import atheris
+
+with atheris.instrument_imports(include=["shardmr.shards"]):
+    from shardmr.errors import ShardmrError
+    from shardmr.shards import compression
+    from shardmr.shards.grouping import Table, stream_samples
+    from shardmr.shards.scanner import Scanner
+
+
+def with_checksums(data):
+    """Mutations rarely keep a checksum right, and the interesting code lies behind it."""
+    blocks = [data[at : at + 512] for at in range(0, len(data), 512)]
+    return b"".join(
+        block[:148] + b"%06o\0 " % (sum(block[:148]) + 256 + sum(block[156:])) + block[156:]
+        if block[257:262] == b"ustar"
+        else block
+        for block in blocks
+    )
+
+
+def one_pass(data, once):
+    kind, chunks = compression.sniff([data])
+    reader = compression.ChunkReader(compression.decompress(chunks, kind, "fuzz"))
+    return list(stream_samples(Scanner(lambda size: reader.read(min(size, 2048)), "fuzz"), "", once=once))
+
+
+def two_pass(data):
+    file = io.BytesIO(data)
+    table = Table(Scanner(file.read, "fuzz", skip=lambda count: len(file.read(min(count, len(data))))))
+    return list(table.samples(lambda size, offset: data[offset : offset + size], ""))
+
+
+def attempt(read, *arguments):
+    try:
+        return read(*arguments)
+    except ShardmrError:
+        return None
+
+
+def check(data):
+    for variant in (data, with_checksums(data)):
+        attempt(one_pass, variant, True)
+        streamed, regrouped = attempt(one_pass, variant, False), attempt(two_pass, variant)
+        assert streamed is None or compression.by_content(variant) or streamed == regrouped
+
+
+def write_seeds(folder):
+    from support import entry, tar_bytes
+
+    members = [("d/a.txt", b"one"), ("b.cls", b"1"), ("d/a.cls", b"2"), ("n" * 120 + ".txt", b"")]
+    links = [entry("c.txt", tarfile.LNKTYPE, "d/a.txt"), entry("d/e.txt", tarfile.SYMTYPE, "../b.cls")]
+    for format in (tarfile.GNU_FORMAT, tarfile.PAX_FORMAT):
+        for number, some in enumerate([members[:2], members[1:], members + links]):
+            data = tar_bytes(some, format).rstrip(b"\0")
+            data += bytes(-len(data) % 512 + 1024)
+            (folder / f"{format}{number}").write_bytes(data)
+    for kind in ("gzip", "zstd", "bz2", "xz"):
+        packer = compression.compressor(kind)
+        (folder / kind).write_bytes(packer.compress(data) + packer.flush())
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as corpus:
+        write_seeds(Path(corpus))
+        atheris.Setup([*sys.argv, corpus], check)
+        atheris.Fuzz()
