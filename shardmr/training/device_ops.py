@@ -2,6 +2,7 @@
 
 import math
 import random
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -153,7 +154,7 @@ class DecodeJpeg(DeviceOp):
     """Decode image fields that are still bytes, with nvJPEG on CUDA, and scale them to `size`. It must come first.
 
     With `scale`, it takes a random box as `image.RandomResizedCrop` does; without, the largest box in the middle.
-    Whatever is not an ordinary upright JPEG is decoded on the CPU. It needs the "gpu" extra.
+    Whatever is not an ordinary upright JPEG is decoded on the CPU. On CUDA it needs the "gpu" extra.
     """
 
     size: Size
@@ -162,26 +163,10 @@ class DecodeJpeg(DeviceOp):
 
     def __post_init__(self) -> None:
         RandomResizedCrop(self.size, self.scale or (1, 1), self.ratio)  # checks the arguments
-        _decoder()
 
     def _apply(self, images: list[bytes], draws: Draws, device: torch.device) -> Tensor:
         size = pair(checked_size(self.size))
-        found = map(jpeg.probe, images)
-        ordinary = [
-            at
-            for at, header in enumerate(found)
-            if header and header.orientation == 1 and header.data.endswith(b"\xff\xd9")
-        ]
-        try:
-            decoded = dict(
-                zip(
-                    ordinary,
-                    _decoder()([images[at] for at in ordinary], device=device) if ordinary else [],
-                    strict=True,
-                )
-            )
-        except RuntimeError:  # one odd image fails the whole call; on the CPU it decodes, or is named
-            decoded = {}
+        decoded = decode_ordinary(images, device) if device.type == "cuda" else {}
         results = []
         for at, data in enumerate(images):
             image = decoded[at] if at in decoded else _on_cpu(data, at).to(device)
@@ -212,12 +197,23 @@ def _on_cpu(data: bytes, place: int) -> Tensor:
         raise error from cause
 
 
-def _decoder() -> Any:
+def decode_ordinary(images: list[bytes], device: torch.device) -> dict[int, Tensor]:
+    """The ordinary upright JPEGs among the images, by their places, decoded in one call to TorchCodec."""
     try:
         from torchcodec.decoders import decode_jpeg
-    except ImportError:
-        raise needs_extra("gpu", "DecodeJpeg") from None
-    return decode_jpeg
+    except (ImportError, OSError) as error:
+        raise needs_extra("gpu", "DecodeJpeg on CUDA") from error
+    headers = map(jpeg.probe, images)
+    places = [
+        at for at, found in enumerate(headers) if found and found.orientation == 1 and found.data.endswith(b"\xff\xd9")
+    ]
+    try:
+        return dict(
+            zip(places, decode_jpeg([images[at] for at in places], device=device) if places else [], strict=True)
+        )
+    except RuntimeError:  # one odd image fails the whole call; on the CPU it decodes, or is named
+        warnings.warn("The GPU could not decode a batch of JPEGs, so the CPU does.", stacklevel=2)
+        return {}
 
 
 def _fitting(op: DeviceOp, size: Size, images: Tensor) -> tuple[int, int]:

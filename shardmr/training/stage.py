@@ -62,7 +62,7 @@ class Stage:
 
         def move(value: Any, is_images: bool) -> Any:
             nonlocal found_images
-            if isinstance(value, list):
+            if isinstance(value, list):  # encoded images
                 if not self._decodes:
                     return value
             else:

@@ -38,3 +38,52 @@ def test_fashion_mnist_learns_from_files_in_its_format(tmp_path):
             header = struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape)
             (tmp_path / f"{split}-{name}-ubyte.gz").write_bytes(gzip.compress(header + array.tobytes()))
     assert float(re.search(r"accuracy ([\d.]+) on 110 ", recipe("fashion_mnist.py", "--data", tmp_path))[1]) > 0.9
+
+
+# torchrun's store would listen on every interface. It reuses one that this process has already opened, on loopback.
+TORCHRUN = """
+import socket, sys, torch.distributed.run
+listener = socket.create_server(("127.0.0.1", 0))
+port = listener.getsockname()[1]
+store = torch.distributed.TCPStore("127.0.0.1", port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
+torch.distributed.run.main(["--master-addr=127.0.0.1", f"--master-port={port}", *sys.argv[1:]])
+"""
+
+
+def labelled_photos(folder):
+    for shard, count in enumerate([9, 2, 14]):
+        write_tar(
+            folder / f"{shard}.tar",
+            [{"__key__": f"{shard}-{n}", "jpg": encoded(photo()), "cls": b"1"} for n in range(count)],
+        )
+    return folder
+
+
+def test_train_ddp_runs_under_torchrun_and_resumes_on_fewer_ranks(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    arguments = [
+        labelled_photos(tmp_path / "in"),
+        "--classes",
+        2,
+        "--checkpoint",
+        tmp_path / "run.pt",
+        "--global-batch",
+        4,
+    ]
+
+    def run(ranks, epochs):
+        (tmp_path / "torchrun.py").write_text(TORCHRUN)
+        launcher = [tmp_path / "torchrun.py", f"--nproc-per-node={ranks}"]
+        return re.findall(
+            r"epoch \d: \d+ steps", recipe("train_ddp.py", *arguments, "--epochs", epochs, launcher=launcher)
+        )
+
+    assert run(2, 1) == ["epoch 0: 6 steps"]
+    assert run(1, 2) == ["epoch 1: 6 steps"]
+
+
+def test_resize_and_train(tmp_path):
+    out = recipe(
+        "resize_and_train.py", labelled_photos(tmp_path / "in"), tmp_path / "run", "--classes", 2, "--batch-size", 2
+    )
+    assert "25 written" in out and "Trained on 2 ranks" in out and (tmp_path / "run/model/checkpoint.pt").exists()

@@ -1,0 +1,60 @@
+"""What each format version stored must open, whole, in every later release. Never regenerate these fixtures."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from support import INLINE, captions, cli, plain
+
+import shardmr as smr
+
+
+@pytest.fixture(params=sorted(path.name for path in Path(__file__).with_name("fixtures").iterdir()))
+def stored(request, tmp_path):
+    return shutil.copytree(Path(__file__).with_name("fixtures") / request.param, tmp_path / "stored")
+
+
+def test_a_jobs_folder_reads_checks_and_resumes(stored):
+    job = stored / "job"
+    assert plain(smr.read(job)) == captions([n for n in range(14) if n != 4])
+    assert "3 against commit records" in cli("check", job).stdout
+    assert "14 read = 13 written + 0 filtered + 1 failed" in cli("status", job).stdout
+    (failed,) = smr.read(job / ".shardmr" / "failed").decode()
+    assert (failed["cls"], failed["error.json"]["error"]) == (4, "ValueError: unlucky")
+    again = smr.from_items(captions(range(14)), samples_per_shard=5).write(job, version=1, retry_failed=True, **INLINE)
+    assert (again.shards_reused, again.written) == (2, 14)
+
+
+@pytest.mark.parametrize(
+    ("source", "file", "size"), [("job", "loader.json", 3), ("foreign.tar", "foreign-loader.json", 1)]
+)
+def test_a_loader_state_continues_with_the_same_batches(stored, source, file, size):
+    saved = json.loads((stored / file).read_text())
+    loader = smr.read(stored / source).to_tuple("__key__").loader(size, workers=0, format="numpy")
+    loader.load_state_dict(saved["state"])
+    assert [[keys for (keys,) in loader] for _ in range(2)] == saved["then"]
+
+
+def test_a_cached_index_is_used(stored):
+    dataset = smr.read(stored / "foreign.tar", cache_dir=stored / "cache")
+    dataset.count()
+    (index,) = stored.glob("cache/index/*.json")
+    shutil.copyfile(stored / "foreign-index.json", index)
+    written = index.stat().st_mtime_ns
+    (batch,) = dataset.loader(3, shuffle=False, format="numpy")
+    assert (batch["cls"], index.stat().st_mtime_ns) == ([b"0", b"1", b"2"], written)
+
+
+def test_a_checkpoint_restores(stored):
+    import torch
+
+    def train_fn(context):
+        model, loader = torch.nn.Linear(1, 1, bias=False), context.loader(3, workers=0)
+        return context.restore(model=model), model.weight.item(), loader.step
+
+    assert smr.train(train_fn, smr.read(stored / "job"), checkpoint=stored / "run", **INLINE).result == (
+        {"best": 2},
+        0.5,
+        1,
+    )

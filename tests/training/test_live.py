@@ -1,0 +1,110 @@
+"""Training on a job's output while it runs."""
+
+import os
+import signal
+import threading
+import time
+
+import pytest
+from support import INLINE, first_time, make_shards, start_script, until
+
+import shardmr as smr
+
+
+def loader_of(dataset, **options):
+    noisy = dataset.decode().random_map(lambda sample, rng: {**sample, "json": rng.random()})
+    return noisy.to_tuple("cls json").loader(6, format="numpy", **options)
+
+
+def as_lists(batches):
+    return [[part.tolist() for part in batch] for batch in batches]
+
+
+def test_a_live_run_starts_early_and_gets_the_finished_datasets_batches_though_a_worker_dies(tmp_path):
+    def process(sample):
+        # The job halts before a fifth of its shards are done, until the trainer has had a batch.
+        until(lambda: len(list(tmp_path.glob("out/*.tar"))) < 17 - os.cpu_count() // 2 or (tmp_path / "go").exists())
+        if (tmp_path / "go").exists() and first_time(tmp_path / "killed"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return sample
+
+    source = make_shards(tmp_path / "in", [n % 7 + 2 for n in range(100)])
+    job = smr.read(source).map(process).submit(tmp_path / "out", pool=0)
+    loader = loader_of(job.dataset)
+    with pytest.raises(TypeError, match="no length yet") as caught:
+        len(loader)
+    batches = iter(loader)
+    live = [next(batches)]
+    assert isinstance(caught.value, smr.ShardmrError) and job.status().shards_done < 20
+    state = loader.state_dict()
+    (tmp_path / "go").touch()
+    live = as_lists([*live, *batches])
+    job.result()
+    finished = loader_of(smr.read(tmp_path / "out"), workers=0)
+    assert live == as_lists(finished) and len(loader) == len(live) and (tmp_path / "killed").exists()
+    assert as_lists(loader) == as_lists(finished) != live
+    finished.load_state_dict(state)
+    assert as_lists(finished) == live[1:]
+
+
+PRODUCER = """
+    def process(sample):
+        while len(os.listdir("out")) > 8 and not os.path.exists("go"):
+            open("stuck", "w")
+            time.sleep(0.05)
+        return sample
+    smr.read("in").map(process).write("out", client="inline")
+"""
+
+
+def test_a_vanished_producer_is_an_error_and_a_resumed_one_carries_on(tmp_path):
+    make_shards(tmp_path / "in", [6] * 30)
+    loader = loader_of(smr.read(tmp_path / "out", follow=True, follow_timeout=4), workers=0)
+    producer = start_script(tmp_path, PRODUCER)  # the reader comes first, and waits for the job to begin
+    taken = [next(iter(loader))]
+    until((tmp_path / "stuck").exists)
+    producer.kill()
+    producer.communicate()
+    with pytest.raises(smr.ShardmrError, match=r"will not arrive.*vanished"):
+        taken.extend(loader)
+    (tmp_path / "go").touch()
+    resumed = start_script(tmp_path, PRODUCER)
+    taken.extend(loader)
+    resumed.communicate()
+    assert as_lists(taken) == as_lists(loader_of(smr.read(tmp_path / "out"), workers=0)) and len(taken) == 30
+
+
+def test_a_reader_waits_through_a_restart(tmp_path):
+    make_shards(tmp_path / "in", [2] * 12)
+    producer = start_script(tmp_path, PRODUCER)
+    until((tmp_path / "stuck").exists)
+    producer.terminate()
+    producer.communicate()
+    (tmp_path / "go").touch()
+    restart = threading.Timer(1, lambda: start_script(tmp_path, PRODUCER).communicate())
+    restart.start()
+    assert [sample["cls"] for sample in smr.read(tmp_path / "out", follow=True).decode()] == list(range(24))
+    restart.join()
+
+
+def test_a_failed_producers_error_reaches_the_trainer(tmp_path):
+    def process(sample):
+        time.sleep(0.01)
+        return sample if sample["cls"] != b"50" else 1 / 0
+
+    job = smr.read(make_shards(tmp_path / "in", [6] * 20)).map(process).submit(tmp_path / "out")
+    with pytest.raises(smr.ShardmrError, match=r"job that makes it failed.*s00050.*ZeroDivisionError"):
+        list(loader_of(job.dataset))
+
+
+def test_following_nothing_ends_in_an_error(tmp_path):
+    with pytest.raises(smr.ShardmrError, match="No job began"):
+        list(smr.read(tmp_path / "out", follow=True, follow_timeout=0.3))
+
+
+def test_a_job_on_s3_can_be_followed(tmp_path, bucket, client):
+    dataset = smr.read(make_shards(tmp_path / "in", [6] * 8)).map(lambda sample: time.sleep(0.02) or sample)
+    job = dataset.submit(f"{bucket.url}/out", storage_options=bucket.options, client=client)
+    live = as_lists(loader_of(smr.read(f"{bucket.url}/out", follow=True, storage_options=bucket.options), workers=0))
+    job.result()
+    assert live == as_lists(loader_of(dataset.write(tmp_path / "out", **INLINE).dataset, workers=0))
