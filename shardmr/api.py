@@ -64,6 +64,8 @@ def from_files(
 
 def from_items(items: Iterable[Any], *, samples_per_shard: int = 1000) -> Dataset:
     """Values from memory. A dict without a `__key__` gets its number as one."""
+    if not isinstance(items, Iterable) or isinstance(items, str | bytes | Mapping):
+        raise UsageError(f"from_items takes a list of samples, not a {type(items).__name__}.")
     return Dataset(Items("from_items", list(items), checked_count("samples_per_shard", samples_per_shard)))
 
 

@@ -37,8 +37,8 @@ class MissingError(StorageError):
     """A file does not exist."""
 
 
-class ForbiddenError(StorageError):
-    """A store refused the credentials, or wants some."""
+class RefusedError(StorageError):
+    """A store refused the credentials or the request."""
 
 
 class TransientError(StorageError):
@@ -59,6 +59,10 @@ class JobError(ShardmrError):
 
 class UnknownLengthError(ShardmrError, TypeError):
     """The length is not known yet. It is a `TypeError` so that `list` and progress bars carry on."""
+
+
+class Terminated(SystemExit):
+    """The process got SIGTERM."""
 
 
 def needs_extra(extra: str, purpose: str) -> ShardmrError:

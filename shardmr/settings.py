@@ -1,9 +1,8 @@
 """Limits that turn hostile or broken input into a quick refusal."""
 
+import logging
 import os
 from dataclasses import dataclass, fields
-
-from shardmr.errors import UsageError
 
 
 @dataclass(slots=True)
@@ -31,7 +30,7 @@ def _from_environment() -> Limits:
             try:
                 setattr(found, field.name, int(float(text)))
             except (ValueError, OverflowError):
-                raise UsageError(f"{variable} is {text!r}. Set it to a number, such as 8e9.") from None
+                logging.getLogger("shardmr").warning("Ignoring %s=%s: give a number, such as 8e9.", variable, text)
     return found
 
 

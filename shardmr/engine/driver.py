@@ -139,10 +139,13 @@ class Driver:
     def _make_work(self, ops: Sequence[Op], write: Write) -> Work:
         options = self.options
         per_sample = (*(op for op in ops if op.kind is not Kind.STREAM), write)
+        last_batch = max((at for at, op in enumerate(ops) if op.kind is Kind.BATCH), default=0)
         return Work(
             program=Parcel(Program(per_sample, stop_at_failure=options.failure_cap < 1)),
             # Per-sample ops do not care about order, so shuffles move to the end, where samples are plain bytes.
-            shuffles=tuple(op for op in ops if isinstance(op, Shuffle)),
+            # Those before a map_batches decide its batches, and move to the start.
+            early_shuffles=tuple(op for op in ops[:last_batch] if isinstance(op, Shuffle)),
+            shuffles=tuple(op for op in ops[last_batch:] if isinstance(op, Shuffle)),
             code=self.plan.code,
             blame=name_of(per_sample),
             batch_size=batch_size_of(ops),

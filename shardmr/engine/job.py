@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from shardmr.engine.driver import Driver
 from shardmr.engine.report import Report
-from shardmr.errors import JobError
+from shardmr.errors import JobError, Terminated
 from shardmr.monitor.status import Status, failure_lines
 from shardmr.storage.catalog import Catalog
 
@@ -130,7 +130,7 @@ def stopping_on_sigterm() -> Iterator[None]:
     )
 
     def leave(number: int, frame: object) -> None:
-        raise SystemExit(128 + number)
+        raise Terminated(128 + number)
 
     if is_ours:
         signal.signal(signal.SIGTERM, leave)

@@ -46,10 +46,12 @@ class Options:
             checked_count("pool", self.pool, 0)
         if self.existing not in ("check", "keep", "overwrite"):
             raise UsageError(f'existing={self.existing!r} must be "check", "keep" or "overwrite".')
-        if self.max_failure_rate is not None and not 0 <= self.max_failure_rate <= 1:
-            raise UsageError(f"max_failure_rate={self.max_failure_rate} must be a share from 0 to 1, such as 0.01.")
-        if self.timeout is not None and not self.timeout > 0:
-            raise UsageError(f"timeout={self.timeout} must be a positive number of seconds, or None.")
+        if self.max_failure_rate is not None and not (
+            isinstance(self.max_failure_rate, int | float) and 0 <= self.max_failure_rate <= 1
+        ):
+            raise UsageError(f"max_failure_rate={self.max_failure_rate!r} must be a share from 0 to 1, such as 0.01.")
+        if self.timeout is not None and not (isinstance(self.timeout, int | float) and self.timeout > 0):
+            raise UsageError(f"timeout={self.timeout!r} must be a positive number of seconds, or None.")
 
     @property
     def failure_cap(self) -> float:

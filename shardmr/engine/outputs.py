@@ -26,7 +26,7 @@ class Target:
             return
         location = Location.of(out, options)
         is_folder = os.fspath(out).endswith("/") or (location.is_local and os.path.isdir(location.url))
-        if patterns.is_numbered(location.url) and not os.path.isdir(location.url):
+        if patterns.is_numbered(location.url) and not is_folder:
             self.pattern = location
         elif is_folder:
             self.folder = location

@@ -1,5 +1,6 @@
 """Decide which of a job's shards to make and which to reuse. Planning changes nothing in storage."""
 
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -60,6 +61,8 @@ def make_plan(source: Source, out: Names, code: Code, options: Options) -> Plan:
         _Judge(folder, its_pairs, code, options).decide()
         if pattern and (is_listed or any(pair.reason not in (None, "it is new") for pair in its_pairs)):
             plan.leftovers += _leftovers(folder, its_pairs, pattern, options)
+        elif folder.location.is_local:
+            _warn_of_orphans(folder, its_pairs)
     return plan
 
 
@@ -162,6 +165,26 @@ def code_change(earlier: Code, present: Code) -> str | None:
         if old[1] != new[1]:
             return f"{new[0]} is different" if old[0] == new[0] else f"{old[0]} is now {new[0]}, and different"
     return None
+
+
+def _warn_of_orphans(folder: Folder, pairs: list[Pair]) -> None:
+    names = {pair.output.name for pair in pairs}
+    for job in folder.jobs:
+        earlier = (
+            {}
+            if names.isdisjoint(job.header.outputs)
+            else dict(zip(job.header.outputs, job.header.inputs, strict=True))
+        )
+        orphans = [
+            name
+            for name in sorted(earlier.keys() & folder.files.keys() - names)
+            if ":" not in earlier[name] and not os.path.exists(os.path.join(folder.location.url, earlier[name]))
+        ]
+        if orphans:
+            logging.getLogger("shardmr").warning(
+                "%s still holds %d shards, such as %s, whose inputs are gone. Reading the folder includes them; "
+                "report.dataset does not.", folder.location, len(orphans), orphans[0],
+            )  # fmt: skip
 
 
 def _leftovers(folder: Folder, pairs: list[Pair], pattern: str, options: Options) -> list[Location]:

@@ -51,6 +51,7 @@ class Work:
     """What all of a job's tasks share."""
 
     program: Parcel[Program]
+    early_shuffles: tuple[Shuffle, ...]
     shuffles: tuple[Shuffle, ...]
     code: Code
     blame: str
@@ -175,7 +176,9 @@ class _Attempt:
     def _outcomes(self, samples: Generator[Any, None, None]) -> Generator[tuple[Chunk, Outcome], None, None]:
         work, host = self.work, self.host
         chunker = Chunker(work.batch_size or (1 if work.timeout else None))
-        chunks = chunker.cut(samples, (0, self.part.name))
+        for shuffle in work.early_shuffles:
+            samples = shuffle.function()(samples, self.part.name)
+        chunks = chunker.cut(samples, (0, self.part.draw_name))
         size = max(host.pool_size(work.pool), work.timeout is not None)
         if size == 0:
             run = chunker.timed(host.program(work.program)())

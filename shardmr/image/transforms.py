@@ -35,6 +35,8 @@ class ImageOp:
     def __post_init__(self) -> None:
         if hasattr(self, "size"):
             object.__setattr__(self, "size", checked_size(self.size))
+        if not isinstance(padding := getattr(self, "padding", 0), int) or padding < 0:
+            raise UsageError(f"padding={padding!r} must be one whole number, for all four sides.")
         if hasattr(self, "interpolation"):
             object.__setattr__(self, "interpolation", _checked_interpolation(self.interpolation))
 

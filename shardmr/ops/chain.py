@@ -73,7 +73,7 @@ class Chain:
         if self._barriers:
             try:
                 return self._run_batched(chunk)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 if len(chunk.samples) == 1:
                     return Outcome(failures=[self._failure(chunk.first, chunk.samples[0], error)])
             for single in chunk.singles():  # to find the samples that spoil the batch
@@ -87,7 +87,7 @@ class Chain:
             try:
                 # Ops get a copy, since a sample that fails is kept as it was.
                 push(sample.copy() if type(sample) is dict else sample, 0, end, place, outcome)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 del values[before[0] :]
                 outcome.added, outcome.filtered = before[1:]
                 outcome.failures.append(self._failure(position, sample, error))
@@ -142,7 +142,7 @@ class Chain:
             start = end + 1
         return outcome
 
-    def _failure(self, position: int, sample: Any, error: Exception) -> Failure:
+    def _failure(self, position: int, sample: Any, error: BaseException) -> Failure:
         return Failure.of(position, sample, str(self._ops[self._at]), error)
 
 

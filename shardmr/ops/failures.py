@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from shardmr.errors import SampleError, ShardmrError, StorageError
+from shardmr.errors import SampleError, ShardmrError, StorageError, Terminated
 from shardmr.storage.store import FULL_ERRNOS, explain, scrub
 
 _IO_ERRNOS = {*FULL_ERRNOS, errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENFILE}
@@ -87,7 +87,7 @@ class Failure:
     @classmethod
     def of(cls, position: int, sample: Any, op: str, error: BaseException) -> "Failure":
         """The failure of a sample. Trouble with storage is not the sample's fault, and is raised."""
-        if isinstance(error, StorageError):
+        if isinstance(error, StorageError | Terminated):
             raise error
         known = sample if isinstance(sample, Mapping) else {}
         key, url = str(known.get("__key__", position)), str(known.get("__url__", ""))

@@ -85,7 +85,9 @@ class Files(Source):
     def parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
         if not self.folder.stat().is_folder:
             raise UsageError(f"{self.folder} is a file, not a folder. For a shard, use read.")
-        entries = _entries(self.folder, dict(_walk(self.folder, "", own)))
+        found = dict(_walk(self.folder, "", own))
+        files = {path: stat for path, stat in found.items() if not stat.is_folder}
+        entries = _entries(self.folder, files, sorted(found.keys() - files.keys()))
         if not entries:
             raise MissingError(f"{self.folder} holds no files with an extension. Check the name.")
         parts: list[Part] = []
@@ -111,10 +113,12 @@ def _walk(location: Location, prefix: str, own: OwnOutputs | None) -> Iterator[t
             or name.lower() in ("thumbs.db", "desktop.ini")
         ):
             continue
-        if stat.is_folder:
-            yield from _walk(location / name, f"{prefix}{name}/", own)
-        else:
+        if not stat.is_folder:
             yield prefix + name, stat
+        elif not (own and (inner := Folder(location / name)).jobs and inner.files.keys() <= {".shardmr", *own(inner)}):
+            if not prefix:  # an empty class still has its number
+                yield name, stat
+            yield from _walk(location / name, f"{prefix}{name}/", own)
 
 
 def _split(path: str) -> tuple[str, str]:
@@ -125,13 +129,16 @@ def _split(path: str) -> tuple[str, str]:
     return stem, "jpg" if field == "jpeg" else field
 
 
-def _entries(folder: Location, files: dict[str, Stat]) -> list[_Entry]:
+def _entries(folder: Location, files: dict[str, Stat], subfolders: list[str]) -> list[_Entry]:
     fields = {path: _split(path)[1] for path in files}
-    nested = {field for path, field in fields.items() if "/" in path}
-    loose = {field for path, field in fields.items() if "/" not in path}
-    # Beside class folders there may be a README or a table of labels, but nothing like the samples themselves.
-    has_classes = bool(nested) and not any(codecs.is_image(field) for field in loose)
-    has_classes = has_classes and (any(map(codecs.is_image, nested)) or not (nested & loose) - {""})
+    nested = sum("/" in path for path in files)
+    # Beside class folders there may be a README, a table of labels or a preview, but not most of the samples.
+    kinds = {field for path, field in fields.items() if "/" in path}
+    has_classes = nested > sum(
+        "/" not in path and (field in kinds or codecs.is_image(field)) for path, field in fields.items()
+    )
+    if nested and not has_classes:
+        logger.warning("%s: most files lie outside its subfolders, so those are not taken for classes", folder)
     strays = [
         path for path, field in fields.items() if not field or is_meta(field) or (has_classes and "/" not in path)
     ]
@@ -150,7 +157,7 @@ def _entries(folder: Location, files: dict[str, Stat]) -> list[_Entry]:
         latest[stem][field] = (path, files[path])
     keys = _safe_keys([stem for stem, _ in samples])
     is_renamed = any(key != stem for key, (stem, _) in zip(keys, samples, strict=True))
-    classes = {name: n for n, name in enumerate(sorted({stem.partition("/")[0] for stem, _ in samples}))}
+    classes = {name: n for n, name in enumerate(subfolders)}
     entries = []
     for key, (stem, found) in zip(keys, samples, strict=True):
         extra = {"cls": b"%d" % classes[stem.partition("/")[0]]} if has_classes and "cls" not in found else {}

@@ -150,12 +150,31 @@ def _code_parts(code: types.CodeType) -> Iterator[Any]:
     offsets = [step.offset for step in instructions]
     for step in instructions:
         yield step.opname
+        if step.opname == "IMPORT_NAME":
+            yield _source_of(step.argval)
         if step.opcode in dis.hasconst:
             yield code.co_consts[step.arg or 0]
         elif step.opcode in dis.hasjrel or step.opcode in dis.hasjabs:
             yield bisect.bisect_left(offsets, step.argval)
         else:
             yield step.argval if isinstance(step.argval, str | int | tuple) else step.arg
+
+
+def _source_of(name: str) -> str | None:
+    """The syntax of one of the user's modules that a function imports when it runs. Nothing is imported here."""
+    import ast
+    from importlib.machinery import PathFinder
+
+    path = None
+    with suppress(OSError, ValueError, SyntaxError, ImportError):
+        for part in name.split("."):
+            spec = PathFinder.find_spec(part, path)
+            if spec is None or part == "shardmr" or (spec.origin and is_installed(spec.origin)):
+                return None
+            path = list(spec.submodule_search_locations or [])
+        with open(spec.origin or "" if spec else "", "rb") as file:
+            return ast.dump(ast.parse(file.read()))
+    return None
 
 
 def _names(code: types.CodeType) -> Iterator[str]:

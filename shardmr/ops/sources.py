@@ -1,5 +1,6 @@
 """Where samples come from. A source is a list of parts, and a job makes one shard of each part."""
 
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +20,9 @@ class Part:
     """A run of samples that one task reads."""
 
     name: str
-    """The part's output in a folder. It also seeds the random draws of its samples."""
+    """The part's output in a folder."""
+    namesakes = 0
+    """How many earlier parts of its source have the same name."""
     label: str
     location: Location | None = None
     is_portable = True
@@ -27,6 +30,11 @@ class Part:
     is_repeatable = True
     is_nearby = True
     """Whether reading it involves no network."""
+
+    @property
+    def draw_name(self) -> str:
+        """Seeds the random draws of the part's samples, wherever it is stored."""
+        return f"{self.name}/{self.namesakes}" if self.namesakes else self.name
 
     @property
     def weight(self) -> int:
@@ -63,6 +71,9 @@ class Source:
 
 
 class ShardPart(Part):
+    digest: str | None = None
+    """What a loader took the shard's content to be."""
+
     def __init__(self, shard: StoredShard, number: int) -> None:
         self.shard, self.location, self.label = shard, shard.location, shard.location.label
         name = shard.location.name
@@ -82,6 +93,8 @@ class ShardPart(Part):
         if location.url.startswith("pipe:"):
             return Origin(self.label, short_hash(location.url))
         version = None if self.shard.is_once else f"{stat.size}:{stat.version}"
+        if version and (query := location.unsigned_query):
+            version += f":{short_hash(query)}"
         return Origin(location.relative_to(folder), version)
 
     def samples(self, tally: Tally) -> Samples:
@@ -107,7 +120,12 @@ class Shards(Source):
         return self.catalog.items[0][0].protocol if self.catalog.items else "file"
 
     def parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
-        return [ShardPart(shard, number) for number, shard in enumerate(self.catalog.shards(own))]
+        parts = [ShardPart(shard, number) for number, shard in enumerate(self.catalog.shards(own))]
+        seen: Counter[str] = Counter()
+        for part in parts:
+            part.namesakes = seen[part.name]
+            seen[part.name] += 1
+        return parts
 
     def count(self) -> int | None:
         return sum(summary.count for summary in index.summarise(self.catalog.shards()))

@@ -50,7 +50,7 @@ def _through(op: Op, samples: Generator[Any, None, None], epoch: object) -> Gene
 def _read(parts: Sequence[Part], epoch: object) -> Generator[tuple[object, Any], None, None]:
     for part, samples in zip(parts, _opened_ahead(parts), strict=False):
         with closing(samples):
-            yield (epoch, part.name), samples
+            yield (epoch, part.draw_name), samples
 
 
 def _opened_ahead(parts: Sequence[Part]) -> Iterator[Generator[Any, None, None]]:

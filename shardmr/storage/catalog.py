@@ -137,6 +137,9 @@ class _Search:
         for match in pattern.glob():
             if f"/{OURS}/" in pattern.url or f"/{OURS}/" not in match.url:
                 matches.setdefault(match.parent, set()).add(match.name)
+        if _GLOB.search(pattern.parent.url):  # a job's folder counts even if it has no shard yet
+            for header in (pattern.parent / f"{OURS}/jobs/*.header.json").glob():
+                matches.setdefault(header.parent.parent.parent, set())
         last = pattern.url.rpartition("/")[2]
         # A glob such as data/* also matches the side files that tools put beside their shards.
         only_tars = any(shard_suffix(name) for names in matches.values() for name in names)
@@ -146,7 +149,9 @@ class _Search:
 
         shards = [shard for parent in matches for shard in self._select(self._folder(parent), wanted)]
         if not shards:
-            raise MissingError(f"The pattern {pattern} matches no file. Check it, and the working directory.")
+            raise MissingError(
+                f"The pattern {pattern} matches no file. Check it and the working directory; for folders, add /*.tar."
+            )
         return shards
 
     def _select(self, folder: Folder, wanted: Callable[[str], bool]) -> Iterator[StoredShard]:

@@ -136,7 +136,14 @@ class Folder:
     def is_unfinished(self, job: JobFiles) -> bool:
         """A driver that died after its last commit has finished its job. One that found too many failures has not."""
         word = state.state if (state := job.state()) else None
-        return word == "failed" or (word != "done" and bool(self.missing(job)))
+        if word == "done" or self.missing(job):
+            return word != "done"
+        others = (
+            other
+            for other in self.jobs
+            if (later := other.state()) and later.state == "done" and state and later.started > state.started
+        )
+        return word == "failed" and all(set(other.header.outputs).isdisjoint(job.header.outputs) for other in others)
 
     def sweep(self, names: Collection[str], likely: Collection[str] = ()) -> None:
         """Remove what killed attempts at these outputs left behind."""

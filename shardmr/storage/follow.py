@@ -41,6 +41,16 @@ class Producer:
             pause = min(1.5 * pause, 0.1 if shard.is_local else 1)
         return commit
 
+    def check_ending(self) -> None:
+        """Raise if the job, whose shards have arrived, has failed. Its driver gets a moment to say so."""
+        deadline = time.monotonic() + _LAST_WORD_SECONDS
+        while (state := self.job.state()) and state.state == "running" and time.monotonic() < deadline:
+            if Folder(self.job.folder).missing(self.job):
+                return  # the reader wanted only some of its shards
+            time.sleep(0.02)
+        if state and state.state == "failed":
+            raise JobError(f"The data in {self.job.folder} is not sound: {self._fate(state)}")
+
     def _fate(self, state: State | None) -> str:
         if state is None or state.state == "running":
             return (

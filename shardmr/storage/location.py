@@ -1,6 +1,7 @@
 """A file or folder in any store. Every storage call goes through here, to be worded, scrubbed and retried."""
 
 import os
+import re
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -15,6 +16,17 @@ from shardmr.storage.store import Stat, Store, Upload, back_off, explain, retryi
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 
+_SIGNING = re.compile(
+    r"(?i)(x-amz-[\w-]+|x-goog-[\w-]+|[\w-]*(signature|token|accessid|keyid|pair-id)|expires|policy|sig|s[a-z]|sk\w+)="
+)
+_ALIASES = {
+    "s3a://": "s3://",
+    "gcs://": "gs://",
+    "dav://": "webdav://",
+    "davs://": "webdavs://",
+    "file://": "",
+    "local://": "",
+}
 _LOCAL, _PIPES = LocalStore(), PipeStore()
 
 
@@ -31,7 +43,7 @@ class Location:
         if not isinstance(name, str | os.PathLike) or not os.fspath(name):
             raise UsageError(f"{name!r} is not a path or a URL.")
         if isinstance(name, str):
-            name = name.removeprefix("file://")
+            name = next((new + name[len(old) :] for old, new in _ALIASES.items() if name.startswith(old)), name)
             if name == "-" or name.startswith("pipe:"):
                 return cls(name)
             if "://" in name:
@@ -60,6 +72,12 @@ class Location:
     def is_signed(self) -> bool:
         """Whether the URL has a query, which opens this file and none beside it."""
         return self.protocol in ("http", "https") and "?" in self.url
+
+    @property
+    def unsigned_query(self) -> list[str]:
+        """The parts of the query that may choose the file, as opposed to those that sign the request."""
+        parts = self.url.partition("?")[2].split("&") if self.is_signed else []
+        return [part for part in parts if not _SIGNING.match(part)]
 
     @property
     def label(self) -> str:
@@ -172,7 +190,7 @@ class Location:
 
         if self.protocol in ("http", "https"):
             return web.HttpStore(self.options)
-        is_dav = self.protocol in ("webdav", "webdavs", "dav", "davs")
+        is_dav = self.protocol in ("webdav", "webdavs")
         return (web.WebdavStore if is_dav else remote.RemoteStore)(self.options)
 
     def _call(self, verb: str, call: Callable[[], T]) -> T:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from shardmr.errors import ForbiddenError, MissingError, ShardmrError
+from shardmr.errors import MissingError, RefusedError, ShardmrError
 from shardmr.shards.packing import digest_of
 from shardmr.storage.location import Location
 from shardmr.storage.store import Stat
@@ -118,8 +118,8 @@ def load(file: Location) -> dict[str, Any] | None:
     except ValueError:
         return None
     except ShardmrError as error:
-        # A web server may answer "forbidden" for a file that is not there.
-        if isinstance(error, MissingError) or (not file.can_list and isinstance(error, ForbiddenError)):
+        # A web server may refuse a file that is not there in any way.
+        if isinstance(error, MissingError) or (not file.can_list and isinstance(error, RefusedError)):
             return None
         raise
     if not isinstance(data.get("format"), int):

@@ -13,7 +13,7 @@ from shardmr.errors import UsageError, needs_extra
 from shardmr.storage.store import Stat, Store, Upload, scrub, temporary_name
 from shardmr.threads import bounded_map, map_io
 
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+_EXTRAS = {"s3": "s3", "gs": "gcs"}
 _VERSION_KEYS = ("generation", "ETag", "etag", "mtime", "LastModified", "last_modified", "modified", "created")
 _BLOCK = 4 * 2**20
 _BLOCKS_AHEAD = 4

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from shardmr.errors import ForbiddenError, MissingError, StorageError, TransientError
+from shardmr.errors import MissingError, RefusedError, StorageError, TransientError
 from shardmr.settings import limits
 
 T = TypeVar("T")
@@ -120,7 +120,7 @@ def explain(error: BaseException, verb: str, label: str, options: Mapping[str, A
             f"Cannot {verb} {label}: not found{shown}. Check that the name is right and that it exists."
         )
     if status in (401, 403) or isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
-        return ForbiddenError(
+        return RefusedError(
             f"Cannot {verb} {label}: access is forbidden{shown or f' ({detail})'}. "
             "Check the permissions, and the credentials in storage_options or the environment."
         )
@@ -130,7 +130,7 @@ def explain(error: BaseException, verb: str, label: str, options: Mapping[str, A
         return TransientError(f"Cannot {verb} {label}: the server is unavailable{shown}")
     if not status and (code in _PASSING_ERRNOS or _is_network(error)):
         return TransientError(f"Cannot {verb} {label}: {detail}")
-    return StorageError(f"Cannot {verb} {label}: {detail}.")
+    return (RefusedError if status else StorageError)(f"Cannot {verb} {label}: {detail}.")
 
 
 def _causes(error: BaseException | None) -> Iterator[Any]:

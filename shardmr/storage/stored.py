@@ -61,6 +61,14 @@ class StoredShard:
         record = None if self.is_once else records.load_record(self.location)
         return record if record and record[0].describes(self.location, self.stat) else None
 
+    def is_unchanged(self, digest: str) -> bool:
+        """Whether the file is as it was found, or was only written again with the content that `digest` names."""
+        stat = self.location.stat()
+        if (stat.size, stat.version) == (self.stat.size, self.stat.version):
+            return True
+        commit = records.load_commit(self.location)
+        return commit is not None and commit.digest == digest and records.confirm(self.location, commit) is not None
+
     def samples(self, tally: Tally | None = None) -> Generator[Sample, None, None]:
         """The shard's samples, whole, whatever the order of its members."""
         tally = tally or Tally()

@@ -18,7 +18,7 @@ from shardmr.ops.ops import Kind, Op, Shuffle, ToTuple, seed_of
 from shardmr.shards.grouping import stream_samples
 from shardmr.shards.scanner import Scanner
 from shardmr.storage.store import explain
-from shardmr.training.fetch import FileRange, TarBytes, Ticket, changed
+from shardmr.training.fetch import FileRange, TarBytes, Ticket, changed, check_unchanged
 
 Order = tuple[object, list[Ticket]]
 """What stands for the seed and the epoch, and the tickets of one batch."""
@@ -136,11 +136,13 @@ def _redeem(tickets: list[Ticket]) -> list[Any]:
     with ExitStack() as stack:
         for label, _, _, content in tickets:
             if isinstance(content, FileRange):
+                path = content.shard.location.url
                 try:
-                    if content.path not in descriptors:
-                        descriptors[content.path] = os.open(content.path, os.O_RDONLY)
-                        stack.callback(os.close, descriptors[content.path])
-                    data = os.pread(descriptors[content.path], content.size, content.offset)
+                    if path not in descriptors:
+                        descriptors[path] = os.open(path, os.O_RDONLY)
+                        stack.callback(os.close, descriptors[path])
+                        check_unchanged(content.shard, content.digest)
+                    data = os.pread(descriptors[path], content.size, content.offset)
                 except OSError as error:
                     raise explain(error, "read", label, {}) from None
                 samples.append(_parse(data, label))

@@ -3,6 +3,7 @@
 import io
 import pickle
 import random
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -72,13 +73,21 @@ def sweep(folder: Location) -> None:
 def check_loadable(name: str, value: Any) -> None:
     """Refuse now what could not be loaded later: a checkpoint is read without running code."""
     try:
-        torch.save(value, buffer := io.BytesIO())
+        torch.save(_without_tensors(value), buffer := io.BytesIO())
         torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
     except (pickle.PickleError, TypeError, AttributeError):
         raise UsageError(
-            f"{name} cannot go in a checkpoint. Give an object with state_dict, or tensors, Python numbers and text "
-            "in plain containers."
+            f"{name} cannot go in a checkpoint. It, or its state_dict, must hold only tensors, Python numbers and text "
+            "in plain containers; convert NumPy values with tolist()."
         ) from None
+
+
+def _without_tensors(value: Any) -> Any:
+    if type(value) in (dict, OrderedDict):
+        return {name: _without_tensors(inner) for name, inner in value.items()}
+    if type(value) in (list, tuple):
+        return [_without_tensors(inner) for inner in value]
+    return None if isinstance(value, torch.Tensor) else value
 
 
 def generator_states(device: torch.device) -> dict[str, Any]:

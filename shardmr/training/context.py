@@ -70,9 +70,9 @@ class TrainContext:
         dist.all_gather_object(generators, checkpoints.generator_states(self.device))
         if self.rank == 0:
             values = {name: thing for name, thing in things.items() if not hasattr(thing, "state_dict")}
-            for name, value in values.items():
-                checkpoints.check_loadable(name, value)
             states = {name: _unwrapped(thing).state_dict() for name, thing in things.items() if name not in values}
+            for name, value in {**values, **states}.items():
+                checkpoints.check_loadable(name, value)
             loaders = [loader.state_dict() for loader in self._loaders]
             content = {"states": states, "values": values, "loaders": loaders, "generators": generators}
             checkpoints.save(self._checkpoint, content)

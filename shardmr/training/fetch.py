@@ -3,6 +3,7 @@
 import marshal
 import os
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -21,12 +22,14 @@ from shardmr.threads import map_io
 from shardmr.training.schedule import Row
 
 _RANGE_BYTES = 16 * 2**20
+_RECHECK_SECONDS = 10.0
 
 
 class FileRange(NamedTuple):
     """A sample that a worker reads itself, from the page cache."""
 
-    path: str
+    shard: StoredShard
+    digest: str
     offset: int
     size: int
 
@@ -61,8 +64,9 @@ class _Reader:
 
 
 class _Ranges(_Reader):
-    def __init__(self, part: Part, shard: StoredShard, offsets: Iterable[int]) -> None:
+    def __init__(self, part: Part, shard: StoredShard, offsets: Iterable[int], digest: str | None = None) -> None:
         super().__init__(part)
+        self.digest, self.checked = digest, time.monotonic()
         self.shard, self.offsets = shard, np.fromiter(offsets, np.int64)
 
     def runs(self, places: list[int]) -> Iterator[range]:
@@ -77,6 +81,9 @@ class _Ranges(_Reader):
         data = self.read(edges[0], edges[-1])
         if len(data) != edges[-1] - edges[0]:
             raise changed(self.part.label)
+        if self.digest and time.monotonic() - self.checked > _RECHECK_SECONDS:
+            self.checked = time.monotonic()
+            check_unchanged(self.shard, self.digest)
         return [self.wrap(data[low - edges[0] : high - edges[0]]) for low, high in pairwise(edges)]
 
     def read(self, start: int, end: int) -> bytes:
@@ -94,7 +101,7 @@ class _LocalRanges(_Ranges):
         path, edges = self.shard.location.url, self.offsets[run.start : run.stop + 1].tolist()
         with suppress(OSError, AttributeError), open(path, "rb", buffering=0) as file:
             os.posix_fadvise(file.fileno(), edges[0], edges[-1] - edges[0], os.POSIX_FADV_WILLNEED)
-        return [FileRange(path, low, high - low) for low, high in pairwise(edges)]
+        return [FileRange(self.shard, self.digest or "", low, high - low) for low, high in pairwise(edges)]
 
 
 class _Unpacked(_Ranges):
@@ -147,7 +154,7 @@ class Fetcher:
         runs = [(number, run) for number, places in wanted.items() for run in readers[number].runs(places)]
         fetched = map_io(fetch_run, runs, 1 if all(parts[number].is_nearby for number in wanted) else 16)
         tickets = {
-            (number, place): Ticket(parts[number].label, parts[number].name, place, content)
+            (number, place): Ticket(parts[number].label, parts[number].draw_name, place, content)
             for (number, run), contents in zip(runs, fetched, strict=True)
             for place, content in zip(run, contents, strict=True)
         }
@@ -157,11 +164,18 @@ class Fetcher:
         if not isinstance(part, ShardPart):
             return _Reader(part)
         shard = part.shard if self._use_cache else replace(part.shard, cache=None)
+        digest = part.digest or ""
+        check_unchanged(part.shard, digest)
         found = index.index_of(part.shard)
         if not found.summary.is_direct or not (shard.stat.ranges or shard.cache):
             return _Unpacked(part, shard, check)
         kind = _LocalRanges if shard.location.is_local and not shard.cache else _Ranges
-        return kind(part, shard, (BLOCK * blocks for blocks in accumulate(found.blocks, initial=0)))
+        return kind(part, shard, (BLOCK * blocks for blocks in accumulate(found.blocks, initial=0)), digest)
+
+
+def check_unchanged(shard: StoredShard, digest: str) -> None:
+    if not shard.is_unchanged(digest):
+        raise changed(shard.location.label)
 
 
 def changed(label: str) -> ShardError:

@@ -1,6 +1,7 @@
 """The loader: exact epochs of batches, on the computed schedule."""
 
 import functools
+import inspect
 import threading
 import time
 import warnings
@@ -66,6 +67,11 @@ class Loader:
         return self._position.step
 
     @property
+    def sampler(self) -> "Loader":
+        """The loader itself, for code that calls `loader.sampler.set_epoch`, as Lightning does."""
+        return self
+
+    @property
     def wait_share(self) -> float:
         """The share of the time in this loader's loops that training spent waiting for a batch."""
         return self._waited / self._elapsed if self._elapsed else 0.0
@@ -89,6 +95,9 @@ class Loader:
             f"Loader of {self._source}: rank {share.rank} of {share.world_size}, batches of {share.batch_size}, "
             f"epoch {self.epoch}, step {self.step}, {self.wait_share:.0%} of the time waiting for data"
         )
+
+    def __reduce__(self) -> Any:
+        raise UsageError("A loader cannot be sent to another process. Send its dataset and its state_dict().")
 
     def __enter__(self) -> "Loader":
         return self
@@ -122,7 +131,10 @@ class Loader:
         return Shelf(self._source, self._position.shuffle)
 
     def _interrupt(self) -> None:
-        if batches := self._active():
+        batches = self._active()
+        if (
+            batches and inspect.getgeneratorstate(batches) != inspect.GEN_CREATED
+        ):  # a new one has yet to read the position
             batches.close()
 
     def _rest_of_epoch(self) -> Generator[Any, None, None]:
@@ -148,6 +160,7 @@ class Loader:
                 position.step, position.world_size, counted_to = position.step + 1, self._share.world_size, now
                 yield batch
                 asked = time.perf_counter()
+            self._shelf.check_producers()
             on_break.pop_all()
         if not position.step and self._share.drop_last and (samples := self._shelf.samples()):
             warnings.warn(

@@ -92,7 +92,7 @@ class Remote(Workers):
             refs = [ref for tile, _ in held for ref in tile.row.steps[step].tolist()]
             batch = self._recipe.collate([sample for _, steps in held for sample in steps[step]])
             parts = [(shelf.parts[number], place) for number, place in refs]
-            yield Built(batch, salt, [(part.label, part.name, place) for part, place in parts])
+            yield Built(batch, salt, [(part.label, part.draw_name, place) for part, place in parts])
 
 
 def _build_tile(program: Parcel[Callable[[], Any]], tile: _Tile, host: Host) -> bytes:

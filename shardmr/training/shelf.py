@@ -31,6 +31,10 @@ class Shelf:
             unindexed += [] if self._summaries[at] or shard.producer else [at]
         for at, summary in zip(unindexed, index.summarise([stored[at] for at in unindexed]), strict=True):
             self._summaries[at] = summary
+        for part, known in zip(self.parts, self._summaries, strict=True):
+            if known and isinstance(part, ShardPart):
+                part.digest = known.digest
+        self._producers = {shard.producer for shard in stored if shard.producer}
         if self.is_from_job and shuffle:
             order = sorted(range(len(stored)), key=lambda at: shuffled_place(stored[at].location.name))
             self.parts, self._summaries = [self.parts[at] for at in order], [self._summaries[at] for at in order]
@@ -45,6 +49,7 @@ class Shelf:
             if isinstance(part, ShardPart):
                 part.shard.wait(check)
                 summary = index.index_of(part.shard).summary
+                part.digest = summary.digest
             else:
                 assert isinstance(part, Listed)
                 summary = Summary(len(part), part.bytes(), part.origin(Location("/")).version or "", True)
@@ -56,10 +61,16 @@ class Shelf:
             is_coming = isinstance(part, ShardPart) and part.shard.producer and not self._summaries[number]
             if is_coming and part.location and not records.load_commit(part.location):
                 raise UnknownLengthError(
-                    f"The loader has no length yet: {part.label} is still to be made. Iterate it, or wait for the job."
+                    f"The loader has no length yet: {part.label} has not been made. Iterate it, or let its job finish."
                 )
             self.summary(number)
         return sum(self.summary(number).count for number in range(len(self.parts)))
+
+    def check_producers(self) -> None:
+        """A job can commit every shard and still fail, for too many failed samples."""
+        for producer in self._producers:
+            producer.check_ending()
+        self._producers = set()
 
     def fits_cache(self) -> bool:
         """A window is read all over at once, so a cache that cannot hold everything would fetch shards over and over."""

@@ -89,6 +89,7 @@ PROGRAM = """
     def make(offset):
         def process(sample, bias=5, *, gain):
             # a comment
+            import late
             log.debug(PATTERN, TABLE, "a" in {"a", "b", "c"}, len(WORDS), LIMIT, helper(offset), library.far())
             return sample
         return process
@@ -114,10 +115,15 @@ def test_the_fingerprint_sees_what_matters_and_nothing_else(tmp_path, source):
         return run_script(tmp_path, program, env=environment)[0].strip()
 
     (tmp_path / "library.py").write_text("def far():\n    return 1")
+    (tmp_path / "late.py").write_text("A = 1")
     assert run(PROGRAM, 1) == "0"
     assert run("\n\n" + PROGRAM.replace("# a comment", '"""A docstring."""'), 2) == "3"
     for old, new in EDITS:
         assert "code has changed" in run(PROGRAM.replace(old, new), 3), new
+    (tmp_path / "late.py").write_text("A = 2")
+    assert "code has changed" in run(PROGRAM, 4)
+    (tmp_path / "late.py").write_text("A = 1  # as it was")
+    assert run(PROGRAM, 4) == "3"
     (tmp_path / "library.py").write_text("def far():\n    return 2")
     assert "code has changed" in run(PROGRAM, 4)
 
@@ -137,6 +143,13 @@ def test_a_job_without_its_bad_input_finishes_the_folder(source, out):
     (source / "in-001.tar").unlink()
     smr.read(source).write(out, **INLINE)
     assert smr.read(out).count() == 4
+
+
+def test_the_output_of_a_removed_input_is_pointed_out(source, out, caplog):
+    smr.read(source).write(out, **INLINE)
+    (source / "in-001.tar").unlink()
+    assert smr.read(source).write(out, **INLINE).dataset.count() == 4
+    assert "in-001.tar, whose inputs are gone" in caplog.text
 
 
 def test_fewer_items_than_before_leave_no_stale_shard(out):

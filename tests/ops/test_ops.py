@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -141,3 +143,23 @@ def test_reading_loads_no_heavy_library(tmp_path):
     make_shards(tmp_path / "in", [2])
     out, _ = run_script(tmp_path, "list(smr.read('in').decode()); print(*sys.modules)")
     assert not {"torch", "dask", "distributed", "numpy", "PIL"} & set(out.split())
+
+
+def test_shards_of_the_same_name_get_their_own_draws(tmp_path):
+    dataset = smr.read([make_shards(tmp_path / name, [3]) for name in "ab"]).random_map(lambda _, rng: rng.random())
+    (batch,) = dataset.loader(6, workers=0, format="numpy")
+    assert len(set(dataset)) == len(set(batch)) == 6
+
+
+def test_a_shuffle_before_map_batches_mixes_the_batches_of_a_job(tmp_path):
+    seen = []
+    dataset = smr.read(make_shards(tmp_path / "in", [20])).shuffle(20)
+    dataset.map_batches(lambda batch: seen.append(keys(batch)) or batch, 10, format="list").write(
+        tmp_path / "out", **INLINE
+    )
+    assert sorted(seen[0]) != keys(captions(range(10)))
+
+
+def test_exiting_is_a_failed_sample(ten, tmp_path):
+    report = ten.map(lambda s: s if s["cls"] != b"3" else sys.exit(0)).write(tmp_path / "out", max_failures=1, **INLINE)
+    assert (report.written, report.failed) == (9, 1)

@@ -66,3 +66,15 @@ def test_torch_items_get_fields_by_type_or_by_name():
     assert list(next(iter(smr.from_torch([item])))) == ["__key__", "png", "cls", "npy", "3.npy", "txt"]
     assert list(next(iter(smr.from_torch([item[:2]], "jpg id")))) == ["__key__", "jpg", "id"]
     assert list(next(iter(smr.from_torch({"label": n} for n in range(2))))) == ["__key__", "label.cls"]
+
+
+def test_an_empty_class_keeps_its_number_and_a_stray_image_costs_no_label(tmp_path, caplog):
+    (tmp_path / "b").mkdir()
+    assert [sample["cls"] for sample in make_files(tmp_path, ["a/1.jpg", "c/1.jpg", "preview.png"])] == [b"0", b"2"]
+    assert "preview.png" in caplog.text
+
+
+def test_an_output_folder_inside_the_source_is_not_a_class(tmp_path):
+    dataset = make_files(tmp_path, ["b/1.jpg", "c/1.jpg"])
+    dataset.write(tmp_path / "a", **INLINE)
+    assert dataset.write(tmp_path / "a", **INLINE).shards_reused == 1

@@ -80,3 +80,21 @@ def test_a_record_is_not_trusted_once_its_shard_has_changed(tmp_path):
     smr.read(make_shards(tmp_path / "in", [2])).write(tmp_path / "out", **INLINE)
     write_tar(tmp_path / "out" / "in-000.tar", captions(range(3)))  # padded to the same size
     assert smr.read(tmp_path / "out").count() == 3
+
+
+def test_a_glob_over_folders_notices_a_job_without_shards(tmp_path):
+    dataset = smr.read(make_shards(tmp_path / "in", [1]))
+    dataset.write(tmp_path / "all" / "a", **INLINE)
+    with pytest.raises(smr.ShardmrError):
+        dataset.map(lambda sample: 1 / 0).write(tmp_path / "all" / "b", **INLINE)
+    with pytest.raises(smr.ShardmrError, match="all/b holds an unfinished job"):
+        smr.read(f"{tmp_path}/all/*/*.tar").count()
+
+
+def test_a_failed_job_that_was_finished_in_pieces_reads(tmp_path):
+    source = make_shards(tmp_path / "in", [1, 1])
+    with pytest.raises(smr.ShardmrError):
+        smr.read(source).map(lambda s: s if s["cls"] == b"0" else 1 / 0).write(tmp_path / "out", version=1, **INLINE)
+    for shard in source.iterdir():
+        smr.read(shard).write(tmp_path / "out", version=1, **INLINE)
+    assert smr.read(tmp_path / "out").count() == 2

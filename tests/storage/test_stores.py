@@ -180,3 +180,17 @@ def test_limits_come_from_the_environment_and_reach_the_workers(tmp_path, client
     limit("member_bytes", 1000)
     with pytest.raises(smr.ShardmrError, match="past the limit of 1,000"):
         smr.read(tmp_path / "in").write(tmp_path / "out", client=client)
+
+
+def test_a_new_signature_is_the_same_input_and_another_query_is_not(tmp_path, web):
+    write_tar(tmp_path / "a.tar", captions([1]))
+    queries = ["part=1&X-Amz-Signature=a", "part=1&X-Amz-Signature=b", "part=2&X-Amz-Signature=b"]
+    assert [smr.read(f"{web.url}/a.tar?{q}").write(tmp_path / "out", **INLINE).shards_run for q in queries] == [1, 0, 1]
+
+
+def test_an_input_is_known_under_its_protocols_other_name(tmp_path, bucket):
+    bucket.upload(make_shards(tmp_path, [1]), "in")
+    with pytest.raises(smr.ShardmrError, match="same file as an input"):
+        smr.read(f"{bucket.url}/in", storage_options=bucket.options).write(
+            f"s3a://{bucket.name}/in", existing="overwrite"
+        )

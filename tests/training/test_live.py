@@ -108,3 +108,10 @@ def test_a_job_on_s3_can_be_followed(tmp_path, bucket, client):
     live = as_lists(loader_of(smr.read(f"{bucket.url}/out", follow=True, storage_options=bucket.options), workers=0))
     job.result()
     assert live == as_lists(loader_of(dataset.write(tmp_path / "out", **INLINE).dataset, workers=0))
+
+
+def test_a_job_that_fails_its_budget_with_its_last_shard_fails_the_epoch(tmp_path, client):
+    dataset = smr.read(make_shards(tmp_path / "in", [10, 10])).map(lambda s: s if int(s["cls"]) % 5 > 1 else 1 / 0)
+    job = dataset.submit(tmp_path / "out", max_failure_rate=0.3, client=client)
+    with pytest.raises(smr.ShardmrError, match="max_failure_rate"):
+        list(loader_of(job.dataset, workers=0))

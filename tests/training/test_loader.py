@@ -290,3 +290,23 @@ def test_a_cluster_builds_the_same_batches_a_bounded_number_ahead_and_survives_a
     assert (tmp_path / "log").stat().st_size < 2000
     os.kill(next(iter(client.run(os.getpid).values())), 9)
     assert head + epoch(batches) == epoch(dataset.loader(8, drop_last=False, **HERE))
+
+
+def test_a_shard_that_is_replaced_under_a_loader_is_an_error_unless_it_is_the_same(tmp_path):
+    source = smr.read(make_shards(tmp_path / "in", [20]))
+    batches = iter(numbers(source.write(tmp_path / "out", **INLINE).reasons).loader(2, **HERE))
+    next(batches)
+    source.write(tmp_path / "out", existing="overwrite", **INLINE)
+    next(batches)
+    source.map(lambda s: {**s, "cls": 0}).write(tmp_path / "out", existing="overwrite", **INLINE)
+    with pytest.raises(smr.ShardmrError, match=r"in-000\.tar.*changed"):
+        next(batches)
+
+
+def test_a_trainer_that_takes_exactly_len_batches_moves_on_through_the_sampler(tmp_path):
+    dataset = numbers(make_shards(tmp_path, [12]))
+    loader, reference = dataset.loader(4, **HERE), dataset.loader(4, **HERE)
+    for number in range(3):
+        batches = iter(loader)
+        loader.sampler.set_epoch(number)
+        assert epoch(next(batches) for _ in range(len(loader))) == epoch(reference)
