@@ -18,6 +18,10 @@ def text(source, out):
     smr.read(source).map(upper).write(out)
 
 
+def shuffle(source, out):
+    smr.read(source).shuffle_all(0).write(out)
+
+
 def scan(source, _):
     print(sum(len(sample) > 2 for sample in smr.read(source)))
 

@@ -14,6 +14,7 @@ from shardmr.api import (
     distributed_map_unordered,
     from_files,
     from_items,
+    from_table,
     from_torch,
     imap_unordered,
     map_shards,
@@ -21,6 +22,7 @@ from shardmr.api import (
 )
 from shardmr.dataset import Dataset
 from shardmr.errors import ShardmrError
+from shardmr.ops.folds import ChannelStats
 from shardmr.settings import limits
 from shardmr.storage.writers import ShardWriter, TarWriter
 
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 # `device` and `TrainContext` are public too. They are left out so that `import *` does not load torch.
 __all__ = [
+    "ChannelStats",
     "Dataset",
     "Job",
     "Loader",
@@ -49,6 +52,7 @@ __all__ = [
     "distributed_map_unordered",
     "from_files",
     "from_items",
+    "from_table",
     "from_torch",
     "image",
     "imap_unordered",

@@ -13,6 +13,7 @@ from shardmr.errors import UsageError
 from shardmr.ops import stream
 from shardmr.ops.files import Files
 from shardmr.ops.sources import Generated, Items, Shards
+from shardmr.ops.tables import Dialect, Tables
 from shardmr.ops.torch_items import TorchItems
 from shardmr.storage.cache import ShardCache
 from shardmr.storage.catalog import Catalog, Names, locate
@@ -67,6 +68,28 @@ def from_items(items: Iterable[Any], *, samples_per_shard: int = 1000) -> Datase
     if not isinstance(items, Iterable) or isinstance(items, str | bytes | Mapping):
         raise UsageError(f"from_items takes a list of samples, not a {type(items).__name__}.")
     return Dataset(Items("from_items", list(items), checked_count("samples_per_shard", samples_per_shard)))
+
+
+def from_table(
+    path: Names,
+    key: str | None = None,
+    *,
+    delimiter: str | None = None,
+    encoding: str | None = None,
+    header_line: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Dataset:
+    """The rows of CSV, TSV, JSON Lines or Parquet files, with a field for each column, named in lower case.
+
+    `__key__` comes from the column `key`, by default one named `__key__` or `key`, and else from the row's number.
+    Text stays text: nothing is taken for a number or for missing. The delimiter, the encoding and the header's line
+    are worked out unless they are given.
+    """
+    items = tuple(locate(path, storage_options))
+    if not items or (delimiter is not None and len(delimiter) != 1):
+        raise UsageError("from_table takes at least one file, and a delimiter of one character.")
+    line = None if header_line is None else checked_count("header_line", header_line)
+    return Dataset(Tables(items, Dialect(key, delimiter, encoding, line)))
 
 
 def from_torch(dataset: Any, fields: Fields | None = None, *, samples_per_shard: int = 1000) -> Dataset:

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from shardmr.engine.options import Existing, Options, checked_count
 from shardmr.errors import UsageError
 from shardmr.image.transforms import ImageOp, RandomImageOp
-from shardmr.ops import ops, stream
+from shardmr.ops import across, folds, ops, stream, tables
+from shardmr.ops.across import Rekey
 from shardmr.ops.explain import explain
+from shardmr.ops.keys import Key, checked_key
 from shardmr.ops.ops import Kind, Op
 from shardmr.ops.sources import Shards, Source
 from shardmr.shards import codecs
-from shardmr.storage.catalog import Names
+from shardmr.storage.catalog import Catalog, Names, locate
+from shardmr.storage.location import PathLike
 from shardmr.training import ranks
 from shardmr.training.adapter import TorchDataset
 
@@ -134,6 +139,75 @@ class Dataset:
             raise UsageError("map_tuple takes a function or None for each slot, as separate arguments.")
         return self._then(ops.MapTuple(fns))
 
+    # Across shards. Each is one exchange through scratch storage, and takes `rekey`: True gives every sample a new
+    # key, and a function makes one from the sample.
+
+    def reshard(self, samples: int | None = None, size: float | None = None, *, rekey: Rekey = False) -> Dataset:
+        """The same samples in the same order, in even shards of at most `samples` samples and `size` bytes on disk."""
+        if samples is None and size is None:
+            raise UsageError("reshard needs samples=, size= or both.")
+        if size is not None and not (isinstance(size, int | float) and size >= 1):
+            raise UsageError(f"size={size!r} must be a number of bytes, such as 1e9.")
+        most = None if samples is None else checked_count("samples", samples)
+        return self._across(across.Reshard(most, None if size is None else int(size)), rekey)
+
+    def shuffle_all(self, seed: int = 0, *, rekey: Rekey = False) -> Dataset:
+        """A uniform shuffle of the whole dataset, into as many shards. The same seed gives the same bytes."""
+        return self._across(across.ShuffleAll(seed), rekey)
+
+    def sort(self, key: Key = "__key__", *, reverse: bool = False, rekey: Rekey = False) -> Dataset:
+        """Sort by a field, decoded by its extension, or by a function of the sample. Ties keep their order."""
+        return self._across(across.Sort(checked_key(key), reverse), rekey)
+
+    def distinct(self, key: Key = "__key__", *, rekey: Rekey = False, ordered: bool = True) -> Dataset:
+        """Keep the first sample for each content of a field, or each result of a function.
+
+        With `ordered=False` the order is arbitrary but repeats, and samples move once in place of twice.
+        """
+        return self._across(across.Distinct(checked_key(key)), rekey, ordered)
+
+    def group_by(self, key: Key, fn: Callable[..., Any], *, rekey: Rekey = False, ordered: bool = True) -> Dataset:
+        """Replace each group of samples with `fn(key, samples)`: a sample, a list or generator of them, or None.
+
+        A function of one argument gets the samples alone. They are a list, or a sequence on disk if they are large.
+        Groups come in the order of their first samples, unless `ordered=False`.
+        """
+        if not callable(fn):
+            raise UsageError(f"group_by needs a function of a key and its samples, and got {fn!r}.")
+        return self._across(across.GroupBy(checked_key(key), fn), rekey, ordered)
+
+    def join(
+        self,
+        other: Dataset | Names,
+        how: Literal["inner", "left"] = "inner",
+        *,
+        key: Key = "__key__",
+        other_key: Key | None = None,
+        rekey: Rekey = False,
+        ordered: bool = True,
+    ) -> Dataset:
+        """Add the fields of the sample or row in `other` that has the same key: a dataset, shards or a table.
+
+        "inner" drops samples without a match, and "left" keeps them; the report counts both sides' unmatched. Shards
+        with the same keys in the same order are joined pair by pair, without an exchange.
+
+            shardmr.read("images/").join("captions.csv", how="left").write("captioned/")
+        """
+        if how not in ("inner", "left"):
+            raise UsageError(f'how={how!r} must be "inner" or "left".')
+        if not isinstance(other, Dataset):
+            items = tuple(locate(other, self._source.options))
+            is_table = bool(items) and tables.is_table(items[0][0].name)
+            other = Dataset(tables.Tables(items, tables.Dialect()) if is_table else Shards(Catalog(items)))
+        order = across.Join(how, checked_key(key), checked_key(other_key or key))
+        return Dataset(across.Exchanged((self._branch(), other._branch()), order, rekey, ordered))
+
+    def _across(self, order: across.Order, rekey: Rekey, ordered: bool = True) -> Dataset:
+        return Dataset(across.Exchanged((self._branch(),), order, rekey, ordered))
+
+    def _branch(self) -> across.Branch:
+        return across.Branch(self._source, self._ops)
+
     # Streaming
 
     def shuffle(self, buffer: int, seed: int = 0) -> Dataset:
@@ -144,13 +218,83 @@ class Dataset:
 
     def __iter__(self) -> Iterator[Any]:
         """The samples, in order, computed in this thread."""
+        if isinstance(self._source, across.Exchanged):
+            return self._iterate_exchanged()
         return stream.iterate(self._source.parts(), self._ops)
 
-    def count(self) -> int:
+    def _iterate_exchanged(self) -> Iterator[Any]:
+        from shardmr.engine.reduce import exchanged
+
+        with exchanged(self._source, Options()) as parts:
+            yield from stream.iterate(parts, self._ops)
+
+    def count(self, *, client: Any = None, scratch: PathLike | None = None, progress: bool | None = None) -> int:
         """The number of samples. If no op changes it, this comes from records and indexes, and no op runs."""
         keeps_count = all(op.kind in (Kind.MAP, Kind.SEEDED) or isinstance(op, ops.Shuffle) for op in self._ops)
         known = self._source.count() if keeps_count else None
-        return sum(1 for _ in self) if known is None else known
+        fold = folds.Fold(int, folds.add_one, operator.add, "count")
+        return self._reduce(fold, Options.among(locals()), modest=True) if known is None else known
+
+    def reduce(
+        self,
+        init: Callable[[], Any],
+        step: Callable[[Any, Any], Any],
+        combine: Callable[[Any, Any], Any],
+        *,
+        client: Any = None,
+        pool: int | None = None,
+        scratch: PathLike | None = None,
+        progress: bool | None = None,
+    ) -> Any:
+        """Fold runs of samples with `step(value, sample)`, each from `init()`, and join the runs with `combine(a, b)`.
+
+        Runs are cut and joined in a fixed order, so the result is the same on any number of workers. With `scratch`,
+        an interrupted reduction resumes.
+
+            total = dataset.reduce(int, lambda total, sample: total + len(sample["txt"]), operator.add)
+        """
+        return self._reduce(folds.Fold(init, step, combine), Options.among(locals()))
+
+    def reduce_by(
+        self,
+        key: Key,
+        init: Callable[[], Any],
+        step: Callable[[Any, Any], Any],
+        combine: Callable[[Any, Any], Any],
+        *,
+        client: Any = None,
+        pool: int | None = None,
+        scratch: PathLike | None = None,
+        progress: bool | None = None,
+    ) -> dict[Any, Any]:
+        """`reduce` for each key, as a dict in the order of first appearance. No sample leaves its task."""
+        return self._reduce(folds.FoldBy(init, step, combine, key=checked_key(key)), Options.among(locals()))
+
+    def count_by(
+        self, key: Key = "cls", *, client: Any = None, scratch: PathLike | None = None, progress: bool | None = None
+    ) -> dict[Any, int]:
+        """The number of samples for each label, or for any other key."""
+        fold = folds.FoldBy(int, folds.add_one, operator.add, "count_by", checked_key(key))
+        return self._reduce(fold, Options.among(locals()), modest=True)
+
+    def channel_stats(
+        self,
+        field: str | None = None,
+        *,
+        client: Any = None,
+        scratch: PathLike | None = None,
+        progress: bool | None = None,
+    ) -> folds.ChannelStats:
+        """Each channel's `mean` and `std`, from 0 to 1. Every pixel counts the same, whatever its image's size."""
+        step = functools.partial(folds.ChannelSums.with_image, field=field)
+        return self._reduce(
+            folds.Fold(folds.ChannelSums, step, operator.add, "channel_stats"), Options.among(locals())
+        ).stats()
+
+    def _reduce(self, fold: folds.Fold, options: Options, modest: bool = False) -> Any:
+        from shardmr.engine.reduce import reduce
+
+        return reduce(self._source, self._ops, fold, options, modest)
 
     def explain(self) -> str:
         """The source and the ops, one a line, and how they would run. No sample is read."""
@@ -172,6 +316,7 @@ class Dataset:
         progress: bool | None = None,
         retry_failed: bool = False,
         dry_run: bool = False,
+        scratch: PathLike | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> Report:
         """Make one output shard of each input shard, on Dask, and wait. Running it again does only what is missing.
@@ -196,6 +341,7 @@ class Dataset:
             progress: False keeps stderr quiet.
             retry_failed: Also redo the shards that had failed samples.
             dry_run: Change nothing; the report says what would run, and why.
+            scratch: A folder, reachable by all workers, for the spills of an exchange. By default in `out`.
             storage_options: For `out`. By default the source's, if it is the same kind of store.
         """
         return self._submit(out, Options.among(locals())).result()
@@ -216,9 +362,13 @@ class Dataset:
         progress: bool | None = None,
         retry_failed: bool = False,
         dry_run: bool = False,
+        scratch: PathLike | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> Job:
-        """Start `write` in the background. `job.dataset` can be trained on at once."""
+        """Start `write` in the background. `job.dataset` can be trained on at once.
+
+        After an op across shards, this returns only when the first half of its exchange is done.
+        """
         return self._submit(out, Options.among(locals()))
 
     def _submit(self, out: Names, options: Options) -> Job:

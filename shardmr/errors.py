@@ -21,6 +21,10 @@ class DisorderError(ShardError):
     """A shard's samples cannot be put together in one pass."""
 
 
+class TableError(ShardmrError):
+    """A table is damaged or ambiguous."""
+
+
 class FieldError(ShardmrError):
     """A field is missing, or cannot be decoded or encoded."""
 

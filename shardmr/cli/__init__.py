@@ -11,7 +11,20 @@ import click
 
 import shardmr
 
-_COMMANDS = ("check", "demo", "info", "map", "pack", "resize", "status")
+_COMMANDS = (
+    "check",
+    "dedupe",
+    "demo",
+    "info",
+    "join",
+    "map",
+    "pack",
+    "reshard",
+    "resize",
+    "shuffle",
+    "stats",
+    "status",
+)
 
 
 class _Commands(click.Group):

@@ -2,7 +2,9 @@
 
 import functools
 import json
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -71,6 +73,19 @@ job = _all(
     cluster,
     storage_options,
 )
+scratch = click.option("--scratch", metavar="FOLDER", help="For spills; all workers must reach it. [default: in OUT]")
+exchange = _all(click.option("--rekey", is_flag=True, help="Give every sample a new key, if keys clash."), scratch, job)
+
+
+class Bytes(click.ParamType):  # type: ignore[type-arg, unused-ignore]
+    name = "bytes"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        found = re.fullmatch(r"(?i)\s*([\d.]+(?:e\d+)?)\s*([kmgt]?)(i?)b?\s*", str(value))
+        with suppress(ValueError):
+            if found and float(found[1]) > 0:
+                return float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2].lower() or " ")
+        self.fail("give a number of bytes, such as 1e9 or 500MB.", param, ctx)
 
 
 def read(options: dict[str, Any]) -> shardmr.Dataset:

@@ -6,6 +6,7 @@ import click
 from shardmr.cli import options
 from shardmr.monitor.status import Status, ledger_line, statuses
 from shardmr.storage.location import Location
+from shardmr.storage.records import Ledger
 
 _WORST_FIRST = ("failed", "vanished", "interrupted", "cancelled", "running", "done")
 
@@ -29,7 +30,17 @@ def command(out: str, shards: bool, as_json: bool, storage_options: Any) -> None
         worst = min(found, key=lambda status: _WORST_FIRST.index(status.state))
         commits = {shard: commit for status in found for shard, commit in status._commits.items()}
         jobs = [{name: value for name, value in status.to_json().items() if name != "outputs"} for status in found]
-        click.echo(json.dumps({**Status._of(worst.state, commits, worst.error).to_json(), "jobs": jobs}, indent=2))
+        click.echo(
+            json.dumps(
+                {
+                    **Status._of(
+                        worst.state, commits, worst.error, "", Ledger.total(status._upstream for status in found)
+                    ).to_json(),
+                    "jobs": jobs,
+                },
+                indent=2,
+            )
+        )
         return
     for status in found:
         click.echo(status)

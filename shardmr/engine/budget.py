@@ -10,6 +10,7 @@ ADVICE = (
     "Finished shards are kept. Fix the op or the data and run again, or set such samples aside with a higher "
     "max_failures (--max-failures)."
 )
+RETRY_ADVICE = "retry_failed=True (--retry-failed) redoes the shards that had failures."
 _MARGIN = 1.5
 
 

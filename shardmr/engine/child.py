@@ -42,18 +42,20 @@ def send(connection: socket.socket, parts: list[Any]) -> None:
         connection.sendall(part)
 
 
-def receive(connection: socket.socket) -> list[bytearray]:
+def receive(connection: socket.socket) -> list[Any]:
     """A message's parts. Raises EOFError if the other side has gone."""
     (count,) = struct.unpack("<Q", _exactly(connection, 8))
     return [_exactly(connection, size) for size in struct.unpack(f"<{count}Q", _exactly(connection, 8 * count))]
 
 
-def decode(parts: list[bytearray]) -> Any:
+def decode(parts: list[Any]) -> Any:
     return pickle.loads(parts[0], buffers=parts[1:])
 
 
-def _exactly(connection: socket.socket, size: int) -> bytearray:
-    data = bytearray(size)
+def _exactly(connection: socket.socket, size: int) -> Any:
+    # NumPy asks for huge pages and clears nothing, which halves the cost of receiving a batch.
+    numpy = sys.modules.get("numpy") if size > 2**20 else None
+    data = numpy.empty(size, "u1") if hasattr(numpy, "ndarray") and numpy else bytearray(size)
     rest = memoryview(data)
     while rest:
         got = connection.recv_into(rest, 0, socket.MSG_WAITALL)

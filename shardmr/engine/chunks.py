@@ -15,6 +15,7 @@ from shardmr.ops.ops import Kind, Op
 _CHUNK_SECONDS = 0.03
 _CHUNK_BYTES = 2 * 2**20
 _CHUNK_SAMPLES = 1024
+_STEADY_SAMPLES = 256
 
 
 @dataclass(frozen=True)
@@ -45,12 +46,13 @@ def name_of(ops: Sequence[Op]) -> str:
 class Chunker:
     """Sizes chunks by how long the last ones took: large enough to hide the cost of sending, small enough to share.
 
-    Results do not depend on the cuts, except under `map_batches`, which gets a `fixed` size.
+    Results do not depend on the cuts, except under `map_batches`, which gets a `fixed` size, and in a
+    reduction, whose cuts are steady: they depend on the samples alone.
     """
 
-    def __init__(self, fixed: int | None = None) -> None:
-        self._fixed = fixed
-        self._size = fixed or 1
+    def __init__(self, fixed: int | None = None, is_steady: bool = False) -> None:
+        self._fixed, self._adapts = fixed, not fixed and not is_steady
+        self._size = fixed or (_STEADY_SAMPLES if is_steady else 1)
 
     def cut(self, samples: Iterable[Any], salt: object) -> Iterator[Chunk]:
         held: list[Any] = []
@@ -72,7 +74,7 @@ class Chunker:
         def call(chunk: Chunk) -> tuple[Chunk, Outcome]:
             started = time.perf_counter()
             outcome = run(chunk)
-            if not self._fixed:
+            if self._adapts:
                 room = min(
                     _CHUNK_SECONDS / (time.perf_counter() - started + 1e-6), 2 * _CHUNK_BYTES / (outcome.nbytes + 1), 4
                 )

@@ -8,23 +8,23 @@ from dataclasses import replace
 
 from shardmr.engine import budget
 from shardmr.engine.books import Books
-from shardmr.engine.chunks import Program, name_of
 from shardmr.engine.options import Options
-from shardmr.engine.plan import Pair, make_plan
-from shardmr.engine.processes import cpu_count
+from shardmr.engine.passes import Work
+from shardmr.engine.plan import Pair, input_parts, make_plan, target_of
+from shardmr.engine.processes import cpu_count, stopping_on_sigterm
 from shardmr.engine.runners import Batch, Call, InlineRunner, Runner, connect, current_client, is_inline
 from shardmr.engine.shipping import Parcel
-from shardmr.engine.task import Task, Work, Write, run_task
+from shardmr.engine.task import Task, Write, run_task
 from shardmr.errors import JobError, ShardmrError, UsageError
 from shardmr.monitor.progress import Progress
 from shardmr.monitor.status import failure_lines
+from shardmr.ops.across import Exchanged
 from shardmr.ops.fingerprint import fingerprint
-from shardmr.ops.ops import Kind, Op, Shuffle
+from shardmr.ops.ops import Op
 from shardmr.ops.sources import Source
-from shardmr.ops.stream import batch_size_of
 from shardmr.storage.catalog import Names
 from shardmr.storage.location import Location
-from shardmr.storage.records import Commit, Ledger
+from shardmr.storage.records import Commit, Ledger, quarantine_of
 
 
 class Driver:
@@ -35,7 +35,16 @@ class Driver:
         self.options = options
         write = Write(options.quality)
         code = (*fingerprint(ops, options.version), *fingerprint([write], None))
-        self.plan = make_plan(source, out, code, options)
+        target = target_of(source, out, options)
+        self._scratch = None
+        self._upstream_failures: list[str] = []
+        if isinstance(source, Exchanged):
+            from shardmr.engine.rerun import plan_exchange
+
+            with stopping_on_sigterm():
+                self.plan, self._scratch, self._upstream_failures = plan_exchange(source, target, code, options)
+        else:
+            self.plan = make_plan(input_parts(source, target), target, code, options)
         self.to_run = self.plan.to_run()
         self.stop_word: str | None = None
         """Set this to "cancelled" or "interrupted", from any thread, to stop the job."""
@@ -44,16 +53,25 @@ class Driver:
         self.is_inline = is_inline(options.client) or self._must_stay_here()
         self._client = options.client or current_client()
         self._books = Books(self.plan)
-        self._work = self._make_work(ops, write)
+        self._work = Work.of(ops, write, options, len(self.plan.pairs))
         self._work_bytes = 0 if self.is_inline or not self.to_run else self._work.program.seal()
         reused = len(self.plan.pairs) - len(self.to_run)
         self.progress = Progress(
             [pair.part.weight for pair in self.to_run], reused, shown=options.progress is not False
         )
-        self.ledger = Ledger.total(pair.commit.ledger for pair in self.plan.pairs if pair.commit)
+        self._ledger = Ledger.total(pair.commit.ledger for pair in self.plan.pairs if pair.commit)
         self._weight = sum(pair.part.weight or 1 for pair in self.plan.pairs)
         self._weight_done = sum(pair.part.weight or 1 for pair in self.plan.pairs if pair.commit)
         self._check_budget()
+
+    @property
+    def ledger(self) -> Ledger:
+        return self.plan.upstream.then(self._ledger)
+
+    def failure_lines(self) -> list[str]:
+        lines = failure_lines(self.commits())
+        where = f"Failed samples are kept in {quarantine_of(self.plan.pairs[0].output).parent}"
+        return [*self._upstream_failures, *(lines or [where] * bool(self.plan.upstream.failed))]
 
     def commits(self) -> dict[Location, Commit | None]:
         return {pair.output: pair.commit for pair in self.plan.pairs}
@@ -76,6 +94,8 @@ class Driver:
             self.connected.set()
             self.progress.close()
         self._books.close("done")
+        if self._scratch:
+            self._scratch.clear()
 
     def _run_on(self, runner: Runner) -> None:
         self.dashboard_link = runner.dashboard_link
@@ -84,13 +104,19 @@ class Driver:
         if self.dashboard_link:
             self.progress.say(f"Dask dashboard: {self.dashboard_link}")
         batch = Batch(
-            run_task, self._work, self._work_bytes, self._calls(), len(self.to_run), self._tick, self.progress.report
+            run_task,
+            (self._work, self.plan.code),
+            self._work_bytes,
+            self._calls(),
+            len(self.to_run),
+            self._tick,
+            self.progress.report,
         )
         with closing(runner.run(batch)) as results:
             for number, commit in results:
                 pair = self.to_run[number]
                 pair.commit = commit
-                self.ledger = Ledger.total([self.ledger, commit.ledger])
+                self._ledger = Ledger.total([self._ledger, commit.ledger])
                 self._weight_done += pair.part.weight or 1
                 self.progress.finish(number, commit.ledger.read, commit.ledger.failed)
                 self._check_budget()
@@ -115,10 +141,12 @@ class Driver:
         self.progress.draw()
 
     def _check_budget(self) -> None:
-        why = budget.overdrawn(self.options, self.ledger, self.progress.done, self._weight_done / self._weight)
+        # An exchange has read all its input by now, and checked that against the budget.
+        own = self._ledger if self._scratch and self._weight_done < self._weight else self.ledger
+        why = budget.overdrawn(self.options, own, self.progress.done, self._weight_done / self._weight)
         if why:
-            advice = f"{budget.ADVICE} retry_failed=True (--retry-failed) redoes the shards that had failures."
-            raise JobError("\n  ".join([why, *failure_lines(self.commits())]) + f"\n{advice}")
+            advice = f"{budget.ADVICE} {budget.RETRY_ADVICE}"
+            raise JobError("\n  ".join([why, *self.failure_lines()]) + f"\n{advice}")
 
     def _runner(self) -> AbstractContextManager[Runner]:
         if self.is_inline:
@@ -135,22 +163,3 @@ class Driver:
                 f"Only this process can reach {bound.part.label} or {bound.output}. Leave client out, or use files."
             )
         return bound is not None
-
-    def _make_work(self, ops: Sequence[Op], write: Write) -> Work:
-        options = self.options
-        per_sample = (*(op for op in ops if op.kind is not Kind.STREAM), write)
-        last_batch = max((at for at, op in enumerate(ops) if op.kind is Kind.BATCH), default=0)
-        return Work(
-            program=Parcel(Program(per_sample, stop_at_failure=options.failure_cap < 1)),
-            # Per-sample ops do not care about order, so shuffles move to the end, where samples are plain bytes.
-            # Those before a map_batches decide its batches, and move to the start.
-            early_shuffles=tuple(op for op in ops[:last_batch] if isinstance(op, Shuffle)),
-            shuffles=tuple(op for op in ops[last_batch:] if isinstance(op, Shuffle)),
-            code=self.plan.code,
-            blame=name_of(per_sample),
-            batch_size=batch_size_of(ops),
-            pool=0 if options.pool is None and not ops else options.pool,
-            ordered=options.ordered,
-            timeout=options.timeout,
-            is_small=len(self.plan.pairs) < budget.HOPELESS_SHARDS,
-        )

@@ -2,17 +2,16 @@
 
 import atexit
 import os
-import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from shardmr.engine.driver import Driver
+from shardmr.engine.processes import stopping_on_sigterm
 from shardmr.engine.report import Report
-from shardmr.errors import JobError, Terminated
-from shardmr.monitor.status import Status, failure_lines
+from shardmr.errors import JobError
+from shardmr.monitor.status import Status
 from shardmr.storage.catalog import Catalog
 
 if TYPE_CHECKING:
@@ -82,13 +81,15 @@ class Job:
             dataset=self._output(follow=False),
             reasons={pair.output.label: pair.reason for pair in driver.plan.pairs if pair.reason},
             _is_dry=is_dry,
-            _lines=tuple(failure_lines(driver.commits())),
+            _lines=tuple(driver.failure_lines()),
         )
 
     def status(self) -> Status:
         """Where the job stands now."""
         state = "running" if not self._done.is_set() else self._driver.stop_word or "failed" if self._error else "done"
-        return Status._of(state, self._driver.commits(), str(self._error) if self._error else None)
+        return Status._of(
+            state, self._driver.commits(), str(self._error) if self._error else None, "", self._driver.plan.upstream
+        )
 
     def cancel(self) -> None:
         """Stop the job, within seconds. Finished shards stay, and running it again resumes."""
@@ -120,22 +121,3 @@ class Job:
 
     def _output(self, follow: bool) -> "Dataset":
         return self._as_dataset(Catalog(tuple((pair.output, False) for pair in self._driver.plan.pairs), follow=follow))
-
-
-@contextmanager
-def stopping_on_sigterm() -> Iterator[None]:
-    """Turn SIGTERM into `SystemExit`, so that clean-up runs, unless the program handles the signal itself."""
-    is_ours = (
-        threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-    )
-
-    def leave(number: int, frame: object) -> None:
-        raise Terminated(128 + number)
-
-    if is_ours:
-        signal.signal(signal.SIGTERM, leave)
-    try:
-        yield
-    finally:
-        if is_ours:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)

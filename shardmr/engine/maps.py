@@ -12,8 +12,8 @@ from typing import Any
 from shardmr.engine import shipping
 from shardmr.engine.chunks import Chunker, Guarded, Program, name_of
 from shardmr.engine.host import Host
-from shardmr.engine.job import stopping_on_sigterm
 from shardmr.engine.pool import Pool, Raised, imap
+from shardmr.engine.processes import stopping_on_sigterm
 from shardmr.engine.runners import Batch, Call, connect, is_inline
 from shardmr.engine.shipping import Parcel
 from shardmr.errors import ChildError, SampleError, ShardmrError

@@ -33,6 +33,7 @@ class Options:
     progress: bool | None = None
     retry_failed: bool = False
     dry_run: bool = False
+    scratch: Any = None
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
 
     @classmethod

@@ -39,6 +39,21 @@ class Target:
     def protocol(self) -> str | None:
         return next((location.protocol for location in (self.folder, self.pattern, *self.names[:1]) if location), None)
 
+    def __str__(self) -> str:
+        return str(self.folder or self.pattern or self.names)
+
+    def first_folder(self) -> Location:
+        if self.pattern:
+            return Location(patterns.numbered(self.pattern.url, 0), self.pattern.options).parent
+        if not (self.folder or self.names):
+            raise UsageError("The list of outputs is empty. Give a folder, or a pattern such as out-%06d.tar.")
+        return self.folder or self.names[0].parent
+
+    def could_name(self, shard: Location) -> bool:
+        if self.pattern:
+            return patterns.matches_numbered(self.pattern.url, shard.url)
+        return shard.parent == self.folder or shard in self.names
+
     def own(self, folder: Folder) -> set[str]:
         """The files in a source folder that an earlier run to this target wrote."""
         listed = set(self.names)
@@ -50,6 +65,10 @@ class Target:
 
         pairs = (pair for job in folder.jobs for pair in zip(job.header.outputs, job.header.inputs, strict=True))
         return {name for name, source in pairs if is_own(name, source)}
+
+    def check_apart(self, parts: Sequence[Part], outputs: Sequence[Location]) -> None:
+        """Refuse outputs that would overwrite the inputs of an exchange."""
+        _check(parts, outputs, paired=False)
 
     def outputs(self, parts: Sequence[Part]) -> list[Location]:
         if self.folder:
@@ -71,7 +90,7 @@ class Target:
         return outputs
 
 
-def _check(parts: Sequence[Part], outputs: Sequence[Location]) -> None:
+def _check(parts: Sequence[Part], outputs: Sequence[Location], paired: bool = True) -> None:
     real_folder = functools.cache(os.path.realpath)
 
     def identity(location: Location) -> str:
@@ -83,7 +102,8 @@ def _check(parts: Sequence[Part], outputs: Sequence[Location]) -> None:
 
     inputs = {identity(part.location) for part in parts if part.location}
     sources: dict[str, Part] = {}
-    for part, output in zip(parts, outputs, strict=True):
+    for at, output in enumerate(outputs):
+        part = parts[at if paired else 0]
         if output.is_stream or output.protocol in ("http", "https"):
             raise UsageError(
                 f"A job cannot write to {output}: it needs a folder for its commit records. Use a local folder, an "
@@ -94,7 +114,7 @@ def _check(parts: Sequence[Part], outputs: Sequence[Location]) -> None:
             raise UsageError(
                 f"The output {output} is the same file as an input, and would overwrite it. Write elsewhere."
             )
-        if sources.setdefault(name, part) is not part:
+        if paired and sources.setdefault(name, part) is not part:
             raise UsageError(
                 f"The outputs of {sources[name].label} and {part.label} collide: both would be {output}. "
                 "Number the outputs, with a pattern such as out-%06d.tar."

@@ -3,18 +3,18 @@
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import zip_longest
 
 from shardmr.engine.options import Options
 from shardmr.engine.outputs import Target
 from shardmr.errors import JobError, MissingError, ShardmrError, UsageError
-from shardmr.ops.sources import Part, ShardPart, Source
+from shardmr.ops.sources import Part, ShardPart, Source, numbered_name
 from shardmr.storage import records
 from shardmr.storage.catalog import Names
 from shardmr.storage.folders import Folder, shuffled_place
 from shardmr.storage.location import Location
-from shardmr.storage.records import Code, Commit, Origin
+from shardmr.storage.records import Code, Commit, Ledger, Origin
 from shardmr.threads import map_io
 
 _INPUT_CHANGED = "its input changed"
@@ -39,22 +39,30 @@ class Plan:
     leftovers: list[Location]
     """Outputs of an earlier, longer run, which would read as part of this one."""
 
+    upstream: Ledger = field(default_factory=Ledger)
+    """The account of the exchanges that come before these pairs."""
+
     def to_run(self) -> list[Pair]:
         return sorted((pair for pair in self.pairs if pair.reason), key=lambda pair: shuffled_place(pair.output.name))
 
 
-def make_plan(source: Source, out: Names, code: Code, options: Options) -> Plan:
+def target_of(source: Source, out: Names, options: Options) -> Target:
     out = list(out) if isinstance(out, Iterator) else out
     target = Target(out, options.storage_options)
-    if options.storage_options is None and target.protocol == source.protocol:
-        target = Target(out, source.options)
-    parts = _parts(source, target)
+    return (
+        Target(out, source.options)
+        if options.storage_options is None and target.protocol == source.protocol
+        else target
+    )
+
+
+def make_plan(parts: Sequence[Part], target: Target, code: Code, options: Options) -> Plan:
     outputs = target.outputs(parts)
     pairs = [Pair(part, output, part.origin(output.parent)) for part, output in zip(parts, outputs, strict=True)]
     folders: dict[Location, tuple[Folder, list[Pair]]] = {}
     for pair in pairs:
         folders.setdefault(pair.output.parent, (Folder(pair.output.parent), []))[1].append(pair)
-    is_listed = not isinstance(parts[0], ShardPart)
+    is_listed = parts[0].name == numbered_name(0) and not isinstance(parts[0], ShardPart)
     pattern = target.pattern.name if target.pattern else "shard-%06d.tar" if is_listed and target.folder else ""
     plan = Plan(pairs, folders, code, pattern, [])
     for folder, its_pairs in folders.values():
@@ -66,7 +74,7 @@ def make_plan(source: Source, out: Names, code: Code, options: Options) -> Plan:
     return plan
 
 
-def _parts(source: Source, target: Target) -> Sequence[Part]:
+def input_parts(source: Source, target: Target) -> Sequence[Part]:
     try:
         parts = source.parts(target.own)
     except MissingError as error:
@@ -125,7 +133,11 @@ class _Judge:
     def _reason_to_redo(self, pair: Pair, commit: Commit) -> str | None:
         if self.options.retry_failed and commit.ledger.failed:
             return f"{commit.ledger.failed:,} of its samples failed"
-        if self.options.existing == "keep":
+        if pair.part.is_merged and commit.origin.name == pair.origin.name:
+            # One exchange's shards and another's do not add up, so not even existing="keep" can mix them.
+            self._check_code(pair, commit)
+            return None if commit.origin == pair.origin and pair.origin.version else _INPUT_CHANGED
+        if self.options.existing == "keep" and not pair.part.is_merged:
             return None
         if commit.origin.name != pair.origin.name and self._is_anothers(commit.origin, pair):
             raise JobError(
@@ -136,12 +148,15 @@ class _Judge:
         is_shifted = commit.origin.name != pair.origin.name and commit.origin.name in self.inputs
         if pair.origin.version is None or commit.origin.version != pair.origin.version or is_shifted:
             return _INPUT_CHANGED if pair.origin.version else "its input is a stream"
-        if change := code_change(commit.code, self.code):
+        self._check_code(pair, commit)
+        return None
+
+    def _check_code(self, pair: Pair, commit: Commit) -> None:
+        if self.options.existing == "check" and (change := code_change(commit.code, self.code)):
             raise JobError(
                 f'The code has changed since {pair.output} was made: {change}. Pass existing="overwrite" to redo every '
                 'shard, or existing="keep" to keep the finished ones. To say yourself when the code changes, give version=.'
             )
-        return None
 
     def _is_anothers(self, earlier: Origin, pair: Pair) -> bool:
         """Whether the output's earlier input is a different one, and not this one under its old name."""
@@ -190,9 +205,10 @@ def _warn_of_orphans(folder: Folder, pairs: list[Pair]) -> None:
 def _leftovers(folder: Folder, pairs: list[Pair], pattern: str, options: Options) -> list[Location]:
     earlier = {name for job in folder.jobs if job.header.target == pattern for name in job.header.outputs}
     names = sorted(earlier.intersection(folder.files) - {pair.output.name for pair in pairs})
-    if names and options.existing == "check":
+    is_exchange = pairs[0].part.is_merged  # then all shards are redone, and the earlier ones have no part in the result
+    if names and options.existing == "check" and not is_exchange:
         raise JobError(
             f"{folder.location} holds {len(names):,} more shards from an earlier run, from {names[0]} on. They would "
             'read as part of this one. Pass existing="overwrite" to remove them, or write elsewhere.'
         )
-    return [folder.location / name for name in names] if options.existing == "overwrite" else []
+    return [folder.location / name for name in names] if options.existing == "overwrite" or is_exchange else []

@@ -46,6 +46,9 @@ class Quarantine:
         if len(self.first) < _SHOWN:
             self.first.append(failure)
 
+    def summary(self) -> tuple[tuple[str, str, str], ...]:
+        return tuple((failure.key, failure.op, failure.caught.summary[:500]) for failure in self.first)
+
     def publish(self, may_exist: bool) -> None:
         if self._open:
             self._open[1].finish()

@@ -24,6 +24,10 @@ class Report:
     failed: int
     skipped: int
     """Tar members that belong to no sample, such as folders."""
+    unmatched: int
+    """Samples that a join found no partner for."""
+    unmatched_other: int
+    """Rows or samples of a join's other side that nothing matched."""
     shards_run: int
     shards_reused: int
     seconds: float

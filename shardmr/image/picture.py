@@ -82,7 +82,6 @@ def _resize(array: Array, box: simd.CropBox, size: tuple[int, int], interpolatio
     height, width, channels = array.shape
     options = simd.ResizeOptions(simd.ResizeAlg.convolution(_SIMD_FILTERS[interpolation]), channels in (2, 4), box)
     target = simd.ImageData(size[1], size[0], _PIXEL_TYPES[channels])
-    # tobytes is slow on a strided view, so the view is packed first.
-    source = simd.ImageData(width, height, _PIXEL_TYPES[channels], np.ascontiguousarray(array).tobytes())
+    source = simd.ImageData(width, height, _PIXEL_TYPES[channels], array.tobytes())
     _local.resizer.resize(source, target, options)
     return np.frombuffer(bytearray(target.get_buffer()), np.uint8).reshape(*size, channels)

@@ -57,7 +57,13 @@ class ImageOp:
             raise FieldError(f"{self!r} needs a dict sample or an image, not a tuple. Put it before to_tuple.")
         if not isinstance(sample, Mapping):
             return self._run("image", sample, seed)
-        return {**sample, **{name: self._run(name, sample[name], seed) for name in self._fields(sample)}}
+        return {
+            **sample,
+            **{
+                name: self._run(name, sample[name], seed)
+                for name in image_fields(sample, self.field, type(self).__name__)
+            },
+        }
 
     def _run(self, name: str, value: Any, seed: int) -> Array:
         from shardmr.image.picture import Picture
@@ -68,23 +74,6 @@ class ImageOp:
             return self._apply(Picture(value), seed)
         except (ShardmrError, OSError, SyntaxError, ValueError) as error:
             raise FieldError(f'Field "{name}" does not work as an image: {error}') from error
-
-    def _fields(self, sample: Mapping[str, Any]) -> Sequence[str]:
-        present = [name for name in sample if not is_meta(name)]
-        if self.field is not None:
-            wanted = self.field.split() if isinstance(self.field, str) else self.field
-            return [codecs.find_field(sample, names) for names in wanted]
-        found = [name for name in present if codecs.is_image(name)]
-        if not found:
-            from shardmr.shards.pixels import is_picture
-
-            found = [name for name in present if is_picture(sample[name])]
-        if len(found) != 1:
-            raise FieldError(
-                f"The sample has {'several image fields' if found else 'no image field'} among {', '.join(present)}. "
-                f"Choose with field=, as in {type(self).__name__}(..., field={(found or ['jpg'])[0]!r})."
-            )
-        return found
 
     def _apply(self, picture: Picture, seed: int) -> Array:
         raise NotImplementedError
@@ -170,7 +159,26 @@ class RandomHorizontalFlip(RandomImageOp):
     p: float = 0.5
 
     def _apply(self, picture: Picture, seed: int) -> Array:
-        return picture.mirror() if random.Random(seed).random() < self.p else picture.pixels()
+        return picture.mirror() if seed / 2**64 < self.p else picture.pixels()
+
+
+def image_fields(sample: Mapping[str, Any], field: str | Sequence[str] | None, op: str) -> Sequence[str]:
+    """The fields that `field` names, or else the sample's one image field."""
+    present = [name for name in sample if not is_meta(name)]
+    if field is not None:
+        wanted = field.split() if isinstance(field, str) else field
+        return [codecs.find_field(sample, names) for names in wanted]
+    found = [name for name in present if codecs.is_image(name)]
+    if not found:
+        from shardmr.shards.pixels import is_picture
+
+        found = [name for name in present if is_picture(sample[name])]
+    if len(found) != 1:
+        raise FieldError(
+            f"The sample has {'several image fields' if found else 'no image field'} among {', '.join(present)}. "
+            f"Choose with field=, as in {op}(..., field={(found or ['jpg'])[0]!r})."
+        )
+    return found
 
 
 def random_box(

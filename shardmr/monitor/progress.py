@@ -30,14 +30,16 @@ def counted(count: int, noun: str) -> str:
 class Progress:
     """Counts work as tasks report and finish. `weights` gives each task's amount of work, in any unit."""
 
-    def __init__(self, weights: list[int], done: int = 0, *, shown: bool = True, noun: str = "shards") -> None:
+    def __init__(
+        self, weights: list[int], done: int = 0, *, shown: bool = True, noun: str = "shards", title: str = ""
+    ) -> None:
         self.done, self.total = done, done + len(weights)
         self.failed = 0
         self._weights = weights if all(weights) else [1] * len(weights)
         self._work, self._work_done, self._samples = sum(self._weights), 0, 0
         self._running: dict[int, tuple[int, float]] = {}
         self._finished: set[int] = set()
-        self._shown, self._noun = shown, noun
+        self._shown, self._noun, self._title = shown, noun, f"{title}: " if title else ""
         self._is_terminal = shown and sys.stderr.isatty()
         self._drawn = time.monotonic()
         self._history = deque([(self._drawn, 0, 0.0)])
@@ -90,7 +92,7 @@ class Progress:
             parts.append(f"{self.failed:,} failed")
         if work > first[2] and (not last or self.done == self.total):
             parts.append(f"{duration((self._work - work) * seconds / (work - first[2]))} left")
-        line = ", ".join(parts)
+        line = self._title + ", ".join(parts)
         if self._is_terminal:
             filled = round(_BAR_WIDTH * work / self._work)
             line = f"{'█' * filled}{'░' * (_BAR_WIDTH - filled)} {line}"[: shutil.get_terminal_size().columns - 1]

@@ -18,6 +18,8 @@ _SHOWN_FAILURES = 5
 def ledger_line(ledger: Ledger) -> str:
     added = f" + {ledger.added:,} added" if ledger.added else ""
     skipped = f" ({counted(ledger.skipped, 'tar member')} outside any sample skipped)" if ledger.skipped else ""
+    if ledger.unmatched or ledger.unmatched_other:
+        skipped += f"; unmatched in the join: {ledger.unmatched:,}, and {ledger.unmatched_other:,} on its other side"
     return (
         f"{ledger.read:,} read{added} = {ledger.written:,} written + {ledger.filtered:,} filtered + "
         f"{ledger.failed:,} failed{skipped}"
@@ -51,14 +53,24 @@ class Status:
     filtered: int
     failed: int
     skipped: int
+    unmatched: int
+    unmatched_other: int
     error: str | None
     _commits: Mapping[Location, Commit | None] = field(compare=False)
     _note: str = field(default="", compare=False)
+    _upstream: Ledger = field(default=Ledger(), compare=False)
 
     @classmethod
-    def _of(cls, state: str, commits: Mapping[Location, Commit | None], error: str | None, note: str = "") -> "Status":
+    def _of(
+        cls,
+        state: str,
+        commits: Mapping[Location, Commit | None],
+        error: str | None,
+        note: str = "",
+        upstream: Ledger = Ledger(),
+    ) -> "Status":
         done = [commit.ledger for commit in commits.values() if commit]
-        return cls(state, len(commits), len(done), *Ledger.total(done), error, commits, note)
+        return cls(state, len(commits), len(done), *upstream.then(Ledger.total(done)), error, commits, note, upstream)
 
     def __repr__(self) -> str:
         ledger = Ledger(*(getattr(self, name) for name in Ledger._fields))
@@ -102,4 +114,10 @@ def status_of(folder: Folder, job: JobFiles) -> Status:
         busy = f", {counted(state.in_progress, 'sample')} in open shards" if state.in_progress else ""
         note = f" (heartbeat {duration(max(time.time() - state.heartbeat, 0))} ago{busy})"
     by_shard = {folder.location / name: commits.get(name) for name in job.header.outputs}
-    return Status._of(state.word if state else "vanished", by_shard, state.error if state else None, note)
+    return Status._of(
+        state.word if state else "vanished",
+        by_shard,
+        state.error if state else None,
+        note,
+        Ledger(**job.header.upstream or {}),
+    )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from shardmr.ops.across import Exchanged
 from shardmr.ops.ops import Kind, Op, Shuffle
 from shardmr.ops.sources import Source
 
@@ -31,6 +32,12 @@ def explain(source: Source, ops: Sequence[Op]) -> str:
     )
     shuffles = ", then shuffles the shard" if any(isinstance(op, Shuffle) for op in ops) else ""
     lines.append(f"write: one Dask task a shard, which {work}{shuffles}")
-    obstacle = next((op for op in ops if op.kind in (Kind.FILTER, Kind.FLAT)), None)
+    if isinstance(source, Exchanged):
+        lines.insert(1, "  [an exchange: one Dask task a shard spills to scratch, and what follows reads the spills]")
+    obstacle = (
+        source.order
+        if isinstance(source, Exchanged)
+        else next((op for op in ops if op.kind in (Kind.FILTER, Kind.FLAT)), None)
+    )
     lines.append(f"loader: not past {obstacle}; write its result first" if obstacle else "loader: exact and resumable")
     return _Text("\n".join(lines))

@@ -50,14 +50,21 @@ def fingerprint(ops: Sequence[Op], version: object) -> Code:
 
 def digest(value: Any) -> str:
     """A hash of a value's content, the same in every process."""
-    hasher = _Hasher()
+    hasher = _Hasher(xxhash.xxh3_64())
     hasher.add(value, 0)
     return hasher.state.hexdigest()
 
 
+def content_hash(value: Any) -> bytes:
+    """The same in 128 bits, for telling billions of values apart."""
+    hasher = _Hasher(xxhash.xxh3_128())
+    hasher.add(value, 0)
+    return hasher.state.digest()
+
+
 class _Hasher:
-    def __init__(self) -> None:
-        self.state = xxhash.xxh3_64()
+    def __init__(self, state: Any) -> None:
+        self.state = state
         self._path: set[int] = set()
         self._code_seen: dict[int, Any] = {}
 

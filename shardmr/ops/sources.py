@@ -28,6 +28,8 @@ class Part:
     is_portable = True
     """Whether another process can read it."""
     is_repeatable = True
+    is_merged = False
+    """Whether its samples come from several shards, whose keys may clash."""
     is_nearby = True
     """Whether reading it involves no network."""
 
@@ -39,6 +41,10 @@ class Part:
     @property
     def weight(self) -> int:
         """The amount of work, in the unit that `Tally.consumed` counts as the part is read. 0 if unknown."""
+        return 0
+
+    def bytes(self) -> int:
+        """The size of the loose files that it has to fetch."""
         return 0
 
     def origin(self, folder: Location) -> Origin:
@@ -147,10 +153,6 @@ class Listed(Part):
 
     def origin(self, folder: Location) -> Origin:
         return Origin("", digest((self.first, self.entries)))
-
-    def bytes(self) -> int:
-        """The size of what has to be fetched."""
-        return 0
 
     def sample(self, at: int) -> Any:
         return keyed(self.entries[at], self.first + at)

@@ -42,6 +42,50 @@ def is_pickled(field: str) -> bool:
     return extension(field) in (*_PICKLES, "pth")
 
 
+def is_plain(field: str) -> bool:
+    """Whether a field decodes to text, a number or the like."""
+    return extension(field) in _CODECS and not is_pickled(field) and extension(field) not in ("npy", "npz", "ten", "tb")
+
+
+def comparable(field: str, value: Any) -> Any:
+    """A value as bytes where it has that form, so that a decoded one equals its encoded twin."""
+    try:
+        return encode(field, value, 90, "")
+    except FieldError:
+        return value
+
+
+class _Cell:
+    """A value from a table. Under a name without a codec, it is written as JSON text."""
+
+
+class _IntCell(_Cell, int): ...
+
+
+class _FloatCell(_Cell, float): ...
+
+
+class _ListCell(_Cell, list[Any]): ...
+
+
+class _DictCell(_Cell, dict[str, Any]): ...
+
+
+class _BoolCell(_Cell, int):
+    def __repr__(self) -> str:
+        return repr(bool(self))
+
+
+_CELLS: dict[type, type] = {int: _IntCell, float: _FloatCell, list: _ListCell, dict: _DictCell, bool: _BoolCell}
+
+
+def writable(cell: Any) -> Any:
+    """A table's value, equal to itself, in a form that can be written under any name. Dates become text."""
+    if isinstance(cell, str | bytes):
+        return cell
+    return _CELLS[type(cell)](cell) if type(cell) in _CELLS else getattr(cell, "isoformat", cell.__str__)()
+
+
 def has_codec(field: str) -> bool:
     return extension(field) in _CODECS or is_image(field)
 
@@ -96,6 +140,8 @@ def encode(field: str, value: Any, quality: int, key: str) -> bytes:
             from shardmr.shards import pixels
 
             data = pixels.encode(value, name, quality)
+        elif isinstance(value, _Cell) and (name not in _CODECS or _CODECS[name][1] in (_dump_text, _dump_int)):
+            data = json.dumps(bool(value) if isinstance(value, _BoolCell) else value, default=str).encode()
         elif name in _CODECS:
             data = _CODECS[name][1](value)
         elif isinstance(value, str):

@@ -27,6 +27,9 @@ class KeyTable:
         self._seen: dict[Any, tuple[str, ...]] = {}
         self._shape: tuple[str, ...] = ()
 
+    def __contains__(self, key: Any) -> bool:
+        return key in self._seen
+
     def continues(self, key: Any, fields: tuple[str, ...]) -> bool:
         """Note a run of fields under a key. True if it shares no field with that key's previous run."""
         if fields != self._shape:
@@ -92,6 +95,11 @@ class Table:
 
     def members(self) -> Iterator[Member]:
         return chain.from_iterable(map(marshal.loads, self._packed))
+
+    def keys(self) -> list[str]:
+        if self.error:
+            raise self.error
+        return [text(run[0][0]) for run in self._runs()]
 
     def ends(self) -> list[int]:
         """The offset at which each sample's last payload ends. Raises if the shard is not sound."""

@@ -11,7 +11,7 @@ from shardmr.shards.arrays import Array
 
 _BASELINE, _EXTENDED, _PROGRESSIVE, _APP1, _SCAN = 0xC0, 0xC1, 0xC2, 0xE1, 0xDA
 _ORIENTATION = 0x0112
-_MCU_ROWS = 16
+_MARGIN_ROWS = 4
 
 
 class Jpeg(NamedTuple):
@@ -33,7 +33,7 @@ class Jpeg(NamedTuple):
         if rows is not None and self.height_at and self.orientation == 1 and data.endswith(b"\xff\xd9"):
             # A smaller stated height stops the decoder early; it then warns of unread data. The margin keeps
             # chroma upsampling exact.
-            height = min(height, rows + _MCU_ROWS)
+            height = min(height, rows + _MARGIN_ROWS * shrink)
             strict = height == self.height
             view = memoryview(data)
             data = b"".join((view[: self.height_at], height.to_bytes(2, "big"), view[self.height_at + 2 :]))

@@ -18,7 +18,7 @@ Packed = tuple[str, tuple[str, ...], bytes]
 _AFTER_CHECKSUM = b"0" + headers.AFTER_KIND
 _FIXED_SUM = 8 * ord(" ") + sum(_AFTER_CHECKSUM)
 _COMPRESS_BLOCK = 2**20
-_RECORD = 20 * headers.BLOCK
+RECORD = 20 * headers.BLOCK
 
 
 def pack(sample: Any, quality: int = 90) -> Packed:
@@ -87,7 +87,7 @@ def _checked_key(key: Any, entries: Iterable[str]) -> bytes:
 
 def padded_length(length: int) -> int:
     """The size of a tar with this much content: GNU tar expects whole records."""
-    return length + -length % _RECORD
+    return length + -length % RECORD
 
 
 class Archive:
@@ -118,6 +118,9 @@ class Archive:
             )
         self._last_key = key
         return None
+
+    def has_key(self, key: str) -> bool:
+        return key in self._keys
 
     def extend(self, samples: list[bytes]) -> None:
         """Append samples that were admitted."""

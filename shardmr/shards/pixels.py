@@ -91,6 +91,17 @@ def to_uint8(value: Any) -> Array:
     return _eight_bits(_channels_last(value))
 
 
+def grey_or_rgb(value: Any) -> Array:
+    """uint8 HWC pixels from bytes or any decoded form, with one channel if the image is grey."""
+    if not isinstance(value, bytes):
+        array = to_uint8(value)
+        if array.shape[2] in (1, 3):
+            return array
+        value = Image.fromarray(array)
+    image = open_image(value) if isinstance(value, bytes) else value
+    return to_uint8(convert(image, "L" if image.mode in ("1", "L", "LA", *_DEEP_MODES) else "RGB"))
+
+
 def encode(value: Any, extension: str, quality: int) -> bytes:
     """The bytes of an image in the format that an extension names."""
     kind = _FORMATS[extension]

@@ -31,6 +31,8 @@ class Header:
     outputs: list[str]
     inputs: list[str]
     order: list[int]
+    upstream: dict[str, int] | None = None
+    """For the second half of an exchange, the ledger of what came before."""
 
 
 @dataclass(frozen=True)

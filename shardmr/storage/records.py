@@ -27,6 +27,15 @@ class Ledger(NamedTuple):
     failed: int = 0
     skipped: int = 0
     """Tar members that belong to no sample, such as folders. They stand outside the equation."""
+    unmatched: int = 0
+    """Samples that a join found no partner for. An inner join also counts them as filtered."""
+    unmatched_other: int = 0
+    """Rows or samples of a join's other side that no sample matched."""
+
+    def then(self, later: "Ledger") -> "Ledger":
+        """The account of two stages as one. The later reads what this one wrote."""
+        both = Ledger.total([self, later])
+        return both._replace(read=both.read - self.written, written=later.written)
 
     @classmethod
     def total(cls, ledgers: Iterable["Ledger"]) -> "Ledger":

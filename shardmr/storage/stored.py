@@ -31,6 +31,10 @@ class Tally:
     consumed: int = 0
     """How much of the input has been read, in bytes for a shard."""
     skipped: int = 0
+    added: int = 0
+    filtered: int = 0
+    unmatched: int = 0
+    unmatched_other: int = 0
     check: Callable[[], None] = lambda: None
     """Called while waiting for the store. It may raise, to stop."""
     watch: Callable[[bytes], None] = lambda chunk: None
@@ -76,6 +80,13 @@ class StoredShard:
         if self.is_once or self.record():
             return self.stream(tally)
         return self._regrouped(tally)
+
+    def keys(self, tally: Tally) -> list[str]:
+        """The samples' keys. Of a local plain tar, only the headers are read."""
+        if not self.location.is_local:
+            return [sample["__key__"] for sample in self.samples(tally)]
+        with self.table(tally) as (table, _, _):
+            return table.keys()
 
     def stream(self, tally: Tally) -> Generator[Sample, None, None]:
         """The samples in one pass. Some may be incomplete if a `DisorderError` follows."""

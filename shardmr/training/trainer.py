@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from shardmr.engine.gang import MemberFailedError, Places, run_gang
-from shardmr.engine.job import stopping_on_sigterm
 from shardmr.engine.options import checked_count
+from shardmr.engine.processes import stopping_on_sigterm
 from shardmr.engine.runners import DaskRunner, connect, current_client, is_inline
 from shardmr.engine.shipping import Parcel
 from shardmr.errors import JobError, SampleError, UsageError

@@ -15,6 +15,7 @@ from shardmr.training.shelf import Shelf
 
 Check = Callable[[], None]
 
+_BATCHES_AHEAD = 16  # enough to work through a pause in training, such as its start or a checkpoint
 _BYTES_AHEAD = 512 * 2**20
 
 
@@ -58,7 +59,7 @@ class Children(Workers):
             lambda order: Built.of(build_in(pool, order), order),
             _orders(shelf, rows, salt, start, check),
             threads=self._size,
-            ahead=2 * self._size + 1,
+            ahead=max(2 * self._size + 1, _BATCHES_AHEAD),
             max_bytes=_BYTES_AHEAD,
             weigh=lambda item: weigh(item.batch) if isinstance(item, Built) else 0,
             check=check,

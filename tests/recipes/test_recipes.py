@@ -87,3 +87,33 @@ def test_resize_and_train(tmp_path):
         "resize_and_train.py", labelled_photos(tmp_path / "in"), tmp_path / "run", "--classes", 2, "--batch-size", 2
     )
     assert "25 written" in out and "Trained on 2 ranks" in out and (tmp_path / "run/model/checkpoint.pt").exists()
+
+
+def test_clean_captions(tmp_path):
+    images = [encoded(photo(seed=n)) for n in (0, 1, 0, 3, 4)] + [b"broken"]
+    write_tar(tmp_path / "in" / "a.tar", [{"__key__": f"00{n}", "jpg": data} for n, data in enumerate(images)])
+    rows = [
+        "Key;Caption",
+        "000;a <b>red</b> fox",
+        "001;IMG 0042",
+        "002;the same fox",
+        "003;fish &amp chips",
+        "005;no image",
+        "009;no sample",
+    ]
+    (tmp_path / "captions.csv").write_text("\r\n".join(rows), "utf-16")
+    out = recipe(
+        "clean_captions.py",
+        tmp_path / "in",
+        tmp_path / "captions.csv",
+        tmp_path / "out",
+        "--size",
+        30,
+        "--max-failure-rate",
+        0.5,
+    )
+    assert "6 read = 2 written + 3 filtered + 1 failed; unmatched in the join: 2, and 1 on" in out
+    assert sorted(smr.read(tmp_path / "out").decode().to_tuple("__key__ txt")) == [
+        ("000", "a red fox"),
+        ("003", "fish & chips"),
+    ]

@@ -260,7 +260,7 @@ def test_a_stalled_consumer_holds_a_bounded_number_of_bytes(tmp_path, web):
     batches = iter(numbers(f"{web.url}/out/in-{{000..003}}.tar").loader(2, workers=1, format="numpy"))
     next(batches)
     time.sleep(1)
-    assert web.sent < 30_000_000
+    assert web.sent < 60_000_000
 
 
 def test_the_loader_reports_how_long_training_waited(tmp_path):

@@ -1,0 +1,19 @@
+from typing import Any
+
+import click
+
+from shardmr.cli import options
+
+
+@click.command("shuffle")
+@options.reading
+@click.option("--seed", type=int, default=0, show_default=True)
+@options.exchange
+def command(seed: int, rekey: bool, **given: Any) -> None:
+    """Shuffle all samples uniformly, across shards.
+
+    \b
+    Example:
+      shardmr shuffle sorted/ -o shuffled/ --seed 1
+    """
+    options.write(options.read(given).shuffle_all(seed, rekey=rekey), given)

@@ -1,0 +1,79 @@
+"""A list of samples that moves to a temporary file when it grows large."""
+
+import os
+import pickle
+import tempfile
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+from shardmr.storage.store import explain
+
+
+def freeze(value: Any) -> bytes:
+    """Any value, exactly. Bytes are not re-encoded, and decoded values are not encoded."""
+    try:
+        return pickle.dumps(value, 5)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        import cloudpickle
+
+        return cloudpickle.dumps(value, 5)
+
+
+class Blobs:
+    """Byte strings by their number. The first `memory` bytes stay in memory."""
+
+    def __init__(self, memory: float, folder: str | None = None) -> None:
+        self._room, self._folder = memory, folder
+        self._held: list[bytes] = []
+        self._file: Any = None
+        self._ends = array("q", [0])
+        self._is_flushed = True
+
+    def __len__(self) -> int:
+        return len(self._held) + len(self._ends) - 1
+
+    def __del__(self) -> None:
+        if self._file:
+            self._file.raw.close()
+
+    def append(self, blob: bytes) -> None:
+        self._room -= len(blob) + 64
+        if self._room >= 0:
+            return self._held.append(blob)
+        try:
+            self._file = self._file or tempfile.TemporaryFile(prefix="shardmr-", dir=self._folder)  # noqa: SIM115
+            self._ends.append(self._ends[-1] + self._file.write(blob))
+        except OSError as error:
+            raise self._explain(error) from None
+        self._is_flushed = False
+
+    def __getitem__(self, at: int) -> bytes:
+        if at < len(self._held):
+            return self._held[at]
+        at -= len(self._held)
+        try:
+            if not self._is_flushed:
+                self._file.flush()
+                self._is_flushed = True
+            return os.pread(self._file.fileno(), self._ends[at + 1] - self._ends[at], self._ends[at])
+        except OSError as error:
+            raise self._explain(error) from None
+
+    def _explain(self, error: OSError) -> Exception:
+        where = self._folder or f"{tempfile.gettempdir()} (set TMPDIR to use another folder)"
+        return explain(error, "spill to", where, {})
+
+
+class Spool(Sequence[Any]):
+    """Each access gives a fresh copy, so that changing a sample does not change the spool."""
+
+    def __init__(self, memory: float) -> None:
+        self.blobs = Blobs(memory)
+
+    def __len__(self) -> int:
+        return len(self.blobs)
+
+    def __getitem__(self, at: Any) -> Any:
+        chosen = range(len(self))[at]
+        return [self[number] for number in chosen] if isinstance(chosen, range) else pickle.loads(self.blobs[chosen])
