@@ -28,7 +28,7 @@ def stored(tmp_path, field, value):
         ("json", b"null", None),
         ("meta.json", '\ufeff{"a": 1}'.encode(), {"a": 1}),
         ("json", '{"a": "é"}'.encode("utf-16"), {"a": "é"}),
-        ("json.gz", gzip.compress(b"[1]"), [1]),
+        ("json.gz", gzip.compress(b"[1]", mtime=0), [1]),
         ("wav", b"RIFF", b"RIFF"),
         ("txt", "decoded already", "decoded already"),
     ],
