@@ -8,21 +8,25 @@ Every other module is internal.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from shardmr import image
+from shardmr import image, settings
 from shardmr.api import (
     WebDataset,
     distributed_map_unordered,
     from_files,
+    from_generator,
     from_items,
     from_table,
     from_torch,
     imap_unordered,
     map_shards,
+    mix,
     read,
 )
+from shardmr.api import range as range
 from shardmr.dataset import Dataset
 from shardmr.errors import ShardmrError
 from shardmr.ops.folds import ChannelStats
+from shardmr.ops.ops import AUTOTUNE
 from shardmr.settings import limits
 from shardmr.storage.writers import ShardWriter, TarWriter
 
@@ -30,18 +34,21 @@ if TYPE_CHECKING:
     from shardmr import device as device
     from shardmr.engine.job import Job
     from shardmr.engine.report import Report
+    from shardmr.monitor.profiles import Profile, profile
     from shardmr.monitor.status import Status
     from shardmr.training.context import TrainContext as TrainContext
     from shardmr.training.loader import Loader
     from shardmr.training.trainer import TrainReport, train
 
-__version__ = "0.1.0"
-# `device` and `TrainContext` are public too. They are left out so that `import *` does not load torch.
+__version__ = settings.VERSION
+# `device`, `TrainContext` and `range` are public too, but `import *` should neither load torch nor hide a built-in.
 __all__ = [
+    "AUTOTUNE",
     "ChannelStats",
     "Dataset",
     "Job",
     "Loader",
+    "Profile",
     "Report",
     "ShardWriter",
     "ShardmrError",
@@ -51,6 +58,7 @@ __all__ = [
     "WebDataset",
     "distributed_map_unordered",
     "from_files",
+    "from_generator",
     "from_items",
     "from_table",
     "from_torch",
@@ -58,6 +66,8 @@ __all__ = [
     "imap_unordered",
     "limits",
     "map_shards",
+    "mix",
+    "profile",
     "read",
     "train",
 ]
@@ -66,6 +76,8 @@ __all__ = [
 _LAZY = {
     "Job": "engine.job",
     "Loader": "training.loader",
+    "Profile": "monitor.profiles",
+    "profile": "monitor.profiles",
     "Report": "engine.report",
     "Status": "monitor.status",
     "TrainContext": "training.context",
@@ -83,4 +95,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "TrainContext", "device", "__version__"]
+    return [*__all__, "TrainContext", "device", "range", "__version__"]

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import builtins
+import functools
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from numbers import Real
+from typing import TYPE_CHECKING, Any, Literal
 
 from shardmr.dataset import Dataset, Fields, _fields
 from shardmr.engine.options import Existing, Options, checked_count
 from shardmr.errors import UsageError
-from shardmr.ops import stream
 from shardmr.ops.files import Files
+from shardmr.ops.ops import describe
 from shardmr.ops.sources import Generated, Items, Shards
 from shardmr.ops.tables import Dialect, Tables
 from shardmr.ops.torch_items import TorchItems
+from shardmr.pipeline import loop
+from shardmr.pipeline.mixing import Mixed
 from shardmr.storage.cache import ShardCache
 from shardmr.storage.catalog import Catalog, Names, locate
 from shardmr.storage.folders import SILENT_SECONDS
@@ -23,6 +28,8 @@ from shardmr.training.adapter import TorchDataset
 
 if TYPE_CHECKING:
     from shardmr.engine.report import Report
+
+_MOST_RANGE_SHARDS = 100_000
 
 
 def read(
@@ -68,6 +75,55 @@ def from_items(items: Iterable[Any], *, samples_per_shard: int = 1000) -> Datase
     if not isinstance(items, Iterable) or isinstance(items, str | bytes | Mapping):
         raise UsageError(f"from_items takes a list of samples, not a {type(items).__name__}.")
     return Dataset(Items("from_items", list(items), checked_count("samples_per_shard", samples_per_shard)))
+
+
+def range(start: int, stop: int | None = None, step: int = 1, *, samples_per_shard: int = 1000) -> Dataset:
+    """Whole numbers, as Python's `range` gives them."""
+    try:
+        numbers = builtins.range(start) if stop is None else builtins.range(start, stop, step)
+        size = max(checked_count("samples_per_shard", samples_per_shard), -(-len(numbers) // _MOST_RANGE_SHARDS))
+    except (TypeError, ValueError, OverflowError) as error:
+        raise UsageError(f"range takes whole numbers, and a step that is not 0: {error}") from None
+    return Dataset(Items("range", numbers, size))
+
+
+def from_generator(fn: Callable[..., Iterable[Any]], args: Sequence[Any] = ()) -> Dataset:
+    """What `fn(*args)` yields, as one shard. It is called for each pass. A dict without a key gets its number as one."""
+    if not callable(fn):
+        raise UsageError(f"from_generator takes a function that it can call for each pass, not a {type(fn).__name__}.")
+    return Dataset(Generated(f"from_generator({describe(fn)})", functools.partial(fn, *args)))
+
+
+def mix(
+    datasets: Iterable[Dataset],
+    weights: Iterable[float] | None = None,
+    seed: int = 0,
+    *,
+    until: Literal["first", "all"] = "first",
+) -> Dataset:
+    """Draw each sample from one of the datasets, by weight and seed. The weights hold to the end, also in a loader.
+
+    It ends when the first dataset runs out; a loader's next epoch goes on with the rest of the others. With
+    `until="all"`, datasets start again until every one has run out.
+
+        shardmr.mix([web, books], [0.8, 0.2]).loader(256)
+    """
+    listed = [] if isinstance(datasets, Dataset) else list(datasets)
+    shares = [1.0] * len(listed) if weights is None else list(weights)
+    if not listed or not all(isinstance(dataset, Dataset) for dataset in listed) or until not in ("first", "all"):
+        raise UsageError('mix takes a list of datasets, and until="first" or "all".')
+    if (
+        len(shares) != len(listed)
+        or not all(isinstance(w, Real) and 0 <= w < math.inf for w in shares)
+        or not any(shares)
+    ):
+        raise UsageError(
+            f"mix needs a weight of 0 or more for each of its {len(listed)} datasets, not all 0: got {shares}."
+        )
+    branches = tuple(dataset._branch() for dataset, share in zip(listed, shares, strict=True) if share)
+    return Dataset(
+        Mixed(branches, tuple(float(share / sum(shares)) for share in shares if share), seed, until == "all")
+    )
 
 
 def from_table(
@@ -127,6 +183,7 @@ def map_shards(
     progress: bool | None = None,
     retry_failed: bool = False,
     dry_run: bool = False,
+    worker_timeout: float | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Report:
     """Write `fn(sample)` for each sample of each (input, output) pair of shards. The options are `Dataset.write`'s.
@@ -165,7 +222,7 @@ def imap_unordered(fn: Callable[[Any], Any], items: Iterable[Any], pool: int | N
 
     size = host.default_pool_size() if pool is None else checked_count("pool", pool, 0)
     if size and isinstance(items, Dataset):
-        return maps.pooled_over_dataset(fn, stream.split_tail(items._source.parts(), items._ops, 0), size)
+        return maps.pooled_over_dataset(fn, loop.tail_of(items._branch()), size)
     if size and isinstance(items, TorchDataset):
         return maps.pooled_over_dataset(fn, items._tail(), size)
     return maps.pooled(fn, items, size)

@@ -5,20 +5,25 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from typing import TYPE_CHECKING, Any, Literal
 
 from shardmr.engine.options import Existing, Options, checked_count
 from shardmr.errors import UsageError
 from shardmr.image.transforms import ImageOp, RandomImageOp
-from shardmr.ops import across, folds, ops, stream, tables
+from shardmr.ops import across, folds, ops, tables
 from shardmr.ops.across import Rekey
-from shardmr.ops.explain import explain
 from shardmr.ops.keys import Key, checked_key
-from shardmr.ops.ops import Kind, Op
-from shardmr.ops.sources import Shards, Source
+from shardmr.ops.ops import AUTOTUNE, Op, Parallel
+from shardmr.ops.sources import Chosen, Shards, Source
+from shardmr.pipeline import loop, shapes, splitting, steps, stored, stretches
+from shardmr.pipeline.explain import explain
+from shardmr.pipeline.interleave import Interleave
+from shardmr.pipeline.repeats import KEPT_BYTES, Cache
+from shardmr.pipeline.windows import Window
 from shardmr.shards import codecs
 from shardmr.storage.catalog import Catalog, Names, locate
-from shardmr.storage.location import PathLike
+from shardmr.storage.location import Location, PathLike
 from shardmr.training import ranks
 from shardmr.training.adapter import TorchDataset
 
@@ -61,10 +66,20 @@ class Dataset:
         names = None if only is None else tuple(name for names in _fields([only]) for name in names.split(";"))
         return self._then(ops.Decode(kind, names, allow_pickle))
 
-    def map(self, fn: Callable[..., Any], *, init_kwargs: Mapping[str, Any] | None = None) -> Dataset:
+    def map(
+        self,
+        fn: Callable[..., Any],
+        num_parallel_calls: int | None = None,
+        *,
+        processes: bool = False,
+        ordered: bool = True,
+        init_kwargs: Mapping[str, Any] | None = None,
+    ) -> Dataset:
         """Replace each sample with `fn(sample)`. A dict without a `__key__` gets the sample's.
 
-        A class with callable instances is constructed once a process, with `init_kwargs`.
+        A class with callable instances is constructed once a process, with `init_kwargs`. In a loop,
+        `num_parallel_calls` (or `AUTOTUNE`) run at once, on threads or with `processes` in children; `ordered=False`
+        gives results as they finish. Jobs and loaders have `pool` and `workers` for that.
 
             dataset.map(lambda sample: {**sample, "txt": sample["txt"].upper()})
         """
@@ -75,7 +90,7 @@ class Dataset:
             if isinstance(fn, ImageOp)
             else ops.Map
         )
-        return self._then(kind(fn, init_kwargs))
+        return self._then(kind(fn, init_kwargs, parallel=_parallel(num_parallel_calls, processes, ordered)))
 
     def random_map(
         self, fn: Callable[..., Any], *, seed: int = 0, init_kwargs: Mapping[str, Any] | None = None
@@ -98,6 +113,7 @@ class Dataset:
         self,
         fn: Callable[..., Any],
         batch_size: int,
+        gpus: int = 0,
         *,
         format: Literal["numpy", "torch", "list"] = "numpy",
         init_kwargs: Mapping[str, Any] | None = None,
@@ -105,12 +121,17 @@ class Dataset:
         """Call `fn` on batches of at most `batch_size` samples of one shard.
 
         A batch is collated as a loader's is, or with `format="list"` is a list of samples. `fn` returns either form.
+        With `gpus`, a job runs it on workers that have Dask's `GPU` resource, while others do the ops before it.
 
             dataset.decode().map_batches(lambda batch: {**batch, "cls": batch["cls"] + 1}, 64)
         """
         if format not in ("numpy", "torch", "list"):
             raise UsageError(f'format={format!r} must be "numpy", "torch" or "list".')
-        return self._then(ops.MapBatches(fn, init_kwargs, checked_count("batch_size", batch_size), format))
+        return self._then(
+            ops.MapBatches(
+                fn, init_kwargs, checked_count("batch_size", batch_size), format, checked_count("gpus", gpus, 0)
+            )
+        )
 
     def select(self, *fields: Fields) -> Dataset:
         """Keep only these fields, and the key. A missing one is an error; `;` gives alternatives.
@@ -200,38 +221,163 @@ class Dataset:
             is_table = bool(items) and tables.is_table(items[0][0].name)
             other = Dataset(tables.Tables(items, tables.Dialect()) if is_table else Shards(Catalog(items)))
         order = across.Join(how, checked_key(key), checked_key(other_key or key))
-        return Dataset(across.Exchanged((self._branch(), other._branch()), order, rekey, ordered))
+        return Dataset(across.Exchanged((self._for_tasks("join"), other._for_tasks("join")), order, rekey, ordered))
 
     def _across(self, order: across.Order, rekey: Rekey, ordered: bool = True) -> Dataset:
-        return Dataset(across.Exchanged((self._branch(),), order, rekey, ordered))
+        return Dataset(across.Exchanged((self._for_tasks(str(order)),), order, rekey, ordered))
 
     def _branch(self) -> across.Branch:
         return across.Branch(self._source, self._ops)
 
+    def _for_tasks(self, terminal: str) -> across.Branch:
+        return shapes.for_tasks(self._branch(), terminal)
+
     # Streaming
 
-    def shuffle(self, buffer: int, seed: int = 0) -> Dataset:
-        """Shuffle through a buffer of this many samples, the same way for the same seed. A job shuffles each shard."""
-        return self._then(ops.Shuffle(checked_count("buffer", buffer), seed))
+    def shuffle(self, buffer: int | None = None, seed: int = 0) -> Dataset:
+        """Shuffle through a buffer of this many samples, within each epoch or window. A job shuffles each shard.
+
+        The seed and the epoch fix the order. After `window`, no `buffer` means the whole window.
+        """
+        if buffer is None and not any(isinstance(op, Window) for op in self._ops):
+            raise UsageError(
+                "shuffle needs a buffer's size, unless it follows window. For all samples, use shuffle_all."
+            )
+        return self._then(ops.Shuffle(None if buffer is None else checked_count("buffer", buffer), seed))
+
+    def batch(self, n: int, drop_remainder: bool = False) -> Dataset:
+        """Collate every `n` samples into a NumPy batch, as a loader does. A `map` after this gets whole batches."""
+        return self._then(steps.Batch(checked_count("n", n), drop_remainder))
+
+    def unbatch(self) -> Dataset:
+        """Take batches apart into samples."""
+        return self._then(steps.Unbatch())
+
+    def take(self, n: int) -> Dataset:
+        """The first `n` samples."""
+        return self._then(steps.Take(checked_count("n", n, 0)))
+
+    def skip(self, n: int) -> Dataset:
+        """All but the first `n` samples."""
+        return self._then(steps.Skip(checked_count("n", n, 0)))
+
+    def interleave(
+        self,
+        fn: Callable[[Any], Iterable[Any]],
+        cycle_length: int = 4,
+        num_parallel_calls: int | None = None,
+        *,
+        block_length: int = 1,
+        ordered: bool = True,
+    ) -> Dataset:
+        """Take `block_length` samples in turn from `cycle_length` of the datasets or iterables that `fn(sample)` gives.
+
+        `num_parallel_calls` (or `AUTOTUNE`) threads open and read them. That changes no order, unless `ordered=False`.
+
+            shardmr.from_items(urls).interleave(shardmr.read, 8, shardmr.AUTOTUNE)
+        """
+        if not callable(fn):
+            raise UsageError(f"interleave needs a function from a sample to a dataset, and got {fn!r}.")
+        if cycle_length == AUTOTUNE:
+            raise UsageError("cycle_length decides the order, so it cannot be tuned. Tune num_parallel_calls.")
+        lengths = checked_count("cycle_length", cycle_length), checked_count("block_length", block_length)
+        return self._then(Interleave(fn, *lengths, _parallel(num_parallel_calls, False, ordered)))
+
+    def prefetch(self, n: int = AUTOTUNE) -> Dataset:
+        """Run all that comes before on a thread, up to `n` samples or batches ahead of the consumer."""
+        return self._then(steps.Prefetch(_tunable("n", n)))
+
+    def cache(
+        self,
+        path: PathLike | None = None,
+        *,
+        max_bytes: float = KEPT_BYTES,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> Dataset:
+        """Keep the samples of the first whole pass, for later ones. A pass that was left early does not count.
+
+        Without `path`, `max_bytes` stay in memory and the rest in a temporary file. With one, a job first writes them
+        there as shards, which later programs and loaders use until the input or the code changes.
+        """
+        if path is None:
+            if not isinstance(max_bytes, int | float) or max_bytes < 0:
+                raise UsageError(f"max_bytes={max_bytes!r} must be a number of bytes, such as 4e9.")
+            shapes.check_ends(self._branch(), "cache")
+            return self._then(Cache(max_bytes=max_bytes))
+        return Dataset(stored.Cached(self._for_tasks("cache"), Location.of(path, storage_options)), (stored.Load(),))
+
+    def repeat(self, n: int | None = None) -> Dataset:
+        """`n` epochs, or endlessly many. The ops before this run once and are cached, and those after run every epoch.
+
+        A bare read is read again, unless `fully_executed()` precedes this.
+        """
+        return Dataset(*shapes.repeated(self._branch(), None if n is None else checked_count("n", n, 0)))
+
+    def fully_executed(self) -> Dataset:
+        """Compute all the samples now, and keep them as `cache()` does."""
+        shapes.check_ends(self._branch(), "fully_executed")
+        return Dataset(Chosen(f"{self}.fully_executed()", stretches.executed(self._branch())))
+
+    def window(
+        self, blocks_per_window: int | None = None, bytes_per_window: float | None = None, *, client: Any = None
+    ) -> Dataset:
+        """Loop in windows of so many shards (10 by default), or of at most so many bytes and at least one shard.
+
+        The per-sample ops around this run as Dask tasks, a few windows ahead of the consumer. `client` is `write`'s.
+
+            for sample in shardmr.read("raw/").window(4).map(augment).shuffle(): ...
+        """
+        return self.rewindow(blocks_per_window, bytes_per_window=bytes_per_window, client=client)
+
+    def rewindow(
+        self,
+        blocks_per_window: int | None = None,
+        preserve_epoch: bool = True,
+        *,
+        bytes_per_window: float | None = None,
+        client: Any = None,
+    ) -> Dataset:
+        """Cut new windows. With `preserve_epoch=False`, one may hold the end of an epoch and the start of the next."""
+        if bytes_per_window is None:
+            blocks_per_window = checked_count(
+                "blocks_per_window", 10 if blocks_per_window is None else blocks_per_window
+            )
+        elif blocks_per_window is not None or not (isinstance(bytes_per_window, int | float) and bytes_per_window >= 1):
+            raise UsageError("Give either blocks_per_window, or bytes_per_window as a number such as 1e9.")
+        return Dataset(
+            *shapes.windowed(self._branch(), Window(blocks_per_window, bytes_per_window, preserve_epoch, client))
+        )
+
+    def split(self, n: int, equal: bool = False) -> list[Dataset]:
+        """`n` disjoint pieces, to send to Dask tasks or ranks. No op runs on a sample twice.
+
+        With `equal` they have exactly as many samples each, and fewer than `n` are left out.
+        """
+        return [Dataset(*piece) for piece in splitting.split(self._branch(), checked_count("n", n), equal)]
 
     # Running it
 
     def __iter__(self) -> Iterator[Any]:
-        """The samples, in order, computed in this thread."""
-        if isinstance(self._source, across.Exchanged):
-            return self._iterate_exchanged()
-        return stream.iterate(self._source.parts(), self._ops)
+        """The samples, in order. Leaving the loop ends every thread, process and task that it started."""
+        return loop.iterate(self._branch())
 
-    def _iterate_exchanged(self) -> Iterator[Any]:
-        from shardmr.engine.reduce import exchanged
+    def iter_epochs(self) -> Iterator[Dataset]:
+        """Each epoch of a `repeat`, as a dataset to iterate once. Batches then end with their epoch."""
+        return self._apart("epoch")
 
-        with exchanged(self._source, Options()) as parts:
-            yield from stream.iterate(parts, self._ops)
+    def iter_windows(self) -> Iterator[Dataset]:
+        """Each window, as a dataset to iterate once."""
+        return self._apart("window")
+
+    def _apart(self, unit: str) -> Iterator[Dataset]:
+        with closing(stretches.apart(self._branch(), unit == "window")) as found:
+            for number, stretch in enumerate(found):
+                yield Dataset(stretches.Once(f"{unit} {number} of {self}", stretch))
 
     def count(self, *, client: Any = None, scratch: PathLike | None = None, progress: bool | None = None) -> int:
         """The number of samples. If no op changes it, this comes from records and indexes, and no op runs."""
-        keeps_count = all(op.kind in (Kind.MAP, Kind.SEEDED) or isinstance(op, ops.Shuffle) for op in self._ops)
-        known = self._source.count() if keeps_count else None
+        source, its_ops = self._for_tasks("count")
+        known = source.count() if all(map(shapes.keeps_count, its_ops)) else None
         fold = folds.Fold(int, folds.add_one, operator.add, "count")
         return self._reduce(fold, Options.among(locals()), modest=True) if known is None else known
 
@@ -294,11 +440,11 @@ class Dataset:
     def _reduce(self, fold: folds.Fold, options: Options, modest: bool = False) -> Any:
         from shardmr.engine.reduce import reduce
 
-        return reduce(self._source, self._ops, fold, options, modest)
+        return reduce(*self._for_tasks(str(fold)), fold, options, modest)
 
     def explain(self) -> str:
         """The source and the ops, one a line, and how they would run. No sample is read."""
-        return explain(self._source, self._ops)
+        return explain(self._branch())
 
     def write(
         self,
@@ -317,6 +463,7 @@ class Dataset:
         retry_failed: bool = False,
         dry_run: bool = False,
         scratch: PathLike | None = None,
+        worker_timeout: float | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> Report:
         """Make one output shard of each input shard, on Dask, and wait. Running it again does only what is missing.
@@ -342,6 +489,8 @@ class Dataset:
             retry_failed: Also redo the shards that had failed samples.
             dry_run: Change nothing; the report says what would run, and why.
             scratch: A folder, reachable by all workers, for the spills of an exchange. By default in `out`.
+            worker_timeout: Seconds to wait for a cluster's first worker, or for one with the GPUs asked for. By default
+                an hour for a cluster object or file, which may be queueing for them, and else a minute.
             storage_options: For `out`. By default the source's, if it is the same kind of store.
         """
         return self._submit(out, Options.among(locals())).result()
@@ -363,6 +512,7 @@ class Dataset:
         retry_failed: bool = False,
         dry_run: bool = False,
         scratch: PathLike | None = None,
+        worker_timeout: float | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> Job:
         """Start `write` in the background. `job.dataset` can be trained on at once.
@@ -375,7 +525,7 @@ class Dataset:
         from shardmr.engine.driver import Driver
         from shardmr.engine.job import Job
 
-        return Job(Driver(self._source, self._ops, out, options), lambda catalog: Dataset(Shards(catalog)))
+        return Job(Driver(*shapes.for_writing(self._branch()), out, options), lambda catalog: Dataset(Shards(catalog)))
 
     def loader(
         self,
@@ -411,7 +561,7 @@ class Dataset:
         from shardmr.training.loader import Loader
 
         return Loader(
-            self._source, self._ops, batch_size=batch_size, shuffle=shuffle, seed=seed, workers=workers,
+            *shapes.for_loader(self._branch()), batch_size=batch_size, shuffle=shuffle, seed=seed, workers=workers,
             drop_last=drop_last, rank=rank, world_size=world_size, delivery=Delivery(format, device, on_device),
         )  # fmt: skip
 
@@ -421,6 +571,16 @@ class Dataset:
         It allows every op, but has no exact resume, and ranks may get different numbers of samples.
         """
         return TorchDataset(self._source, self._ops, ranks.resolve(rank, world_size))
+
+
+def _tunable(name: str, value: int) -> int:
+    return value if value == AUTOTUNE else checked_count(name, value)
+
+
+def _parallel(calls: int | None, processes: bool, ordered: bool) -> Parallel | None:
+    if calls is None and not processes:
+        return None
+    return Parallel(AUTOTUNE if calls is None else _tunable("num_parallel_calls", calls), processes, ordered)
 
 
 def _fields(groups: Iterable[Fields]) -> tuple[str, ...]:

@@ -61,6 +61,10 @@ class JobError(ShardmrError):
     """A job cannot start, was stopped, or did not finish."""
 
 
+class StaleError(JobError):
+    """A job's earlier outputs were made another way."""
+
+
 class UnknownLengthError(ShardmrError, TypeError):
     """The length is not known yet. It is a `TypeError` so that `list` and progress bars carry on."""
 

@@ -1,8 +1,10 @@
-"""Limits that turn hostile or broken input into a quick refusal."""
+"""The version, and the limits that turn hostile or broken input into a quick refusal."""
 
 import logging
 import os
 from dataclasses import dataclass, fields
+
+VERSION = "0.1.0"
 
 
 @dataclass(slots=True)
@@ -20,6 +22,7 @@ class Limits:
     decompressed_bytes: int = 2**30
     pattern_names: int = 2_000_000
     io_retries: int = 7
+    autotune_bytes: int = 2**30  # for all the tuned buffers of one loop together
 
 
 def _from_environment() -> Limits:

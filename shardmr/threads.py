@@ -1,7 +1,10 @@
 """The one way that shardmr overlaps work: a bounded map on threads."""
 
+import contextvars
 import queue
+import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
@@ -14,23 +17,44 @@ _IO_THREADS = 16
 _TICK = 0.1
 
 
+class Pace:
+    """How many calls of a bounded map run at once, and how many items it holds. A subclass may change both as it goes."""
+
+    def __init__(self, threads: int, ahead: int, max_bytes: float = float("inf")) -> None:
+        self.threads, self.ahead, self.max_bytes = threads, ahead, max_bytes
+
+    def observe(self, waited: float, was_full: bool, weight: int) -> None:
+        """The consumer took a result of this weight, after waiting so long for it."""
+
+
 class _Flow(Generic[T, R]):
     """A feeder thread, some worker threads, and the account of what lies between them and the consumer."""
 
-    def __init__(self, fn: Callable[[T], R], ahead: int, max_bytes: float, weigh: Callable[[Any], int]) -> None:
-        self.fn, self.ahead, self.max_bytes, self.weigh = fn, ahead, max_bytes, weigh
+    def __init__(self, fn: Callable[[T], R], pace: Pace, weigh: Callable[[Any], int]) -> None:
+        self.fn, self.pace, self.weigh = fn, pace, weigh
         self.todo: queue.SimpleQueue[tuple[int, T, int] | None] = queue.SimpleQueue()
         self.changed = threading.Condition()
         self.done: dict[int, tuple[Any, BaseException | None, int]] = {}
-        self.fed = self.taken = self.bytes = 0
+        self.crew: list[threading.Thread] = []
+        self.fed = self.taken = self.bytes = self.workers = 0
         self.exhausted = self.stopped = False
         self.input_error: BaseException | None = None
 
-    def feed(self, items: Iterable[T], threads: int) -> None:
-        def has_room() -> bool:
-            held = self.fed - self.taken
-            return self.stopped or (held < self.ahead and (self.bytes < self.max_bytes or held < min(threads, 2)))
+    def start(self, name: str, *call: Any) -> None:
+        thread = threading.Thread(target=contextvars.copy_context().run, args=call, name=f"shardmr-{name}", daemon=True)
+        self.crew = [*filter(threading.Thread.is_alive, self.crew), thread]
+        thread.start()
 
+    def hire(self) -> None:
+        while not self.stopped and self.workers < min(self.pace.threads, self.fed - self.taken - len(self.done)):
+            self.workers += 1
+            self.start("work", self.work)
+
+    def has_room(self) -> bool:
+        held, pace = self.fed - self.taken, self.pace
+        return self.stopped or (held < pace.ahead and (self.bytes < pace.max_bytes or held < min(pace.threads, 2)))
+
+    def feed(self, items: Iterable[T]) -> None:
         iterator = None
         try:
             iterator = iter(items)
@@ -40,7 +64,8 @@ class _Flow(Generic[T, R]):
                     self.todo.put((self.fed, item, weight))
                     self.fed += 1
                     self.bytes += weight
-                    self.changed.wait_for(has_room)
+                    self.hire()
+                    self.changed.wait_for(self.has_room)
                 if self.stopped:
                     break
         except BaseException as error:
@@ -65,9 +90,12 @@ class _Flow(Generic[T, R]):
                 self.done[number] = outcome
                 self.bytes += outcome[2] - weight
                 self.changed.notify_all()
+                if self.workers > self.pace.threads:
+                    self.workers -= 1
+                    return
             entry = item = result = outcome = None  # type: ignore[assignment]  # an idle thread holds no data
 
-    def take(self, ordered: bool) -> tuple[Any, BaseException | None] | None:
+    def take(self, ordered: bool, asked: float) -> tuple[Any, BaseException | None] | None:
         """The next outcome, or None if there is none after a short wait."""
 
         def ready() -> bool:
@@ -77,64 +105,72 @@ class _Flow(Generic[T, R]):
             self.changed.wait_for(lambda: ready() or self.finished(), _TICK)
             if not ready():
                 return None
+            was_full = len(self.done) >= self.pace.ahead
             result, error, weight = self.done.pop(self.taken if ordered else next(iter(self.done)))
             self.taken += 1
             self.bytes -= weight
+            self.pace.observe(time.perf_counter() - asked, was_full, weight)
+            self.hire()
             self.changed.notify_all()
             return result, error
 
     def finished(self) -> bool:
         return self.exhausted and self.taken == self.fed
 
+    def stop(self, linger: float) -> None:
+        with self.changed:
+            self.stopped = True
+            self.done.clear()
+            self.changed.notify_all()
+            for _ in range(self.workers):
+                self.todo.put(None)
+        # A thread that is inside a slow call ends when the call does.
+        deadline = time.monotonic() + (0 if sys.is_finalizing() else linger)
+        for thread in self.crew:
+            if thread is not threading.current_thread():
+                thread.join(max(deadline - time.monotonic(), 0))
+
 
 def bounded_map(
     fn: Callable[[T], R],
     items: Iterable[T],
+    pace: Pace,
     *,
-    threads: int,
-    ahead: int,
     ordered: bool = True,
-    max_bytes: float = float("inf"),
     weigh: Callable[[Any], int] = lambda _: 0,
     check: Callable[[], None] = lambda: None,
+    linger: float = 2 * _TICK,
 ) -> Generator[R, None, None]:
     """Yield `fn(item)` for each item, computed on threads.
 
-    At most `ahead` items, and about `max_bytes` by `weigh`, lie between the input and the consumer. The input is read
-    on a thread of its own, so a slow input never holds back a finished result; its error arrives after the results
-    before it. `check` is called while waiting, and may raise. Closing the generator ends the threads.
+    At most `pace.ahead` items, and about `pace.max_bytes` by `weigh`, lie between the input and the consumer. The input
+    is read on a thread of its own, so a slow input never holds back a finished result; its error arrives after the
+    results before it. `check` is called while waiting, and may raise. Closing the generator ends the threads, and waits
+    `linger` seconds for them at most.
     """
-    flow = _Flow(fn, ahead, max_bytes, weigh)
-    crew = [threading.Thread(target=flow.feed, args=(items, threads), name="shardmr-feed", daemon=True)]
-    crew += [threading.Thread(target=flow.work, name="shardmr-work", daemon=True) for _ in range(threads)]
-    for thread in crew:
-        thread.start()
+    flow = _Flow(fn, pace, weigh)
+    with flow.changed:
+        flow.start("feed", flow.feed, items)
     try:
+        asked = time.perf_counter()
         while not flow.finished():
-            outcome = flow.take(ordered)
+            outcome = flow.take(ordered, asked)
             if outcome is None:
                 check()
             elif outcome[1] is not None:
                 raise outcome[1]
             else:
                 yield outcome[0]
+                asked = time.perf_counter()
         if flow.input_error is not None:
             raise flow.input_error
     finally:
-        with flow.changed:
-            flow.stopped = True
-            flow.done.clear()
-            flow.changed.notify_all()
-        for _ in range(threads):
-            flow.todo.put(None)
-        # A thread that is inside a slow call ends when the call does; nobody waits for that.
-        if crew[0] is not threading.current_thread():
-            crew[0].join(2 * _TICK)
+        flow.stop(linger)
 
 
 def read_ahead(items: Iterable[T], ahead: int, check: Callable[[], None] = lambda: None) -> Generator[T, None, None]:
     """Yield the items, while a thread fetches up to `ahead` more."""
-    return bounded_map(lambda item: item, items, threads=1, ahead=ahead, check=check)
+    return bounded_map(lambda item: item, items, Pace(1, ahead), check=check)
 
 
 def map_io(fn: Callable[[T], R], items: Iterable[T], threads: int = _IO_THREADS) -> list[R]:
@@ -142,5 +178,5 @@ def map_io(fn: Callable[[T], R], items: Iterable[T], threads: int = _IO_THREADS)
     pending = deque(items)
     if len(pending) < 2 or threads < 2:
         return [fn(item) for item in pending]
-    with closing(bounded_map(fn, pending, threads=min(threads, len(pending)), ahead=4 * threads)) as results:
+    with closing(bounded_map(fn, pending, Pace(threads, 4 * threads))) as results:
         return list(results)

@@ -8,6 +8,7 @@ import pytest
 from support import INLINE, captions, cli, plain
 
 import shardmr as smr
+from shardmr.shards.exact import from_sample
 
 
 @pytest.fixture(params=sorted(path.name for path in Path(__file__).with_name("fixtures").iterdir()))
@@ -58,3 +59,9 @@ def test_a_checkpoint_restores(stored):
         0.5,
         1,
     )
+
+
+def test_a_cache_at_a_path_gives_its_values_back(stored):
+    first, second = map(from_sample, smr.read(stored / "cached"))
+    assert first.pop("jpg").tolist() == [[1, 0], [0, 1]] and second == (1.5, [None])
+    assert first == {"__key__": "000000000", "txt": "a", "cls": 1, "json": {"b": [2]}, "bin": b"x"}

@@ -3,8 +3,8 @@
 import functools
 import json
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import click
@@ -70,6 +70,8 @@ job = _all(
     ),
     click.option("--timeout", type=float, metavar="SECONDS", help="The time that one sample may take."),
     click.option("--dry-run", is_flag=True, help="Say what would run, and why."),
+    click.option("--profile", metavar="FILE", help="Save a timeline (.svg, .png) or a Chrome trace (.json)."),
+    click.option("--worker-timeout", type=float, metavar="SECONDS", help="How long to wait for a cluster's workers."),
     cluster,
     storage_options,
 )
@@ -101,4 +103,19 @@ def read(options: dict[str, Any]) -> shardmr.Dataset:
 def write(dataset: shardmr.Dataset, options: dict[str, Any]) -> None:
     """Run a job with the `job` options, and print its report."""
     progress = False if options.pop("quiet") else None
-    click.echo(dataset.write(**options, progress=progress))
+    with profiled(options.pop("profile")):
+        click.echo(dataset.write(**options, progress=progress))
+
+
+@contextmanager
+def profiled(path: str | None) -> Iterator[None]:
+    if path is None:
+        yield
+        return
+    from shardmr.monitor.profiles import check_name
+
+    check_name(path)
+    with shardmr.profile() as profile:
+        yield
+    profile.save(path, annotate=True)
+    click.echo(profile, err=True)

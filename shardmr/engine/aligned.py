@@ -13,8 +13,10 @@ from shardmr.engine.stages import Stages
 from shardmr.errors import ShardError
 from shardmr.ops import stream
 from shardmr.ops.across import Exchanged, Join
+from shardmr.ops.chain import Chain
 from shardmr.ops.ops import Decode, Rename, Select
 from shardmr.ops.sources import Part, Samples, ShardPart
+from shardmr.spans import Where
 from shardmr.storage.location import Location
 from shardmr.storage.records import Origin
 from shardmr.storage.stored import Tally
@@ -73,11 +75,17 @@ class Zipped(Part):
     def weight(self) -> int:
         return sum(part.weight for part in self._pair)
 
+    def nbytes(self) -> int:
+        return self.weight
+
     def origin(self, folder: Location) -> Origin:
         return Origin("an exchange", self._version)
 
     def samples(self, tally: Tally) -> Samples:
-        sides = (stream.iterate([part], ops) for part, ops in zip(self._pair, self._ops, strict=True))
+        sides = (
+            stream.apply(Chain(ops), part.samples(Tally()), None, Where(part.name, 0, "job"))
+            for part, ops in zip(self._pair, self._ops, strict=True)
+        )
         for at, (sample, other) in enumerate(zip_longest(*sides, fillvalue={})):
             if sample.get("__key__") != other.get("__key__"):
                 raise ShardError(f"{self._pair[0].label} or {self._pair[1].label} changed during the join. Run again.")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from shardmr import spans
 from shardmr.engine import processes
 from shardmr.ops.failures import Caught
 
@@ -78,14 +79,16 @@ def main(parent: int, descriptor: int) -> None:
         except (EOFError, ConnectionError):
             return
         try:
-            if fn is None:
-                fn, result = decode(parts).open()(), None
-            else:
-                result = fn(decode(parts))
-            reply = encode((result, None))
+            item, is_profiled = decode(parts)
+            with spans.collecting(is_profiled) as recorded:
+                if fn is None:
+                    fn, result = item.open()(), None
+                else:
+                    result = fn(item)
+            reply = encode((result, None, recorded))
         except Exception as error:
-            reply = encode((None, Caught.of(error)))
+            reply = encode((None, Caught.of(error), []))
         sys.stdout.flush()  # children are killed, not asked to leave
         with _sending:
             send(connection, reply)
-        parts = reply = result = []
+        parts = item = reply = result = []

@@ -11,6 +11,7 @@ from shardmr.errors import ChildError, ChildTimeoutError
 from shardmr.ops.chain import Chain, Chunk, Outcome
 from shardmr.ops.failures import Failure
 from shardmr.ops.ops import Kind, Op
+from shardmr.spans import Where
 
 _CHUNK_SECONDS = 0.03
 _CHUNK_BYTES = 2 * 2**20
@@ -30,7 +31,9 @@ class Program:
         return functools.partial(self._run, Chain(self.ops, self.first_draw))
 
     def _run(self, chain: Chain, chunk: Chunk) -> Outcome:
+        started, cpu_started = time.perf_counter(), time.thread_time()
         outcome = chain.run(chunk, self.stop_at_failure)
+        outcome.seconds, outcome.cpu_seconds = time.perf_counter() - started, time.thread_time() - cpu_started
         probes = outcome.values[:: len(outcome.values) // 8 + 1]
         outcome.nbytes = weigh(probes, 4) * len(outcome.values) // max(len(probes), 1)
         return outcome
@@ -54,7 +57,7 @@ class Chunker:
         self._fixed, self._adapts = fixed, not fixed and not is_steady
         self._size = fixed or (_STEADY_SAMPLES if is_steady else 1)
 
-    def cut(self, samples: Iterable[Any], salt: object) -> Iterator[Chunk]:
+    def cut(self, samples: Iterable[Any], salt: object, where: Where) -> Iterator[Chunk]:
         held: list[Any] = []
         first = weight = 0
         budget = float("inf") if self._fixed else _CHUNK_BYTES
@@ -65,10 +68,10 @@ class Chunker:
             except (TypeError, AttributeError):
                 weight += weigh(sample)
             if len(held) >= self._size or weight >= budget:
-                yield Chunk(salt, first, held, weight)
+                yield Chunk(salt, first, held, weight, where=where)
                 held, first, weight = [], first + len(held), 0
         if held:
-            yield Chunk(salt, first, held, weight)
+            yield Chunk(salt, first, held, weight, where=where)
 
     def timed(self, run: Callable[[Chunk], Outcome]) -> Callable[[Chunk], tuple[Chunk, Outcome]]:
         def call(chunk: Chunk) -> tuple[Chunk, Outcome]:

@@ -8,12 +8,14 @@ from dataclasses import replace
 
 from shardmr.engine import budget
 from shardmr.engine.books import Books
-from shardmr.engine.options import Options
+from shardmr.engine.options import Options, is_inline
 from shardmr.engine.passes import Work
 from shardmr.engine.plan import Pair, input_parts, make_plan, target_of
+from shardmr.engine.preflight import Needs
 from shardmr.engine.processes import cpu_count, stopping_on_sigterm
-from shardmr.engine.runners import Batch, Call, InlineRunner, Runner, connect, current_client, is_inline
+from shardmr.engine.runners import Batch, Call, InlineRunner, Runner, connect, current_client
 from shardmr.engine.shipping import Parcel
+from shardmr.engine.stages import Scratch, first_inputs
 from shardmr.engine.task import Task, Write, run_task
 from shardmr.errors import JobError, ShardmrError, UsageError
 from shardmr.monitor.progress import Progress
@@ -24,7 +26,7 @@ from shardmr.ops.ops import Op
 from shardmr.ops.sources import Source
 from shardmr.storage.catalog import Names
 from shardmr.storage.location import Location
-from shardmr.storage.records import Commit, Ledger, quarantine_of
+from shardmr.storage.records import OURS, Commit, Ledger, quarantine_of, short_hash
 
 
 class Driver:
@@ -36,7 +38,7 @@ class Driver:
         write = Write(options.quality)
         code = (*fingerprint(ops, options.version), *fingerprint([write], None))
         target = target_of(source, out, options)
-        self._scratch = None
+        self._scratch: Scratch | None = None
         self._upstream_failures: list[str] = []
         if isinstance(source, Exchanged):
             from shardmr.engine.rerun import plan_exchange
@@ -54,7 +56,14 @@ class Driver:
         self._client = options.client or current_client()
         self._books = Books(self.plan)
         self._work = Work.of(ops, write, options, len(self.plan.pairs))
-        self._work_bytes = 0 if self.is_inline or not self.to_run else self._work.program.seal()
+        self._relay = None
+        if self._work.gpus and not self.is_inline:
+            from shardmr.engine import relay
+
+            self._relay = relay.Relay.of(ops, write, options, len(self.plan.pairs), self.plan.code)
+            self._scratch = self._scratch or Scratch(options, short_hash(str(target)), target.first_folder() / OURS)
+        works = [self._relay.before, self._relay.after] if self._relay else [self._work]
+        self._work_bytes = 0 if self.is_inline or not self.to_run else sum(work.program.seal() for work in works)
         reused = len(self.plan.pairs) - len(self.to_run)
         self.progress = Progress(
             [pair.part.weight for pair in self.to_run], reused, shown=options.progress is not False
@@ -75,6 +84,11 @@ class Driver:
 
     def commits(self) -> dict[Location, Commit | None]:
         return {pair.output: pair.commit for pair in self.plan.pairs}
+
+    def was_finished(self) -> bool:
+        """Whether an earlier run has left nothing to do, not even in the books."""
+        states = (job.state() for job in self._books.jobs.values())
+        return not (self.to_run or self.plan.leftovers) and all(state and state.state == "done" for state in states)
 
     def open(self) -> None:
         self._books.open()
@@ -111,7 +125,13 @@ class Driver:
             len(self.to_run),
             self._tick,
             self.progress.report,
+            self._work.title,
+            self._needs(),
         )
+        if self._relay:
+            from shardmr.engine import relay
+
+            batch = replace(batch, fn=relay.finish, first=relay.prepare, shared=self._relay)
         with closing(runner.run(batch)) as results:
             for number, commit in results:
                 pair = self.to_run[number]
@@ -121,6 +141,11 @@ class Driver:
                 self.progress.finish(number, commit.ledger.read, commit.ledger.failed)
                 self._check_budget()
 
+    def _needs(self) -> Needs:
+        job = self._books.jobs[self.to_run[0].output.parent]
+        readable = [*first_inputs([self.to_run[0].part]), job.file("state")]  # which shows that the folder is the same
+        return Needs(self._work.gpus, self.options.worker_timeout, readable, [job.folder], self.progress.say)
+
     def _calls(self) -> Iterator[Call]:
         for pair in self.to_run:
             allowance = self.options.failure_cap - self.ledger.failed
@@ -129,7 +154,10 @@ class Driver:
             part = Parcel(pair.part)
             if not self.is_inline:
                 part.seal()
-            yield Call(pair.output.name, Task(part, pair.output, pair.origin, job, allowance, is_redo))
+            task = Task(part, pair.output, pair.origin, job, allowance, is_redo)
+            if self._relay and self._scratch:
+                spill = self._scratch.folder / f"{short_hash(pair.output.label, self._scratch.nonce)}.spill"
+            yield Call(pair.output.name, (task, spill) if self._relay else task)
 
     def _tick(self) -> None:
         if self.stop_word:
@@ -142,7 +170,7 @@ class Driver:
 
     def _check_budget(self) -> None:
         # An exchange has read all its input by now, and checked that against the budget.
-        own = self._ledger if self._scratch and self._weight_done < self._weight else self.ledger
+        own = self._ledger if any(self.plan.upstream) and self._weight_done < self._weight else self.ledger
         why = budget.overdrawn(self.options, own, self.progress.done, self._weight_done / self._weight)
         if why:
             advice = f"{budget.ADVICE} {budget.RETRY_ADVICE}"
@@ -151,7 +179,9 @@ class Driver:
     def _runner(self) -> AbstractContextManager[Runner]:
         if self.is_inline:
             return nullcontext(InlineRunner(use_cores=not is_inline(self.options.client)))
-        return connect(self._client, min(len(self.to_run), -(-cpu_count() // (self.options.pool or 1))))
+        return connect(
+            self._client, min(len(self.to_run), -(-cpu_count() // (self.options.pool or 1))), self._work.gpus
+        )
 
     def _must_stay_here(self) -> bool:
         def is_bound(pair: Pair) -> bool:

@@ -14,7 +14,7 @@ from shardmr.engine.stages import Stages
 from shardmr.errors import JobError
 from shardmr.ops.across import Exchanged, Join, Order, Reshard, Restore
 from shardmr.ops.fingerprint import digest, fingerprint
-from shardmr.ops.ops import Op
+from shardmr.ops.ops import Op, gpus_of
 from shardmr.ops.sources import Part, Source
 from shardmr.storage.folders import io_threads
 from shardmr.storage.location import Location
@@ -36,6 +36,11 @@ class Node:
     code: Code
     version: str | None
     """Stands for all the data and code that go into it. None if a stream does."""
+
+    @property
+    def gpus(self) -> int:
+        branches = self.source.branches if isinstance(self.source, Exchanged) else ()
+        return max([0, *(gpus_of(branch.ops) for branch in branches), *(node.gpus for node in self.inputs)])
 
     @classmethod
     def of(

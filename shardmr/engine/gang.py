@@ -11,6 +11,7 @@ from typing import Any
 
 from shardmr.engine.host import Host
 from shardmr.engine.pool import Child, Raised
+from shardmr.engine.preflight import census
 from shardmr.engine.processes import cpu_count
 from shardmr.engine.session import NotReadyError, Session, WorkerDiedError, host_of
 from shardmr.engine.shipping import Parcel
@@ -53,7 +54,7 @@ class Places:
 
     def now(self) -> list[str]:
         """The worker of each place, spread over as many workers as there are."""
-        workers = self._client.run_on_scheduler(_census)
+        workers = census(self._client)
         if not self._gpus and not self._per_thread and workers:
             # More members than threads may share them, but later losses are not made up by crowding further.
             self._per_thread = math.ceil(self._wanted / sum(threads for threads, _ in workers.values()))
@@ -70,17 +71,11 @@ class Places:
         return places
 
 
-def _census(dask_scheduler: Any) -> dict[str, tuple[int, float]]:
-    return {
-        worker.address: (worker.nthreads, worker.resources.get("GPU", 0)) for worker in dask_scheduler.workers.values()
-    }
-
-
 def run_gang(client: Any, program: Parcel[Any], workers: list[str], gpus: int, hear: Callable[..., None]) -> list[Any]:
     """Call `program()(member)` in a child on each worker, and return the results. One failure ends them all."""
     workers = sorted(workers)
     hosts = [host_of(worker) for worker in workers]
-    session = Session(client, _run_member, program, program.seal())
+    session = Session(client, _run_member, program, program.seal(), "train")
     notes: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
     running: dict[int, Any] = {}
 
@@ -88,8 +83,12 @@ def run_gang(client: Any, program: Parcel[Any], workers: list[str], gpus: int, h
         worker, host = workers[rank], hosts[rank]
         first_gpu = workers[:rank].count(worker) * gpus
         member = Member(rank, len(workers), hosts[:rank].count(host), hosts.count(host), worker, first_gpu, meeting)
-        placement = {"workers": [worker], "priority": _BEFORE_ALL_ELSE, "resources": {"GPU": gpus} if gpus else None}
-        running[rank] = session.submit(f"train-rank-{rank}", member, rank, **placement)
+        placement: dict[str, Any] = {
+            "workers": [worker],
+            "priority": _BEFORE_ALL_ELSE,
+            "resources": {"GPU": gpus} if gpus else None,
+        }
+        running[rank] = session.submit(f"rank-{rank}", member, rank, **placement)
 
     results: dict[int, Any] = {}
     failures: list[tuple[float, MemberFailedError]] = []

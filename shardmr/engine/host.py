@@ -1,21 +1,25 @@
 """What a task needs from the process that it runs in: children, word from the driver, and a way to report."""
 
 import math
+import os
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from shardmr import spans
 from shardmr.engine.pool import Pool
 from shardmr.engine.processes import cpu_count
 from shardmr.engine.shipping import Parcel
 from shardmr.errors import JobError
+from shardmr.spans import Where
 
 _REPORT_SECONDS = 0.25
-_IDLE_SECONDS = 10.0
+IDLE_SECONDS = 10.0
 
 
 class Load(NamedTuple):
@@ -53,12 +57,21 @@ class Host:
         *,
         memory: int | None = None,
         least_pool: int = 0,
+        gpus: int = 0,
         interrupt: Callable[[], None] = lambda: None,
         send: Callable[..., None] = lambda *values: None,
     ) -> None:
         self._resident, self.name, self._memory, self._interrupt, self.send = resident, name, memory, interrupt, send
         self._least_pool, self._cores = least_pool, cpu_count()
-        self._reported = time.monotonic()
+        self._gpus, self._reported = gpus, time.monotonic()
+        self.seconds: defaultdict[str, float] = defaultdict(float)
+        """What the task has spent on each of its stages."""
+
+    def spent(self, step: str, since: float, where: Where, items: int) -> None:
+        now = time.time()
+        self.seconds["read" if step == "open" else step] += now - since
+        if spans.recording():
+            spans.record(step, since, now, where, items)
 
     def check(self) -> None:
         """Raise if the task should stop. Cancelling a Dask future does not end a running task."""
@@ -100,11 +113,15 @@ class Host:
                 self._resident.kept[name] = make()
             return self._resident.kept[name]
 
-    def pool(self, parcel: Parcel[Any]) -> Pool:
+    def pool(self, parcel: Parcel[Any], gpus: int = 0) -> Pool:
+        """The children that run a parcel. If the worker has more GPUs than each needs, they share them out."""
         with _lock:
             self.check()
             if parcel.token not in self._resident.pools:
-                self._resident.pools[parcel.token] = Pool(parcel, self._memory)
+                visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(self._gpus)))).split(",")
+                firsts = range(0, min(self._gpus, len(visible)) - gpus + 1, gpus) if 0 < gpus < self._gpus else ()
+                places = [{"CUDA_VISIBLE_DEVICES": ",".join(visible[first : first + gpus])} for first in firsts]
+                self._resident.pools[parcel.token] = Pool(parcel, self._memory, places)
             return self._resident.pools[parcel.token]
 
 
@@ -132,7 +149,7 @@ def residence(run: str, load: Load) -> Iterator[Resident]:
 
 def update(run: str, load: Load) -> None:
     if (resident := _residents.get(run)) and load.serial >= resident.load.serial:
-        resident.load = load
+        resident.load, resident.idle_since = load, time.monotonic()
 
 
 def release(run: str) -> int:
@@ -156,7 +173,7 @@ def _evict_idle() -> None:
         with _lock:
             for run, resident in list(_residents.items()):
                 if not resident.tasks and (
-                    resident.is_stopped or time.monotonic() - resident.idle_since > _IDLE_SECONDS
+                    resident.is_stopped or time.monotonic() - resident.idle_since > IDLE_SECONDS
                 ):
                     release(run)
             if not _residents:

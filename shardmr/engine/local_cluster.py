@@ -5,6 +5,7 @@ once and forks the rest, which is also quicker. It restarts a worker that dies, 
 """
 
 import asyncio
+import functools
 import gc
 import json
 import os
@@ -15,7 +16,8 @@ import sys
 import tempfile
 import traceback
 import warnings
-from collections.abc import Callable, Coroutine, Mapping
+from collections import Counter
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
@@ -36,11 +38,12 @@ _SETTINGS = {
 class LocalCluster:
     """Starts at once, in the background. `address` waits until the scheduler listens."""
 
-    def __init__(self, workers: int, resources: Mapping[str, float] | None = None) -> None:
-        self.workers = workers
+    def __init__(self, workers: int, gpus: int = 0) -> None:
+        """With `gpus`, there is one more worker, which has them all."""
+        self.workers = workers + gpus
         self._news, theirs = os.pipe()
         settings = {name: value for name, value in _SETTINGS.items() if name not in os.environ}
-        self._process = processes.start(__name__, [os.getpid(), workers, resources], theirs, settings)
+        self._process = processes.start(__name__, [os.getpid(), workers, gpus], theirs, settings)
         os.close(theirs)
 
     def address(self) -> str:
@@ -60,7 +63,7 @@ class LocalCluster:
 
 
 def main(arguments: list[Any], descriptor: int) -> None:
-    parent, workers, resources = arguments
+    parent, workers, gpus = arguments
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     processes.die_with(parent, signal.SIGTERM)
     gc.disable()
@@ -71,17 +74,17 @@ def main(arguments: list[Any], descriptor: int) -> None:
     gc.freeze()
     gc.enable()
     folder = tempfile.mkdtemp(prefix="shardmr-dask-")
-    children: set[int] = set()
+    children: dict[int, int | None] = {}  # each worker's GPUs
     try:
         ours, theirs = os.pipe()
-        children.add(scheduler := _fork(lambda: _scheduler(theirs), descriptor))
+        children[scheduler := _fork(lambda: _scheduler(theirs), descriptor)] = None
         os.close(theirs)
         with open(ours) as news, open(descriptor, "w") as driver:
             driver.write(line := news.readline())
         while line and scheduler in children:
-            while len(children) <= workers:
-                children.add(_fork(lambda: _worker(json.loads(line), folder, resources), None))
-            children.discard(os.wait()[0])
+            for own in (Counter([0] * workers + [gpus] * bool(gpus)) - Counter(children.values())).elements():
+                children[_fork(functools.partial(_worker, json.loads(line), folder, own or 0), None)] = own
+            children.pop(os.wait()[0], None)
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         for child in children:
@@ -139,17 +142,17 @@ def _attach_dashboard_on_first_visit(scheduler: Any) -> None:
     application.find_handler = find_handler
 
 
-async def _worker(address: str, folder: str, resources: dict[str, float] | None) -> None:
+async def _worker(address: str, folder: str, gpus: int) -> None:
     from distributed import Worker
 
     worker = await Worker(
         address,
-        nthreads=1,
+        nthreads=gpus or 1,
         host=_LOOPBACK,
         protocol="tcp",
         dashboard_address=f"{_LOOPBACK}:0",
         local_directory=folder,
         memory_limit=0,
-        resources=resources,
+        resources={"GPU": gpus} if gpus else None,
     )
     await worker.finished()

@@ -12,9 +12,11 @@ from typing import Any
 from shardmr.engine import shipping
 from shardmr.engine.chunks import Chunker, Guarded, Program, name_of
 from shardmr.engine.host import Host
+from shardmr.engine.options import is_inline
 from shardmr.engine.pool import Pool, Raised, imap
+from shardmr.engine.preflight import Needs
 from shardmr.engine.processes import stopping_on_sigterm
-from shardmr.engine.runners import Batch, Call, connect, is_inline
+from shardmr.engine.runners import Batch, Call, connect
 from shardmr.engine.shipping import Parcel
 from shardmr.errors import ChildError, SampleError, ShardmrError
 from shardmr.monitor.progress import Progress
@@ -63,7 +65,7 @@ def pooled_over_dataset(fn: Callable[[Any], Any], tail: Tail, size: int) -> Gene
     """`fn` over a dataset, whose last ops move into the children too: encoded bytes are far cheaper to send."""
     ops = (*tail.ops, _Apply(fn))
     chunker = Chunker(batch_size_of(ops))
-    chunks = (chunk for salt, samples in tail.runs for chunk in chunker.cut(samples, salt))
+    chunks = (chunk for salt, where, samples in tail.runs for chunk in chunker.cut(samples, salt, where))
     with closing(Pool(Parcel(Program(ops, True, tail.first_draw)))) as pool:
         for _, outcome in imap(chunker.timed(Guarded(pool, name_of(ops), True)), chunks, size, ordered=False):
             yield from (boxed[0] for boxed in outcome.values)
@@ -97,7 +99,16 @@ def distributed(fn: Callable[..., Any], calls: Sequence[tuple[Any, ...]], client
             names = [value for value in arguments if isinstance(value, str | os.PathLike) and value]
             yield Call(Location.of(names[0]).name[-100:] if names else f"call-{number}", (parcel, inline))
 
-    batch = Batch(_call, function, 0 if inline else function.seal(), make_calls(), len(calls), progress.draw)
+    batch = Batch(
+        _call,
+        function,
+        0 if inline else function.seal(),
+        make_calls(),
+        len(calls),
+        progress.draw,
+        title=describe(fn).split()[0].strip("<>"),
+        needs=Needs(say=progress.say),
+    )
     results = []
     with (
         stopping_on_sigterm(),

@@ -11,6 +11,10 @@ from shardmr.storage.writers import checked_quality
 Existing = Literal["check", "keep", "overwrite"]
 
 
+def is_inline(client: Any) -> bool:
+    return isinstance(client, str) and client == "inline"
+
+
 def checked_count(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
         raise UsageError(f"{name}={value!r} must be a whole number, {least} or more.")
@@ -34,6 +38,7 @@ class Options:
     retry_failed: bool = False
     dry_run: bool = False
     scratch: Any = None
+    worker_timeout: float | None = None
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
 
     @classmethod

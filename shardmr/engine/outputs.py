@@ -100,7 +100,7 @@ def _check(parts: Sequence[Part], outputs: Sequence[Location], paired: bool = Tr
             return os.path.realpath(location.url)
         return f"{real_folder(location.parent.url)}/{location.name}"
 
-    inputs = {identity(part.location) for part in parts if part.location}
+    inputs = {identity(location) for part in parts for location in part.locations()}
     sources: dict[str, Part] = {}
     for at, output in enumerate(outputs):
         part = parts[at if paired else 0]

@@ -1,7 +1,8 @@
 """One pass of a dataset's ops over one part, in a pool, with every sample accounted for. Every kind of task uses it."""
 
+import re
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -9,16 +10,17 @@ from typing import Any, TypeVar
 from shardmr.engine import budget
 from shardmr.engine.chunks import Chunker, Guarded, Program, name_of
 from shardmr.engine.host import Host
-from shardmr.engine.options import Options
+from shardmr.engine.options import Options, is_inline
 from shardmr.engine.pool import imap
 from shardmr.engine.quarantine import Quarantine
 from shardmr.engine.shipping import Parcel
 from shardmr.errors import DisorderError, SampleError
 from shardmr.ops.chain import Chunk, Outcome
 from shardmr.ops.failures import Failure
-from shardmr.ops.ops import Kind, Op, Shuffle
+from shardmr.ops.ops import Call, Kind, Op, Shuffle, gpus_of
 from shardmr.ops.sources import Part, ShardPart
 from shardmr.ops.stream import batch_size_of
+from shardmr.spans import Where
 from shardmr.storage.records import Ledger
 from shardmr.storage.store import retrying
 from shardmr.storage.stored import Tally
@@ -42,27 +44,51 @@ class Work:
     timeout: float | None
     is_small: bool
     """Whether there are too few shards for the driver to see in time that every sample fails."""
+    gpus: int = 0
+    title: str = "copy"
+    """What Dask's dashboard calls the tasks."""
     is_steady: bool = False
     """Whether chunks must be cut the same way in every run."""
 
     @classmethod
-    def of(cls, ops: Sequence[Op], last: Op, options: Options, parts: int, program: type[Program] = Program) -> "Work":
+    def of(
+        cls,
+        ops: Sequence[Op],
+        last: Op,
+        options: Options,
+        parts: int,
+        program: type[Program] = Program,
+        first_draw: int = 0,
+    ) -> "Work":
         """`last` turns a sample into what the task wants of it, and runs in the pool too."""
         per_sample = (*(op for op in ops if op.kind is not Kind.STREAM), last)
         last_batch = max((at for at, op in enumerate(ops) if op.kind is Kind.BATCH), default=0)
+        is_plain = options.pool is None and not ops and not last.runs_user_code
         return cls(
-            program=Parcel(program(per_sample, stop_at_failure=options.failure_cap < 1)),
+            program=Parcel(program(per_sample, options.failure_cap < 1, first_draw)),
             # Per-sample ops do not care about order, so shuffles move to the end, where samples are plain bytes.
             # Those before a map_batches decide its batches, and move to the start.
             early_shuffles=tuple(op for op in ops[:last_batch] if isinstance(op, Shuffle)),
             shuffles=tuple(op for op in ops[last_batch:] if isinstance(op, Shuffle)),
             blame=name_of(per_sample),
             batch_size=batch_size_of(ops),
-            pool=0 if options.pool is None and not ops and not last.runs_user_code else options.pool,
+            pool=1
+            if gpus_of(ops) and options.pool != 0 and not is_inline(options.client)
+            else 0
+            if is_plain
+            else options.pool,
+            gpus=gpus_of(ops),
+            title=_title(per_sample),
             ordered=options.ordered,
             timeout=options.timeout,
             is_small=parts < budget.HOPELESS_SHARDS,
         )
+
+
+def _title(ops: Sequence[Op]) -> str:
+    """The name of the function or class that does the most of the work."""
+    names = [re.findall(r"\w+", str(op)) for op in ops if isinstance(op, Call)]
+    return "+".join(list(dict.fromkeys(words[:2][-1] for words in names))[:3]) or re.findall(r"\w+", str(ops[-1]))[0]
 
 
 def with_retries(parts: Sequence[Part], attempt: Callable[[bool], T]) -> T:
@@ -82,11 +108,20 @@ def with_retries(parts: Sequence[Part], attempt: Callable[[bool], T]) -> T:
 
 class Pass:
     def __init__(
-        self, work: Work, part: Part, host: Host, allowance: float = 0, quarantine: Quarantine | None = None
+        self,
+        work: Work,
+        part: Part,
+        host: Host,
+        allowance: float = 0,
+        quarantine: Quarantine | None = None,
+        *,
+        salt: object = None,
+        where: Where | None = None,
     ) -> None:
+        self._salt, self.where = salt or (0, part.draw_name), where or Where(part.name, 0, "job")
         self._work, self._part, self._host, self._allowance, self._quarantine = work, part, host, allowance, quarantine
         self._tally = Tally(check=host.check)
-        self._started = time.monotonic()
+        self._started, self._children = time.monotonic(), 1
         self._read = self._added = self._filtered = self._failed = 0
 
     def values(self, in_one_pass: bool) -> Generator[Any, None, None]:
@@ -115,6 +150,7 @@ class Pass:
     def _account(self, outcomes: Generator[tuple[Chunk, Outcome], None, None]) -> Generator[Any, None, None]:
         for chunk, outcome in outcomes:
             self._read += len(chunk.samples)
+            self._host.seconds[self._work.title] += outcome.seconds / self._children
             self._added += outcome.added
             self._filtered += outcome.filtered
             for failure in outcome.failures:
@@ -139,7 +175,7 @@ class Pass:
         chunker = Chunker(work.batch_size or (1 if work.timeout else None), work.is_steady)
         for shuffle in work.early_shuffles:
             samples = shuffle.function()(samples, self._part.name)
-        chunks = chunker.cut(samples, (0, self._part.draw_name))
+        chunks = self._timed(chunker.cut(samples, self._salt, self.where))
         size = max(host.pool_size(work.pool), work.timeout is not None)
         if size == 0:
             run = chunker.timed(host.program(work.program)())
@@ -150,8 +186,16 @@ class Pass:
                     break
             else:
                 return
-        guarded = Guarded(host.pool(work.program), work.blame, self._allowance < 1, work.timeout, host.check)
+        self._children = size
+        guarded = Guarded(host.pool(work.program, work.gpus), work.blame, self._allowance < 1, work.timeout, host.check)
         yield from imap(chunker.timed(guarded), chunks, size, ordered=work.ordered, check=host.check)
+
+    def _timed(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+        step, start = "open", time.time()
+        for chunk in chunks:
+            self._host.spent(step, start, self.where, len(chunk.samples))
+            yield chunk
+            step, start = "read", time.time()
 
     def _share_done(self) -> float:
         return min(self._tally.consumed / self._part.weight, 1) if self._part.weight else 0

@@ -8,7 +8,7 @@ from itertools import zip_longest
 
 from shardmr.engine.options import Options
 from shardmr.engine.outputs import Target
-from shardmr.errors import JobError, MissingError, ShardmrError, UsageError
+from shardmr.errors import JobError, MissingError, ShardmrError, StaleError, UsageError
 from shardmr.ops.sources import Part, ShardPart, Source, numbered_name
 from shardmr.storage import records
 from shardmr.storage.catalog import Names
@@ -153,7 +153,7 @@ class _Judge:
 
     def _check_code(self, pair: Pair, commit: Commit) -> None:
         if self.options.existing == "check" and (change := code_change(commit.code, self.code)):
-            raise JobError(
+            raise StaleError(
                 f'The code has changed since {pair.output} was made: {change}. Pass existing="overwrite" to redo every '
                 'shard, or existing="keep" to keep the finished ones. To say yourself when the code changes, give version=.'
             )
@@ -207,7 +207,7 @@ def _leftovers(folder: Folder, pairs: list[Pair], pattern: str, options: Options
     names = sorted(earlier.intersection(folder.files) - {pair.output.name for pair in pairs})
     is_exchange = pairs[0].part.is_merged  # then all shards are redone, and the earlier ones have no part in the result
     if names and options.existing == "check" and not is_exchange:
-        raise JobError(
+        raise StaleError(
             f"{folder.location} holds {len(names):,} more shards from an earlier run, from {names[0]} on. They would "
             'read as part of this one. Pass existing="overwrite" to remove them, or write elsewhere.'
         )

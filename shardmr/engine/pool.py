@@ -6,15 +6,16 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Mapping
-from contextlib import closing, suppress
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
+from shardmr import spans
 from shardmr.engine import child, processes
 from shardmr.engine.shipping import Parcel
 from shardmr.errors import ChildError, ChildTimeoutError, JobError, ShardmrError
 from shardmr.ops.failures import Caught
-from shardmr.threads import bounded_map
+from shardmr.threads import Pace, bounded_map
 
 BYTES_PER_CHILD = 16 * 2**20
 _SOCKET_BUFFER = 4 * 2**20
@@ -40,7 +41,7 @@ class Child:
                 with suppress(OSError):
                     end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
             self._process = processes.start(child.__name__, os.getpid(), theirs.fileno(), environment)
-        self._memory = memory
+        self._memory, self.environment = memory, environment
 
     def call(
         self,
@@ -50,7 +51,7 @@ class Child:
         hear: Callable[..., None] = lambda *values: None,
     ) -> Any:
         """The child's result. `hear` gets what it says on the way."""
-        message = child.encode(item)
+        message = child.encode((item, spans.recording()))
         while True:
             try:
                 if message:
@@ -65,7 +66,8 @@ class Child:
                 break
             hear(*reply.values)
             check()
-        result, caught = reply
+        result, caught, recorded = reply
+        spans.adopt(recorded)
         if caught:
             raise Raised(caught)
         return result
@@ -112,12 +114,18 @@ class Child:
 class Pool:
     """Children that each call `make()` once, and then its result on items. Any thread may use the pool.
 
-    A child is started when all are busy, so there are as many as threads have ever called at once.
+    A child is started when all are busy, so there are as many as threads have ever called at once. Each takes the first
+    of `places` that no other has: some more variables for its environment.
     """
 
-    def __init__(self, make: Parcel[Callable[[], Callable[[Any], Any]]], memory: int | None = None) -> None:
+    def __init__(
+        self,
+        make: Parcel[Callable[[], Callable[[Any], Any]]],
+        memory: int | None = None,
+        places: Sequence[Mapping[str, str]] = (),
+    ) -> None:
         make.seal()
-        self._make, self._memory = make, memory
+        self._make, self._memory, self._places = make, memory, places
         self._lock = threading.Lock()
         self._idle: list[Child] = []
         self._all: set[Child] = set()
@@ -152,7 +160,8 @@ class Pool:
             with self._lock:
                 if self._closed:
                     raise JobError("The pool is closed.")
-                worker = Child(self._memory)
+                taken = [other.environment for other in self._all]
+                worker = Child(self._memory, min(self._places, key=taken.count, default={}))
                 self._all.add(worker)
             try:
                 worker.call(self._make, check=check)
@@ -184,9 +193,8 @@ def imap(
     check: Callable[[], None] = lambda: None,
 ) -> Generator[Any, None, None]:
     """`call`, which uses a pool, over items: `size` at once, with a bounded number and weight waiting."""
-    limits = {"ahead": 3 * size, "max_bytes": size * BYTES_PER_CHILD, "weigh": weigh}
-    with closing(bounded_map(call, items, threads=size, ordered=ordered, check=check, **limits)) as results:  # type: ignore[arg-type]
-        yield from results
+    pace = Pace(size, 3 * size, size * BYTES_PER_CHILD)
+    return bounded_map(call, items, pace, ordered=ordered, weigh=weigh, check=check)
 
 
 def weigh(value: Any, depth: int = 3) -> int:

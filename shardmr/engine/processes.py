@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -28,7 +28,7 @@ _ALLOCATOR = {
 }
 _PR_SET_PDEATHSIG = 1
 
-_starters: dict[int, "queue.SimpleQueue[tuple[Future[Any], list[str], dict[str, Any]]]"] = {}
+_starters: dict[int, "_Starter"] = {}
 
 
 def cpu_count() -> int:
@@ -46,28 +46,51 @@ def start(
     """Run `module.main(argument, descriptor)` in a session of its own, where the terminal's Ctrl-C does not reach."""
     code = f"import json, sys; sys.path[:], *rest = json.loads(sys.argv.pop()); import {module} as m; m.main(*rest)"
     arguments = [sys.executable, "-c", code, json.dumps([list(map(str, sys.path)), argument, descriptor])]
-    options = {
+    options: dict[str, Any] = {
         "env": {**_ENVIRONMENT, **os.environ, **_ALLOCATOR, **environment},
         "stdin": subprocess.DEVNULL,
         "pass_fds": [descriptor],
         "start_new_session": True,
     }
-    # The death signal fires when the starting thread ends, so one lasting thread starts them all.
-    requests: Any = queue.SimpleQueue()
-    if _starters.setdefault(os.getpid(), requests) is requests:
-        threading.Thread(target=_serve, args=(requests,), name="shardmr-starter", daemon=True).start()
-    started: Future[subprocess.Popen[bytes]] = Future()
-    _starters[os.getpid()].put((started, arguments, options))
-    return started.result()
+    return _starters.setdefault(os.getpid(), _Starter()).start(lambda: subprocess.Popen(arguments, **options))
 
 
-def _serve(requests: Any) -> None:
-    while True:
-        started, arguments, options = requests.get()
-        try:
-            started.set_result(subprocess.Popen(arguments, **options))
-        except Exception as error:
-            started.set_exception(error)
+class _Starter:
+    """The death signal fires when the starting thread ends, so one thread starts all processes and outlives them."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._thread: threading.Thread | None = None
+        self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._running: set[subprocess.Popen[bytes]] = set()
+
+    def start(self, popen: Callable[[], "subprocess.Popen[bytes]"]) -> "subprocess.Popen[bytes]":
+        started: Future[subprocess.Popen[bytes]] = Future()
+        with self._lock:
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._serve, name="shardmr-starter", daemon=True)
+                self._thread.start()
+            self._requests.put((started, popen))
+            self._running.add(process := started.result())
+        return process
+
+    def forget(self, process: "subprocess.Popen[bytes]") -> None:
+        self._running.discard(process)
+        if self._lock.acquire(blocking=False):  # the collector may close a pool at any time, even within `start`
+            try:
+                if self._thread and not self._running and not sys.is_finalizing():
+                    self._requests.put(None)
+                    self._thread.join()
+                    self._thread = None
+            finally:
+                self._lock.release()
+
+    def _serve(self) -> None:
+        for started, popen in iter(self._requests.get, None):
+            try:
+                started.set_result(popen())
+            except Exception as error:
+                started.set_exception(error)
 
 
 def end(process: "subprocess.Popen[bytes]") -> None:
@@ -76,6 +99,8 @@ def end(process: "subprocess.Popen[bytes]") -> None:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
     process.wait()
+    if starter := _starters.get(os.getpid()):
+        starter.forget(process)
 
 
 def die_with(parent: int, by: signal.Signals = signal.SIGKILL) -> None:

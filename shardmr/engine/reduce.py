@@ -22,7 +22,7 @@ from shardmr.errors import MissingError
 from shardmr.ops.chain import Chain, Chunk, Outcome
 from shardmr.ops.fingerprint import fingerprint
 from shardmr.ops.folds import Fold
-from shardmr.ops.ops import Op, Shuffle
+from shardmr.ops.ops import Op, Shuffle, gpus_of
 from shardmr.ops.sources import Part, ShardPart, Source
 from shardmr.storage.location import Location
 from shardmr.storage.records import short_hash
@@ -60,8 +60,9 @@ def exchanged(source: Source, options: Options) -> Iterator[Sequence[Part]]:
     """The parts of a source with an exchange, for reading in this process. The spills go when the block ends."""
     scratch = Scratch(options, None)
     try:
-        with closing(Stages(options, scratch, modest=True)) as stages:
-            parts = Exchange(stages).prepare(Node.of(source, settled_parts, None, _ROOT)).parts
+        node = Node.of(source, settled_parts, None, _ROOT)
+        with closing(Stages(options, scratch, modest=True, gpus=node.gpus)) as stages:
+            parts = Exchange(stages).prepare(node).parts
         yield parts
     finally:
         scratch.clear()
@@ -72,7 +73,10 @@ def reduce(source: Source, ops: Sequence[Op], fold: Fold, options: Options, mode
     code = [hashed for _, hashed in (*node.code, *fingerprint([*ops, fold], None))]
     scratch = Scratch(options, node.version and short_hash(node.version, code))
     try:
-        with stopping_on_sigterm(), closing(Stages(options, scratch, modest=modest)) as stages:
+        with (
+            stopping_on_sigterm(),
+            closing(Stages(options, scratch, modest=modest, gpus=max(node.gpus, gpus_of(ops)))) as stages,
+        ):
             stages.start(node.leaves)
             parts = Exchange(stages).prepare(node).parts
             work = Work.of([op for op in ops if not isinstance(op, Shuffle)], fold, options, len(parts), _Folding)

@@ -41,7 +41,7 @@ def plan_exchange(source: Exchanged, target: Target, code: Code, options: Option
 
     if options.existing == "overwrite":
         scratch.clear()
-    with closing(Stages(options, scratch)) as stages:
+    with closing(Stages(options, scratch, gpus=node.gpus)) as stages:
         exchange = Exchange(stages, home)
         ready = exchange.prepare(node)
     plan = make_plan(ready.parts, target, code, redo)

@@ -6,16 +6,18 @@ import sys
 import time
 import uuid
 from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from shardmr.engine import host
+from shardmr.engine import host, preflight
 from shardmr.engine.host import Host, Load
 from shardmr.engine.local_cluster import LocalCluster
+from shardmr.engine.options import is_inline
+from shardmr.engine.preflight import Needs
 from shardmr.engine.processes import cpu_count
-from shardmr.engine.session import WORKER_DEATHS, NotReadyError, Session, TaskFunction, WorkerDiedError, host_of
+from shardmr.engine.session import WORKER_DEATHS, First, NotReadyError, Session, TaskFunction, WorkerDiedError, host_of
 from shardmr.errors import JobError, UsageError
 from shardmr.ops.failures import Caught
 
@@ -41,6 +43,10 @@ class Batch:
     tick: Callable[[], None] = lambda: None
     """Called several times a second. It may raise, to stop."""
     on_report: Callable[[int, int, float], None] = lambda number, samples, share: None
+    title: str = "task"
+    needs: Needs = field(default_factory=Needs)
+    first: TaskFunction | None = None
+    """Runs before each call, as a task that needs no GPU."""
 
 
 class Runner:
@@ -77,7 +83,12 @@ class DaskRunner(Runner):
         with suppress(Exception):  # not every deployment can say
             self.dashboard_link = client.dashboard_link or None
 
+    def prepare(self, needs: Needs, check: Callable[[], None] = lambda: None) -> None:
+        if not self.own_workers:
+            preflight.prepare(self.client, needs, check)
+
     def run(self, batch: Batch) -> Generator[tuple[int, Any], None, None]:
+        self.prepare(batch.needs, batch.tick)
         return _Window(self, batch).run()
 
 
@@ -87,7 +98,12 @@ class _Window:
     def __init__(self, runner: DaskRunner, batch: Batch) -> None:
         self.batch, self.own_workers = batch, runner.own_workers
         self.session = Session(
-            runner.client, batch.fn, batch.shared, batch.shared_bytes, is_our_cluster=bool(self.own_workers)
+            runner.client,
+            batch.fn,
+            batch.shared,
+            batch.shared_bytes,
+            batch.title,
+            is_our_cluster=bool(self.own_workers),
         )
         self.waiting = enumerate(batch.calls)
         self.again: deque[tuple[int, Call]] = deque()
@@ -97,9 +113,12 @@ class _Window:
         self.left = batch.count
         self.threads: Counter[str] = Counter({"127.0.0.1": self.own_workers} if self.own_workers else {})
         self.counted = -_CENSUS_SECONDS
+        self.first: First | None = None
 
     def run(self) -> Generator[tuple[int, Any], None, None]:
         self.session.listen(self.batch.on_report)
+        if self.batch.needs.gpus:
+            self.session.keep_warm()
         try:
             while self.left:
                 self.batch.tick()
@@ -107,8 +126,7 @@ class _Window:
                 self._submit()
                 yield from self._collect()
         finally:
-            if not self.own_workers:  # our own cluster is about to end, with all that runs on it
-                self.session.close()
+            self.session.close()
 
     def _take_census(self) -> None:
         if time.monotonic() - self.counted < _CENSUS_SECONDS:
@@ -119,19 +137,25 @@ class _Window:
             self.threads = Counter()
             for address, threads in self.session.client.nthreads().items():
                 self.threads[host_of(address)] += threads
+        if self.batch.first:
+            without_gpus = [address for address, (_, gpus) in preflight.census(self.session.client).items() if not gpus]
+            self.first = First(self.batch.first, "prepare", without_gpus)
         busy = min(self.left / max(self.threads.total(), 1), 1)
         tasks_per_host = {name: threads * busy for name, threads in self.threads.items()}
         if tasks_per_host != self.session.load.tasks_per_host:
             self.session.announce(self.session.load._replace(tasks_per_host=tasks_per_host))
 
     def _submit(self) -> None:
+        resources = {"GPU": gpus} if (gpus := self.batch.needs.gpus) else None
         while len(self.flying) < 2 * self.threads.total() + 4:
             entry = self.again.popleft() if self.again else next(self.waiting, None)
             if entry is None:
                 return
             number, call = entry
             # The priority keeps shards in the order that a following loader takes them.
-            future = self.session.submit(call.name, call.argument, number, priority=-number)
+            future = self.session.submit(
+                call.name, call.argument, number, self.first, priority=-number, resources=resources
+            )
             self.flying[future] = entry
             future.add_done_callback(self.finished.put)
 
@@ -144,20 +168,15 @@ class _Window:
         except NotReadyError:  # its worker has died since, and it runs again
             future.add_done_callback(self.finished.put)
         except WorkerDiedError:
-            # Tasks that merely shared the dead worker come here too. From now on the user's code runs in children.
+            # Tasks that merely shared the dead worker come here too.
             self.again.append(entry := self.flying.pop(future))
             self.deaths[entry[0]] += 1
             if self.deaths[entry[0]] == WORKER_DEATHS:
                 raise
-            if not self.session.load.isolate:
-                self.session.announce(self.session.load._replace(isolate=True))
+            self.session.isolate()
         else:
             self.left -= 1
             yield self.flying.pop(future)[0], result
-
-
-def is_inline(client: Any) -> bool:
-    return isinstance(client, str) and client == "inline"
 
 
 def current_client() -> Any:
@@ -171,7 +190,7 @@ def current_client() -> Any:
 
 
 @contextmanager
-def connect(client: Any, workers: int | None = None, resources: Mapping[str, float] | None = None) -> Iterator[Runner]:
+def connect(client: Any, workers: int | None = None, gpus: int = 0) -> Iterator[Runner]:
     """A runner on what `client=` names. With none and no current one, a local cluster of at most `workers`."""
     if is_inline(client):
         yield InlineRunner(use_cores=False)
@@ -180,7 +199,7 @@ def connect(client: Any, workers: int | None = None, resources: Mapping[str, flo
     with ExitStack() as stack:
         local = None
         if client is None:
-            local = LocalCluster(min(cpu_count(), workers or cpu_count()), resources)
+            local = LocalCluster(min(cpu_count(), workers or cpu_count()), gpus and preflight.local_gpus(gpus))
             stack.callback(local.close)
         from distributed import Client
 

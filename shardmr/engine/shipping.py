@@ -15,10 +15,11 @@ import cloudpickle
 
 from shardmr.errors import ShardmrError, UsageError
 from shardmr.ops.fingerprint import is_installed, is_users
-from shardmr.settings import limits
+from shardmr.settings import VERSION, limits
 
 T = TypeVar("T")
 
+_VERSIONS = "Python {}.{} and shardmr {}".format(*sys.version_info[:2], VERSION)
 _REGISTRY = threading.RLock()  # cloudpickle's list of by-value modules is global
 
 
@@ -73,7 +74,7 @@ class Parcel(Generic[T]):
         self._value: list[T] = [value]
         self._data: bytes | None = None
         self._limits = asdict(limits)
-        self._python = sys.version_info[:2]
+        self._versions = _VERSIONS
         self._path = [os.path.abspath(entry) for entry in sys.path if not is_installed(entry)]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -88,11 +89,9 @@ class Parcel(Generic[T]):
 
     def open(self) -> T:
         if not self._value:
-            if self._python != sys.version_info[:2]:
+            if self._versions != _VERSIONS:
                 raise ShardmrError(
-                    "A worker runs Python {}.{}, and the job was submitted from {}.{}. Use the same on both.".format(
-                        *sys.version_info[:2], *self._python
-                    )
+                    f"A worker has {_VERSIONS}, and the job came from {self._versions}. Use the same on both."
                 )
             for name, value in self._limits.items():
                 setattr(limits, name, value)

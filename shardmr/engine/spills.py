@@ -66,6 +66,8 @@ class Summary(NamedTuple):
     failures: tuple[tuple[str, str, str], ...]
     probes: list[tuple[tuple[Any, int], float]]
     """Some (rank, place) pairs, each with the number of samples that it stands for."""
+    size: int
+    """Where the frames end."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,6 @@ def _spill(work: Work, mapper: Mapper, parts: Sequence[Part], host: Host, in_one
             ledgers.append(work_pass.ledger())
         probes = ranks[:: len(ranks) // mapper.probes + 1]
         failures = quarantine.summary() if quarantine else ()
-        summary = Summary(Ledger.total(ledgers), failures, [(probe, len(ranks) / len(probes)) for probe in probes])
         order: Sequence[int] = range(len(ranks))
         if not isinstance(last.order, Reshard):
             order = in_order(order, ranks.__getitem__, last.order)
@@ -119,6 +120,8 @@ def _spill(work: Work, mapper: Mapper, parts: Sequence[Part], host: Host, in_one
                 host.check()
                 draft.write(bytes(pending))
                 pending.clear()
+        weighted = [(probe, len(ranks) / len(probes)) for probe in probes]
+        summary = Summary(Ledger.total(ledgers), failures, weighted, ends[-1])
         tail = ends.tobytes(), freeze([ranks[at] for at in order]), freeze(summary)
         draft.write(b"".join([pending, *tail, _FOOTER.pack(*map(len, tail), _MAGIC)]))
         if earlier := summary_of(spill):  # another run of this task came first, and may be in use
@@ -200,6 +203,9 @@ class Bucket(Part):
 
     @property
     def weight(self) -> int:
+        return self.size
+
+    def nbytes(self) -> int:
         return self.size
 
     def origin(self, folder: Location) -> Origin:

@@ -7,8 +7,9 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
-from shardmr.engine.options import Options
-from shardmr.engine.runners import Batch, Call, InlineRunner, Runner, connect, current_client, is_inline
+from shardmr.engine.options import Options, is_inline
+from shardmr.engine.preflight import Needs
+from shardmr.engine.runners import Batch, Call, InlineRunner, Runner, connect, current_client
 from shardmr.engine.session import TaskFunction
 from shardmr.engine.shipping import Parcel
 from shardmr.errors import StorageError
@@ -23,10 +24,17 @@ _SMALL_BYTES = 32 * 2**20
 
 def is_small(parts: Iterable[Part]) -> bool:
     """Whether a cluster would take longer to start than these take to read."""
-    return (
-        sum(part.weight if isinstance(part, ShardPart) or part.location else part.bytes() for part in parts)
-        < _SMALL_BYTES
-    )
+    return sum(part.nbytes() for part in parts) < _SMALL_BYTES
+
+
+def first_inputs(parts: Sequence[Part]) -> list[Location]:
+    """Files by which to tell whether a worker can reach the input."""
+    return [
+        location
+        for part in parts[:1]
+        for location in part.locations()[:1]
+        if not location.is_stream and not (isinstance(part, ShardPart) and part.shard.producer)
+    ]
 
 
 class Scratch:
@@ -69,12 +77,14 @@ class _Anything(set[str]):
 class Stages:
     """Connects on first use. With `modest`, small inputs run in this thread unless there is a client."""
 
-    def __init__(self, options: Options, scratch: Scratch, *, modest: bool = False) -> None:
+    def __init__(self, options: Options, scratch: Scratch, *, modest: bool = False, gpus: int = 0) -> None:
         self.options, self.scratch = options, scratch
-        self._modest = modest
+        self._modest = modest and not gpus
         self._client = options.client or current_client()
         self._stack = ExitStack()
         self._runner: Runner | None = None
+        self._inputs: list[Location] = []
+        self._gpus = gpus
 
     def close(self) -> None:
         self._runner = None
@@ -82,6 +92,7 @@ class Stages:
 
     def start(self, parts: Sequence[Part]) -> None:
         """Choose where to run, given the first stage's input."""
+        self._inputs = first_inputs(parts)
         if self._runner is not None and (
             isinstance(self._runner, InlineRunner) or all(part.is_portable for part in parts)
         ):
@@ -92,7 +103,7 @@ class Stages:
         if is_bound or is_inline(self._client) or (self._modest and self._client is None and is_small(parts)):
             self._runner = InlineRunner(use_cores=False)
             return
-        self._runner = self._stack.enter_context(connect(self._client))
+        self._runner = self._stack.enter_context(connect(self._client, gpus=self._gpus))
         if self._runner.dashboard_link:
             Progress([], shown=self.options.progress is not False).say(f"Dask dashboard: {self._runner.dashboard_link}")
 
@@ -119,7 +130,15 @@ class Stages:
         is_quiet = self.options.progress is False or (self._modest and isinstance(self._runner, InlineRunner))
         progress = Progress(weights, shown=bool(title) and not is_quiet, title=title or "")
         batch = Batch(
-            fn, shared, self.size_of(code) if code else 0, calls, len(weights), progress.draw, progress.report
+            fn,
+            shared,
+            self.size_of(code) if code else 0,
+            calls,
+            len(weights),
+            progress.draw,
+            progress.report,
+            title=(title or fn.__name__.strip("_")).partition("(")[0].replace(" ", "_"),
+            needs=Needs(getattr(shared, "gpus", 0), self.options.worker_timeout, self._inputs, say=progress.say),
         )
         with closing(progress), closing(self._runner.run(batch)) as results:
             for number, result in results if weights else ():

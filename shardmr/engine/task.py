@@ -21,7 +21,7 @@ from shardmr.shards.packing import Archive, Packed, pack
 from shardmr.storage import records
 from shardmr.storage.folders import JobFiles
 from shardmr.storage.location import Location
-from shardmr.storage.records import Code, Commit, Origin
+from shardmr.storage.records import Code, Commit, Ledger, Origin
 
 _WRITE_BYTES = 2**20
 
@@ -31,6 +31,7 @@ class Write(Op):
     """The last op of a job. It runs in the pool, so only encoded bytes come back."""
 
     quality: int
+    span_name = "encode"
 
     def __str__(self) -> str:
         return "write"
@@ -50,10 +51,16 @@ class Task:
     is_redo: bool
 
 
-def run_task(shared: tuple[Work, Code], task: Task, host: Host) -> Commit:
+Earlier = tuple[Ledger, tuple[tuple[str, str, str], ...]]
+"""The account and the failures of a task that prepared the samples."""
+
+
+def run_task(shared: tuple[Work, Code], task: Task, host: Host, earlier: Earlier = (Ledger(), ())) -> Commit:
     work, code = shared
     part = task.part.open()
-    return with_retries([part], lambda once: _committed(code, task) or _make(work, code, task, part, host, once))
+    return with_retries(
+        [part], lambda once: _committed(code, task) or _make(work, code, task, part, host, once, earlier)
+    )
 
 
 def _committed(code: Code, task: Task) -> Commit | None:
@@ -64,14 +71,16 @@ def _committed(code: Code, task: Task) -> Commit | None:
     return None
 
 
-def _make(work: Work, code: Code, task: Task, part: Part, host: Host, in_one_pass: bool) -> Commit:
+def _make(work: Work, code: Code, task: Task, part: Part, host: Host, in_one_pass: bool, earlier: Earlier) -> Commit:
     output, started = task.output, time.monotonic()
     with ExitStack() as stack:
         draft = stack.enter_context(output.create(records.scratch_of(output.parent)))
         archive = Archive(draft.write, compression.by_name(output.name))
         quarantine = Quarantine(output, stack)
         work_pass = Pass(work, part, host, task.allowance, quarantine)
-        _fill(archive, stack.enter_context(closing(work_pass.values(in_one_pass))), part, output)
+        spent = functools.partial(host.spent, "write", where=work_pass.where)
+        _fill(archive, stack.enter_context(closing(work_pass.values(in_one_pass))), part, output, spent)
+        since = time.time()
         digest = archive.finish()
         host.check()
         check_still_ours(task.job, code_id(code))
@@ -80,15 +89,25 @@ def _make(work: Work, code: Code, task: Task, part: Part, host: Host, in_one_pas
         quarantine.publish(may_exist=task.is_redo)
         version = draft.publish()
     commit = Commit(
-        archive.size, digest, version, records.home_of(output), work_pass.ledger(), sum(archive.blocks) * BLOCK,
-        task.origin, code, time.monotonic() - started, quarantine.summary(),
+        archive.size, digest, version, records.home_of(output), earlier[0].then(work_pass.ledger()), sum(archive.blocks) * BLOCK,
+        task.origin, code, time.monotonic() - started, (*earlier[1], *quarantine.summary()),
     )  # fmt: skip
-    return _record(output, commit, archive.blocks)
+    commit = _record(output, commit, archive.blocks)
+    spent(since, items=0)
+    return commit
 
 
-def _fill(archive: Archive, samples: Iterable[Packed], part: Part, output: Location) -> None:
+def _fill(
+    archive: Archive, samples: Iterable[Packed], part: Part, output: Location, spent: Callable[..., None]
+) -> None:
     held: list[bytes] = []
     size = 0
+
+    def flush() -> None:
+        since = time.time()
+        archive.extend(held)
+        spent(since, items=len(held))
+
     for packed in samples:
         if part.is_merged and archive.has_key(packed[0]):
             raise SampleError(
@@ -100,9 +119,9 @@ def _fill(archive: Archive, samples: Iterable[Packed], part: Part, output: Locat
         held.append(packed[2])
         size += len(packed[2])
         if size >= _WRITE_BYTES:
-            archive.extend(held)
+            flush()
             held, size = [], 0
-    archive.extend(held)
+    flush()
 
 
 def _record(output: Location, commit: Commit, blocks: list[int]) -> Commit:

@@ -8,7 +8,8 @@ from typing import Any
 import xxhash
 
 from shardmr.engine.host import Host
-from shardmr.engine.runners import Batch, Call, connect, is_inline
+from shardmr.engine.options import is_inline
+from shardmr.engine.runners import Batch, Call, connect
 from shardmr.errors import ShardmrError
 from shardmr.monitor.progress import Progress
 from shardmr.monitor.status import status_of
@@ -37,7 +38,7 @@ def verify(catalog: Catalog, client: Any, decode: bool, shown: bool) -> Findings
     shards = _survey(catalog, findings.problems)
     progress = Progress([shard.stat.size or 0 for shard in shards], shown=shown)
     calls = [Call(shard.location.name, shard) for shard in shards]
-    batch = Batch(_verify_shard, decode, 0, calls, len(calls), progress.draw, progress.report)
+    batch = Batch(_verify_shard, decode, 0, calls, len(calls), progress.draw, progress.report, "check")
     is_small = sum(shard.stat.size or 0 for shard in shards) < _WORTH_A_CLUSTER and len(shards) < 64 and not decode
     stays = is_inline(client) or any(shard.is_once for shard in shards) or (client is None and is_small)
     results = {}

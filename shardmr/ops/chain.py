@@ -1,15 +1,20 @@
 """Run per-sample ops on samples. Iteration, jobs and the loader all go through here."""
 
+import functools
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, count, islice, repeat
 from typing import Any
 
+from shardmr import spans
 from shardmr.errors import FieldError, SampleError, UsageError
 from shardmr.ops.failures import Caught, Failure
 from shardmr.ops.ops import Kind, Op, seed_of
+from shardmr.spans import Where
 
 _MAP, _SEEDED, _FILTER = Kind.MAP, Kind.SEEDED, Kind.FILTER
+_QUICK_SECONDS, _QUICK_CHUNKS = 1e-4, 16  # where a sample takes under this, ops are timed in one chunk of so many
 
 
 @dataclass
@@ -22,13 +27,14 @@ class Chunk:
     nbytes: int = 0
     scattered: list[tuple[Any, ...]] | None = None
     """Each sample's place, if they are not consecutive after all."""
+    where: Where = Where()  # noqa: RUF009 - immutable
 
     def places(self) -> Iterable[tuple[Any, ...]]:
         return self.scattered or zip(repeat(self.salt), count(self.first))
 
     def singles(self) -> list["Chunk"]:
         numbered = zip(count(self.first), self.samples, self.places())
-        return [Chunk(self.salt, position, [sample], 0, [place]) for position, sample, place in numbered]
+        return [Chunk(self.salt, position, [sample], 0, [place], self.where) for position, sample, place in numbered]
 
 
 @dataclass
@@ -40,6 +46,8 @@ class Outcome:
     added: int = 0
     filtered: int = 0
     nbytes: int = 0
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
 
     def absorb(self, other: "Outcome") -> None:
         self.values += other.values
@@ -57,7 +65,7 @@ class Chain:
     """
 
     def __init__(self, ops: Sequence[Op], first_draw: int = 0) -> None:
-        self._ops = ops
+        self.ops = ops
         self._steps: list[tuple[Kind, Callable[..., Any], int]] = []
         for op in ops:
             try:
@@ -66,9 +74,50 @@ class Chain:
                 raise SampleError(f"{op} could not be set up: {Caught.of(error).summary}") from error
             first_draw += op.kind is Kind.SEEDED
         self._barriers = [at for at, op in enumerate(ops) if op.kind is Kind.BATCH]
-        self._at = 0
+        self._at = self._untimed = 0
+        self._seconds = [0.0] * len(ops)
 
     def run(self, chunk: Chunk, stop_at_failure: bool = False) -> Outcome:
+        return (self._profile if spans.recording() and chunk.samples else self._run)(chunk, stop_at_failure)
+
+    def _profile(self, chunk: Chunk, stop_at_failure: bool) -> Outcome:
+        """Run a chunk, and share its time among the ops as they were last measured."""
+        plain = self._steps
+        if not self._untimed:
+            self._seconds = [1e-9] * len(plain)
+            self._steps = [(kind, self._timed(at, kind, fn), draw) for at, (kind, fn, draw) in enumerate(plain)]
+        start = time.time()
+        try:
+            outcome = self._run(chunk, stop_at_failure)
+        finally:
+            self._steps = plain
+        seconds, total = time.time() - start, sum(self._seconds)
+        self._untimed = (self._untimed or _QUICK_CHUNKS) - 1 if seconds < _QUICK_SECONDS * len(chunk.samples) else 0
+        for name, own in zip(self._names, self._seconds, strict=True):
+            end = start + seconds * own / total
+            spans.record(name, start, end, chunk.where, len(chunk.samples))
+            start = end
+        return outcome
+
+    @functools.cached_property
+    def _names(self) -> list[str]:
+        names = [op.span_name for op in self.ops]
+        return [f"{name} #{n + 1}" if (n := names[:at].count(name)) else name for at, name in enumerate(names)]
+
+    def _timed(self, at: int, kind: Kind, fn: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            start = time.perf_counter()
+            try:
+                result = fn(*arguments)
+                if kind is Kind.FLAT:
+                    return [value.copy() if type(value) is dict else value for value in _several(result)]
+                return result
+            finally:
+                self._seconds[at] += time.perf_counter() - start
+
+        return call
+
+    def _run(self, chunk: Chunk, stop_at_failure: bool) -> Outcome:
         outcome = Outcome()
         if self._barriers:
             try:
@@ -77,7 +126,7 @@ class Chain:
                 if len(chunk.samples) == 1:
                     return Outcome(failures=[self._failure(chunk.first, chunk.samples[0], error)])
             for single in chunk.singles():  # to find the samples that spoil the batch
-                outcome.absorb(self.run(single))
+                outcome.absorb(self._run(single, False))
                 if stop_at_failure and outcome.failures:
                     break
             return outcome
@@ -117,7 +166,7 @@ class Chain:
                 outcome.added += max(made - 1, 0)
                 outcome.filtered += not made
                 return
-            if result is None or (type(result) is dict and "__key__" not in result):
+            if result is None or (type(result) is dict and "__key__" not in result and self.ops[at].passes_key):
                 result = _inherit(result, value, None)
             value = result
         outcome.values.append(value)
@@ -131,7 +180,7 @@ class Chain:
             for value, place in zip(entering, chain(islice(chunk.places(), len(chunk.samples)), spare), strict=False):
                 self._push(value, start, end, place, outcome)
             if end < len(self._steps):
-                self._at, size = end, self._ops[end].batch_size  # type: ignore[attr-defined]
+                self._at, size = end, self.ops[end].batch_size  # type: ignore[attr-defined]
                 entering, outcome.values = outcome.values, []
                 for first in range(0, len(entering), size):
                     batch = entering[first : first + size]
@@ -143,7 +192,7 @@ class Chain:
         return outcome
 
     def _failure(self, position: int, sample: Any, error: BaseException) -> Failure:
-        return Failure.of(position, sample, str(self._ops[self._at]), error)
+        return Failure.of(position, sample, str(self.ops[self._at]), error)
 
 
 def _several(results: Any) -> Any:

@@ -17,7 +17,7 @@ from shardmr.storage.location import Location
 from shardmr.storage.records import Origin
 from shardmr.storage.store import Stat
 from shardmr.storage.stored import Tally
-from shardmr.threads import bounded_map
+from shardmr.threads import Pace, bounded_map
 
 NAME_FIELD = "name.txt"
 _SHARD_BYTES = 10**9
@@ -48,7 +48,7 @@ class FilesPart(Listed):
             ),
         )
 
-    def bytes(self) -> int:
+    def nbytes(self) -> int:
         return sum(stat.size or 0 for entry in self.entries for _, stat in entry.files.values())
 
     def sample(self, at: int) -> Any:
@@ -61,7 +61,7 @@ class FilesPart(Listed):
             yield from super().samples(tally)
             return
         threads = io_threads(self._folder)
-        for sample in bounded_map(self.sample, range(len(self)), threads=threads, ahead=2 * threads, check=tally.check):
+        for sample in bounded_map(self.sample, range(len(self)), Pace(threads, 2 * threads), check=tally.check):
             tally.consumed += 1
             yield sample
 

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import xxhash
 
@@ -32,9 +32,16 @@ class Kind(Enum):
 class Op:
     kind: ClassVar[Kind] = Kind.MAP
     runs_user_code: ClassVar[bool] = False
+    passes_key: ClassVar[bool] = True
+    """Whether a dict that it returns without a key gets the sample's."""
 
     def __str__(self) -> str:
         raise NotImplementedError
+
+    @property
+    def span_name(self) -> str:
+        """The op's name in a profile."""
+        return str(self)
 
     def function(self) -> Callable[..., Any]:
         """What does the op's work, with the arguments that its kind says."""
@@ -50,12 +57,25 @@ def describe(fn: Any) -> str:
     return repr(fn) if type(fn).__module__.startswith("shardmr.") else getattr(fn, "__name__", type(fn).__name__)
 
 
+AUTOTUNE = -1
+"""In place of a number of calls or a buffer's depth: choose it while running."""
+
+
+class Parallel(NamedTuple):
+    """How a loop over a dataset runs an op. It has no bearing on the results, but for their order."""
+
+    calls: int
+    processes: bool = False
+    ordered: bool = True
+
+
 @dataclass(frozen=True)
 class Call(Op):
     """An op around the user's function, or around a class that is constructed once a process."""
 
     fn: Any
     init_kwargs: Mapping[str, Any] | None = None
+    parallel: Parallel | None = field(default=None, compare=False, kw_only=True)
     _built: list[Any] = field(default_factory=list, init=False, compare=False, repr=False)
 
     name: ClassVar[str]
@@ -64,7 +84,7 @@ class Call(Op):
     def __post_init__(self) -> None:
         if not callable(self.fn):
             raise UsageError(f"{self.name} needs a function, and got {self.fn!r}.")
-        if self.init_kwargs is not None and not self._is_factory:
+        if self.init_kwargs is not None and not self.is_factory:
             raise UsageError(f"init_kwargs is for a class with callable instances. For {self}, use functools.partial.")
 
     def __str__(self) -> str:
@@ -77,11 +97,11 @@ class Call(Op):
         return self._callable()
 
     @property
-    def _is_factory(self) -> bool:
+    def is_factory(self) -> bool:
         return inspect.isclass(self.fn) and any("__call__" in vars(base) for base in self.fn.__mro__)
 
     def _callable(self) -> Callable[..., Any]:
-        if not self._is_factory:
+        if not self.is_factory:
             return self.fn
         with _BUILDING:
             if not self._built:
@@ -137,6 +157,7 @@ class MapRandomImage(MapImage):
 class MapBatches(Call):
     batch_size: int = 1
     format: str = "numpy"
+    gpus: int = field(default=0, compare=False)
 
     name = "map_batches"
     kind = Kind.BATCH
@@ -239,7 +260,7 @@ class MapTuple(Op):
 
 @dataclass(frozen=True)
 class Shuffle(Op):
-    buffer: int
+    buffer: int | None
     seed: int
 
     kind = Kind.STREAM
@@ -253,7 +274,7 @@ class Shuffle(Op):
             held: list[Any] = []
             for sample in samples:
                 held.append(sample)
-                if len(held) >= self.buffer:
+                if self.buffer and len(held) >= self.buffer:
                     at = rng.randrange(len(held))
                     held[at], held[-1] = held[-1], held[at]
                     yield held.pop()
@@ -261,6 +282,10 @@ class Shuffle(Op):
             yield from held
 
         return shuffle
+
+
+def gpus_of(ops: Iterable[Op]) -> int:
+    return max((op.gpus for op in ops if isinstance(op, MapBatches)), default=0)
 
 
 def seed_of(*parts: object) -> int:

@@ -2,9 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
+from shardmr.errors import SampleError, ShardmrError
+from shardmr.ops.failures import Caught
 from shardmr.ops.fingerprint import digest
 from shardmr.shards.compression import shard_suffix
 from shardmr.storage import index
@@ -23,6 +27,8 @@ class Part:
     """The part's output in a folder."""
     namesakes = 0
     """How many earlier parts of its source have the same name."""
+    branch = 0
+    """Which dataset of a mix it belongs to."""
     label: str
     location: Location | None = None
     is_portable = True
@@ -36,16 +42,21 @@ class Part:
     @property
     def draw_name(self) -> str:
         """Seeds the random draws of the part's samples, wherever it is stored."""
-        return f"{self.name}/{self.namesakes}" if self.namesakes else self.name
+        name = f"{self.name}/{self.namesakes}" if self.namesakes else self.name
+        return f"{self.branch}:{name}" if self.branch else name
 
     @property
     def weight(self) -> int:
         """The amount of work, in the unit that `Tally.consumed` counts as the part is read. 0 if unknown."""
         return 0
 
-    def bytes(self) -> int:
-        """The size of the loose files that it has to fetch."""
+    def nbytes(self) -> int:
+        """The size of its samples where they are stored. 0 if they are not."""
         return 0
+
+    def locations(self) -> list[Location]:
+        """The files that it reads."""
+        return [self.location] if self.location else []
 
     def origin(self, folder: Location) -> Origin:
         """What a commit in `folder` records of this part."""
@@ -92,6 +103,9 @@ class ShardPart(Part):
 
     @property
     def weight(self) -> int:
+        return self.nbytes()
+
+    def nbytes(self) -> int:
         return self.shard.stat.size or 0
 
     def origin(self, folder: Location) -> Origin:
@@ -177,6 +191,72 @@ class Items(Source):
         return [Listed("items", n, self.items[first : first + self.per_shard], first) for n, first in enumerate(firsts)]
 
 
+@dataclass(frozen=True, eq=False)
+class Chosen(Source):
+    """Parts that were picked from another source, or made from it."""
+
+    label: str
+    chosen: Sequence[Part]
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    protocol: str = "file"
+
+    def __str__(self) -> str:
+        return self.label
+
+    def parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
+        return self.chosen
+
+    def count(self) -> int | None:
+        counts = counts_of(self.chosen)
+        return None if counts is None else sum(counts)
+
+
+class Sliced(Part):
+    """Some consecutive samples of a part."""
+
+    whole: Part
+    places: range
+
+    def __init__(self, whole: Part, places: range) -> None:
+        if isinstance(whole, Sliced):
+            places, whole = whole.places[places.start : places.stop], whole.whole
+        self.whole, self.places = whole, places
+        self.name = f"{whole.name.removesuffix('.tar')}-{places.start:07d}.tar"
+        self.label, self.location, self.namesakes = whole.label, whole.location, whole.namesakes
+        self.is_portable, self.is_nearby = whole.is_portable, whole.is_nearby
+
+    def nbytes(self) -> int:
+        return self.whole.nbytes()
+
+    def origin(self, folder: Location) -> Origin:
+        name, version = self.whole.origin(folder)
+        return Origin(name, version and f"{version}:{self.places.start}:{self.places.stop}")
+
+    def samples(self, tally: Tally) -> Samples:
+        if isinstance(self.whole, Listed):
+            yield from map(self.whole.sample, self.places)
+            return
+        with closing(self.whole.samples(tally)) as samples:
+            yield from islice(samples, self.places.start, self.places.stop)
+
+
+def counts_of(parts: Sequence[Part]) -> list[int] | None:
+    """Each part's number of samples, from records and indexes. None if one can only be counted by using it up."""
+    stored = [part for part in parts if not isinstance(part, Listed | Sliced)]
+    shards = [part.shard for part in stored if isinstance(part, ShardPart) and not part.shard.is_once]
+    if len(shards) < len(stored):
+        return None
+    summaries = iter(index.summarise(shards))
+    return [
+        len(part)
+        if isinstance(part, Listed)
+        else len(part.places)
+        if isinstance(part, Sliced)
+        else next(summaries).count
+        for part in parts
+    ]
+
+
 class Generated(Part, Source):
     """Whatever an iterable gives, as one part."""
 
@@ -193,8 +273,13 @@ class Generated(Part, Source):
         return Origin("", digest(self._make))
 
     def samples(self, tally: Tally) -> Samples:
-        for number, item in enumerate(self._make()):
-            yield keyed(item, number)
+        try:
+            for number, item in enumerate(self._make()):
+                yield keyed(item, number)
+        except ShardmrError:
+            raise
+        except Exception as error:
+            raise SampleError(f"{self.label} failed: {Caught.of(error).summary}") from error
 
 
 def numbered_name(number: int) -> str:

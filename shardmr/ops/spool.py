@@ -1,12 +1,17 @@
-"""A list of samples that moves to a temporary file when it grows large."""
+"""Samples held in memory, which move to a temporary file when they grow large."""
 
 import os
 import pickle
 import tempfile
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from shardmr.errors import FieldError
+from shardmr.ops.fingerprint import digest
+from shardmr.ops.sources import Listed
+from shardmr.storage.location import Location
+from shardmr.storage.records import Origin
 from shardmr.storage.store import explain
 
 
@@ -17,7 +22,10 @@ def freeze(value: Any) -> bytes:
     except (pickle.PicklingError, AttributeError, TypeError):
         import cloudpickle
 
-        return cloudpickle.dumps(value, 5)
+        try:
+            return cloudpickle.dumps(value, 5)
+        except Exception as error:
+            raise FieldError(f"A sample cannot be kept for later, since it cannot be pickled: {error}.") from error
 
 
 class Blobs:
@@ -48,6 +56,13 @@ class Blobs:
             raise self._explain(error) from None
         self._is_flushed = False
 
+    def extend(self, blobs: Iterable[bytes]) -> None:
+        for blob in blobs:
+            self.append(blob)
+
+    def bytes_from(self, start: int) -> int:
+        return sum(map(len, self._held[start:])) + self._ends[-1] - self._ends[max(start - len(self._held), 0)]
+
     def __getitem__(self, at: int) -> bytes:
         if at < len(self._held):
             return self._held[at]
@@ -77,3 +92,35 @@ class Spool(Sequence[Any]):
     def __getitem__(self, at: Any) -> Any:
         chosen = range(len(self))[at]
         return [self[number] for number in chosen] if isinstance(chosen, range) else pickle.loads(self.blobs[chosen])
+
+
+class Kept(Listed):
+    """A part whose samples have been computed. Sent to another process, it takes its own samples along, and no others."""
+
+    def __init__(self, name: str, blobs: Blobs, start: int = 0) -> None:
+        """The blobs from `start` to their present end."""
+        self.name = self.label = name
+        self._blobs: Any = blobs
+        self.entries, self._bytes = range(start, len(blobs)), blobs.bytes_from(start)
+
+    def __copy__(self) -> "Kept":
+        vars(part := object.__new__(Kept)).update(vars(self))
+        return part
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_blobs": [self._blobs[at] for at in self.entries], "entries": range(len(self))}
+
+    def sliced(self, places: range) -> "Kept":
+        part = self.__copy__()
+        part.entries = self.entries[places.start : places.stop]
+        part._bytes = self._bytes * len(places) // len(self)
+        return part
+
+    def nbytes(self) -> int:
+        return self._bytes
+
+    def origin(self, folder: Location) -> Origin:
+        return Origin("", digest([digest(self._blobs[at]) for at in self.entries]))
+
+    def sample(self, at: int) -> Any:
+        return pickle.loads(self._blobs[self.entries[at]])

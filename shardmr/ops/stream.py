@@ -1,18 +1,21 @@
-"""Iterate a dataset in this process."""
+"""Read parts, and run per-sample ops on them, in this thread."""
 
 import threading
+import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from shardmr import spans
 from shardmr.errors import JobError
 from shardmr.ops.chain import Chain, Chunk
-from shardmr.ops.ops import Kind, MapBatches, Op
-from shardmr.ops.sources import Part, ShardPart
+from shardmr.ops.ops import MapBatches, Op
+from shardmr.ops.sources import Part, Samples, ShardPart
+from shardmr.spans import Where
 from shardmr.storage.stored import Tally
-from shardmr.threads import bounded_map
+from shardmr.threads import Pace, bounded_map
 
 
 @dataclass(frozen=True)
@@ -21,39 +24,14 @@ class Tail:
 
     ops: tuple[Op, ...]
     first_draw: int
-    runs: Generator[tuple[object, Iterable[Any]], None, None]
+    runs: Generator[tuple[object, Where, Iterable[Any]], None, None]
 
 
 def batch_size_of(ops: Sequence[Op]) -> int | None:
     return max((op.batch_size for op in ops if isinstance(op, MapBatches)), default=None)
 
 
-def iterate(parts: Sequence[Part], ops: Sequence[Op], epoch: object = 0) -> Generator[Any, None, None]:
-    tail = split_tail(parts, ops, epoch)
-    with closing(tail.runs):
-        chain = Chain(tail.ops, tail.first_draw) if tail.ops else None
-        for salt, samples in tail.runs:
-            yield from _apply(chain, iter(samples), salt, batch_size_of(tail.ops) or 1) if chain else samples
-
-
-def split_tail(parts: Sequence[Part], ops: Sequence[Op], epoch: object) -> Tail:
-    cut = max((at + 1 for at, op in enumerate(ops) if op.kind is Kind.STREAM), default=0)
-    runs = _through(ops[cut - 1], iterate(parts, ops[: cut - 1], epoch), epoch) if cut else _read(parts, epoch)
-    return Tail(tuple(ops[cut:]), sum(op.kind is Kind.SEEDED for op in ops[:cut]), runs)
-
-
-def _through(op: Op, samples: Generator[Any, None, None], epoch: object) -> Generator[tuple[object, Any], None, None]:
-    with closing(samples), closing(op.function()(samples, epoch)) as results:
-        yield epoch, results
-
-
-def _read(parts: Sequence[Part], epoch: object) -> Generator[tuple[object, Any], None, None]:
-    for part, samples in zip(parts, _opened_ahead(parts), strict=False):
-        with closing(samples):
-            yield (epoch, part.draw_name), samples
-
-
-def _opened_ahead(parts: Sequence[Part]) -> Iterator[Generator[Any, None, None]]:
+def opened_ahead(parts: Sequence[Part]) -> Generator[Samples, None, None]:
     """Each part's samples. While one is read, the next is opened on a thread if that takes a download."""
 
     def is_slow(part: Part) -> bool:
@@ -68,26 +46,40 @@ def _opened_ahead(parts: Sequence[Part]) -> Iterator[Generator[Any, None, None]]
         if stop.is_set():
             raise JobError("The reader has left.")
 
-    def start(part: Part) -> Generator[Any, None, None]:
+    def start(part: Part) -> Samples:
         samples = part.samples(Tally(check=check))
         return _resume(list(islice(samples, 1)), samples)
 
-    try:
-        yield from bounded_map(start, parts, threads=1, ahead=1)
-    finally:
-        stop.set()
+    with closing(bounded_map(start, parts, Pace(1, 1))) as opened:
+        try:
+            yield from (samples for samples in opened)
+        finally:
+            stop.set()
 
 
-def _resume(first: list[Any], rest: Generator[Any, None, None]) -> Generator[Any, None, None]:
+def _resume(first: list[Any], rest: Samples) -> Samples:
     yield from first
     yield from rest
 
 
-def _apply(chain: Chain, samples: Iterator[Any], salt: object, size: int) -> Iterator[Any]:
-    first = 0
-    while held := list(islice(samples, size)):
-        outcome = chain.run(Chunk(salt, first, held), stop_at_failure=True)
+def apply(chain: Chain, samples: Iterable[Any], salt: object, where: Where) -> Iterator[Any]:
+    """What the chain makes of each sample. The first failure is raised."""
+    fixed = batch_size_of(chain.ops)
+    rest, first, size = iter(samples), 0, fixed or 1
+    adapts = not fixed and spans.recording()
+    while True:
+        started, error = adapts and time.time(), None
+        held: list[Any] = []
+        try:
+            held.extend(islice(rest, size))
+        except Exception as caught:  # what came before the damage is still delivered
+            error = caught
+        outcome = chain.run(Chunk(salt, first, held, where=where), stop_at_failure=True)
         yield from outcome.values
-        if outcome.failures:
-            raise outcome.failures[0].error()
-        first += len(held)
+        if outcome.failures or error:
+            raise outcome.failures[0].error() if outcome.failures else error  # type: ignore[misc]
+        if len(held) < size:
+            return
+        first += size
+        if adapts:
+            size = spans.group_size(size, time.time() - started)

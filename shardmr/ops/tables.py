@@ -53,6 +53,9 @@ class TablePart(Part):
 
     @property
     def weight(self) -> int:
+        return self.nbytes()
+
+    def nbytes(self) -> int:
         return self._file.stat.size or 0
 
     def origin(self, folder: Location) -> Origin:

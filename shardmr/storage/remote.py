@@ -11,7 +11,7 @@ import fsspec
 
 from shardmr.errors import UsageError, needs_extra
 from shardmr.storage.store import Stat, Store, Upload, scrub, temporary_name
-from shardmr.threads import bounded_map, map_io
+from shardmr.threads import Pace, bounded_map, map_io
 
 _EXTRAS = {"s3": "s3", "gs": "gcs"}
 _VERSION_KEYS = ("generation", "ETag", "etag", "mtime", "LastModified", "last_modified", "modified", "created")
@@ -67,7 +67,7 @@ class RemoteStore(Store):
         if len(starts) < 2:
             yield from map(fetch, starts)
             return
-        with closing(bounded_map(fetch, starts, threads=_BLOCKS_AHEAD, ahead=_BLOCKS_AHEAD)) as blocks:
+        with closing(bounded_map(fetch, starts, Pace(_BLOCKS_AHEAD, _BLOCKS_AHEAD))) as blocks:
             for block in blocks:
                 yield block
                 if len(block) < _BLOCK:

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from shardmr.ops import stream
+from shardmr.ops.across import Branch
 from shardmr.ops.ops import Op, Shuffle, seed_of
 from shardmr.ops.sources import Part, Source
+from shardmr.pipeline import loop, shapes
 from shardmr.training import ranks
 
 
@@ -32,27 +34,28 @@ class TorchDataset:
         return {**vars(self), "_share": self._share or ranks.from_process_group()}  # a spawned worker has no group
 
     def __iter__(self) -> Iterator[Any]:
-        parts, epoch = self._next_pass()
-        return stream.iterate(parts, self._ops, epoch)
+        return loop.iterate(*self._next_pass())
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's draws. Persistent workers miss this, but count passes by themselves."""
         self._epoch = epoch
 
     def _tail(self) -> stream.Tail:
-        parts, epoch = self._next_pass()
-        return stream.split_tail(parts, self._ops, epoch)
+        return loop.tail_of(*self._next_pass())
 
-    def _next_pass(self) -> tuple[list[Part], object]:
+    def _next_pass(self) -> tuple[Branch, object]:
         rank, world_size = self._share or ranks.from_process_group() or (0, 1)
         data = sys.modules.get("torch.utils.data")
         worker = data and data.get_worker_info()
         # A fresh worker has a copy of the first count, so the DataLoader's seed for this pass counts too.
         epoch = (self._epoch, worker.seed - worker.id) if worker else self._epoch
         self._epoch += 1
-        parts = list(self._source.parts())[rank::world_size]
-        if seeds := [op.seed for op in self._ops if isinstance(op, Shuffle)]:
-            random.Random(seed_of(seeds, epoch)).shuffle(parts)
-        if worker:
-            return parts[worker.id :: worker.num_workers], (epoch, rank, worker.id)
-        return parts, (epoch, rank) if rank else epoch
+
+        def own_parts(source: Source) -> list[Part]:
+            parts = list(source.parts())[rank::world_size]
+            if seeds := [op.seed for op in self._ops if isinstance(op, Shuffle)]:
+                random.Random(seed_of(seeds, epoch)).shuffle(parts)
+            return parts[worker.id :: worker.num_workers] if worker else parts
+
+        branch = shapes.with_parts(Branch(self._source, tuple(self._ops)), own_parts)
+        return branch, (epoch, rank, worker.id) if worker else (epoch, rank) if rank else epoch

@@ -11,17 +11,23 @@ from typing import Any
 
 import numpy as np
 
+from shardmr import spans
 from shardmr.errors import ShardError, UsageError
 from shardmr.ops.batches import collate
 from shardmr.ops.chain import Chain, Chunk
 from shardmr.ops.ops import Kind, Op, Shuffle, ToTuple, seed_of
+from shardmr.ops.sources import Source
+from shardmr.pipeline.mixing import Mixed
 from shardmr.shards.grouping import stream_samples
 from shardmr.shards.scanner import Scanner
+from shardmr.spans import Where
 from shardmr.storage.store import explain
 from shardmr.training.fetch import FileRange, TarBytes, Ticket, changed, check_unchanged
 
-Order = tuple[object, list[Ticket]]
-"""What stands for the seed and the epoch, and the tickets of one batch."""
+Salt = tuple[int, int]
+"""The seed and the epoch."""
+Order = tuple[Salt, list[Ticket]]
+"""What makes one batch."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,7 @@ class Built:
     """A collated batch, and the shard's label, the part's name and the place of each of its samples."""
 
     batch: Any
-    salt: object
+    salt: Salt
     origins: list[tuple[str, str, int]]
 
     @classmethod
@@ -65,48 +71,63 @@ class _SeedGlobals(Op):
 class Recipe:
     """A loader's ops, as they travel. Calling it gives the function from an order to a batch."""
 
-    ops: tuple[Op, ...]
+    branches: tuple[tuple[Op, ...], ...]
+    """All the ops for each dataset of a mix, or for the only one."""
 
     @classmethod
-    def of(cls, ops: Sequence[Op], shuffle: bool) -> "Recipe":
-        kept = tuple(op for op in ops if not (shuffle and isinstance(op, Shuffle)))  # the loader shuffles better
-        for op in kept:
-            if op.kind in (Kind.FILTER, Kind.FLAT, Kind.STREAM):
-                raise _not_one_to_one(op)
-        return cls(kept)
+    def of(cls, source: Source, ops: Sequence[Op], shuffle: bool) -> "Recipe":
+        def kept(ops: Sequence[Op]) -> Iterator[Op]:
+            for op in ops:
+                if not (shuffle and isinstance(op, Shuffle)):  # the loader shuffles better
+                    if op.kind in (Kind.FILTER, Kind.FLAT, Kind.STREAM):
+                        raise _not_one_to_one(op)
+                    yield op
+
+        own = [branch.ops for branch in source.branches] if isinstance(source, Mixed) else [()]
+        return cls(tuple(tuple(kept([*first, *ops])) for first in own))
 
     @property
     def runs_user_code(self) -> bool:
-        return any(op.runs_user_code for op in self.ops)
+        return any(op.runs_user_code for ops in self.branches for op in ops)
 
     def __call__(self) -> Callable[[Order], Any]:
         make_samples = self.samples()
         return lambda order: self.collate(make_samples(order))
 
     def collate(self, samples: list[Any]) -> Any:
-        return collate(samples, next((op.fields for op in reversed(self.ops) if isinstance(op, ToTuple)), None))
+        return collate(samples, next((op.fields for op in reversed(self.branches[0]) if isinstance(op, ToTuple)), None))
 
     def samples(self) -> Callable[[Order], list[Any]]:
-        chain = Chain((_SeedGlobals(), *self.ops), -1) if self.runs_user_code else Chain(self.ops)
+        chains = [Chain((_SeedGlobals(), *ops), -1) if self.runs_user_code else Chain(ops) for ops in self.branches]
 
         def make(order: Order) -> list[Any]:
             salt, tickets = order
-            places = [(salt, ticket.name, ticket.place) for ticket in tickets]
-            chunk = Chunk(None, 0, _redeem(tickets), scattered=list(places))
-            had_torch = "torch" in sys.modules
-            outcome = chain.run(chunk, stop_at_failure=True)
-            if not had_torch and "torch" in sys.modules:  # an op imported it, too late for it to be seeded
-                outcome = chain.run(chunk, stop_at_failure=True)
-            if outcome.failures:
-                raise outcome.failures[0].error(
-                    "A loader skips nothing, since ranks would fall out of step. Set bad samples aside first, with "
-                    "write(folder, max_failures=...)."
-                )
-            if len(outcome.values) != len(tickets):
-                raise _not_one_to_one(next(op for op in self.ops if op.kind is Kind.BATCH))
-            return outcome.values
+            made = [
+                iter(_through(chain, salt, own) if (own := [t for t in tickets if t.branch == branch]) else ())
+                for branch, chain in enumerate(chains)
+            ]
+            return [next(made[ticket.branch]) for ticket in tickets]
 
         return make
+
+
+def _through(chain: Chain, salt: Salt, tickets: list[Ticket]) -> list[Any]:
+    where = Where(tickets[0].name, salt[1], "loader")
+    with spans.timing("read", where, 0):
+        samples = _redeem(tickets)
+    chunk = Chunk(None, 0, samples, scattered=[(salt, ticket.name, ticket.place) for ticket in tickets], where=where)
+    had_torch = "torch" in sys.modules
+    outcome = chain.run(chunk, stop_at_failure=True)
+    if not had_torch and "torch" in sys.modules:  # an op imported it, too late for it to be seeded
+        outcome = chain.run(chunk, stop_at_failure=True)
+    if outcome.failures:
+        raise outcome.failures[0].error(
+            "A loader skips nothing, since ranks would fall out of step. Set bad samples aside first, with "
+            "write(folder, max_failures=...)."
+        )
+    if len(outcome.values) != len(tickets):
+        raise _not_one_to_one(next(op for op in chain.ops if op.kind is Kind.BATCH))
+    return outcome.values
 
 
 @contextmanager
@@ -134,7 +155,7 @@ def _redeem(tickets: list[Ticket]) -> list[Any]:
     samples = []
     descriptors: dict[str, int] = {}
     with ExitStack() as stack:
-        for label, _, _, content in tickets:
+        for label, *_, content in tickets:
             if isinstance(content, FileRange):
                 path = content.shard.location.url
                 try:

@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardmr import spans
 from shardmr.errors import ShardError
 from shardmr.ops.sources import Listed, Part, ShardPart
 from shardmr.shards.headers import BLOCK
+from shardmr.spans import Where
 from shardmr.storage import index
 from shardmr.storage.store import explain
 from shardmr.storage.stored import StoredShard, Tally
@@ -46,6 +48,7 @@ class Ticket(NamedTuple):
     label: str
     name: str
     place: int
+    branch: int
     content: Any
 
 
@@ -136,25 +139,31 @@ class Fetcher:
         self._readers: dict[int, _Reader] = {}
 
     def fetch(
-        self, row: Row, parts: Mapping[int, Part] | Sequence[Part], check: Callable[[], None]
+        self, row: Row, parts: Mapping[int, Part] | Sequence[Part], epoch: int, check: Callable[[], None]
     ) -> list[list[Ticket]]:
         """The tickets of each step."""
         readers = {number: reader for number, reader in list(self._readers.items()) if number in row.open_shards}
         wanted: dict[int, list[int]] = {}
         for number, place in np.unique(np.concatenate(row.steps), axis=0).tolist():
             wanted.setdefault(number, []).append(place)
+
+        def open_part(number: int) -> _Reader:
+            with spans.timing("open", Where(parts[number].name, epoch, "loader")):
+                return self._open(parts[number], check)
+
         new = [number for number in wanted if number not in readers]
-        readers.update(zip(new, map_io(lambda number: self._open(parts[number], check), new, 8), strict=True))
+        readers.update(zip(new, map_io(open_part, new, 8), strict=True))
         self._readers = readers
 
         def fetch_run(entry: tuple[int, range]) -> list[Any]:
             check()
-            return readers[entry[0]].fetch(entry[1])
+            with spans.timing("read", Where(parts[entry[0]].name, epoch, "loader"), len(entry[1])):
+                return readers[entry[0]].fetch(entry[1])
 
         runs = [(number, run) for number, places in wanted.items() for run in readers[number].runs(places)]
         fetched = map_io(fetch_run, runs, 1 if all(parts[number].is_nearby for number in wanted) else 16)
         tickets = {
-            (number, place): Ticket(parts[number].label, parts[number].draw_name, place, content)
+            (number, place): Ticket(parts[number].label, parts[number].draw_name, place, parts[number].branch, content)
             for (number, run), contents in zip(runs, fetched, strict=True)
             for place, content in zip(run, contents, strict=True)
         }

@@ -10,6 +10,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
+from shardmr import spans
 from shardmr.engine.options import checked_count
 from shardmr.engine.processes import cpu_count
 from shardmr.errors import JobError, UsageError
@@ -20,7 +21,7 @@ from shardmr.training.build import Recipe
 from shardmr.training.delivery import Delivery
 from shardmr.training.position import Position
 from shardmr.training.remote import Remote
-from shardmr.training.schedule import Row, Schedule, Share
+from shardmr.training.schedule import Row, Share
 from shardmr.training.shelf import Shelf
 from shardmr.training.workers import Children, Workers
 
@@ -52,7 +53,7 @@ class Loader:
         self._share = Share(*ranks.resolve(rank, world_size), checked_count("batch_size", batch_size), drop_last)
         self._position = Position(int(seed), bool(shuffle), self._share.world_size)
         self._source, self._delivery = source, delivery
-        self._workers = _choose_workers(workers, Recipe.of(ops, shuffle))
+        self._workers = _choose_workers(workers, Recipe.of(source, ops, shuffle))
         self._active: Callable[[], Generator[Any, None, None] | None] = lambda: None
         self._waited = self._elapsed = 0.0
         weakref.finalize(self, self._workers.close)
@@ -148,7 +149,7 @@ class Loader:
 
         with ExitStack() as on_break:
             on_break.callback(self._workers.close)
-            salt = (position.seed, position.epoch)
+            salt, where = (position.seed, position.epoch), spans.Where("", position.epoch, "loader")
             built = self._workers.batches(self._shelf, self._rows(check), salt, position.step, check)
             batches = self._delivery.stream(built, self._workers.runs_apart, check)
             on_break.enter_context(closing(batches))
@@ -158,7 +159,10 @@ class Loader:
                 self._waited += now - asked
                 self._elapsed += now - counted_to
                 position.step, position.world_size, counted_to = position.step + 1, self._share.world_size, now
-                yield batch
+                with spans.timing("train", where, self._share.batch_size):
+                    if spans.recording():
+                        spans.record("wait", time.time() - (now - asked), time.time(), where, self._share.batch_size)
+                    yield batch
                 asked = time.perf_counter()
             self._shelf.check_producers()
             on_break.pop_all()
@@ -170,17 +174,15 @@ class Loader:
 
     def _rows(self, check: Callable[[], None]) -> Iterator[Row]:
         shelf, share, position = self._shelf, self._share, self._position
-        summary = functools.partial(shelf.summary, check=check)
-        size = share.batch_size * share.world_size
-        schedule = Schedule(len(shelf.parts), summary, shelf.is_from_job, size, position.seed, position.shuffle)
+        schedule = shelf.schedule(share.batch_size * share.world_size, position.seed, position.shuffle, check)
         start = position.step
-        rows = share.rows(schedule, position.epoch, start, position.world_size)
+        rows = share.rows(schedule, position.epoch * position.shuffle, start, position.world_size)
         return (row for row in rows if row.first_step + len(row.steps) > start)
 
 
 def _choose_workers(workers: Any, recipe: Recipe) -> Workers:
     if workers is None:
-        workers = min(max(cpu_count() // ranks.on_this_host(), 1), _MOST_DEFAULT_WORKERS) if recipe.ops else 0
+        workers = min(max(cpu_count() // ranks.on_this_host(), 1), _MOST_DEFAULT_WORKERS) if any(recipe.branches) else 0
     if (isinstance(workers, str) and ":" in workers) or hasattr(workers, "scheduler_info"):
         return Remote(recipe, workers)
     size = checked_count("workers", workers, 0)

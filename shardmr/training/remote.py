@@ -14,14 +14,14 @@ from typing import Any
 import cloudpickle
 
 from shardmr.engine.host import Host
+from shardmr.engine.preflight import Needs
 from shardmr.engine.runners import DaskRunner, connect
 from shardmr.engine.session import Session
 from shardmr.engine.shipping import Parcel
-from shardmr.errors import JobError
 from shardmr.ops.ops import Kind
 from shardmr.ops.sources import Part
-from shardmr.threads import bounded_map
-from shardmr.training.build import Built, Recipe
+from shardmr.threads import Pace, bounded_map
+from shardmr.training.build import Built, Recipe, Salt
 from shardmr.training.fetch import Fetcher
 from shardmr.training.schedule import Row
 from shardmr.training.shelf import Shelf
@@ -29,7 +29,6 @@ from shardmr.training.workers import Check, Workers, build_in
 
 _TILE_SAMPLES = 128
 _MOST_IN_FLIGHT = 64
-_WORKER_SECONDS = 120
 _BEFORE_SHARD_TASKS = 1000
 
 
@@ -37,7 +36,7 @@ _BEFORE_SHARD_TASKS = 1000
 class _Tile:
     row: Row
     parts: Parcel[dict[int, Part]]
-    salt: object
+    salt: Salt
     use_cache: bool
     is_last: bool
     """Whether it completes its row."""
@@ -51,23 +50,20 @@ class Remote(Workers):
         self._client = client
 
     def batches(
-        self, shelf: Shelf, rows: Iterator[Row], salt: object, start: int, check: Check
+        self, shelf: Shelf, rows: Iterator[Row], salt: Salt, start: int, check: Check
     ) -> Generator[Built, None, None]:
         program = Parcel(self._recipe.samples)
         with connect(self._client) as runner:
             assert isinstance(runner, DaskRunner)
-            try:
-                runner.client.wait_for_workers(1, timeout=_WORKER_SECONDS)
-            except TimeoutError:
-                raise JobError("The loader's Dask cluster has no workers. Start some, or leave workers= out.") from None
+            runner.prepare(Needs(), check)
             size = min(2 * sum(runner.client.nthreads().values()) + 1, _MOST_IN_FLIGHT)
-            session = Session(runner.client, _build_tile, program, program.seal())
+            session = Session(runner.client, _build_tile, program, program.seal(), "loader")
 
             def build(tile: _Tile) -> tuple[_Tile, list[list[Any]]]:
                 return tile, pickle.loads(session.call("batches", tile, check, priority=_BEFORE_SHARD_TASKS))
 
             tiles = self._tiles(shelf, rows, salt, start)
-            with closing(session), closing(bounded_map(build, tiles, threads=size, ahead=size, check=check)) as results:
+            with closing(session), closing(bounded_map(build, tiles, Pace(size, size), check=check)) as results:
                 held: list[tuple[_Tile, list[list[Any]]]] = []
                 for tile, steps in results:
                     held.append((tile, steps))
@@ -75,8 +71,8 @@ class Remote(Workers):
                         yield from self._stack(held, shelf, salt)
                         held = []
 
-    def _tiles(self, shelf: Shelf, rows: Iterator[Row], salt: object, start: int) -> Iterator[_Tile]:
-        needs_whole_batches = any(op.kind is Kind.BATCH for op in self._recipe.ops)
+    def _tiles(self, shelf: Shelf, rows: Iterator[Row], salt: Salt, start: int) -> Iterator[_Tile]:
+        needs_whole_batches = any(op.kind is Kind.BATCH for ops in self._recipe.branches for op in ops)
         for row in rows:
             steps = row.steps[max(start - row.first_step, 0) :]
             width = max(map(len, steps))
@@ -87,7 +83,7 @@ class Remote(Workers):
                 parts.seal()
                 yield _Tile(Row(row.first_step, cells, row.open_shards), parts, salt, shelf.fits_cache(), high == width)
 
-    def _stack(self, held: list[tuple[_Tile, list[list[Any]]]], shelf: Shelf, salt: object) -> Iterator[Built]:
+    def _stack(self, held: list[tuple[_Tile, list[list[Any]]]], shelf: Shelf, salt: Salt) -> Iterator[Built]:
         for step in range(len(held[0][1])):
             refs = [ref for tile, _ in held for ref in tile.row.steps[step].tolist()]
             batch = self._recipe.collate([sample for _, steps in held for sample in steps[step]])
@@ -97,7 +93,7 @@ class Remote(Workers):
 
 def _build_tile(program: Parcel[Callable[[], Any]], tile: _Tile, host: Host) -> bytes:
     fetcher = host.keep("fetcher", lambda: Fetcher(tile.use_cache))
-    steps = fetcher.fetch(tile.row, tile.parts.open(), host.check)
+    steps = fetcher.fetch(tile.row, tile.parts.open(), tile.salt[1], host.check)
     # Always in a child: the ops seed global generators, which a worker's threads would share.
     pool = host.pool(program)
     return cloudpickle.dumps(

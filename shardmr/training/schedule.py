@@ -8,15 +8,16 @@ same bytes. What does not fill a batch moves on to the next window.
 Saved loader states name a step of this arithmetic. Changing any of it needs a new state format.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import cycle, pairwise
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardmr.ops.ops import seed_of
-from shardmr.storage.index import Summary
 
 Refs = NDArray[np.int64]
 """Samples as pairs, along the last axis, of a shard's number and a place in that shard."""
@@ -25,6 +26,19 @@ _WINDOW_SHARDS = 256
 _UNPACKED_BYTES = 4 * 2**30  # of shards in a window that must be unpacked to a temporary file
 _CELL_BYTES, _LEAST_CELL_BYTES, _ROW_BYTES = 2 * 2**20, 2**20, 256 * 2**20
 _CELL_SAMPLES = 64
+
+
+class Run(NamedTuple):
+    """Consecutive samples of a shard."""
+
+    shard: int
+    first: int
+    length: int
+    bytes: int
+    is_direct: bool
+
+    def cut(self, low: int, high: int) -> "Run":
+        return self._replace(first=self.first + low, length=high - low, bytes=self.bytes * (high - low) // self.length)
 
 
 @dataclass(frozen=True)
@@ -40,27 +54,29 @@ class Row:
 @dataclass(frozen=True)
 class Schedule:
     shards: int
-    summary: Callable[[int], Summary]
-    """A shard's summary. For a followed shard this waits, so it is asked no sooner than needed."""
+    run: Callable[[int], Run]
+    """A shard's samples. For a followed shard this waits, so it is asked no sooner than needed."""
     is_from_job: bool
     """Whether the shards are numbered in the order that a job makes them."""
     global_batch: int
     seed: int
     shuffle: bool
+    is_stratified: ClassVar[bool] = False
+    """Whether each batch takes evenly from all along its window."""
 
     def rows(self, epoch: int, start: int) -> Iterator[Row]:
         """The global batches from the row that holds step `start`. The last row is the short remainder, even if empty."""
         carried: Refs = np.empty((0, 2), np.int64)
         step = 0
-        for number, shards in enumerate(self._windows(epoch)):
-            window = _Window(self, shards, carried, seed_of(self.seed, epoch, number))
+        for number, runs in enumerate(self._windows(epoch)):
+            window = _Window(self, runs, carried, seed_of(self.seed, epoch, number))
             if step + window.steps > start:
                 yield from window.rows(step, start)
             step += window.steps
             carried = window.remainder()
         yield Row(step, [carried], frozenset(carried[:, 0].tolist()))
 
-    def _windows(self, epoch: int) -> Iterator[list[int]]:
+    def _windows(self, epoch: int) -> Iterator[list[Run]]:
         order = list(range(self.shards))
         if not self.shuffle:
             edges = list(range(self.shards + 1))
@@ -70,25 +86,69 @@ class Schedule:
             order = permutation(self.shards, seed_of(self.seed, epoch)).tolist()
             edges = _even_edges(self.shards, _WINDOW_SHARDS)
         for low, high in pairwise(edges):
-            window: list[int] = []
+            window: list[Run] = []
             unpacked = 0
             for shard in order[low:high]:
-                summary = self.summary(shard)
-                unpacked += 0 if summary.is_direct else summary.bytes
-                window.append(shard)
+                window.append(run := self.run(shard))
+                unpacked += 0 if run.is_direct else run.bytes
                 if unpacked >= _UNPACKED_BYTES or shard == order[high - 1]:
                     yield window
                     window, unpacked = [], 0
 
 
+@dataclass(frozen=True)
+class MixSchedule(Schedule):
+    """Every window, and every batch, has each dataset's share. A dataset that an epoch does not use up goes on in the next."""
+
+    branches: Sequence[Sequence[int]]
+    """Each dataset's shards."""
+    quotas: Callable[[Sequence[int]], list[int]]
+    is_stratified = True
+
+    def _windows(self, epoch: int) -> Iterator[list[Run]]:
+        datasets = [list(map(self.run, shards)) for shards in self.branches]
+        totals = [sum(run.length for run in runs) for runs in datasets]
+        quotas = self.quotas(totals)
+        whole = [quota == total for quota, total in zip(quotas, totals, strict=True)]
+        orders = [
+            [runs[at] for at in permutation(len(runs), seed_of(self.seed, number, epoch * whole[number])).tolist()]
+            for number, runs in enumerate(datasets)
+        ]
+        used = [
+            (quota / total, run) for quota, total, runs in zip(quotas, totals, datasets, strict=True) for run in runs
+        ]
+        load = (
+            share * max(1 / _WINDOW_SHARDS, (not run.is_direct) * run.bytes / _UNPACKED_BYTES) for share, run in used
+        )
+        count = math.ceil(sum(load))
+        for window in range(count):
+            yield [
+                run
+                for runs, quota in zip(orders, quotas, strict=True)
+                for run in _around(
+                    runs, epoch * quota + quota * window // count, epoch * quota + quota * (window + 1) // count
+                )
+            ]
+
+
+def _around(runs: list[Run], low: int, high: int) -> Iterator[Run]:
+    """The samples from `low` up to `high`, counted round and round the runs."""
+    at = low - low % sum(run.length for run in runs)
+    for run in cycle(runs):
+        if at >= high:
+            return
+        if max(low, at) < min(high, at + run.length):
+            yield run.cut(max(low - at, 0), min(high - at, run.length))
+        at += run.length
+
+
 class _Window:
-    def __init__(self, schedule: Schedule, shards: list[int], carried: Refs, seed: int) -> None:
+    def __init__(self, schedule: Schedule, runs: list[Run], carried: Refs, seed: int) -> None:
         self._schedule, self._seed = schedule, seed
-        summaries = [schedule.summary(shard) for shard in shards]
-        self._runs = np.concatenate([carried, np.array([(shard, 0) for shard in shards], np.int64)])
-        self._starts = np.cumsum([0, *[1] * len(carried), *(summary.count for summary in summaries)])
+        self._runs = np.concatenate([carried, np.array([run[:2] for run in runs], np.int64).reshape(-1, 2)])
+        self._starts = np.cumsum([0, *[1] * len(carried), *(run.length for run in runs)])
         self._total = int(self._starts[-1])
-        self._sample_bytes = max(sum(summary.bytes for summary in summaries) // max(self._total - len(carried), 1), 1)
+        self._sample_bytes = max(sum(run.bytes for run in runs) // max(self._total - len(carried), 1), 1)
         # Starting at a random sample makes the remainder a different one each time.
         self._turn = seed % self._total if schedule.shuffle and self._total else 0
         self.steps = self._total // schedule.global_batch
@@ -99,6 +159,10 @@ class _Window:
         edges = _even_edges(self.steps, min(max(cell_bytes // self._sample_bytes, 1), _CELL_SAMPLES))
         lengths = np.repeat(np.diff(edges), width)
         dealt = permutation(len(lengths), self._seed)
+        if self._schedule.is_stratified:  # each stretch of the window gives one cell to every row
+            cells = _scramble(len(lengths), self._seed).reshape(-1, width).argsort(axis=1)
+            cells += width * np.arange(len(cells))[:, None]
+            dealt = np.take_along_axis(cells.T, dealt.reshape(width, -1).argsort(axis=1), axis=1).ravel()
         cell_starts = np.empty_like(lengths)
         cell_starts[dealt] = np.cumsum(lengths[dealt]) - lengths[dealt]
         open_shards = frozenset(self._runs[:, 0].tolist())

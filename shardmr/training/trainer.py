@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from shardmr.engine import preflight
 from shardmr.engine.gang import MemberFailedError, Places, run_gang
-from shardmr.engine.options import checked_count
+from shardmr.engine.options import checked_count, is_inline
 from shardmr.engine.processes import stopping_on_sigterm
-from shardmr.engine.runners import DaskRunner, connect, current_client, is_inline
+from shardmr.engine.runners import DaskRunner, connect, current_client
 from shardmr.engine.shipping import Parcel
 from shardmr.errors import JobError, SampleError, UsageError
 from shardmr.monitor.progress import Progress, counted, duration
@@ -54,7 +55,7 @@ def train(
     client: Any = None,
     checkpoint: PathLike | None = None,
     max_restarts: int | None = None,
-    worker_timeout: float = 60.0,
+    worker_timeout: float | None = None,
     progress: bool | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> TrainReport:
@@ -70,7 +71,7 @@ def train(
         client: As for `Dataset.write`. "inline" runs one rank in this thread.
         checkpoint: A folder, in any store, that all ranks can reach.
         max_restarts: By default 3 with a checkpoint, and 0 without.
-        worker_timeout: Seconds to wait for enough workers, where more may join.
+        worker_timeout: As for `Dataset.write`.
     """
     if not callable(train_fn) or not hasattr(dataset, "loader"):
         raise UsageError("train takes a function of a context, and then a shardmr Dataset.")
@@ -83,12 +84,11 @@ def train(
     if is_inline(client):
         results = run.inline()
     else:
-        resources = _local_gpus(ranks * gpus) if client is None and gpus else None
-        with stopping_on_sigterm(), connect(client, 1, resources) as runner:
+        with stopping_on_sigterm(), connect(client, 1, gpus=ranks * gpus) as runner:
             assert isinstance(runner, DaskRunner)
             if runner.dashboard_link:
                 run.progress.say(f"Dask dashboard: {runner.dashboard_link}")
-            results = run.on_cluster(runner, budget, worker_timeout)
+            results = run.on_cluster(runner, budget, preflight.patience(runner.client, worker_timeout))
     return TrainReport(results, run.metrics, run.program.restarts, time.monotonic() - started)
 
 
@@ -112,7 +112,7 @@ class _Run:
         wanted, gpus = self.program.ranks, self.program.gpus
         places = Places(runner.client, wanted, gpus)
         workers = places.now()
-        if len(workers) < wanted and not _is_fixed(runner.client):
+        if len(workers) < wanted and not preflight.is_fixed(runner.client):
             if not runner.own_workers:
                 self.progress.say(f"shardmr: waiting up to {timeout:g} s for workers to run {counted(wanted, 'rank')}")
             workers = places.wait(wanted, max(timeout, 60) if runner.own_workers else timeout)
@@ -126,6 +126,7 @@ class _Run:
                 f"The cluster has room for {len(workers)} of {counted(wanted, 'rank')}, which need {need}, ask for "
                 "less, or raise worker_timeout."
             )
+        runner.prepare(preflight.Needs(gpus, timeout, say=self.progress.say))
         while True:
             try:
                 results = run_gang(
@@ -164,23 +165,3 @@ class _Run:
 def _line(metrics: Mapping[str, Any]) -> str:
     shown = {name: f"{value:.4g}" if isinstance(value, float) else value for name, value in metrics.items()}
     return ", ".join(f"{name} {value}" for name, value in shown.items() if name != "rank")
-
-
-def _is_fixed(client: Any) -> bool:
-    """Whether the cluster is a stock local one with all its workers up, so that waiting is pointless."""
-    cluster = client.cluster
-    is_local = (
-        type(cluster).__name__ in ("LocalCluster", "LocalCUDACluster") and getattr(cluster, "_adaptive", None) is None
-    )
-    return is_local and 0 < len(cluster.worker_spec) <= len(client.nthreads())
-
-
-def _local_gpus(needed: int) -> dict[str, float]:
-    import torch
-
-    if (found := torch.cuda.device_count()) < needed:
-        raise JobError(
-            f"Training needs {counted(needed, 'GPU')}, and this machine has {found} that PyTorch can use. "
-            "Pass gpus_per_rank=0, or a client whose workers have the GPU resource."
-        )
-    return {"GPU": found}

@@ -7,8 +7,8 @@ from typing import Any
 from shardmr.engine.pool import Pool, Raised, weigh
 from shardmr.engine.shipping import Parcel
 from shardmr.errors import ChildError, SampleError
-from shardmr.threads import bounded_map, read_ahead
-from shardmr.training.build import Built, Order, Recipe, generators_kept
+from shardmr.threads import Pace, bounded_map, read_ahead
+from shardmr.training.build import Built, Order, Recipe, Salt, generators_kept
 from shardmr.training.fetch import Fetcher
 from shardmr.training.schedule import Row
 from shardmr.training.shelf import Shelf
@@ -29,7 +29,7 @@ class Workers:
         self._recipe = recipe
 
     def batches(
-        self, shelf: Shelf, rows: Iterator[Row], salt: object, start: int, check: Check
+        self, shelf: Shelf, rows: Iterator[Row], salt: Salt, start: int, check: Check
     ) -> Generator[Built, None, None]:
         """The collated batches of the rows, in order, from step `start`."""
         build = self._recipe()
@@ -52,15 +52,13 @@ class Children(Workers):
         self._pool: Pool | None = None
 
     def batches(
-        self, shelf: Shelf, rows: Iterator[Row], salt: object, start: int, check: Check
+        self, shelf: Shelf, rows: Iterator[Row], salt: Salt, start: int, check: Check
     ) -> Generator[Built, None, None]:
         pool = self._pool = self._pool or Pool(Parcel(self._recipe))
         return bounded_map(
             lambda order: Built.of(build_in(pool, order), order),
             _orders(shelf, rows, salt, start, check),
-            threads=self._size,
-            ahead=max(2 * self._size + 1, _BATCHES_AHEAD),
-            max_bytes=_BYTES_AHEAD,
+            Pace(self._size, max(2 * self._size + 1, _BATCHES_AHEAD), _BYTES_AHEAD),
             weigh=lambda item: weigh(item.batch) if isinstance(item, Built) else 0,
             check=check,
         )
@@ -86,9 +84,9 @@ def build_in(pool: Pool, order: Order, check: Check = lambda: None) -> Any:
     )
 
 
-def _orders(shelf: Shelf, rows: Iterator[Row], salt: object, start: int, check: Check) -> Generator[Order, None, None]:
+def _orders(shelf: Shelf, rows: Iterator[Row], salt: Salt, start: int, check: Check) -> Generator[Order, None, None]:
     fetcher = Fetcher(shelf.fits_cache())
-    fetched = (fetcher.fetch(row, shelf.parts, check)[max(start - row.first_step, 0) :] for row in rows)
+    fetched = (fetcher.fetch(row, shelf.parts, salt[1], check)[max(start - row.first_step, 0) :] for row in rows)
     with closing(read_ahead(fetched, 1, check)) as ahead:
         for steps in ahead:
             steps.reverse()

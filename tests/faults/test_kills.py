@@ -40,23 +40,28 @@ JOB = """
             os.kill(driver if victim == "driver" else os.getpid(), signal.SIGKILL)
             time.sleep(60)
 
+    def trapped(publish, name_of):
+        def call(*arguments):
+            name = name_of(*arguments)
+            for ending, at in {
+                "1.tar": "before publishing", "1.tar.json": "before the record", "header.json": "before the header",
+                "manifest.json": "before the manifest",
+            }.items():
+                name.endswith(ending) and trap(at)
+            name.endswith("state.json") and os.path.exists("manifest") and trap("before the last state")
+            result = publish(*arguments)
+            name.endswith("manifest.json") and first_time("manifest")
+            name.endswith("1.tar.json") and trap("after the record")
+            return result
+        return call
+
     def install():
         from shardmr.storage.location import Draft
-        if not hasattr(Draft, "untrapped"):
-            Draft.untrapped = Draft.publish
-            def publish(draft):
-                name = draft._location.name
-                for ending, at in {
-                    "1.tar": "before publishing", "1.tar.json": "before the record", "header.json": "before the header",
-                    "manifest.json": "before the manifest",
-                }.items():
-                    name.endswith(ending) and trap(at)
-                name.endswith("state.json") and os.path.exists("manifest") and trap("before the last state")
-                version = Draft.untrapped(draft)
-                name.endswith("manifest.json") and first_time("manifest")
-                name.endswith("1.tar.json") and trap("after the record")
-                return version
-            Draft.publish = publish
+        from shardmr.storage.remote import RemoteStore
+        if not hasattr(Draft, "is_trapped"):
+            Draft.is_trapped = True
+            Draft.publish = trapped(Draft.publish, lambda draft: draft._location.name)
+            RemoteStore.put = trapped(RemoteStore.put, lambda store, url, data: url)
 
     def process(sample):
         install()
