@@ -19,4 +19,5 @@ lint: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -r requirements-dev.txt -e .
+	$(BIN)/python -m compileall -q shardmr
 	touch $@

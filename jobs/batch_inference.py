@@ -1,4 +1,4 @@
-"""Label images with a pretrained network. Needs `pip install timm`.
+"""Label images with timm's pretrained resnet18.a1_in1k. Needs `pip install huggingface_hub safetensors`.
 
 python jobs/batch_inference.py shards/ labelled/ --gpus 1 --scheduler tcp://head:8786
 
@@ -19,39 +19,49 @@ def prepare(sample: dict) -> dict:
 
 
 class Classifier:
-    def __init__(self, name: str, device: str) -> None:
-        import timm  # here, so that CPU workers load neither it nor torch
+    """ResNet-18, run straight from its weights. Its imports are inside, so that CPU workers never load torch."""
 
-        self.model = timm.create_model(name, pretrained=True).eval().to(device)
-        self.device, self.classes = device, timm.data.ImageNetInfo()
+    def __init__(self, weights: str | None, device: str) -> None:
+        from huggingface_hub import hf_hub_download
+        from safetensors.torch import load_file
+
+        self.weights = load_file(weights or hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"), device)
 
     def __call__(self, batch: dict) -> dict:
-        import torch
+        from torch.nn import functional
 
-        mean, std = (torch.tensor(self.model.pretrained_cfg[name], device=self.device) for name in ("mean", "std"))
-        with torch.inference_mode():
-            images = ((batch.pop("pixels.npy").to(self.device) / 255 - mean) / std).permute(0, 3, 1, 2)
-            features = self.model.forward_features(images)
-            scores, classes = self.model.forward_head(features).softmax(1).topk(5)
-            embeddings = self.model.forward_head(features, pre_logits=True)
-        predictions = [
-            [{"synset": self.classes.index_to_label_name(n), "score": score} for n, score in zip(*row, strict=True)]
-            for row in zip(classes.tolist(), scores.tolist(), strict=True)
-        ]
-        return {**batch, "pred.json": predictions, "embedding.npy": embeddings}
+        head = self.weights["fc.weight"]
+        mean, std = head.new_tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
+        values = ((batch.pop("pixels.npy").to(head) / 255 - mean) / std).permute(0, 3, 1, 2)
+        values = functional.max_pool2d(self.convolve(values, "conv1", "bn1", 2).relu(), 3, 2, 1)
+        for block in (f"layer{layer}.{number}" for layer in (1, 2, 3, 4) for number in (0, 1)):
+            shrinks = f"{block}.downsample.0.weight" in self.weights
+            inner = self.convolve(values, f"{block}.conv1", f"{block}.bn1", 1 + shrinks).relu()
+            kept = self.convolve(values, f"{block}.downsample.0", f"{block}.downsample.1", 2) if shrinks else values
+            values = (self.convolve(inner, f"{block}.conv2", f"{block}.bn2", 1) + kept).relu()
+        embeddings = values.mean((2, 3))
+        scores, classes = functional.linear(embeddings, head, self.weights["fc.bias"]).softmax(1).topk(5)
+        return {**batch, "pred.json": {"classes": classes, "scores": scores}, "embedding.npy": embeddings}
+
+    def convolve(self, values, convolution: str, norm: str, stride: int):
+        from torch.nn import functional
+
+        kernel = self.weights[f"{convolution}.weight"]
+        statistics = (self.weights[f"{norm}.{name}"] for name in ("running_mean", "running_var", "weight", "bias"))
+        return functional.batch_norm(functional.conv2d(values, kernel, None, stride, kernel.shape[2] // 2), *statistics)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("source", help="shards with the field jpg")
     parser.add_argument("out")
-    parser.add_argument("--model", default="hf_hub:timm/resnet18.a1_in1k", help="any of timm's with 224 x 224 inputs")
+    parser.add_argument("--weights", help="a copy of model.safetensors; by default each worker downloads it")
     parser.add_argument("--gpus", type=int, default=0, help="1 runs the model on workers with the GPU resource")
     parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--scheduler", help="a Dask scheduler's address; by default a local cluster")
     args = parser.parse_args()
 
-    model = {"name": args.model, "device": "cuda" if args.gpus else "cpu"}
+    model = {"weights": args.weights, "device": "cuda" if args.gpus else "cpu"}
     prepared = smr.read(args.source).map(prepare)
     labelled = prepared.map_batches(Classifier, args.batch_size, gpus=args.gpus, format="torch", init_kwargs=model)
     print(labelled.write(args.out, client=args.scheduler))

@@ -133,6 +133,33 @@ class Dataset:
             )
         )
 
+    def shell(
+        self,
+        command: str,
+        num_parallel_calls: int | None = None,
+        *,
+        base: str = "sample",
+        subdirs: bool = False,
+        on_error: Literal["abort", "skip", "ignore"] = "abort",
+        timeout: float | None = None,
+        ordered: bool = True,
+    ) -> Dataset:
+        """Run a shell command on each sample, in a folder that holds `sample.__key__` and a `sample.FIELD` a field.
+
+        The `sample.*` files that it leaves are the result, or with `subdirs` those of each subfolder. The exit status 77
+        drops the sample. Any other but 0 fails it, unless `on_error` says to drop it with a warning, or to ignore that.
+
+            dataset.shell("tesseract sample.png sample").write("ocr/", timeout=60, max_failures=10)
+        """
+        if not (isinstance(command, str) and command.strip()) or on_error not in ("abort", "skip", "ignore"):
+            raise UsageError('shell takes a command as text, and on_error="abort", "skip" or "ignore".')
+        if not base or "/" in base:
+            raise UsageError(f"base={base!r} must be a plain name, such as sample.")
+        from shardmr.ops.shell import Shell
+
+        parallel = _parallel(num_parallel_calls, False, ordered)
+        return self._then(Shell(command, base, subdirs, on_error, Options(timeout=timeout).timeout, parallel))
+
     def select(self, *fields: Fields) -> Dataset:
         """Keep only these fields, and the key. A missing one is an error; `;` gives alternatives.
 

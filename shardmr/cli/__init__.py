@@ -1,58 +1,91 @@
 """The `shardmr` command. Each subcommand is a small module that builds a dataset and runs it."""
 
+import functools
 import importlib
 import os
+import re
 import signal
 import sys
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 import click
+from click.shell_completion import CompletionItem
 
 import shardmr
+from shardmr.engine.processes import stopping_on_sigterm
+from shardmr.ops.failures import Caught
 
-_COMMANDS = (
-    "check",
-    "dedupe",
-    "demo",
-    "info",
-    "join",
-    "map",
-    "pack",
-    "reshard",
-    "resize",
-    "shuffle",
-    "stats",
-    "status",
-)
+_COMMANDS = {
+    "Jobs, a Dask task a shard": ("pack", "map", "resize", "reshard", "shuffle", "dedupe", "join", "stats", "each"),
+    "Streams": ("cat", "pcat", "split", "create", "sort", "proc", "tsv", "first", "show"),
+    "Looking": ("info", "check", "status", "index"),
+    "Others": ("demo", "completion"),
+}
+_OLD_NAMES = {
+    "tar2tsv": "tsv", "tarcat": "cat", "tarcats": "cat", "tarcreate": "create", "tarfirst": "first", "tarpcat": "pcat",
+    "tarproc": "proc", "tarscat": "cat", "tarshow": "show", "tarsort": "sort", "tarsplit": "split", "tsv2tar": "create",
+}  # fmt: skip
+_SETTINGS: dict[str, Any] = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
 
 
 class _Commands(click.Group):
-    """Imports only the subcommand that runs, and turns our errors into one message."""
+    """Imports only the subcommand that runs."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted(_COMMANDS)
+        return [name for names in _COMMANDS.values() for name in names]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMANDS:
-            return None
-        command = importlib.import_module(f"{__name__}.{cmd_name}").command
-        return command if any(param.name == "verbose" for param in command.params) else _verbose(command)
+        return _load(cmd_name) if cmd_name in self.list_commands(ctx) else None
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, names in _COMMANDS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(10), _load(name).get_short_help_str(110)) for name in names])
+
+
+@functools.cache
+def _load(name: str) -> click.Command:
+    command: click.Command = _verbose(importlib.import_module(f"{__name__}.{name}").command)
+    assert command.callback is not None
+    command.callback = _with_plain_errors(command.callback)
+    for param in command.params:
+        if re.search("SHARDS|FILE|FOLDER|OUT|OTHER", param.metavar or param.name.upper()):
+            param._custom_shell_complete = lambda ctx, param, start: [CompletionItem(start, type="file")]
+    return command
+
+
+def _with_plain_errors(run: Callable[..., Any]) -> Callable[..., Any]:
+    def guarded(**given: Any) -> None:
+        ctx = click.get_current_context()
         try:
-            return super().invoke(ctx)
-        except shardmr.ShardmrError as error:
-            if ctx.meta.get("verbose"):
-                traceback.print_exception(error)
-            click.echo(f"Error: {error}", err=True)
-            ctx.exit(1)
+            with stopping_on_sigterm():
+                run(**given)
+                sys.stdout.flush()
+        except (click.ClickException, click.exceptions.Exit):
+            raise
         except KeyboardInterrupt:
             click.echo("Interrupted. A job resumes if you run it again.", err=True)
             ctx.exit(128 + signal.SIGINT)
         except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would flush it again at exit
-            ctx.exit(0)
+            _abandon_stdout()
+        except Exception as error:
+            if ctx.meta.get("verbose"):
+                traceback.print_exception(error)
+            is_ours = isinstance(error, shardmr.ShardmrError | OSError) or ctx.meta.get("verbose")
+            click.echo(f"Error: {Caught.of(error).summary}{'' if is_ours else ' (--verbose shows where)'}", err=True)
+            try:
+                sys.stdout.flush()
+            except OSError:
+                _abandon_stdout()
+            ctx.exit(1)
+
+    return guarded
+
+
+def _abandon_stdout() -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would flush it again at exit
 
 
 def _note_verbose(ctx: click.Context, _: click.Parameter, value: bool) -> None:
@@ -60,12 +93,17 @@ def _note_verbose(ctx: click.Context, _: click.Parameter, value: bool) -> None:
 
 
 _verbose = click.option(
-    "--verbose", is_flag=True, expose_value=False, callback=_note_verbose, help="Show the traceback of an error."
+    "-v", "--verbose", is_flag=True, expose_value=False, callback=_note_verbose, help="Show the traceback of an error."
 )
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(cls=_Commands, context_settings=_SETTINGS)
 @click.version_option(shardmr.__version__)
 @_verbose
 def main() -> None:
     """Process WebDataset tar shards on Dask, and stream them into training. Try `shardmr demo`."""
+
+
+def by_old_name() -> None:
+    """The entry point of the commands that keep the names of the tarproc tools."""
+    _load(_OLD_NAMES[os.path.basename(sys.argv[0])]).main(**_SETTINGS)

@@ -14,7 +14,7 @@ import shardmr
 Command = Callable[..., Any]
 
 
-def _all(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
+def together(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
     return lambda command: functools.reduce(lambda done, add: add(done), reversed(decorators), command)
 
 
@@ -37,21 +37,29 @@ storage_options = click.option(
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 sources = click.argument("sources", metavar="SHARDS...", nargs=-1, required=True)
-reading = _all(
-    sources,
+read_options = together(
     click.option("--partial", is_flag=True, help="Read what an unfinished job has made so far."),
     click.option("--cache-dir", metavar="FOLDER", help="Keep local copies of the input shards here."),
 )
-cluster = _all(
+reading = together(sources, read_options)
+quiet = click.option("-q", "--quiet", is_flag=True, help="Show no progress.")
+seed = click.option("--seed", type=int, default=0, show_default=True, help="Fixes the shuffled order.")
+worker_timeout = click.option(
+    "--worker-timeout", type=float, metavar="SECONDS", help="How long to wait for a cluster's workers."
+)
+cluster = together(
     click.option(
         "--scheduler", "client", metavar="ADDRESS", help='A Dask scheduler, or "inline". [default: a local cluster]'
     ),
-    click.option("-q", "--quiet", is_flag=True, help="Show no progress."),
+    quiet,
 )
-job = _all(
-    click.option("-o", "--output", "out", metavar="OUT", required=True, help="A folder, or a pattern with %06d."),
+job_options = together(
     click.option(
-        "-p", "--pool", type=click.IntRange(0), help="Child processes for each shard. [default: fill the cores]"
+        "-p",
+        "--pool",
+        "--parallel",
+        type=click.IntRange(0),
+        help="Samples at once, for each shard. [default: fill the cores]",
     ),
     click.option("--ordered/--unordered", default=True, help="Keep the samples' order, or write them as they finish."),
     click.option("--max-failures", type=click.IntRange(0), default=0, help="How many samples may be set aside."),
@@ -71,12 +79,18 @@ job = _all(
     click.option("--timeout", type=float, metavar="SECONDS", help="The time that one sample may take."),
     click.option("--dry-run", is_flag=True, help="Say what would run, and why."),
     click.option("--profile", metavar="FILE", help="Save a timeline (.svg, .png) or a Chrome trace (.json)."),
-    click.option("--worker-timeout", type=float, metavar="SECONDS", help="How long to wait for a cluster's workers."),
+    worker_timeout,
     cluster,
     storage_options,
 )
+job = together(
+    click.option("-o", "--output", "out", metavar="OUT", required=True, help="A folder, or a pattern with %06d."),
+    job_options,
+)
 scratch = click.option("--scratch", metavar="FOLDER", help="For spills; all workers must reach it. [default: in OUT]")
-exchange = _all(click.option("--rekey", is_flag=True, help="Give every sample a new key, if keys clash."), scratch, job)
+exchange = together(
+    click.option("--rekey", is_flag=True, help="Give every sample a new key, if keys clash."), scratch, job
+)
 
 
 class Bytes(click.ParamType):  # type: ignore[type-arg, unused-ignore]
@@ -88,6 +102,18 @@ class Bytes(click.ParamType):  # type: ignore[type-arg, unused-ignore]
             if found and float(found[1]) > 0:
                 return float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2].lower() or " ")
         self.fail("give a number of bytes, such as 1e9 or 500MB.", param, ctx)
+
+
+class Count(click.IntRange):
+    """Also takes 1e5."""
+
+    def __init__(self) -> None:
+        super().__init__(1)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        with suppress(ValueError):
+            value = int(float(value)) if float(value).is_integer() else value
+        return super().convert(value, param, ctx)
 
 
 def read(options: dict[str, Any]) -> shardmr.Dataset:

@@ -7,7 +7,7 @@ from shardmr.cli import options
 
 @click.command("reshard")
 @options.reading
-@click.option("-n", "--samples", type=click.IntRange(1), help="The most samples in a shard.")
+@click.option("-n", "--samples", type=options.Count(), help="The most samples in a shard.")
 @click.option("-s", "--size", type=options.Bytes(), help="The most bytes in a shard, such as 1e9 or 500MB.")
 @options.exchange
 def command(samples: int | None, size: float | None, rekey: bool, **given: Any) -> None:

@@ -7,7 +7,7 @@ from shardmr.cli import options
 
 @click.command("shuffle")
 @options.reading
-@click.option("--seed", type=int, default=0, show_default=True)
+@options.seed
 @options.exchange
 def command(seed: int, rekey: bool, **given: Any) -> None:
     """Shuffle all samples uniformly, across shards.

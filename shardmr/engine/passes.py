@@ -87,7 +87,7 @@ class Work:
 
 def _title(ops: Sequence[Op]) -> str:
     """The name of the function or class that does the most of the work."""
-    names = [re.findall(r"\w+", str(op)) for op in ops if isinstance(op, Call)]
+    names = [re.findall(r"\w+", str(op)) for op in ops if isinstance(op, Call) or op.runs_user_code]
     return "+".join(list(dict.fromkeys(words[:2][-1] for words in names))[:3]) or re.findall(r"\w+", str(ops[-1]))[0]
 
 

@@ -45,6 +45,8 @@ class Batch:
     on_report: Callable[[int, int, float], None] = lambda number, samples, share: None
     title: str = "task"
     needs: Needs = field(default_factory=Needs)
+    most: int | None = None
+    """How many calls may run at once."""
     first: TaskFunction | None = None
     """Runs before each call, as a task that needs no GPU."""
 
@@ -147,7 +149,7 @@ class _Window:
 
     def _submit(self) -> None:
         resources = {"GPU": gpus} if (gpus := self.batch.needs.gpus) else None
-        while len(self.flying) < 2 * self.threads.total() + 4:
+        while len(self.flying) < (self.batch.most or 2 * self.threads.total() + 4):
             entry = self.again.popleft() if self.again else next(self.waiting, None)
             if entry is None:
                 return
@@ -190,7 +192,7 @@ def current_client() -> Any:
 
 
 @contextmanager
-def connect(client: Any, workers: int | None = None, gpus: int = 0) -> Iterator[Runner]:
+def connect(client: Any, workers: int | None = None, gpus: int = 0, cores: int | None = None) -> Iterator[Runner]:
     """A runner on what `client=` names. With none and no current one, a local cluster of at most `workers`."""
     if is_inline(client):
         yield InlineRunner(use_cores=False)
@@ -199,7 +201,7 @@ def connect(client: Any, workers: int | None = None, gpus: int = 0) -> Iterator[
     with ExitStack() as stack:
         local = None
         if client is None:
-            local = LocalCluster(min(cpu_count(), workers or cpu_count()), gpus and preflight.local_gpus(gpus))
+            local = LocalCluster(min(cores or cpu_count(), workers or cpu_count()), gpus and preflight.local_gpus(gpus))
             stack.callback(local.close)
         from distributed import Client
 

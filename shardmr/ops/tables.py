@@ -88,7 +88,7 @@ class TablePart(Part):
                 return
             if start.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
                 raise TableError(f"{self.label} is a spreadsheet or a zip archive. Save it as CSV.")
-            lines = self._lines(chain([start], chunks), self._dialect.encoding or _encoding_of(start))
+            lines = self._lines(chain([start], chunks), self._dialect.encoding or encoding_of(start))
             head = [next(lines, "")]
             while head[-1] and not head[-1].strip():
                 head.append(next(lines, ""))
@@ -160,7 +160,7 @@ class TablePart(Part):
         return {name: writable(cell) for name, cell in zip(names, value.values(), strict=True) if cell is not None}
 
 
-def _encoding_of(start: bytes) -> str:
+def encoding_of(start: bytes) -> str:
     marked = next((encoding for mark, encoding in _MARKS.items() if start.startswith(mark)), None)
     even, odd = start[:200:2].count(0), start[1:200:2].count(0)
     return marked or (

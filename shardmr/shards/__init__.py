@@ -1,1 +1,1 @@
-"""The tar format, compression, sample grouping and codecs. Nothing here opens a file."""
+"""The tar format, compression, sample grouping and codecs. Nothing here opens a shard."""

@@ -68,7 +68,10 @@ def decompress(chunks: Iterable[bytes], kind: str | None, label: str) -> Iterato
             if piece:
                 yield piece
     if stream is not None:
-        raise TruncatedError(f"{label} is truncated: its {kind} stream ends early. Fetch or write it again.")
+        raise TruncatedError(
+            f"{label} is truncated: its {kind} stream ends early. Fetch or write it again, "
+            "or keep its whole samples with `shardmr cat --salvage`."
+        )
 
 
 def compressor(kind: str) -> Any:
@@ -85,6 +88,17 @@ def compressor(kind: str) -> Any:
     import lzma
 
     return lzma.LZMACompressor()
+
+
+def drained(packer: Any, kind: str) -> bytes | None:
+    """All that a compressor holds back, without ending its stream. None if its kind cannot do that."""
+    return (
+        packer.flush(isal_zlib.Z_SYNC_FLUSH)
+        if kind == "gzip"
+        else packer.flush(packer.FLUSH_BLOCK)
+        if kind == "zstd"
+        else None
+    )
 
 
 def _decompressor(kind: str) -> Any:

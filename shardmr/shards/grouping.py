@@ -1,10 +1,12 @@
 """Put members together into samples: in one pass, or from a table of the whole shard."""
 
 import marshal
+import os
 import posixpath
+import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, groupby
+from itertools import accumulate, chain, groupby
 from operator import itemgetter
 from typing import Any
 
@@ -15,28 +17,66 @@ from shardmr.shards.scanner import LINK, Member, Scanner
 Sample = dict[str, Any]
 
 _RECENT_BYTES = 32 * 2**20
+_LOGGED_KEYS = 32768
+_META = {"__key__", "__url__"}
 _READ = 256 * 1024
 _key_of, _size_of = itemgetter(0), itemgetter(3)
 _BOUNDARY: Member = (b"", "", 0, 0, None)  # no member has an empty key, so this ends the sample before it
 
 
 class KeyTable:
-    """The fields that each key came with last, to tell a new sample from the rest of an earlier one."""
+    """The fields that each key came with last, to tell a new sample from the rest of an earlier one.
+
+    That needs two samples with no field in common. Until there are, keys only go to a log, and memory stays flat.
+    """
 
     def __init__(self) -> None:
-        self._seen: dict[Any, tuple[str, ...]] = {}
+        self._seen: dict[Any, tuple[str, ...]] | None = None
         self._shape: tuple[str, ...] = ()
+        self._common: set[str] | None = None
+        self._recent: list[tuple[Any, tuple[str, ...]]] = []
+        self._log: Any = None
+        self._sizes: list[int] = []
+
+    def __del__(self) -> None:
+        if self._log:
+            self._log.close()
 
     def __contains__(self, key: Any) -> bool:
-        return key in self._seen
+        return key in self._table()
 
     def continues(self, key: Any, fields: tuple[str, ...]) -> bool:
         """Note a run of fields under a key. True if it shares no field with that key's previous run."""
         if fields != self._shape:
-            self._shape = fields
-        earlier = self._seen.get(key)
-        self._seen[key] = self._shape
-        return earlier is not None and set(earlier).intersection(fields) <= {"__key__", "__url__"}
+            self._shape, own = fields, set(fields) - _META
+            self._common = own if self._common is None else own & self._common
+        if self._seen is None and self._common:
+            self._recent.append((key, self._shape))
+            if len(self._recent) == _LOGGED_KEYS:
+                self._write_log()
+            return False
+        seen = self._table()
+        earlier, seen[key] = seen.get(key), self._shape
+        return earlier is not None and set(earlier).intersection(fields) <= _META
+
+    def _write_log(self) -> None:
+        try:
+            self._log = self._log or tempfile.TemporaryFile(prefix="shardmr-", buffering=0)  # noqa: SIM115
+            data = marshal.dumps(self._recent)
+            if self._log.write(data) == len(data):
+                self._sizes.append(len(data))
+                return self._recent.clear()
+        except OSError:
+            pass
+        self._table()  # without room on disk, memory must do
+
+    def _table(self) -> dict[Any, tuple[str, ...]]:
+        if self._seen is None:
+            self._seen = {}
+            for size, offset in zip(self._sizes, accumulate(self._sizes, initial=0), strict=False):
+                self._seen.update(marshal.loads(os.pread(self._log.fileno(), size, offset)))
+            self._seen.update(self._recent)
+        return self._seen
 
 
 def stream_samples(scanner: Scanner, url: str, *, once: bool) -> Iterator[Sample]:
@@ -227,6 +267,6 @@ def _twice(label: str, key: bytes, field: str) -> ShardError:
 
 def _disorder(label: str, what: str) -> DisorderError:
     return DisorderError(
-        f"{label} can be read only once, and {what}. Save it as a file, where shardmr sorts this out as it reads, "
+        f"{label} can be read only once, and {what}. Pipe it through `shardmr sort`, save it as a file, "
         "or pack it with `tar --sort=name --hard-dereference`."
     )

@@ -93,12 +93,14 @@ def padded_length(length: int) -> int:
 class Archive:
     """A shard being written: it takes packed samples and keeps what a commit record needs."""
 
-    def __init__(self, write: Callable[[bytes], object], kind: str | None) -> None:
+    def __init__(self, write: Callable[[bytes], object], kind: str | None, *, is_recorded: bool = True) -> None:
         self.size = 0
         """Bytes stored so far, after compression."""
         self.blocks: list[int] = []
         """The length of each sample, in tar blocks."""
-        self._write = write
+        self._write, self._kind, self._is_recorded = write, kind, is_recorded
+        self._length = 0
+        self._drained = 0, 0  # the length and the stored size, when the compressor last held nothing
         self._compressor = compression.compressor(kind) if kind else None
         self._pending = bytearray()
         self._hash = xxhash.xxh3_128()
@@ -124,18 +126,36 @@ class Archive:
 
     def extend(self, samples: list[bytes]) -> None:
         """Append samples that were admitted."""
-        self.blocks += [len(sample) // headers.BLOCK for sample in samples]
+        if self._is_recorded:
+            self.blocks += [len(sample) // headers.BLOCK for sample in samples]
         self._add(b"".join(samples))
+
+    def has_room(self, more: int, most: float) -> bool:
+        """Whether the stored file would end within `most` bytes, even if the next `more` do not compress."""
+        if self._compressor is None or self._kind is None:
+            return padded_length(self._length + more + len(headers.END_MARKER)) <= most
+
+        def fits() -> bool:
+            return self._drained[1] + 1.01 * (self._length - self._drained[0] + more) + 1024 <= most
+
+        if not fits():
+            self._store(self._compressor.compress(bytes(self._pending)))
+            self._pending.clear()
+            if (rest := compression.drained(self._compressor, self._kind)) is not None:
+                self._store(rest)
+                self._drained = self._length, self.size
+        return fits()
 
     def finish(self) -> str:
         """Write the end marker, and return the digest of the stored bytes."""
-        length = sum(self.blocks) * headers.BLOCK + len(headers.END_MARKER)
+        length = self._length + len(headers.END_MARKER)
         self._add(headers.END_MARKER + bytes(padded_length(length) - length))
         if self._compressor:
             self._store(self._compressor.compress(bytes(self._pending)) + self._compressor.flush())
         return format_digest(self._hash)
 
     def _add(self, data: bytes) -> None:
+        self._length += len(data)
         if self._compressor is None:
             return self._store(data)
         # Compressed bytes depend on how the input is cut, so it is always cut in the same places.
@@ -146,7 +166,8 @@ class Archive:
 
     def _store(self, data: bytes) -> None:
         if data:
-            self._hash.update(data)
+            if self._is_recorded:
+                self._hash.update(data)
             self._write(data)
             self.size += len(data)
 

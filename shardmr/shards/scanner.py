@@ -20,6 +20,7 @@ LINK = -1
 """The size of a member that is a link. Its payload is then (is symbolic, the target's name)."""
 
 _BUFFER = 256 * 1024
+_SALVAGE = ", or keep its whole samples with `shardmr cat --salvage`."
 _HOP = 8192
 _LARGEST_READ = 64 * 2**20
 _MEMO_ENTRIES = 1 << 16
@@ -260,7 +261,7 @@ class Scanner:
             return TruncatedError(f"{self.label} is empty: it has 0 bytes, not even an end marker. Fetch it again.")
         return TruncatedError(
             f"{self.label} is truncated: it ends at byte {end:,}{self._where('in or after')}, with no end marker. "
-            "Fetch or write it again."
+            f"Fetch or write it again{_SALVAGE}"
         )
 
     def _bad_header(self, block: bytes, offset: int) -> ShardError:
@@ -282,7 +283,7 @@ class Scanner:
         return self._damaged(f"the header at byte {offset:,} fails its checksum")
 
     def _damaged(self, what: str) -> ShardError:
-        return ShardError(f"{self.label} is damaged: {what}{self._where('after')}. Fetch or write it again.")
+        return ShardError(f"{self.label} is damaged: {what}{self._where('after')}. Fetch or write it again{_SALVAGE}")
 
     def _where(self, relation: str) -> str:
         return f', {relation} sample "{text(self._last_key)}"' if self._last_key else ""

@@ -7,7 +7,8 @@ import stat
 from collections.abc import Iterator
 from contextlib import suppress
 
-from shardmr.storage.store import CHUNK, Stat, Store, temporary_name
+from shardmr.storage.pipes import StreamUpload
+from shardmr.storage.store import CHUNK, Stat, Store, Upload, temporary_name
 
 _WRITE_BACK = 8 * 2**20
 
@@ -44,11 +45,31 @@ class LocalStore(Store):
     def glob(self, pattern: str) -> list[str]:
         return [path for path in glob.glob(pattern, recursive=True) if not os.path.isdir(path)]
 
-    def create(self, url: str, scratch: str | None, durable: bool) -> "LocalUpload":
+    def create(self, url: str, scratch: str | None, durable: bool) -> Upload:
+        with suppress(FileNotFoundError):
+            if url.startswith(("/dev/fd/", "/dev/stdout", "/proc/self/fd/")) or stat.S_IFMT(os.stat(url).st_mode) in (
+                stat.S_IFIFO,
+                stat.S_IFCHR,
+            ):
+                return _DeviceUpload(url)  # a rename would replace it
         return LocalUpload(url, scratch, durable)
 
     def remove(self, url: str) -> None:
         os.unlink(url)
+
+
+class _DeviceUpload(StreamUpload):
+    def __init__(self, path: str) -> None:
+        super().__init__(open(path, "ab", buffering=0))  # noqa: SIM115 - closed by publish or discard
+        if self._stream.isatty():
+            raise OSError(errno.EINVAL, "it is a terminal")
+
+    def publish(self) -> None:
+        self._stream.close()
+
+    def discard(self) -> None:
+        super().discard()
+        self._stream.close()
 
 
 class LocalUpload:

@@ -79,7 +79,7 @@ class StoredShard:
         self.wait(tally.check)
         if self.is_once or self.record():
             return self.stream(tally)
-        return self._regrouped(tally)
+        return self.regrouped(tally)
 
     def keys(self, tally: Tally) -> list[str]:
         """The samples' keys. Of a local plain tar, only the headers are read."""
@@ -144,8 +144,9 @@ class StoredShard:
     def cached(self) -> BinaryIO | None:
         return self.cache.open(self.location, self.stat) if self.cache and not self.is_once else None
 
-    def _regrouped(self, tally: Tally) -> Generator[Sample, None, None]:
-        with self.table(tally) as (table, file, _):
+    def regrouped(self, tally: Tally | None = None) -> Generator[Sample, None, None]:
+        """The samples by way of the table. A stream is saved to a temporary file first."""
+        with self.table(tally or Tally()) as (table, file, _):
             try:
                 yield from table.samples(partial(os.pread, file.fileno()), self.location.label)
             except OSError as error:

@@ -7,8 +7,7 @@ from typing import IO, Any
 
 from shardmr.errors import ShardmrError, UsageError
 from shardmr.shards import compression
-from shardmr.shards.headers import END_MARKER
-from shardmr.shards.packing import Archive, Packed, pack, padded_length
+from shardmr.shards.packing import Archive, Packed, pack
 from shardmr.storage import patterns
 from shardmr.storage.location import Draft, Location, PathLike
 from shardmr.storage.pipes import StreamUpload
@@ -30,6 +29,8 @@ class TarWriter:
             writer.write({"__key__": "0001", "txt": "a caption", "cls": 3})
     """
 
+    _is_durable = True
+
     def __init__(
         self, url: PathLike | IO[bytes], *, quality: int = 90, storage_options: Mapping[str, Any] | None = None
     ) -> None:
@@ -39,11 +40,11 @@ class TarWriter:
             location = Location.of(url, storage_options)
             self._label = "stdout" if location.url == "-" else location.label
             kind = None if location.is_stream else compression.by_name(location.name)
-            self._draft = location.create()
+            self._draft = location.create(durable=self._is_durable)
         else:
             self._label, kind = "the stream", None
             self._draft = Draft(Location("-"), StreamUpload(url))
-        self._archive = Archive(self._draft.write, kind)
+        self._archive = Archive(self._draft.write, kind, is_recorded=False)
 
     def write(self, sample: Mapping[str, Any]) -> None:
         """Add a sample. One that is refused leaves the shard as it was."""
@@ -86,8 +87,14 @@ class TarWriter:
             raise
 
 
+class StreamWriter(TarWriter):
+    """Like other Unix tools, the stream commands do not wait for the disk."""
+
+    _is_durable = False
+
+
 class ShardWriter:
-    """Write samples to numbered shards of at most `maxcount` samples and `maxsize` bytes before compression.
+    """Write samples to numbered shards of at most `maxcount` samples and `maxsize` bytes on disk.
 
     A sample larger than `maxsize` gets a shard of its own. `post` is called with each published shard's name, and
     `shards` lists them. After an exception in the `with` block, earlier shards stay and the open one is dropped.
@@ -117,19 +124,18 @@ class ShardWriter:
         self._maxcount, self._maxsize, self._post, self._start = maxcount, maxsize, post, start_shard
         self._quality, self._options = checked_quality(quality), storage_options
         self._writer: TarWriter | None = None
-        self._count = self._bytes = 0
-        self._name = patterns.numbered(self._pattern, start_shard)
+        self._count = 0
+        self._name, self._label = patterns.numbered(self._pattern, start_shard), Location.of(pattern).label
 
     def write(self, sample: Mapping[str, Any]) -> None:
         """Add a sample, starting a new shard if it does not fit."""
-        packed = _pack(sample, self._quality, Location.of(self._name).label)
-        if padded_length(self._bytes + len(packed[2]) + len(END_MARKER)) > self._maxsize:
+        packed = _pack(sample, self._quality, self._label)
+        if self._writer and not self._writer._archive.has_room(len(packed[2]), self._maxsize):
             self.close()
         if self._writer is None:
-            self._writer = TarWriter(self._name, storage_options=self._options)
+            self._writer = self._open(self._name)
         self._writer._append(packed)
         self._count += 1
-        self._bytes += len(packed[2])
         if self._count >= self._maxcount:
             self.close()
 
@@ -137,7 +143,7 @@ class ShardWriter:
         """Publish the open shard, if there is one."""
         if self._writer is not None:
             writer, self._writer = self._writer, None
-            self._count = self._bytes = 0
+            self._count = 0
             writer.close()
             self.shards.append(self._name)
             self._name = patterns.numbered(self._pattern, self._start + len(self.shards))
@@ -152,6 +158,9 @@ class ShardWriter:
             self.close()
         elif self._writer is not None:
             self._writer.abort()
+
+    def _open(self, name: str) -> TarWriter:
+        return TarWriter(name, storage_options=self._options)
 
 
 def _pack(sample: Mapping[str, Any], quality: int, label: str) -> Packed:

@@ -2,12 +2,15 @@
 
 import gzip
 import re
+import shutil
 import struct
 import subprocess
 import sys
 
 import numpy as np
-from support import ROOT, encoded, photo, write_tar
+import pytest
+from PIL import Image, ImageDraw, ImageFont
+from support import ROOT, encoded, photo, read_tars, write_tar
 
 import shardmr as smr
 
@@ -117,3 +120,58 @@ def test_clean_captions(tmp_path):
         ("000", "a red fox"),
         ("003", "fish & chips"),
     ]
+
+
+@pytest.mark.skipif(not shutil.which("tesseract"), reason="needs Tesseract")
+def test_ocr_pages(tmp_path):
+    blank, page = Image.new("L", (600, 150), 255), Image.new("L", (600, 150), 255)
+    ImageDraw.Draw(page).text((30, 40), "Every sample counts", 0, ImageFont.load_default(48))
+    pages = [{"__key__": key, "png": encoded(image, "PNG")} for key, image in {"a": page, "b": blank}.items()]
+    assert "1 written + 1 filtered" in recipe("ocr_pages.py", write_tar(tmp_path / "in.tar", pages), tmp_path / "out")
+    assert read_tars(tmp_path / "out")[0]["txt"].strip() == b"Every sample counts"
+
+
+def test_import_tfrecord(tmp_path):
+    from tfrecord.writer import TFRecordWriter
+
+    writer = TFRecordWriter(str(tmp_path / "a.tfrecord"))
+    for n in range(3):
+        writer.write({"image/encoded": (b"pixels\0", "byte"), "label": (n, "int"), "box": ([0.5, 1], "float")})
+    writer.close()
+    recipe(
+        "import_tfrecord.py",
+        tmp_path / "a.tfrecord",
+        "-o",
+        tmp_path / "out",
+        "--field=jpg=image/encoded",
+        "--field=cls=label",
+    )
+    assert read_tars(tmp_path / "out")[2] == {
+        "__key__": "00000_0000002",
+        "jpg": b"pixels\0",
+        "cls": b"2",
+        "json": b'{"box": [0.5, 1.0]}',
+    }
+
+
+def test_import_lmdb(tmp_path):
+    import lmdb
+
+    entries = [(b"\xff.%d" % n, b"value %d" % n) for n in range(5)]
+    with lmdb.open(str(tmp_path / "db")) as database, database.begin(write=True) as transaction:
+        transaction.cursor().putmulti(entries)
+    assert "3 shards" in recipe("import_lmdb.py", tmp_path / "db", tmp_path / "out", "--field", "webp", "--samples", 2)
+    assert [(sample["key.bin"], sample["webp"]) for sample in read_tars(tmp_path / "out")] == entries
+
+
+def test_batch_inference_with_the_pretrained_model(tmp_path):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        weights = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+    except Exception as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")
+    recipe("batch_inference.py", labelled_photos(tmp_path / "in"), tmp_path / "out", "--weights", weights)
+    labelled = list(smr.read(tmp_path / "out").decode(only="json npy"))
+    assert len(labelled) == 25 and labelled[0]["jpg"] == encoded(photo())
+    assert labelled[0]["embedding.npy"].shape == (512,) and 0 < sum(labelled[0]["pred.json"]["scores"]) <= 1

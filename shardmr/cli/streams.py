@@ -1,0 +1,110 @@
+"""What the stream commands share: samples from stdin or files, and a tar to stdout or a file."""
+
+import os
+import sys
+import time
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+import click
+
+import shardmr
+from shardmr.cli import options
+from shardmr.errors import UsageError
+from shardmr.monitor.progress import counted
+from shardmr.ops.sources import Chosen, Part
+from shardmr.ops.tables import encoding_of
+from shardmr.storage.location import Location
+from shardmr.storage.patterns import expand
+from shardmr.storage.writers import StreamWriter
+
+_TERMINAL_SECONDS, _LINE_SECONDS = 0.25, 5.0
+
+inputs = options.together(
+    click.argument("sources", metavar="[SHARDS]...", nargs=-1), options.read_options, options.storage_options
+)
+listed = click.option("-T", "--filelist", metavar="FILE", help="Also read the shards named in this file, one a line.")
+count = click.option("-c", "--count", type=click.IntRange(0), help="Stop after this many samples.")
+output = options.together(
+    click.option("-o", "--output", "out", metavar="FILE", default="-", help="A shard or a URL. [default: stdout]"),
+    options.quiet,
+)
+
+
+def read(given: dict[str, Any]) -> shardmr.Dataset:
+    """The `inputs`, by default stdin. They are listed now, so that a wrong name is found before anything is written."""
+    names = [
+        *given["sources"],
+        *(_names_in(given["filelist"], given["storage_options"]) if given.get("filelist") else []),
+    ]
+    source = options.read({**given, "sources": names or ["-"]})._source
+    return shardmr.Dataset(Chosen(str(source), source.parts(), source.options, source.protocol))
+
+
+def parts_of(dataset: shardmr.Dataset) -> Sequence[Part]:
+    return dataset._source.parts()
+
+
+def limited(dataset: shardmr.Dataset, most: int | None) -> shardmr.Dataset:
+    return dataset if most is None else dataset.take(most)
+
+
+def check_apart(dataset: shardmr.Dataset, is_output: Any) -> None:
+    for part in parts_of(dataset):
+        for location in part.locations():
+            if not location.is_stream and is_output(
+                os.path.realpath(location.url) if location.is_local else location.url
+            ):
+                raise UsageError(f"The output would overwrite the input {location}. Write elsewhere.")
+
+
+def write(samples: Iterable[Any], given: dict[str, Any], source: shardmr.Dataset | None = None) -> None:
+    """Write one tar. After an error a file does not appear, and a stream ends in a way that no reader takes for whole."""
+    out = Location.of(given["out"])
+    if source is not None:
+        check_apart(source, (os.path.realpath(out.url) if out.is_local else out.url).__eq__)
+    with StreamWriter(given["out"], storage_options=given["storage_options"]) as writer:
+        pour(samples, writer, given["quiet"])
+
+
+def pour(samples: Iterable[Any], writer: Any, quiet: bool) -> None:
+    with closing(_shown(iter(samples), quiet)) as shown:
+        for sample in shown:
+            writer.write(sample)
+
+
+def _shown(samples: Iterator[Any], quiet: bool) -> Generator[Any, None, None]:
+    is_terminal = sys.stderr.isatty()
+    started = drawn = time.monotonic()
+    period = float("inf") if quiet else _TERMINAL_SECONDS if is_terminal else _LINE_SECONDS
+    number = 0
+
+    def draw(end: str) -> None:
+        line = f"{counted(number, 'sample')}, {number / (time.monotonic() - started):,.0f} a second"
+        click.echo(f"\r\x1b[K{line}{end}" if is_terminal else f"shardmr: {line}\n", err=True, nl=False)
+
+    try:
+        for sample in samples:
+            yield sample
+            number += 1
+            if time.monotonic() - drawn > period:
+                drawn = time.monotonic()
+                draw("")
+    finally:
+        if isinstance(samples, Generator):
+            samples.close()
+        if drawn != started:
+            draw("\n")
+
+
+def _names_in(name: str, storage_options: Any) -> list[str]:
+    data = sys.stdin.buffer.read() if name == "-" else Location.of(name, storage_options).read()
+    encoding = encoding_of(data)
+    lines = data.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "replace").splitlines()
+    names = [line.strip() for line in lines if line.strip()]
+    if not names:
+        raise UsageError(f"{name} names no shards. Put one on each line.")
+    if any(piece.startswith("pipe:") for line in names for each in expand(line) for piece in each.split("::")):
+        raise UsageError(f"{name} holds a pipe: command, and those never run from a file. Give it as an argument.")
+    return names

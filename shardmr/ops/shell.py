@@ -1,0 +1,175 @@
+"""Run a shell command on a sample, laid out as files in a folder of its own."""
+
+import atexit
+import glob
+import logging
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+from shardmr.errors import FieldError, SampleError
+from shardmr.ops.ops import Kind, Op, Parallel
+from shardmr.ops.sources import numbered_key
+from shardmr.shards import codecs
+from shardmr.shards.names import is_meta, raw, text
+
+DROP_STATUS = 77
+"""The exit status by which a command drops its sample."""
+SHELL = (shutil.which("bash") or "/bin/sh", "-c")
+_SHOWN_BYTES = 600
+_running: set["subprocess.Popen[bytes]"] = set()
+
+
+@dataclass(frozen=True)
+class Shell(Op):
+    command: str
+    base: str = "sample"
+    subdirs: bool = False
+    on_error: str = "abort"
+    timeout: float | None = field(default=None, compare=False)
+    parallel: Parallel | None = field(default=None, compare=False)
+    kind = Kind.FLAT
+    runs_user_code = True
+
+    def __str__(self) -> str:
+        return f"shell({self.command if len(self.command) < 60 else self.command[:57] + '...'!r})"
+
+    def function(self) -> Callable[..., Any]:
+        _sweep()
+        return self._run
+
+    def _run(self, sample: Any) -> list[dict[str, Any]]:
+        if not isinstance(sample, Mapping):
+            raise FieldError(f"The sample is a {type(sample).__name__}, not a dict. Put shell before to_tuple.")
+        key = str(sample.get("__key__", numbered_key(0)))
+        with (
+            tempfile.TemporaryDirectory(prefix=f"{_prefix()}{os.getpid()}-") as folder,
+            tempfile.TemporaryFile() as said,
+        ):
+            for name, value in sample.items():
+                if "/" in name or "\0" in name:
+                    raise FieldError(f"The field {name!r} cannot be part of a file's name. Rename it.")
+                if name == "__key__" or not is_meta(name):
+                    with open(f"{folder}/{self.base}.{name}", "wb") as file:
+                        file.write(raw(key) if name == "__key__" else codecs.encode(name, value, 100, key))
+            status = run_command([*SHELL, self.command], folder, said, self.timeout)
+            last_words = _relay(said)
+            if status == DROP_STATUS:
+                return []
+            if status != 0 and (self.on_error != "ignore" or status is None):
+                problem = f"The command {outcome(status, self.timeout)}{f': {last_words}' if last_words else '.'}"
+                if self.on_error != "skip":
+                    raise SampleError(problem)
+                logging.getLogger("shardmr").warning(
+                    'Skipped sample "%s" of %s. %s', key, sample.get("__url__"), problem
+                )
+                return []
+            meta = {name: value for name, value in sample.items() if is_meta(name)}
+            return [{**meta, **found} for found in self._gather(folder, key, list(sample))]
+
+    def _gather(self, folder: str, key: str, order: list[str]) -> Iterator[dict[str, Any]]:
+        inner = sorted(entry.name for entry in os.scandir(folder) if entry.is_dir(follow_symlinks=False))
+        for name in inner if self.subdirs else [""]:
+            files = {}
+            for entry in os.scandir(os.path.join(folder, name)):
+                if entry.name.startswith(f"{self.base}.") and not entry.is_dir():
+                    with open(entry.path, "rb") as file:
+                        files[entry.name[len(self.base) + 1 :]] = file.read()
+            own = f"{key}/{name.replace('.', '_')}" if name else key
+            written = text(files.pop("__key__", raw(own)))
+            names = sorted(files, key=lambda field: (order.index(field) if field in order else len(order), field))
+            if not names:
+                raise SampleError(
+                    f"The command left no file {self.base}.* in {name or 'its folder'}. To drop a sample, exit with {DROP_STATUS}."
+                )
+            yield {
+                "__key__": own if written == own else written.rstrip("\r\n"),
+                **{field: files[field] for field in names},
+            }
+
+
+def run_command(
+    arguments: Sequence[str],
+    folder: str | None,
+    output: IO[bytes],
+    timeout: float | None,
+    check: Callable[[], None] = lambda: None,
+) -> int | None:
+    """The exit status, or None after the timeout. The command stays in our process group, and so ends when that does."""
+    process = subprocess.Popen(arguments, cwd=folder, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+    _running.add(process)
+    ended, deadline = threading.Event(), time.monotonic() + (timeout or float("inf"))
+
+    def watch() -> None:  # wait(timeout) would only poll
+        process.wait()
+        ended.set()
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        while not ended.wait(0.05):
+            check()
+            if time.monotonic() > deadline:
+                return None
+        return process.returncode
+    finally:
+        _kill(process)
+
+
+def outcome(status: int | None, timeout: float | None) -> str:
+    if status is None:
+        return f"timed out after {timeout:g} s"
+    return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+
+
+def _kill(process: "subprocess.Popen[bytes]") -> None:
+    _running.discard(process)
+    if process.returncode is None:
+        import psutil
+
+        with suppress(psutil.Error):
+            for each in [top := psutil.Process(process.pid), *top.children(recursive=True)]:
+                with suppress(psutil.Error):
+                    each.kill()
+        process.wait()
+
+
+@atexit.register
+def _end_commands() -> None:
+    for process in list(_running):
+        _kill(process)
+
+
+def _relay(said: IO[bytes]) -> str:
+    """Pass a command's output on to stderr in one piece, and return its end."""
+    size = said.seek(0, os.SEEK_END)
+    said.seek(0)
+    while data := said.read(2**20):
+        sys.stderr.write(data.decode(errors="replace"))
+    said.seek(max(size - _SHOWN_BYTES, 0))
+    return said.read().decode(errors="replace").strip()
+
+
+def _prefix() -> str:
+    return (
+        f"shardmr-shell-{os.stat('/proc/self/ns/pid').st_ino if sys.platform == 'linux' else 0}@{os.uname().nodename}-"
+    )
+
+
+def _sweep() -> None:
+    """Remove the folders of processes that were killed, as one is for a job's timeout."""
+    start = os.path.join(tempfile.gettempdir(), _prefix())
+    for folder in glob.glob(glob.escape(start) + "*"):
+        try:
+            os.kill(int(folder.removeprefix(start).partition("-")[0]), 0)
+        except ProcessLookupError:
+            shutil.rmtree(folder, ignore_errors=True)
+        except (OSError, ValueError):
+            pass
