@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from shardmr import image, settings
 from shardmr.api import (
     WebDataset,
+    attach,
     distributed_map_unordered,
     from_files,
     from_generator,
@@ -56,6 +57,7 @@ __all__ = [
     "TarWriter",
     "TrainReport",
     "WebDataset",
+    "attach",
     "distributed_map_unordered",
     "from_files",
     "from_generator",

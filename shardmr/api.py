@@ -6,6 +6,7 @@ import builtins
 import functools
 import math
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal
@@ -22,11 +23,12 @@ from shardmr.pipeline import loop
 from shardmr.pipeline.mixing import Mixed
 from shardmr.storage.cache import ShardCache
 from shardmr.storage.catalog import Catalog, Names, locate
-from shardmr.storage.folders import SILENT_SECONDS
+from shardmr.storage.folders import SILENT_SECONDS, JobFiles
 from shardmr.storage.location import Location, PathLike
 from shardmr.training.adapter import TorchDataset
 
 if TYPE_CHECKING:
+    from shardmr.engine.job import Job
     from shardmr.engine.report import Report
 
 _MOST_RANGE_SHARDS = 100_000
@@ -197,6 +199,31 @@ def map_shards(
     inputs, outputs = ([Location.of(pair[side], storage_options) for pair in listed] for side in (0, 1))
     dataset = read(inputs)
     return (dataset.decode(decoder) if decoder else dataset).map(fn)._submit(outputs, options).result()
+
+
+def attach(job: PathLike, *, client: Any = None, storage_options: Mapping[str, Any] | None = None) -> Job:
+    """A job that another process runs or ran, named by its output, or by its id on the cluster `client`.
+
+    A submitted script's id stands for the script's latest job. This process must be able to reach the output.
+
+        report = shardmr.attach("s3://bucket/small/").result()
+    """
+    from shardmr.engine.desk import desk_of
+    from shardmr.engine.job import Job
+    from shardmr.monitor.status import jobs_in
+
+    if is_id(job, client):
+        with desk_of(client) as desk:
+            files = [JobFiles(Location.of(folder, storage_options), id) for folder, id in desk.files_of(str(job))]
+        files[0].file("state").stat()
+    else:
+        files = jobs_in(Location.of(job, storage_options))[1]
+    return Job(files, lambda catalog: Dataset(Shards(catalog)))
+
+
+def is_id(job: PathLike, client: Any) -> bool:
+    is_hex = isinstance(job, str) and re.fullmatch("[0-9a-f]{4,12}", job)
+    return bool(is_hex) and (client is not None or not os.path.exists(job))
 
 
 def distributed_map_unordered(

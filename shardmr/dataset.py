@@ -399,7 +399,7 @@ class Dataset:
     def _apart(self, unit: str) -> Iterator[Dataset]:
         with closing(stretches.apart(self._branch(), unit == "window")) as found:
             for number, stretch in enumerate(found):
-                yield Dataset(stretches.Once(f"{unit} {number} of {self}", stretch))
+                yield Dataset(stretches.Computed(f"{unit} {number} of {self}", stretch))
 
     def count(self, *, client: Any = None, scratch: PathLike | None = None, progress: bool | None = None) -> int:
         """The number of samples. If no op changes it, this comes from records and indexes, and no op runs."""
@@ -501,8 +501,8 @@ class Dataset:
 
         Args:
             out: A folder, a pattern with `%06d`, or a list or brace pattern with one name for each input.
-            client: A Dask client, cluster or address; "inline" for this thread. By default the current client, or
-                else a local cluster for the length of the job.
+            client: A Dask client, cluster, address, scheduler file or cluster file; "inline" for this thread. By default
+                the current client, or `SHARDMR_CLUSTER`, or else "local": a cluster for the length of the job.
             pool: Child processes for each task; 0 runs the ops in the task. By default, enough to fill the cores.
             ordered: Keep the input's order. With False, samples are written as they finish.
             max_failures: How many samples may fail, and be set aside, before the job does.
@@ -550,9 +550,11 @@ class Dataset:
 
     def _submit(self, out: Names, options: Options) -> Job:
         from shardmr.engine.driver import Driver
-        from shardmr.engine.job import Job
+        from shardmr.engine.job import OwnJob
 
-        return Job(Driver(*shapes.for_writing(self._branch()), out, options), lambda catalog: Dataset(Shards(catalog)))
+        return OwnJob(
+            Driver(*shapes.for_writing(self._branch()), out, options), lambda catalog: Dataset(Shards(catalog))
+        )
 
     def loader(
         self,

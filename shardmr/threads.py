@@ -6,8 +6,8 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -15,6 +15,8 @@ R = TypeVar("R")
 
 _IO_THREADS = 16
 _TICK = 0.1
+_JOIN_SECONDS = 10.0
+_serving: contextvars.ContextVar["_Flow[Any, Any] | None"] = contextvars.ContextVar("shardmr_flow", default=None)
 
 
 class Pace:
@@ -78,6 +80,7 @@ class _Flow(Generic[T, R]):
                 self.changed.notify_all()
 
     def work(self) -> None:
+        _serving.set(self)
         while (entry := self.todo.get()) is not None and not self.stopped:
             number, item, weight = entry
             outcome: tuple[Any, BaseException | None, int]
@@ -168,9 +171,35 @@ def bounded_map(
         flow.stop(linger)
 
 
+def is_abandoned() -> bool:
+    """Whether this thread works for a bounded map whose consumer has left."""
+    flow = _serving.get()
+    return flow is not None and flow.stopped
+
+
 def read_ahead(items: Iterable[T], ahead: int, check: Callable[[], None] = lambda: None) -> Generator[T, None, None]:
     """Yield the items, while a thread fetches up to `ahead` more."""
     return bounded_map(lambda item: item, items, Pace(1, ahead), check=check)
+
+
+@contextmanager
+def repeating(fn: Callable[[], None] | None, seconds: float) -> Iterator[None]:
+    """Call `fn` on a thread every so many seconds, for the length of the block."""
+    stop = threading.Event()
+
+    def repeat() -> None:
+        while fn and not stop.wait(seconds):
+            fn()
+
+    thread = threading.Thread(target=repeat, name="shardmr-repeat", daemon=True)
+    if fn:
+        thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        if fn and thread is not threading.current_thread() and not sys.is_finalizing():
+            thread.join(_JOIN_SECONDS)
 
 
 def map_io(fn: Callable[[T], R], items: Iterable[T], threads: int = _IO_THREADS) -> list[R]:

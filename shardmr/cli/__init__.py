@@ -20,7 +20,8 @@ from shardmr.ops.failures import Caught
 _COMMANDS = {
     "Jobs, a Dask task a shard": ("pack", "map", "resize", "reshard", "shuffle", "dedupe", "join", "stats", "each"),
     "Streams": ("cat", "pcat", "split", "create", "sort", "proc", "tsv", "first", "show"),
-    "Looking": ("info", "check", "status", "index"),
+    "Clusters": ("submit", "jobs", "status", "logs", "cancel"),
+    "Looking": ("info", "check", "index"),
     "Others": ("demo", "completion"),
 }
 _OLD_NAMES = {
@@ -66,7 +67,7 @@ def _with_plain_errors(run: Callable[..., Any]) -> Callable[..., Any]:
         except (click.ClickException, click.exceptions.Exit):
             raise
         except KeyboardInterrupt:
-            click.echo("Interrupted. A job resumes if you run it again.", err=True)
+            click.echo("Interrupted." + " A job resumes if you run it again." * ("existing" in given), err=True)
             ctx.exit(128 + signal.SIGINT)
         except BrokenPipeError:
             _abandon_stdout()

@@ -1,4 +1,5 @@
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import shardmr
 from shardmr.cli import options, streams
 from shardmr.errors import FieldError, StorageError, UsageError
 from shardmr.monitor.progress import counted
+from shardmr.shards import codecs
 from shardmr.shards.packing import pack
 from shardmr.storage.location import Location
 
@@ -19,7 +21,9 @@ _SHOWN = 10
 @click.command("create")
 @click.argument("plan", metavar="[PLAN_FILE]", default="-")
 @click.option("-C", "--dir", "base", metavar="FOLDER", default=".", help="What the plan's paths are relative to.")
-@click.option("-f", "--delim", "delimiter", metavar="CHARACTER", help="The delimiter. [default: worked out]")
+@click.option(
+    "-f", "--delimiter", "--delim", "delimiter", metavar="CHARACTER", help="The delimiter. [default: worked out]"
+)
 @click.option(
     "-k",
     "--keyformat",
@@ -27,7 +31,7 @@ _SHOWN = 10
     metavar="FORMAT",
     help="Keys such as '{record:09d}' or '{column}'. [default: __key__, or the row's number]",
 )
-@click.option("--encoding", help="The plan's encoding. [default: UTF-8 or UTF-16]")
+@options.table
 @options.storage_options
 @streams.output
 def command(plan: str, base: str, delimiter: str | None, key: str | None, encoding: str | None, **given: Any) -> None:
@@ -40,7 +44,13 @@ def command(plan: str, base: str, delimiter: str | None, key: str | None, encodi
       shardmr create plan.tsv -C photos/ -o photos.tar
     """
     delimiter = "\t" if delimiter in ("\\t", "tab") else delimiter
-    table = shardmr.from_table(plan, delimiter=delimiter, encoding=encoding, storage_options=given["storage_options"])
+    table = shardmr.from_table(
+        plan,
+        delimiter=delimiter,
+        encoding=encoding,
+        header_line=given["header_line"],
+        storage_options=given["storage_options"],
+    )
     rows = table.cache(max_bytes=_PLAN_BYTES)
 
     def planned() -> Iterator[dict[str, Any]]:
@@ -60,7 +70,13 @@ def command(plan: str, base: str, delimiter: str | None, key: str | None, encodi
 
 def _key(form: str, number: int, row: dict[str, Any]) -> str:
     try:
-        key = form.format(number, **{"record": number, "index": number, **row}) if "{" in form else form % number
+        key = (
+            re.sub(r"\{\w+", lambda found: found[0].lower(), form).format(
+                number, **{"record": number, "index": number, **row}
+            )
+            if "{" in form
+            else form % number
+        )
     except (KeyError, IndexError, ValueError, TypeError) as error:
         raise UsageError(
             f"-k {form} makes no key ({error!r}). Use {{record:09d}}, or a column's name in braces."
@@ -84,6 +100,8 @@ def _check(samples: Iterator[dict[str, Any]], plan: str) -> None:
             for name, value in sample.items():
                 if value is None or (isinstance(value, Location) and value.stat().is_folder):
                     raise FieldError(f'The column "@{name}" names {f"the folder {value}" if value else "no file"}.')
+                if isinstance(value, str) and codecs.is_image(name):
+                    raise FieldError(f'The column "{name}" holds text. If that is a path, head the column "@{name}".')
             pack({name: b"" if isinstance(value, Location) else value for name, value in sample.items()})
             if sample["__key__"] == last_key:
                 raise FieldError("The row before has the same key.")

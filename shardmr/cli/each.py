@@ -11,7 +11,7 @@ from shardmr.engine.commands import Plan, run_commands
 from shardmr.engine.preflight import Needs
 from shardmr.errors import JobError
 from shardmr.monitor.progress import Progress, counted
-from shardmr.ops.shell import SHELL
+from shardmr.ops.shell import filled
 from shardmr.storage import patterns, records
 from shardmr.storage.location import Location
 
@@ -41,7 +41,7 @@ from shardmr.storage.location import Location
 def command(specs: tuple[str, ...], words: tuple[str, ...], logs: str, dry_run: bool, **given: Any) -> None:
     """Run a command once for each value, with {} replaced, as Dask tasks. The exit status is 1 if any fails.
 
-    A command in one quoted word goes to the shell, with the value quoted.
+    A command in one quoted word goes to the shell, and the value is only ever data.
 
     \b
     Example:
@@ -78,5 +78,5 @@ def command(specs: tuple[str, ...], words: tuple[str, ...], logs: str, dry_run: 
 
 def _filled(words: tuple[str, ...], value: str) -> list[str]:
     if len(words) == 1 and not os.path.exists(words[0]):
-        return [*SHELL, words[0].replace("{}", shlex.quote(value))]
+        return filled(words[0], {"": value})
     return [word.replace("{}", value) for word in words]

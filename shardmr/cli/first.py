@@ -1,12 +1,14 @@
 import json
 import re
 import sys
+from itertools import islice
 from typing import Any
 
 import click
 
 from shardmr.cli import streams
 from shardmr.errors import ShardmrError, UsageError
+from shardmr.ops.failures import Failure
 from shardmr.ops.ops import Decode
 from shardmr.shards import codecs
 from shardmr.shards.names import raw
@@ -31,6 +33,7 @@ from shardmr.shards.names import raw
     help="Python, with the sample as _, and json and re at hand.",
 )
 @click.option("--decode", is_flag=True, help="Give the expression decoded fields, in place of bytes.")
+@streams.to_file
 def command(fields: str, select: str, decode: bool, **given: Any) -> None:
     """Print the bytes of the first sample that has the fields and matches. The exit status is 1 if none does.
 
@@ -46,15 +49,22 @@ def command(fields: str, select: str, decode: bool, **given: Any) -> None:
     view = Decode("rgb8", None, False).function() if decode else dict
 
     def matches(sample: dict[str, Any]) -> bool:
-        has_fields = all(sample.keys() & names for names in wanted)
-        return has_fields and eval(expression, {"_": view(sample), "json": json, "re": re})
+        try:
+            has_fields = all(sample.keys() & names for names in wanted)
+            return has_fields and eval(expression, {"_": view(sample), "json": json, "re": re})
+        except Exception as error:
+            raise Failure.of(0, sample, f"-S {select}", error).error(
+                "Fields are bytes, unless you pass --decode."
+            ) from error
 
-    for sample in streams.read(given).filter(matches).take(1):
+    source = streams.read(given)
+    for sample in islice(filter(matches, source), 1):
         values = [sample[codecs.find_field(sample, ";".join(names))] for names in wanted]
         data = b"".join(value if isinstance(value, bytes) else raw(value) + b"\n" for value in values)
-        if sys.stdout.isatty() and re.search(rb"[\0-\x08\x0e-\x1f]", data):
+        if given["out"] == "-" and sys.stdout.isatty() and re.search(rb"[\0-\x08\x0e-\x1f]", data):
             raise UsageError(f"stdout is a terminal, and {fields} is binary. Redirect it to a file.")
-        sys.stdout.buffer.write(data)
+        with streams.printing(given, source) as write:
+            write(data)
         return
     hint = "" if decode or select == "True" else ' Fields are bytes: compare with b"...", or pass --decode.'
     raise ShardmrError(f'No sample has "{fields}" and matches.{hint}')

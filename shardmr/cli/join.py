@@ -2,6 +2,7 @@ from typing import Any
 
 import click
 
+import shardmr
 from shardmr.cli import options
 
 
@@ -13,8 +14,10 @@ from shardmr.cli import options
 )
 @click.option("-k", "--key", metavar="FIELD", default="__key__", show_default=True, help="The field to match.")
 @click.option("--other-key", metavar="FIELD", help="The other side's field or column. [default: the same]")
+@click.option("--delimiter", metavar="CHARACTER", help="The table's delimiter. [default: worked out]")
+@options.table
 @options.exchange
-def command(other: str | None, how: Any, key: str, other_key: str | None, rekey: bool, **given: Any) -> None:
+def command(other: Any, how: Any, key: str, other_key: str | None, rekey: bool, **given: Any) -> None:
     """Add fields from other shards, or columns from a table, by key.
 
     \b
@@ -25,5 +28,8 @@ def command(other: str | None, how: Any, key: str, other_key: str | None, rekey:
         *given["sources"], other = given["sources"]
         if not given["sources"]:
             raise click.UsageError("Name the shards, and then what to join them with.")
+    dialect = {name: given.pop(name) for name in ("delimiter", "encoding", "header_line")}
+    if any(dialect.values()):
+        other = shardmr.from_table(other, **dialect, storage_options=given["storage_options"])
     dataset = options.read(given).join(other, how, key=key, other_key=other_key, rekey=rekey, ordered=given["ordered"])
     options.write(dataset, given)

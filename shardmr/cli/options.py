@@ -47,12 +47,11 @@ seed = click.option("--seed", type=int, default=0, show_default=True, help="Fixe
 worker_timeout = click.option(
     "--worker-timeout", type=float, metavar="SECONDS", help="How long to wait for a cluster's workers."
 )
-cluster = together(
-    click.option(
-        "--scheduler", "client", metavar="ADDRESS", help='A Dask scheduler, or "inline". [default: a local cluster]'
-    ),
-    quiet,
-)
+where = click.option(
+    "--scheduler", "--cluster", "--scheduler-file", "client", metavar="ADDRESS|FILE",
+    help='A Dask scheduler, its file, a cluster file, "local" or "inline". [default: SHARDMR_CLUSTER, or local]',
+)  # fmt: skip
+cluster = together(where, quiet)
 job_options = together(
     click.option(
         "-p",
@@ -86,6 +85,10 @@ job_options = together(
 job = together(
     click.option("-o", "--output", "out", metavar="OUT", required=True, help="A folder, or a pattern with %06d."),
     job_options,
+)
+table = together(
+    click.option("--encoding", help="The table's encoding. [default: UTF-8 or UTF-16]"),
+    click.option("--header-line", type=click.IntRange(1), help="The line of the table's header. [default: worked out]"),
 )
 scratch = click.option("--scratch", metavar="FOLDER", help="For spills; all workers must reach it. [default: in OUT]")
 exchange = together(

@@ -1,6 +1,4 @@
 import os
-import re
-import shlex
 import subprocess
 import sys
 from typing import Any
@@ -8,9 +6,9 @@ from typing import Any
 import click
 
 from shardmr.cli import options, streams
-from shardmr.errors import ShardmrError, UsageError
+from shardmr.errors import DisorderError, ShardmrError, UsageError
 from shardmr.monitor.progress import counted
-from shardmr.ops.shell import SHELL, outcome
+from shardmr.ops.shell import filled, outcome
 from shardmr.shards.compression import by_name, shard_suffix
 from shardmr.storage import patterns
 from shardmr.storage.location import Location
@@ -105,6 +103,13 @@ def command(
     try:
         with writer:
             streams.pour(dataset, writer, given["quiet"])
+    except DisorderError as error:
+        written = (
+            f" Samples in the {counted(len(writer.shards), 'shard')} from {writer.shards[0]} on may lack fields."
+            if writer.shards
+            else ""
+        )
+        raise DisorderError(f"{error}{written}") from None
     except _EnoughError:
         click.echo(f"Stopped after {counted(len(writer.shards), 'shard')}; the input has more samples.", err=True)
     following = Location.of(patterns.numbered(pattern, start + len(writer.shards)), given["storage_options"])
@@ -131,10 +136,7 @@ def _run(template: str, name: str) -> None:
         "basename": os.path.basename(name),
         "dirname": os.path.dirname(whole),
     }
-    line = re.sub(
-        r"(?<!\$)\{(\w*)\}", lambda found: shlex.quote(values[found[1]]) if found[1] in values else found[0], template
-    )
-    if status := subprocess.call([*SHELL, line], stdin=subprocess.DEVNULL, stdout=sys.stderr):
+    if status := subprocess.call(filled(template, values), stdin=subprocess.DEVNULL, stdout=sys.stderr):
         raise ShardmrError(
             f"The command for {name} {outcome(status, None)}. That shard is whole; later ones were not written."
         )

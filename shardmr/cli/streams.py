@@ -3,8 +3,8 @@
 import os
 import sys
 import time
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from typing import Any
 
 import click
@@ -26,10 +26,8 @@ inputs = options.together(
 )
 listed = click.option("-T", "--filelist", metavar="FILE", help="Also read the shards named in this file, one a line.")
 count = click.option("-c", "--count", type=click.IntRange(0), help="Stop after this many samples.")
-output = options.together(
-    click.option("-o", "--output", "out", metavar="FILE", default="-", help="A shard or a URL. [default: stdout]"),
-    options.quiet,
-)
+to_file = click.option("-o", "--output", "out", metavar="FILE", default="-", help="A file or a URL. [default: stdout]")
+output = options.together(to_file, options.quiet)
 
 
 def read(given: dict[str, Any]) -> shardmr.Dataset:
@@ -62,10 +60,25 @@ def check_apart(dataset: shardmr.Dataset, is_output: Any) -> None:
 def write(samples: Iterable[Any], given: dict[str, Any], source: shardmr.Dataset | None = None) -> None:
     """Write one tar. After an error a file does not appear, and a stream ends in a way that no reader takes for whole."""
     out = Location.of(given["out"])
+    if given["out"].endswith("/") or os.path.isdir(given["out"]):
+        raise UsageError(f"-o {given['out']} is a folder, and this command writes one tar. Name a file, or use split.")
     if source is not None:
         check_apart(source, (os.path.realpath(out.url) if out.is_local else out.url).__eq__)
     with StreamWriter(given["out"], storage_options=given["storage_options"]) as writer:
         pour(samples, writer, given["quiet"])
+
+
+@contextmanager
+def printing(given: dict[str, Any], source: shardmr.Dataset) -> Iterator[Callable[[bytes], object]]:
+    """A way to write bytes to stdout, or to the file -o, which appears if all goes well."""
+    out = Location.of(given["out"], given["storage_options"])
+    if out.url == "-":
+        yield sys.stdout.buffer.write
+        return
+    check_apart(source, (os.path.realpath(out.url) if out.is_local else out.url).__eq__)
+    with out.create(durable=False) as draft:
+        yield draft.write
+        draft.publish()
 
 
 def pour(samples: Iterable[Any], writer: Any, quiet: bool) -> None:

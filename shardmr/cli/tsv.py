@@ -1,8 +1,9 @@
 import csv
+import io
 import re
-import sys
 from collections import Counter
 from collections.abc import Mapping
+from itertools import chain, islice
 from typing import Any
 
 import click
@@ -34,6 +35,7 @@ _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 @click.option("--nokey", is_flag=True, help="Leave the key out.")
 @click.option("--noheader", is_flag=True, help="Leave the header row out.")
 @click.option("--csv", "as_csv", is_flag=True, help="Write CSV. A cell that a spreadsheet would run gets a ' in front.")
+@streams.to_file
 def command(fields: str | None, count: int | None, nokey: bool, noheader: bool, as_csv: bool, **given: Any) -> None:
     """Print fields as a table, a row a sample. Tabs, newlines and backslashes are escaped with a backslash.
 
@@ -41,39 +43,43 @@ def command(fields: str | None, count: int | None, nokey: bool, noheader: bool, 
     Example:
       shardmr tsv -f 'cls txt' small.tar
     """
-    sys.stdout.reconfigure(encoding="utf-8", newline="")  # type: ignore[union-attr]
-    table = csv.writer(sys.stdout)
-
-    def write(cells: list[bytes]) -> None:
-        if as_csv:
-            table.writerow(_harmless(cell.decode("utf-8-sig", "backslashreplace")) for cell in cells)
-        else:
-            escaped = (cell.decode("utf-8-sig", "surrogateescape").translate(_ESCAPES) for cell in cells)
-            sys.stdout.write(raw("\t".join(escaped)).decode(errors="backslashreplace") + "\n")
-
-    def header(names: list[str]) -> list[str]:
-        names = ["__key__"] * (not nokey) + names
-        if not noheader:
-            write(list(map(raw, names)))
-        return names
-
-    columns = header(fields.split()) if fields else None
+    source = streams.read(given)
+    samples = iter(streams.limited(source, count))
+    first = list(islice(samples, 1))
+    names = (
+        fields.split()
+        if fields
+        else [name for sample in first for name in sample if not is_meta(name) and _is_text(name)]
+    )
+    columns, line = ["__key__"] * (not nokey) + names, _csv_line if as_csv else _tsv_line
     missing: Counter[str] = Counter()
     rows = 0
-    for sample in streams.limited(streams.read(given), count):
-        columns = columns or header([name for name in sample if not is_meta(name) and _is_text(name)])
-        cells = [_cell(sample, names) for names in columns]
-        missing.update(names for names, cell in zip(columns, cells, strict=True) if cell is None)
-        write([cell or b"" for cell in cells])
-        rows += 1
-    sys.stdout.flush()
-    for names, lacking in missing.items():
-        if lacking == rows:
-            have = ", ".join(name for name in sample if not is_meta(name))
-            raise FieldError(
-                f'No sample has the field "{names}". The last, "{sample["__key__"]}" of {sample["__url__"]}, has {have}.'
-            )
-        click.echo(f'Warning: the cell is empty for {counted(lacking, "sample")} without "{names}".', err=True)
+    with streams.printing(given, source) as write:
+        write(b"" if noheader else line(list(map(raw, columns))))
+        for sample in chain(first, samples):
+            cells = [_cell(sample, name) for name in columns]
+            missing.update(name for name, cell in zip(columns, cells, strict=True) if cell is None)
+            write(line([cell or b"" for cell in cells]))
+            rows += 1
+        for name, lacking in missing.items():
+            if lacking == rows:
+                have = ", ".join(field for field in sample if not is_meta(field))
+                raise FieldError(
+                    f'No sample has "{name}". The last, "{sample["__key__"]}" of {sample["__url__"]}, has {have}.'
+                )
+            click.echo(f'Warning: the cell is empty for {counted(lacking, "sample")} without "{name}".', err=True)
+
+
+def _csv_line(cells: list[bytes]) -> bytes:
+    csv.writer(line := io.StringIO()).writerow(
+        _harmless(cell.decode("utf-8-sig", "backslashreplace")) for cell in cells
+    )
+    return line.getvalue().encode()
+
+
+def _tsv_line(cells: list[bytes]) -> bytes:
+    escaped = "\t".join(cell.decode("utf-8-sig", "surrogateescape").translate(_ESCAPES) for cell in cells)
+    return raw(escaped).decode(errors="backslashreplace").encode() + b"\n"
 
 
 def _is_text(name: str) -> bool:

@@ -30,9 +30,10 @@ def check_still_ours(job: JobFiles, code: str) -> None:
 
 
 class Books:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self.state = State("running", code_id(plan.code), time.time(), time.time())
+    def __init__(self, plan: Plan, run: str, on_beat: Callable[[JobFiles], None]) -> None:
+        self._plan, self._on_beat = plan, on_beat
+        reused = sum(not pair.reason for pair in plan.pairs)
+        self.state = State("running", code_id(plan.code), time.time(), time.time(), run=run, reused=reused)
         self.jobs = {
             location: JobFiles(location, records.short_hash(sorted(pair.output.name for pair in pairs)))
             for location, (_, pairs) in plan.folders.items()
@@ -101,6 +102,7 @@ class Books:
         def beat(job: JobFiles, *_: object) -> None:
             check_still_ours(job, self.state.code)
             job.save_state(replace(self.state, heartbeat=time.time()))
+            self._on_beat(job)
 
         while not self._stop.wait(HEARTBEAT_SECONDS):
             try:

@@ -2,29 +2,35 @@
 
 import threading
 import time
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import replace
+from typing import Any
 
 from shardmr.engine import budget
 from shardmr.engine.books import Books
+from shardmr.engine.clusters import default_client
 from shardmr.engine.options import Options, is_inline
 from shardmr.engine.passes import Work
 from shardmr.engine.plan import Pair, input_parts, make_plan, target_of
 from shardmr.engine.preflight import Needs
 from shardmr.engine.processes import cpu_count, stopping_on_sigterm
-from shardmr.engine.runners import Batch, Call, InlineRunner, Runner, connect, current_client
+from shardmr.engine.runners import Batch, Call, InlineRunner, Runner, connect
 from shardmr.engine.shipping import Parcel
 from shardmr.engine.stages import Scratch, first_inputs
 from shardmr.engine.task import Task, Write, run_task
 from shardmr.errors import JobError, ShardmrError, UsageError
+from shardmr.monitor import pulses
 from shardmr.monitor.progress import Progress
 from shardmr.monitor.status import failure_lines
+from shardmr.monitor.view import JobView, Running
 from shardmr.ops.across import Exchanged
 from shardmr.ops.fingerprint import fingerprint
 from shardmr.ops.ops import Op
 from shardmr.ops.sources import Source
 from shardmr.storage.catalog import Names
+from shardmr.storage.folders import JobFiles
 from shardmr.storage.location import Location
 from shardmr.storage.records import OURS, Commit, Ledger, quarantine_of, short_hash
 
@@ -34,7 +40,7 @@ class Driver:
 
     def __init__(self, source: Source, ops: Sequence[Op], out: Names, options: Options) -> None:
         self.started = time.monotonic()
-        self.options = options
+        self.options, self.id = options, uuid.uuid4().hex[:12]
         write = Write(options.quality)
         code = (*fingerprint(ops, options.version), *fingerprint([write], None))
         target = target_of(source, out, options)
@@ -53,8 +59,9 @@ class Driver:
         self.dashboard_link: str | None = None
         self.connected = threading.Event()
         self.is_inline = is_inline(options.client) or self._must_stay_here()
-        self._client = options.client or current_client()
-        self._books = Books(self.plan)
+        self._client = options.client or default_client()
+        self._books = Books(self.plan, self.id, self._on_beat)
+        self.files = list(self._books.jobs.values())
         self._work = Work.of(ops, write, options, len(self.plan.pairs))
         self._relay = None
         if self._work.gpus and not self.is_inline:
@@ -68,14 +75,18 @@ class Driver:
         self.progress = Progress(
             [pair.part.weight for pair in self.to_run], reused, shown=options.progress is not False
         )
-        self._ledger = Ledger.total(pair.commit.ledger for pair in self.plan.pairs if pair.commit)
+        self._view = JobView(
+            {"id": self.id, "kind": "job", "name": self._work.title, "out": self.files[0].folder.label},
+            [pair.output.name for pair in self.to_run],
+            [(pair.output.name, pair.commit) for pair in self.plan.pairs if pair.commit],
+        )
         self._weight = sum(pair.part.weight or 1 for pair in self.plan.pairs)
         self._weight_done = sum(pair.part.weight or 1 for pair in self.plan.pairs if pair.commit)
         self._check_budget()
 
     @property
     def ledger(self) -> Ledger:
-        return self.plan.upstream.then(self._ledger)
+        return self.plan.upstream.then(self._view.ledger)
 
     def failure_lines(self) -> list[str]:
         lines = failure_lines(self.commits())
@@ -102,11 +113,14 @@ class Driver:
             if isinstance(error, KeyboardInterrupt | SystemExit):
                 self.stop_word = self.stop_word or "interrupted"
             with suppress(ShardmrError):
+                self._save_view(self.stop_word or "failed")
+            with suppress(ShardmrError):
                 self._books.close(self.stop_word or "failed", None if self.stop_word else str(error))
             raise
         finally:
             self.connected.set()
             self.progress.close()
+        self._save_view("done")
         self._books.close("done")
         if self._scratch:
             self._scratch.clear()
@@ -127,19 +141,41 @@ class Driver:
             self.progress.report,
             self._work.title,
             self._needs(),
+            id=self.id,
+            seconds=self._view.seconds,
         )
         if self._relay:
             from shardmr.engine import relay
 
             batch = replace(batch, fn=relay.finish, first=relay.prepare, shared=self._relay)
-        with closing(runner.run(batch)) as results:
+        with runner.showing(self._snapshot, self._cancel), closing(runner.run(batch)) as results:
             for number, commit in results:
                 pair = self.to_run[number]
                 pair.commit = commit
-                self._ledger = Ledger.total([self._ledger, commit.ledger])
+                self._view.finish(number, commit)
                 self._weight_done += pair.part.weight or 1
                 self.progress.finish(number, commit.ledger.read, commit.ledger.failed)
                 self._check_budget()
+
+    def _snapshot(self, running: list[Running], state: str = "running") -> dict[str, Any]:
+        view = self._view.snapshot(self.stop_word or state, self.progress.samples, self.progress.left(), running)
+        return {**view, "ledger": self.ledger._asdict(), "files": [(job.folder.label, job.id) for job in self.files]}
+
+    def _save_view(self, state: str) -> None:
+        if self.to_run and not self._books.lost:
+            self.files[0].save("view", self._snapshot([], state), durable=False)
+
+    def _cancel(self) -> None:
+        self.stop_word = self.stop_word or "cancelled"
+
+    def _on_beat(self, job: JobFiles) -> None:
+        if job.is_asked_to_stop(self.id):
+            self._cancel()
+        if job is self.files[0]:
+            self._view.ranks = list(
+                {pulse["rank"]: pulse for pulse in [*self._view.ranks, *pulses.collect(job)]}.values()
+            )
+            self._save_view("running")
 
     def _needs(self) -> Needs:
         job = self._books.jobs[self.to_run[0].output.parent]
@@ -170,7 +206,7 @@ class Driver:
 
     def _check_budget(self) -> None:
         # An exchange has read all its input by now, and checked that against the budget.
-        own = self._ledger if any(self.plan.upstream) and self._weight_done < self._weight else self.ledger
+        own = self._view.ledger if any(self.plan.upstream) and self._weight_done < self._weight else self.ledger
         why = budget.overdrawn(self.options, own, self.progress.done, self._weight_done / self._weight)
         if why:
             advice = f"{budget.ADVICE} {budget.RETRY_ADVICE}"
@@ -180,7 +216,10 @@ class Driver:
         if self.is_inline:
             return nullcontext(InlineRunner(use_cores=not is_inline(self.options.client)))
         return connect(
-            self._client, min(len(self.to_run), -(-cpu_count() // (self.options.pool or 1))), self._work.gpus
+            self._client,
+            min(len(self.to_run), -(-cpu_count() // (self.options.pool or 1))),
+            self._work.gpus,
+            timeout=self.options.worker_timeout,
         )
 
     def _must_stay_here(self) -> bool:

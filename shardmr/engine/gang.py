@@ -71,7 +71,14 @@ class Places:
         return places
 
 
-def run_gang(client: Any, program: Parcel[Any], workers: list[str], gpus: int, hear: Callable[..., None]) -> list[Any]:
+def run_gang(
+    client: Any,
+    program: Parcel[Any],
+    workers: list[str],
+    gpus: int,
+    hear: Callable[..., None],
+    check: Callable[[], None],
+) -> list[Any]:
     """Call `program()(member)` in a child on each worker, and return the results. One failure ends them all."""
     workers = sorted(workers)
     hosts = [host_of(worker) for worker in workers]
@@ -88,7 +95,7 @@ def run_gang(client: Any, program: Parcel[Any], workers: list[str], gpus: int, h
             "priority": _BEFORE_ALL_ELSE,
             "resources": {"GPU": gpus} if gpus else None,
         }
-        running[rank] = session.submit(f"rank-{rank}", member, rank, **placement)
+        (running[rank],) = session.submit([(f"rank-{rank}", member, rank)], **placement)
 
     results: dict[int, Any] = {}
     failures: list[tuple[float, MemberFailedError]] = []
@@ -104,11 +111,14 @@ def run_gang(client: Any, program: Parcel[Any], workers: list[str], gpus: int, h
                     if kind == "meeting":
                         for other in range(1, len(workers)):
                             start(other, (values[0], values[1]))
+                    elif kind == "pulse":
+                        hear(rank, kind, *values)
                     elif number >= heard[rank]:
                         heard[rank] = number + 1
                         hear(rank, kind, *values)
                     if notes.empty():
                         break
+            check()
             alive = None
             if time.monotonic() - counted > _CENSUS_SECONDS:
                 session.check_connection()
@@ -164,7 +174,8 @@ def _run_member(program: Parcel[Any], member: Member, host: Host) -> _Ending:
 
     def hear(*values: Any) -> None:
         host.send(len(ending.notes), *values)
-        ending.notes.append(values)
+        if values[0] != "pulse":  # those are of no use later
+            ending.notes.append(values)
 
     threads = str(max(cpu_count() // (2 * member.local_world_size), 1))
     child = Child(environment=dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), threads))

@@ -42,6 +42,7 @@ class Resident:
     kept: dict[str, Any] = field(default_factory=dict)
     pools: dict[str, Pool] = field(default_factory=dict)
     idle_since: float = 0.0
+    cores: int = field(default_factory=cpu_count)
 
 
 _residents: dict[str, Resident] = {}
@@ -62,7 +63,7 @@ class Host:
         send: Callable[..., None] = lambda *values: None,
     ) -> None:
         self._resident, self.name, self._memory, self._interrupt, self.send = resident, name, memory, interrupt, send
-        self._least_pool, self._cores = least_pool, cpu_count()
+        self._least_pool, self._cores = least_pool, resident.cores
         self._gpus, self._reported = gpus, time.monotonic()
         self.seconds: defaultdict[str, float] = defaultdict(float)
         """What the task has spent on each of its stages."""
@@ -136,7 +137,7 @@ def residence(run: str, load: Load) -> Iterator[Resident]:
     with _lock:
         if not _residents:
             threading.Thread(target=_evict_idle, name="shardmr-evict", daemon=True).start()
-        resident = _residents.setdefault(run, Resident())
+        resident = _residents[run] = _residents.get(run) or Resident()
         resident.tasks += 1
         update(run, load)
     try:

@@ -68,6 +68,7 @@ def main(arguments: list[Any], descriptor: int) -> None:
     processes.die_with(parent, signal.SIGTERM)
     gc.disable()
     import distributed.worker  # noqa: F401 - imported before forking, so that it is done once
+    import psutil
 
     import shardmr.engine.task  # noqa: F401
 
@@ -87,8 +88,9 @@ def main(arguments: list[Any], descriptor: int) -> None:
             children.pop(os.wait()[0], None)
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        for child in children:
-            os.kill(child, signal.SIGKILL)
+        for descendant in psutil.Process().children(recursive=True):  # shell commands too
+            with suppress(psutil.Error):
+                descendant.kill()
         for child in children:
             os.waitpid(child, 0)
         shutil.rmtree(folder, ignore_errors=True)
@@ -116,6 +118,8 @@ async def _scheduler(descriptor: int) -> None:
     from distributed import Scheduler
     from distributed.diagnostics.task_stream import TaskStreamPlugin
 
+    from shardmr.engine import board
+
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that the usual port is taken; the link that we print has the real one
         scheduler = await Scheduler(
@@ -123,6 +127,7 @@ async def _scheduler(descriptor: int) -> None:
         )
     scheduler.add_plugin(TaskStreamPlugin(scheduler))
     _attach_dashboard_on_first_visit(scheduler)
+    board.install(scheduler)
     with open(descriptor, "w") as news:
         print(json.dumps(scheduler.address), file=news)
     await scheduler.finished()
@@ -133,10 +138,15 @@ def _attach_dashboard_on_first_visit(scheduler: Any) -> None:
     application = scheduler.http_application
 
     def find_handler(request: Any, **options: Any) -> Any:
+        if request.path.startswith(("/shardmr", "/metrics")):
+            return type(application).find_handler(application, request, **options)
         from distributed.dashboard.scheduler import connect
+
+        from shardmr.engine import board
 
         del application.find_handler
         connect(application, scheduler.http_server, scheduler, prefix="")
+        board.install(scheduler)
         return application.find_handler(request, **options)
 
     application.find_handler = find_handler

@@ -1,6 +1,7 @@
 """The options of a job, checked once and carried as one record."""
 
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
@@ -43,7 +44,10 @@ class Options:
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> "Options":
-        return cls(**{option.name: arguments[option.name] for option in fields(cls) if option.name in arguments})
+        given = {option.name: arguments[option.name] for option in fields(cls) if option.name in arguments}
+        if given.get("client") is None and os.environ.get("SHARDMR_CLUSTER") == "inline":
+            given["client"] = "inline"
+        return cls(**given)
 
     def __post_init__(self) -> None:
         checked_quality(self.quality)

@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from shardmr.errors import UsageError
@@ -93,12 +94,17 @@ class Target:
 def _check(parts: Sequence[Part], outputs: Sequence[Location], paired: bool = True) -> None:
     real_folder = functools.cache(os.path.realpath)
 
+    @functools.cache
+    def links(folder: str) -> set[str]:
+        with suppress(OSError), os.scandir(folder or "/") as entries:
+            return {entry.name for entry in entries if entry.is_symlink()}
+        return set()
+
     def identity(location: Location) -> str:
         if not location.is_local:
             return location.label
-        if os.path.islink(location.url):
-            return os.path.realpath(location.url)
-        return f"{real_folder(location.parent.url)}/{location.name}"
+        folder, _, name = location.url.rpartition("/")
+        return os.path.realpath(location.url) if name in links(folder) else f"{real_folder(folder or '/')}/{name}"
 
     inputs = {identity(location) for part in parts for location in part.locations()}
     sources: dict[str, Part] = {}

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 from shardmr.engine import budget
@@ -188,7 +189,11 @@ class Pass:
                 return
         self._children = size
         guarded = Guarded(host.pool(work.program, work.gpus), work.blame, self._allowance < 1, work.timeout, host.check)
-        yield from imap(chunker.timed(guarded), chunks, size, ordered=work.ordered, check=host.check)
+        first = list(islice(chunks, 2))
+        if len(first) < 2:  # a tiny shard is not worth threads
+            yield from map(chunker.timed(guarded), first)
+            return
+        yield from imap(chunker.timed(guarded), chain(first, chunks), size, ordered=work.ordered, check=host.check)
 
     def _timed(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
         step, start = "open", time.time()

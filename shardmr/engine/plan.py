@@ -58,10 +58,12 @@ def target_of(source: Source, out: Names, options: Options) -> Target:
 
 def make_plan(parts: Sequence[Part], target: Target, code: Code, options: Options) -> Plan:
     outputs = target.outputs(parts)
-    pairs = [Pair(part, output, part.origin(output.parent)) for part, output in zip(parts, outputs, strict=True)]
+    pairs: list[Pair] = []
     folders: dict[Location, tuple[Folder, list[Pair]]] = {}
-    for pair in pairs:
-        folders.setdefault(pair.output.parent, (Folder(pair.output.parent), []))[1].append(pair)
+    for part, output in zip(parts, outputs, strict=True):
+        parent = output.parent
+        pairs.append(pair := Pair(part, output, part.origin(parent)))
+        (folders.get(parent) or folders.setdefault(parent, (Folder(parent), [])))[1].append(pair)
     is_listed = parts[0].name == numbered_name(0) and not isinstance(parts[0], ShardPart)
     pattern = target.pattern.name if target.pattern else "shard-%06d.tar" if is_listed and target.folder else ""
     plan = Plan(pairs, folders, code, pattern, [])

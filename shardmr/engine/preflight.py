@@ -1,6 +1,7 @@
 """Before work starts on a cluster: wait for its workers, and check that they can do the work."""
 
 import asyncio
+import os
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -8,15 +9,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardmr.engine.session import host_of
-from shardmr.errors import JobError, ShardmrError
+from shardmr.errors import JobError, ShardmrError, UsageError
 from shardmr.monitor.progress import counted, duration
 from shardmr.settings import VERSION
 from shardmr.storage.location import Location
 from shardmr.storage.records import scratch_of
 from shardmr.storage.store import temporary_name
 
-_WAIT_SECONDS, _QUEUE_SECONDS = 60.0, 3600.0
-_SAY_SECONDS = 30.0
+WAIT_SECONDS, _QUEUE_SECONDS = 60.0, 3600.0
+_SAY_SECONDS, _ANSWER_SECONDS = 30.0, 20.0
 # Text, since a function could not even be unpickled where Python or shardmr differs.
 _VERSIONS = "(__import__('sys').version_info[:2], __import__('shardmr').__version__)"
 
@@ -48,27 +49,44 @@ def is_fixed(client: Any) -> bool:
 
 
 def patience(client: Any, timeout: float | None) -> float:
-    return (_WAIT_SECONDS if client.cluster is None else _QUEUE_SECONDS) if timeout is None else timeout
+    if timeout is not None:
+        return timeout
+    usual = WAIT_SECONDS if client.cluster is None else _QUEUE_SECONDS
+    try:
+        return float(os.environ.get("SHARDMR_WORKER_TIMEOUT") or usual)
+    except ValueError:
+        raise UsageError("SHARDMR_WORKER_TIMEOUT must be a number of seconds.") from None
 
 
-def prepare(client: Any, needs: Needs, check: Callable[[], None]) -> None:
+def check_scheduler(client: Any) -> None:
     try:
         _check_versions("The Dask scheduler", client.run_on_scheduler(eval, _VERSIONS))
     except ImportError as error:
         _check_versions("The Dask scheduler", error)
+
+
+def prepare(client: Any, needs: Needs, check: Callable[[], None]) -> None:
     workers = _await_workers(client, needs, check)
-    for address, found in client.run(eval, _VERSIONS, on_error="return").items():
+    for address, found in _on_workers(client, eval, _VERSIONS).items():
         if not isinstance(found, OSError):  # one that has just left
             _check_versions(f"The worker {address}", found)
     if needs.readable or needs.writable:
         one_a_host = list({host_of(address): address for address in workers}.values())
-        found = client.run(_reach, list(needs.readable), list(needs.writable), workers=one_a_host, on_error="ignore")
+        found = _on_workers(client, _reach, list(needs.readable), list(needs.writable), workers=one_a_host)
         for address, problem in found.items():
-            if problem:
+            if isinstance(problem, str):
                 raise JobError(
                     f"The worker {address} cannot reach what this process can. {problem}\nEvery worker needs the input "
                     "and the output: use a shared file system or an object store, and give the workers its credentials."
                 )
+
+
+def _on_workers(client: Any, fn: Any, *arguments: Any, **where: Any) -> dict[str, Any]:
+    """Each worker's result or exception. If one is too busy or cut off to answer, the tasks will have to find out."""
+    try:
+        return client.run(fn, *arguments, on_error="return", callback_timeout=_ANSWER_SECONDS, **where)
+    except (TimeoutError, asyncio.TimeoutError):
+        return {}
 
 
 def _await_workers(client: Any, needs: Needs, check: Callable[[], None]) -> list[str]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from shardmr.monitor import pages
 from shardmr.monitor.progress import counted, duration
 from shardmr.monitor.status import ledger_line
 from shardmr.storage.records import Ledger
@@ -37,6 +38,13 @@ class Report:
     """Why each output had to be made. After `dry_run=True`, these are the outputs that would be."""
     _is_dry: bool = False
     _lines: tuple[str, ...] = ()
+
+    def _repr_html_(self) -> str:
+        return pages.card(
+            repr(self),
+            self.shards_run + self.shards_reused,
+            len(self.reasons) * self._is_dry + self.shards_run + self.shards_reused,
+        )
 
     def __repr__(self) -> str:
         if self._is_dry:

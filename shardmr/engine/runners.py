@@ -1,28 +1,37 @@
 """Run calls as Dask delayed tasks in a sliding window, or inline. Everything that shardmr distributes comes here."""
 
 import functools
-import queue
-import sys
 import time
 import uuid
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
-from shardmr.engine import host, preflight
+from shardmr.engine import clusters, host, preflight
+from shardmr.engine.desk import Desk, Snapshot
 from shardmr.engine.host import Host, Load
-from shardmr.engine.local_cluster import LocalCluster
 from shardmr.engine.options import is_inline
 from shardmr.engine.preflight import Needs
 from shardmr.engine.processes import cpu_count
-from shardmr.engine.session import WORKER_DEATHS, First, NotReadyError, Session, TaskFunction, WorkerDiedError, host_of
-from shardmr.errors import JobError, UsageError
+from shardmr.engine.session import (
+    WORKER_DEATHS,
+    First,
+    NotReadyError,
+    Session,
+    TaskFunction,
+    WorkerDiedError,
+    add_seconds,
+    host_of,
+)
 from shardmr.ops.failures import Caught
 
 _TICK_SECONDS = 0.1
+_POLL_SECONDS = 0.01
 _CENSUS_SECONDS = 1.0
+_AHEAD_SECONDS, _MOST_AHEAD = 0.5, 1000
 
 
 @dataclass(frozen=True)
@@ -49,6 +58,9 @@ class Batch:
     """How many calls may run at once."""
     first: TaskFunction | None = None
     """Runs before each call, as a task that needs no GPU."""
+    id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
+    seconds: dict[str, float] = field(default_factory=dict)
+    """Gets the tasks' time by stage."""
 
 
 class Runner:
@@ -57,6 +69,10 @@ class Runner:
     def run(self, batch: Batch) -> Generator[tuple[int, Any], None, None]:
         """Each call's number and result, as they finish. The first exception is raised, and stops the others."""
         raise NotImplementedError
+
+    def showing(self, snapshot: Snapshot, cancel: Callable[[], None]) -> AbstractContextManager[None]:
+        """Show the work of the block on the cluster's page, where it can be cancelled too."""
+        return nullcontext()
 
 
 class InlineRunner(Runner):
@@ -69,11 +85,12 @@ class InlineRunner(Runner):
             for number, call in enumerate(batch.calls):
                 batch.tick()
                 with host.residence(run, self._load) as resident:
-                    send = functools.partial(batch.on_report, number)
+                    place = Host(resident, interrupt=batch.tick, send=functools.partial(batch.on_report, number))
                     try:
-                        result = batch.fn(batch.shared, call.argument, Host(resident, interrupt=batch.tick, send=send))
+                        result = batch.fn(batch.shared, call.argument, place)
                     except Exception as error:
                         Caught.of(error).reraise(call.name)
+                add_seconds(batch.seconds, place.seconds)
                 yield number, result
         finally:
             host.release(run)
@@ -82,8 +99,12 @@ class InlineRunner(Runner):
 class DaskRunner(Runner):
     def __init__(self, client: Any, own_workers: int = 0) -> None:
         self.client, self.own_workers = client, own_workers
+        self._desk = Desk(client, is_installed=bool(own_workers))
         with suppress(Exception):  # not every deployment can say
             self.dashboard_link = client.dashboard_link or None
+
+    def showing(self, snapshot: Snapshot, cancel: Callable[[], None]) -> AbstractContextManager[None]:
+        return self._desk.showing(snapshot, cancel)
 
     def prepare(self, needs: Needs, check: Callable[[], None] = lambda: None) -> None:
         if not self.own_workers:
@@ -106,13 +127,15 @@ class _Window:
             batch.shared_bytes,
             batch.title,
             is_our_cluster=bool(self.own_workers),
+            id=batch.id,
         )
+        self.session.seconds = batch.seconds
         self.waiting = enumerate(batch.calls)
         self.again: deque[tuple[int, Call]] = deque()
         self.flying: dict[Any, tuple[int, Call]] = {}
-        self.finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.deaths: Counter[int] = Counter()
-        self.left = batch.count
+        self.left = self.left_then = batch.count
+        self.rate = 0.0
         self.threads: Counter[str] = Counter({"127.0.0.1": self.own_workers} if self.own_workers else {})
         self.counted = -_CENSUS_SECONDS
         self.first: First | None = None
@@ -134,6 +157,7 @@ class _Window:
         if time.monotonic() - self.counted < _CENSUS_SECONDS:
             return
         self.session.check_connection()
+        self.rate, self.left_then = (self.left_then - self.left) / (time.monotonic() - self.counted), self.left
         self.counted = time.monotonic()
         if not self.own_workers:
             self.threads = Counter()
@@ -148,69 +172,50 @@ class _Window:
             self.session.announce(self.session.load._replace(tasks_per_host=tasks_per_host))
 
     def _submit(self) -> None:
+        """Quick tasks go in groups, since a graph costs the scheduler more than a task does."""
+        least = 2 * self.threads.total() + 4
+        spare = min(int(self.rate * _AHEAD_SECONDS), _MOST_AHEAD)
+        room = (self.batch.most or least + spare) - len(self.flying)
+        if room <= spare // 2 and not self.batch.most:
+            return
+        entries = [self.again.popleft() for _ in range(min(room, len(self.again)))]
+        entries += islice(self.waiting, room - len(entries))
         resources = {"GPU": gpus} if (gpus := self.batch.needs.gpus) else None
-        while len(self.flying) < (self.batch.most or 2 * self.threads.total() + 4):
-            entry = self.again.popleft() if self.again else next(self.waiting, None)
-            if entry is None:
-                return
-            number, call = entry
+        size = 1 if spare < least or self.first else max(spare // 2, 1)
+        for group in (entries[at : at + size] for at in range(0, len(entries), size)):
+            calls = [(call.name, call.argument, number) for number, call in group]
             # The priority keeps shards in the order that a following loader takes them.
-            future = self.session.submit(
-                call.name, call.argument, number, self.first, priority=-number, resources=resources
-            )
-            self.flying[future] = entry
-            future.add_done_callback(self.finished.put)
+            futures = self.session.submit(calls, self.first, priority=-group[0][0], resources=resources)
+            self.flying.update(zip(futures, group, strict=True))
 
     def _collect(self) -> Iterator[tuple[int, Any]]:
-        try:
-            future = self.finished.get(timeout=_TICK_SECONDS)
-            result = self.session.take(future, _CENSUS_SECONDS)
-        except queue.Empty:
-            return
-        except NotReadyError:  # its worker has died since, and it runs again
-            future.add_done_callback(self.finished.put)
-        except WorkerDiedError:
-            # Tasks that merely shared the dead worker come here too.
-            self.again.append(entry := self.flying.pop(future))
-            self.deaths[entry[0]] += 1
-            if self.deaths[entry[0]] == WORKER_DEATHS:
-                raise
-            self.session.isolate()
-        else:
-            self.left -= 1
-            yield self.flying.pop(future)[0], result
-
-
-def current_client() -> Any:
-    if "distributed" in sys.modules:  # otherwise there cannot be one, and the import is slow
-        from distributed import Client
-
-        with suppress(ValueError):
-            client = Client.current()
-            return client if client.status == "running" else None
-    return None
+        time.sleep(min(max(_POLL_SECONDS, len(self.flying) * 2e-4), _TICK_SECONDS))
+        done = [future for future in self.flying if future.done()]
+        self.session.fetch(done, _CENSUS_SECONDS)
+        for future in done:
+            try:
+                result = self.session.take(future, _CENSUS_SECONDS)
+            except NotReadyError:  # its worker has died since, and it runs again
+                self.batch.tick()
+            except WorkerDiedError:  # tasks that merely shared the dead worker come here too
+                self.again.append(entry := self.flying.pop(future))
+                self.deaths[entry[0]] += 1
+                if self.deaths[entry[0]] == WORKER_DEATHS:
+                    raise
+                self.session.isolate()
+            else:
+                self.left -= 1
+                yield self.flying.pop(future)[0], result
 
 
 @contextmanager
-def connect(client: Any, workers: int | None = None, gpus: int = 0, cores: int | None = None) -> Iterator[Runner]:
-    """A runner on what `client=` names. With none and no current one, a local cluster of at most `workers`."""
+def connect(
+    client: Any, workers: int | None = None, gpus: int = 0, cores: int | None = None, timeout: float | None = None
+) -> Iterator[Runner]:
+    """A runner on what `client=` names. A local cluster has at most `workers`, and one for each of `cores`."""
+    client = clusters.default_client() if client is None else client
     if is_inline(client):
         yield InlineRunner(use_cores=False)
         return
-    client = current_client() if client is None else client
-    with ExitStack() as stack:
-        local = None
-        if client is None:
-            local = LocalCluster(min(cores or cpu_count(), workers or cpu_count()), gpus and preflight.local_gpus(gpus))
-            stack.callback(local.close)
-        from distributed import Client
-
-        if not isinstance(client, Client):
-            if not (local or isinstance(client, str) or hasattr(client, "scheduler_address")):
-                raise UsageError(f'client={client!r} must be a Dask client, a cluster, an address, "inline" or None.')
-            try:
-                client = Client(local.address() if local else client, set_as_default=False)
-            except (OSError, ValueError) as error:
-                raise JobError(f"Cannot reach the Dask scheduler at {client}: {error}. Check the address.") from None
-            stack.callback(client.close)
-        yield DaskRunner(client, local.workers if local else 0)
+    with clusters.dask_client(client, min(cores or cpu_count(), workers or cpu_count()), gpus, timeout) as found:
+        yield DaskRunner(*found)

@@ -2,12 +2,12 @@
 
 import asyncio
 import itertools
+import pickle
 import sys
-import threading
 import time
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from shardmr import spans
@@ -16,9 +16,12 @@ from shardmr.engine.host import Host, Load
 from shardmr.errors import JobError
 from shardmr.ops.failures import Caught
 from shardmr.storage.store import scrub
+from shardmr.threads import repeating
 
 TaskFunction = Callable[[Any, Any, Host], Any]
 """Takes what the tasks share, the task's own argument, and its host. It is ours; the user's code is in parcels."""
+
+_Reply = tuple[Any, Caught | None, list[spans.Span], dict[str, float]]
 
 WORKER_DEATHS = 8
 _LARGE_BYTES = 100_000
@@ -43,19 +46,28 @@ class First(NamedTuple):
 
 class Session:
     def __init__(
-        self, client: Any, fn: TaskFunction, shared: Any, shared_bytes: int, title: str, *, is_our_cluster: bool = False
+        self,
+        client: Any,
+        fn: TaskFunction,
+        shared: Any,
+        shared_bytes: int,
+        title: str,
+        *,
+        is_our_cluster: bool = False,
+        id: str | None = None,
     ) -> None:
-        self._title, self._closed = title, threading.Event()
-        self._reminder: threading.Thread | None = None
+        self._title, self._reminder = title, ExitStack()
+        self._fetched: dict[Any, bytes] = {}
+        self.seconds: dict[str, float] = {}
         self.client, self._fn, self._is_our_cluster = client, fn, is_our_cluster
-        self.id = uuid.uuid4().hex[:12]
+        self.id = id or uuid.uuid4().hex[:12]
         self.load = Load()
         self._serial = itertools.count()
         self._flying: dict[Any, tuple[str, list[Any]]] = {}
         self._is_listening = False
-        self._shared: Any = _Opaque(shared)
+        self._shared: Any = pickle.dumps(shared)  # as bytes, which the scheduler passes on without a look
         if shared_bytes > _LARGE_BYTES:  # a task's result travels once to each worker
-            self._shared = client.submit(_first, [self._shared], key=f"shardmr-code-{self.id}")
+            self._shared = client.submit(bytes, self._shared, key=f"shardmr-code-{self.id}")
 
     def listen(self, hear: Callable[..., None]) -> None:
         """Have `hear(tag, *values)` called, on another thread, with what the tasks send."""
@@ -65,7 +77,16 @@ class Session:
     def announce(self, load: Load) -> None:
         self.load = load._replace(serial=self.load.serial + 1)
         if self._flying:
-            self.client.run(host.update, self.id, self.load, on_error="ignore")
+            self._tell_workers()
+
+    def _tell_workers(self) -> None:
+        """Without waiting, since a worker that is cut off would take minutes to fail."""
+
+        async def tell() -> None:
+            with suppress(Exception):
+                await self.client.run(host.update, self.id, self.load, on_error="ignore")
+
+        self.client.loop.add_callback(tell)
 
     def isolate(self) -> None:
         """From now on, run the user's code in children, where a crash costs no worker."""
@@ -74,40 +95,50 @@ class Session:
 
     def keep_warm(self) -> None:
         """Tell the workers now and then that more tasks will come, so that they keep their children and models."""
+        self._reminder.enter_context(repeating(self._tell_workers, host.IDLE_SECONDS / 3))
 
-        def remind() -> None:
-            while not self._closed.wait(host.IDLE_SECONDS / 3):
-                with suppress(Exception):
-                    self.client.run(host.update, self.id, self.load, on_error="ignore", callback_timeout=_STOP_SECONDS)
-
-        self._reminder = threading.Thread(target=remind, name="shardmr-remind", daemon=True)
-        self._reminder.start()
-
-    def submit(self, name: str, argument: Any, tag: Any = None, first: First | None = None, **placement: Any) -> Any:
-        """Start one delayed task, and return its future. With `first`, it gets (argument, that task's result)."""
-        earlier = []
+    def submit(self, calls: Sequence[tuple[str, Any, int]], first: First | None = None, **placement: Any) -> list[Any]:
+        """Start a delayed task for each name, argument and number. With `first`, it gets (argument, that task's result)."""
+        earlier: list[list[Any]] = [[] for _ in calls]
         if first:
             where = {"workers": first.workers or None, "allow_other_workers": bool(first.workers)}
-            task = self._task(first.fn, first.title, name, argument, tag)
-            earlier.append(self.client.compute(task, optimize_graph=False, priority=placement["priority"], **where))
-        task = self._task(self._fn, self._title, name, argument, tag, *earlier)
-        future = self.client.compute(task, optimize_graph=False, **placement)
-        self._flying[future] = name, earlier
-        return future
+            tasks = [self._task(first.fn, first.title, *call) for call in calls]
+            earlier = [
+                [each]
+                for each in self.client.compute(tasks, optimize_graph=False, priority=placement["priority"], **where)
+            ]
+        tasks = [self._task(self._fn, self._title, *call, *own) for call, own in zip(calls, earlier, strict=True)]
+        futures = self.client.compute(tasks, optimize_graph=False, **placement)
+        self._flying.update((future, (call[0], own)) for future, call, own in zip(futures, calls, earlier, strict=True))
+        return futures
 
-    def _task(self, fn: TaskFunction, title: str, name: str, argument: Any, tag: Any, *earlier: Any) -> Any:
-        from dask.delayed import delayed
+    def _task(self, fn: TaskFunction, title: str, name: str, argument: Any, number: int, *earlier: Any) -> Any:
+        from dask.delayed import Delayed
+        from dask.task_spec import DataNode, Task, TaskRef
 
-        order = _Opaque((fn, argument, self.id, tag, self.load, self._is_our_cluster, spans.recording()))
-        key = f"shardmr:{title}-{next(self._serial)}-{name}-{self.id}"  # Dask shows what precedes the first number
-        return delayed(_on_worker, pure=False)(self._shared, order, *earlier, dask_key_name=key)
+        order = (fn, argument, self.id, number, self.load, self._is_our_cluster, spans.recording())
+        # Dask calls a task by what precedes the first number. The board finds a job's tasks by that number and the id.
+        key = f"shardmr:{title.replace('-', '_')}-{number}-{name}-{self.id}-{next(self._serial)}"
+        shared = DataNode(None, self._shared) if isinstance(self._shared, bytes) else TaskRef(self._shared.key)
+        inputs = shared, DataNode(None, pickle.dumps(order)), *(TaskRef(future.key) for future in earlier)
+        return Delayed(key, {key: Task(key, _on_worker, *inputs)})
+
+    def fetch(self, futures: list[Any], timeout: float) -> None:
+        """Get several results in one request, for `take`. Whatever goes wrong, `take` finds out for each."""
+        futures = [future for future in futures if future.status == "finished"]
+        if len(futures) > 1:
+            with suppress(Exception, asyncio.CancelledError):
+                replies = self.client.sync(
+                    lambda: self.client.gather(futures, asynchronous=True), callback_timeout=timeout
+                )
+                self._fetched.update(zip(futures, replies, strict=True))
 
     def take(self, future: Any, timeout: float) -> Any:
         """A task's result, or its error."""
         from distributed import KilledWorker
 
         try:
-            result, caught, recorded = future.result(timeout=timeout)
+            reply = self._fetched.pop(future, None) or future.result(timeout=timeout)
         except (TimeoutError, asyncio.TimeoutError):
             self.check_connection()
             raise NotReadyError from None
@@ -122,7 +153,9 @@ class Session:
                 f"{scrub(str(error))}. Check the cluster and that its workers have shardmr, and run again; a job resumes."
             ) from error
         name, _ = self._flying.pop(future)
+        result, caught, recorded, seconds = pickle.loads(reply)
         spans.adopt(recorded)
+        add_seconds(self.seconds, seconds)
         future.release()  # a held result is computed again if its worker dies
         if caught:
             caught.reraise(name)
@@ -132,7 +165,7 @@ class Session:
         """Run one task to its end, on another worker if its own dies. Any thread may call this."""
         for deaths in itertools.count(1):
             check()
-            future = self.submit(name, argument, **placement)
+            (future,) = self.submit([(name, argument, 0)], **placement)
             try:
                 while not future.done():
                     check()
@@ -150,9 +183,7 @@ class Session:
 
     def close(self) -> None:
         """Stop what still runs, and free what the tasks keep on the workers."""
-        self._closed.set()
-        if self._reminder:
-            self._reminder.join(_STOP_SECONDS)
+        self._reminder.close()
         if self._is_our_cluster:  # it is about to end, with all that runs on it
             return
         with suppress(Exception):  # the cluster may be what failed
@@ -171,26 +202,20 @@ class Session:
                 time.sleep(0.05)
 
 
-class _Opaque:
-    """Hides a value from `delayed`, which would search dataclasses and containers for tasks."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
+def add_seconds(total: dict[str, float], more: Mapping[str, float]) -> None:
+    total.update({stage: total.get(stage, 0) + seconds for stage, seconds in more.items()})
 
 
-def _first(values: list[Any]) -> Any:
-    return values[0]
-
-
-_Reply = tuple[Any, Caught | None, list[spans.Span]]
-
-
-def _on_worker(shared: _Opaque, order: _Opaque, earlier: _Reply | None = None) -> _Reply:
+def _on_worker(shared: bytes, order: bytes, *earlier: bytes) -> bytes:
     """Errors come back as values: Dask would log a failed task's arguments, and those can hold credentials."""
+    return pickle.dumps(_serve(shared, pickle.loads(order), *map(pickle.loads, earlier)))
+
+
+def _serve(shared: bytes, order: tuple[Any, ...], earlier: _Reply | None = None) -> _Reply:
     from distributed import get_worker
     from distributed.metrics import context_meter
 
-    fn, argument, session, tag, load, is_our_cluster, is_profiled = order.value
+    fn, argument, session, tag, load, is_our_cluster, is_profiled = order
     if earlier and earlier[1]:
         return earlier
     worker = get_worker()
@@ -213,12 +238,17 @@ def _on_worker(shared: _Opaque, order: _Opaque, earlier: _Reply | None = None) -
                 interrupt=interrupt,
                 send=lambda *values: worker.log_event(session, (tag, *values)),
             )
-            result = fn(shared.value, (argument, earlier[0]) if earlier else argument, place)
+            result = fn(
+                place.keep("shared", lambda: pickle.loads(shared)),
+                (argument, earlier[0]) if earlier else argument,
+                place,
+            )
     except (Exception, SystemExit) as error:
-        return None, Caught.of(error), []
+        return None, Caught.of(error), [], {}
     for stage, seconds in place.seconds.items():
         context_meter.digest_metric(f"shardmr-{stage}", seconds, "seconds")
-    return result, None, recorded
+    add_seconds(place.seconds, earlier[3] if earlier else {})
+    return result, None, recorded, dict(place.seconds)
 
 
 def is_on_worker() -> bool:

@@ -1,5 +1,6 @@
 """Send the user's code to other processes, which may be unable to import it."""
 
+import functools
 import io
 import marshal
 import os
@@ -7,8 +8,6 @@ import pickle
 import sys
 import threading
 import types
-import uuid
-from dataclasses import asdict
 from typing import Any, Generic, TypeVar
 
 import cloudpickle
@@ -63,6 +62,11 @@ def dumps(value: Any) -> bytes:
             ) from error
 
 
+@functools.lru_cache(maxsize=4)
+def _own_path(cwd: str, *path: str) -> list[str]:
+    return [os.path.abspath(entry) for entry in path if not is_installed(entry)]
+
+
 class Parcel(Generic[T]):
     """A value that crosses processes as opaque bytes, with the sender's limits and import path.
 
@@ -70,12 +74,12 @@ class Parcel(Generic[T]):
     """
 
     def __init__(self, value: T) -> None:
-        self.token = uuid.uuid4().hex
+        self.token = os.urandom(16).hex()
         self._value: list[T] = [value]
         self._data: bytes | None = None
-        self._limits = asdict(limits)
+        self._limits = {name: getattr(limits, name) for name in limits.__slots__}
         self._versions = _VERSIONS
-        self._path = [os.path.abspath(entry) for entry in sys.path if not is_installed(entry)]
+        self._path = _own_path(os.getcwd(), *sys.path)
 
     def __getstate__(self) -> dict[str, Any]:
         self.seal()

@@ -2,18 +2,22 @@
 
 import os
 import tempfile
+import threading
 import uuid
 from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
+from dataclasses import replace
 from typing import Any
 
+from shardmr.engine.clusters import default_client, is_local
 from shardmr.engine.options import Options, is_inline
 from shardmr.engine.preflight import Needs
-from shardmr.engine.runners import Batch, Call, InlineRunner, Runner, connect, current_client
+from shardmr.engine.runners import Batch, Call, InlineRunner, Runner, connect
 from shardmr.engine.session import TaskFunction
 from shardmr.engine.shipping import Parcel
-from shardmr.errors import StorageError
+from shardmr.errors import JobError, StorageError
 from shardmr.monitor.progress import Progress
+from shardmr.monitor.view import JobView, Running
 from shardmr.ops.sources import Part, ShardPart
 from shardmr.storage.folders import io_threads
 from shardmr.storage.location import Location
@@ -80,7 +84,7 @@ class Stages:
     def __init__(self, options: Options, scratch: Scratch, *, modest: bool = False, gpus: int = 0) -> None:
         self.options, self.scratch = options, scratch
         self._modest = modest and not gpus
-        self._client = options.client or current_client()
+        self._client = options.client or default_client()
         self._stack = ExitStack()
         self._runner: Runner | None = None
         self._inputs: list[Location] = []
@@ -100,10 +104,12 @@ class Stages:
         is_bound = not all(part.is_portable for part in parts) or (
             self.scratch.is_lasting and self.scratch.folder.protocol == "memory"
         )
-        if is_bound or is_inline(self._client) or (self._modest and self._client is None and is_small(parts)):
+        if is_bound or is_inline(self._client) or (self._modest and is_local(self._client) and is_small(parts)):
             self._runner = InlineRunner(use_cores=False)
             return
-        self._runner = self._stack.enter_context(connect(self._client, gpus=self._gpus))
+        self._runner = self._stack.enter_context(
+            connect(self._client, gpus=self._gpus, timeout=self.options.worker_timeout)
+        )
         if self._runner.dashboard_link:
             Progress([], shown=self.options.progress is not False).say(f"Dask dashboard: {self._runner.dashboard_link}")
 
@@ -140,7 +146,28 @@ class Stages:
             title=(title or fn.__name__.strip("_")).partition("(")[0].replace(" ", "_"),
             needs=Needs(getattr(shared, "gpus", 0), self.options.worker_timeout, self._inputs, say=progress.say),
         )
-        with closing(progress), closing(self._runner.run(batch)) as results:
+        identity = {"id": batch.id, "kind": "stage", "name": title}
+        view = JobView(identity, [f"task {number}" for number in range(len(weights))])
+        is_cancelled = threading.Event()
+
+        def tick() -> None:
+            if is_cancelled.is_set():
+                raise JobError("The job was cancelled. Run it again to resume.")
+            progress.draw()
+
+        batch = replace(batch, seconds=view.seconds, tick=tick)
+
+        def snapshot(running: list[Running]) -> dict[str, Any]:
+            return view.snapshot(
+                "cancelled" if is_cancelled.is_set() else "running", progress.samples, progress.left(), running
+            )
+
+        with (
+            closing(progress),
+            self._runner.showing(snapshot, is_cancelled.set) if title and weights else nullcontext(),
+            closing(self._runner.run(batch)) as results,
+        ):
             for number, result in results if weights else ():
+                view.finish(number)
                 progress.finish(number, samples_of(result))
                 yield number, result

@@ -49,6 +49,14 @@ class Progress:
     def in_progress(self) -> int:
         return sum(samples for samples, _ in list(self._running.values()))
 
+    @property
+    def samples(self) -> int:
+        return self._samples + self.in_progress
+
+    def left(self) -> float | None:
+        """The seconds to go, at the recent rate."""
+        return self._rates()[1]
+
     def say(self, message: str) -> None:
         if self._shown:
             print("\r\x1b[K" * self._is_terminal + message, file=sys.stderr, flush=True)
@@ -75,23 +83,29 @@ class Progress:
         if self._shown and self._weights:
             self._print(last=True)
 
-    def _print(self, last: bool) -> None:
+    def _rates(self) -> tuple[float, float | None, float]:
+        """Samples a second, seconds left, and the work done."""
         with self._lock:
-            now = self._drawn = time.monotonic()
-            samples = self._samples + self.in_progress
+            now, samples = time.monotonic(), self.samples
             work = self._work_done + sum(self._weights[task] * share for task, (_, share) in self._running.items())
             first = self._history[0]
             self._history.append((now, samples, work))
             while len(self._history) > 2 and now - self._history[1][0] > _RATE_SECONDS:
                 self._history.popleft()
         seconds = max(now - first[0], 1e-6)
+        left = (self._work - work) * seconds / (work - first[2]) if work > first[2] else None
+        return (samples - first[1]) / seconds, left, work
+
+    def _print(self, last: bool) -> None:
+        self._drawn = time.monotonic()
+        rate, left, work = self._rates()
         parts = [f"{self.done:,}/{self.total:,} {self._noun}"]
         if self._noun == "shards":
-            parts += [counted(samples, "sample"), f"{(samples - first[1]) / seconds:,.0f} samples/s"]
+            parts += [counted(self.samples, "sample"), f"{rate:,.0f} samples/s"]
         if self.failed:
             parts.append(f"{self.failed:,} failed")
-        if work > first[2] and (not last or self.done == self.total):
-            parts.append(f"{duration((self._work - work) * seconds / (work - first[2]))} left")
+        if left is not None and (not last or self.done == self.total):
+            parts.append(f"{duration(left)} left")
         line = self._title + ", ".join(parts)
         if self._is_terminal:
             filled = round(_BAR_WIDTH * work / self._work)

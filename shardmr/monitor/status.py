@@ -6,13 +6,27 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardmr.errors import MissingError
+from shardmr.monitor import pages
 from shardmr.monitor.progress import counted, duration, size
+from shardmr.monitor.view import JobView
 from shardmr.storage import patterns, records
 from shardmr.storage.folders import Folder, JobFiles
 from shardmr.storage.location import Location
 from shardmr.storage.records import Commit, Ledger
 
 _SHOWN_FAILURES = 5
+_ONLY_SAVED = (
+    "id",
+    "name",
+    "started",
+    "seconds",
+    "history",
+    "samples_per_second",
+    "bytes_per_second",
+    "stages",
+    "ranks",
+)
+_WORST_FIRST = ("failed", "vanished", "interrupted", "cancelled", "running", "done")
 
 
 def ledger_line(ledger: Ledger) -> str:
@@ -72,6 +86,17 @@ class Status:
         done = [commit.ledger for commit in commits.values() if commit]
         return cls(state, len(commits), len(done), *upstream.then(Ledger.total(done)), error, commits, note, upstream)
 
+    @classmethod
+    def _sum(cls, found: list["Status"]) -> "Status":
+        worst = min(found, key=lambda status: _WORST_FIRST.index(status.state))
+        commits = {shard: commit for status in found for shard, commit in status._commits.items()}
+        return cls._of(
+            worst.state, commits, worst.error, worst._note, Ledger.total(status._upstream for status in found)
+        )
+
+    def _repr_html_(self) -> str:
+        return pages.card(repr(self), self.shards_done, self.shards)
+
     def __repr__(self) -> str:
         ledger = Ledger(*(getattr(self, name) for name in Ledger._fields))
         stored = size(sum(commit.size for commit in self._commits.values() if commit))
@@ -94,8 +119,8 @@ class Status:
         return {**{name: value for name, value in vars(self).items() if name[0] != "_"}, "outputs": outputs}
 
 
-def statuses(out: Location) -> list[Status]:
-    """The status of each job that writes into a folder, or to a shard or a pattern in it."""
+def jobs_in(out: Location) -> tuple[Folder, list[JobFiles]]:
+    """The jobs that write into a folder, or to a shard or a pattern in it."""
     folder = Folder(out)
     jobs = folder.jobs
     if not jobs:
@@ -103,7 +128,7 @@ def statuses(out: Location) -> list[Status]:
         jobs = [job for job in folder.jobs if job.header.target == out.name or not names.isdisjoint(job.header.outputs)]
     if not jobs:
         raise MissingError(f"No shardmr job has written to {out}. Name a job's output folder.")
-    return [status_of(folder, job) for job in jobs]
+    return folder, jobs
 
 
 def status_of(folder: Folder, job: JobFiles) -> Status:
@@ -121,3 +146,16 @@ def status_of(folder: Folder, job: JobFiles) -> Status:
         note,
         Ledger(**job.header.upstream or {}),
     )
+
+
+def view_of(job: JobFiles) -> dict[str, Any]:
+    """The dashboard's view of a job. The shards and the ledger are as they stand, and the rest as its driver last saved."""
+    status = status_of(Folder(job.folder), job)
+    view = JobView({"id": job.id, "kind": "job", "name": "job", "out": job.folder.label}, job.header.outputs)
+    for number, commit in enumerate(status._commits.values()):
+        if commit:
+            view.finish(number, commit)
+    view.ledger = status._upstream.then(view.ledger)
+    found = view.snapshot(status.state, 0, None, error=status.error) | {"history": [(0, 0, 0)], "bytes_per_second": 0}
+    saved = records.load(job.file("view")) or {}
+    return found | {name: saved[name] for name in _ONLY_SAVED if name in saved}

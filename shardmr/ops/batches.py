@@ -48,7 +48,12 @@ def collate(samples: Sequence[Any], names: Any = None, *, ragged: bool = False) 
         return type(first)(*columns) if hasattr(first, "_fields") else tuple(columns)
     elif all(isinstance(sample, int | float | np.number | np.bool_) for sample in samples):
         numbers = np.array(samples)
-        return numbers if numbers.dtype != object else list(samples)
+        is_lossy = numbers.dtype.kind == "f" and any(
+            isinstance(n, int | np.integer) and abs(int(n)) > 2**53 for n in samples
+        )
+        if is_lossy and all(isinstance(n, int | np.integer) and 0 <= int(n) < 2**64 for n in samples):
+            return np.array([int(n) for n in samples], np.uint64)
+        return list(samples) if is_lossy or numbers.dtype == object else numbers
     elif all(isinstance(sample, np.ndarray | Image.Image) or _is_tensor(sample) for sample in samples):
         return _stack(samples, names if isinstance(names, str) else "", ragged)
     elif (

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from shardmr.errors import TableError
 from shardmr.settings import limits
+from shardmr.shards import codecs
 
 _DELIMITERS = ",\t;|"
 _LINES_LOOKED_AT = 500
@@ -135,6 +136,9 @@ def _find_header(rows: list[list[str]], key_columns: Sequence[str]) -> int:
     """The first row that names the key column, or else the first that is as full as the table's rows."""
     if not rows:
         return 0
+    for at, row in enumerate(rows[:3]):  # a plan for `shardmr create` has columns such as @jpg
+        if any(name.startswith("@") and codecs.is_image(name[1:]) for name in map(column_name, row)):
+            return at
     width = Counter(map(len, rows[::-1])).most_common(1)[0][0]
     filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
     usual = min(2, max(filled))

@@ -4,6 +4,7 @@ import atexit
 import glob
 import logging
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,11 +16,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-from shardmr.errors import FieldError, SampleError
+from shardmr.errors import FieldError, JobError, SampleError
 from shardmr.ops.ops import Kind, Op, Parallel
 from shardmr.ops.sources import numbered_key
 from shardmr.shards import codecs
 from shardmr.shards.names import is_meta, raw, text
+from shardmr.threads import is_abandoned
 
 DROP_STATUS = 77
 """The exit status by which a command drops its sample."""
@@ -64,23 +66,29 @@ class Shell(Op):
             last_words = _relay(said)
             if status == DROP_STATUS:
                 return []
-            if status != 0 and (self.on_error != "ignore" or status is None):
-                problem = f"The command {outcome(status, self.timeout)}{f': {last_words}' if last_words else '.'}"
+            try:
+                if status != 0 and self.on_error != "ignore":
+                    raise SampleError(
+                        f"The command {outcome(status, self.timeout)}{f': {last_words}' if last_words else '.'}"
+                    )
+                meta = {name: value for name, value in sample.items() if is_meta(name)}
+                return [{**meta, **found} for found in self._gather(folder, key, list(sample))]
+            except SampleError as error:
                 if self.on_error != "skip":
-                    raise SampleError(problem)
-                logging.getLogger("shardmr").warning(
-                    'Skipped sample "%s" of %s. %s', key, sample.get("__url__"), problem
-                )
+                    raise
+                logging.getLogger("shardmr").warning('Skipped sample "%s" of %s. %s', key, sample.get("__url__"), error)
                 return []
-            meta = {name: value for name, value in sample.items() if is_meta(name)}
-            return [{**meta, **found} for found in self._gather(folder, key, list(sample))]
 
     def _gather(self, folder: str, key: str, order: list[str]) -> Iterator[dict[str, Any]]:
         inner = sorted(entry.name for entry in os.scandir(folder) if entry.is_dir(follow_symlinks=False))
+        if self.subdirs and not inner:
+            raise SampleError(f"The command left no subfolder. To drop a sample, exit with {DROP_STATUS}.")
         for name in inner if self.subdirs else [""]:
             files = {}
             for entry in os.scandir(os.path.join(folder, name)):
                 if entry.name.startswith(f"{self.base}.") and not entry.is_dir():
+                    if not entry.is_file():
+                        raise SampleError(f"The command left {entry.name}, which is not a file.")
                     with open(entry.path, "rb") as file:
                         files[entry.name[len(self.base) + 1 :]] = file.read()
             own = f"{key}/{name.replace('.', '_')}" if name else key
@@ -104,7 +112,8 @@ def run_command(
     check: Callable[[], None] = lambda: None,
 ) -> int | None:
     """The exit status, or None after the timeout. The command stays in our process group, and so ends when that does."""
-    process = subprocess.Popen(arguments, cwd=folder, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+    local = {**os.environ, "SHARDMR_CLUSTER": "local"}  # a task that waited for tasks of its own cluster could block it
+    process = subprocess.Popen(arguments, cwd=folder, env=local, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
     _running.add(process)
     ended, deadline = threading.Event(), time.monotonic() + (timeout or float("inf"))
 
@@ -116,11 +125,31 @@ def run_command(
     try:
         while not ended.wait(0.05):
             check()
+            if is_abandoned():
+                raise JobError("The loop has ended.")
             if time.monotonic() > deadline:
                 return None
         return process.returncode
     finally:
         _kill(process)
+
+
+def filled(template: str, values: Mapping[str, str]) -> list[str]:
+    """The arguments that run a shell line with each `{name}` standing for its value. In or out of quotes, that is data."""
+    quote, names = "", list(values)
+
+    def fill(found: re.Match[str]) -> str:
+        nonlocal quote
+        if found[0] in ("'", '"'):
+            quote = "" if quote == found[0] else quote or found[0]
+        elif found[0] == "\\'" and quote == "'":
+            quote = ""
+        if found[1] not in values:
+            return found[0]
+        variable = f"${{{names.index(found[1]) + 1}}}"
+        return variable if quote == '"' else f'{quote}"{variable}"{quote}'
+
+    return [*SHELL, re.sub(r"""\\.|['"]|(?<!\$)\{(\w*)\}""", fill, template), "sh", *values.values()]
 
 
 def outcome(status: int | None, timeout: float | None) -> str:

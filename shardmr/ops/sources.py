@@ -27,6 +27,8 @@ class Part:
     """The part's output in a folder."""
     namesakes = 0
     """How many earlier parts of its source have the same name."""
+    epoch = 0
+    """Which epoch of a repeat it was computed in."""
     branch = 0
     """Which dataset of a mix it belongs to."""
     label: str

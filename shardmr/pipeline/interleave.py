@@ -19,6 +19,8 @@ from shardmr.pipeline.tuning import TunedCalls
 from shardmr.spans import Where
 from shardmr.threads import Pace, bounded_map
 
+_Turn = tuple[Samples, list[Any], Exception | None]
+
 
 @dataclass(frozen=True)
 class Interleave(Step):
@@ -65,7 +67,10 @@ class Interleave(Step):
             with closing(self._turns(iter(line.get, None), walk)) as turns:
                 try:
                     while opened:
-                        inner, samples = next(turns)
+                        inner, samples, error = next(turns)
+                        if error:
+                            yield from samples
+                            raise error
                         if len(samples) == self.block_length:
                             line.put(inner)
                         else:
@@ -81,18 +86,26 @@ class Interleave(Step):
                 with suppress(ValueError):  # a thread is still inside it
                     inner.close()
 
-    def _turns(self, line: Iterator[Samples], walk: Walk) -> Generator[tuple[Samples, list[Any]], None, None]:
+    def _turn(self, inner: Samples) -> _Turn:
+        samples: list[Any] = []
+        try:
+            samples.extend(islice(inner, self.block_length))
+        except Exception as error:
+            return inner, samples, error
+        return inner, samples, None
+
+    def _turns(self, line: Iterator[Samples], walk: Walk) -> Generator[_Turn, None, None]:
         if self.parallel is None:
-            return ((inner, list(islice(inner, self.block_length))) for inner in line)
+            return (self._turn(inner) for inner in line)
         calls, most = self.parallel.calls, self.cycle_length
         pace = TunedCalls(str(self), min(2, most), most, walk.budget) if calls == AUTOTUNE else Pace(calls, most)
 
-        def turn(inner: Samples) -> tuple[Samples, list[Any]]:
+        def turn(inner: Samples) -> _Turn:
             started, cpu_started = time.perf_counter(), time.thread_time()
-            samples = list(islice(inner, self.block_length))
+            taken = self._turn(inner)
             if isinstance(pace, TunedCalls):
                 pace.worked(started, 1, time.perf_counter() - started, time.thread_time() - cpu_started)
-            return inner, samples
+            return taken
 
         return bounded_map(
             turn, line, pace, ordered=self.parallel.ordered, weigh=lambda turn: weigh(turn, 4), check=walk.check,

@@ -115,7 +115,7 @@ def _read(source: Source, is_windowed: bool, walk: Walk, epoch: int) -> Flow:
     else:
         parts = source.parts()
     is_computed = isinstance(source, Generated) and not source.is_repeatable  # by another loop, which has its own spans
-    marks = (Mark(epoch, None, part.draw_name) for part in parts)
+    marks = (Mark(epoch + part.epoch, None, part.draw_name) for part in parts)
     if is_windowed:
         yield from ((mark, Unread(part, mark.where())) for mark, part in zip(marks, parts, strict=True))
         return

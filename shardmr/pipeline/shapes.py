@@ -1,24 +1,31 @@
 """What a chain of ops amounts to, and the form that each terminal needs it in. No sample is read here."""
 
 import math
+import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
-from shardmr.errors import UsageError
+from shardmr.errors import ShardmrError, UsageError
 from shardmr.ops.across import Branch, Exchanged
 from shardmr.ops.fingerprint import digest
 from shardmr.ops.ops import Kind, Op, Shuffle
-from shardmr.ops.sources import Chosen, Generated, Part, Samples, Shards, Source, numbered_name
+from shardmr.ops.sources import Chosen, Generated, Listed, Part, Samples, Shards, Source, numbered_name
 from shardmr.pipeline import loop
 from shardmr.pipeline.flow import Step
+from shardmr.pipeline.interleave import Interleave
 from shardmr.pipeline.mixing import Mixed
 from shardmr.pipeline.repeats import Cache, Repeat
-from shardmr.pipeline.steps import Batch, Unbatch
+from shardmr.pipeline.steps import Batch, Skip, Take, Unbatch
 from shardmr.pipeline.windows import Window
+from shardmr.shards.compression import shard_suffix
 from shardmr.storage.catalog import OwnOutputs
 from shardmr.storage.location import Location
 from shardmr.storage.records import Origin
 from shardmr.storage.stored import Tally
+from shardmr.threads import map_io
+
+_LOGGED_EPOCHS = 100
 
 
 def is_endless(branch: Branch) -> bool:
@@ -48,14 +55,14 @@ def windowed(branch: Branch, window: Window) -> Branch:
     """The first window goes before the per-sample ops that precede it, so that those run on the cluster too."""
     source, ops = branch
     earlier = [op for op in ops if isinstance(op, Window)]
-    at = len(ops) if earlier else _after_last(ops, lambda op: op.kind is Kind.STREAM)
+    at = len(ops) if earlier else after_last(ops, lambda op: op.kind is Kind.STREAM)
     window = replace(window, client=earlier[-1].client) if earlier and window.client is None else window
     # Where the blocks are the stored shards, the windows are known now. Otherwise the first pass logs them.
     if not isinstance(source, Mixed | Exchanged | Generated) and all(
         op.kind is not Kind.STREAM or isinstance(op, Window | Repeat) for op in ops[:at]
     ):
         epochs = math.prod(op.times or 1 for op in ops[:at] if isinstance(op, Repeat))
-        window.log([source.parts()] * epochs)
+        window.log([source.parts()] * (epochs if epochs <= _LOGGED_EPOCHS else 1))
         window = replace(window, is_logged=True)
     return Branch(source, (*ops[:at], window, *ops[at:]))
 
@@ -64,13 +71,13 @@ def for_tasks(branch: Branch, terminal: str) -> Branch:
     """A source of parts, and ops that a task can do to each part. What needs the whole stream becomes one part."""
     check_ends(branch, terminal)
     source, ops = branch
-    cut = _after_last(ops, lambda op: isinstance(op, Step) and not op.is_hint)
+    cut = after_last(ops, lambda op: isinstance(op, Step) and not op.is_hint)
     rest = tuple(op for op in ops[cut:] if not isinstance(op, Step))
     return Branch(Streamed(Branch(source, ops[:cut])) if cut or isinstance(source, Mixed) else source, rest)
 
 
 def for_writing(branch: Branch) -> Branch:
-    last = _after_last(branch.ops, lambda op: isinstance(op, Batch | Unbatch) or op.runs_user_code)
+    last = after_last(branch.ops, lambda op: isinstance(op, Batch | Unbatch) or op.runs_user_code)
     if last and isinstance(branch.ops[last - 1], Batch):
         raise UsageError(
             f"A shard holds samples, and {branch.ops[last - 1]} makes batches. Add unbatch() before write."
@@ -108,7 +115,12 @@ def with_parts(branch: Branch, choose: Callable[[Source], Sequence[Part] | None]
     return branch if parts is None else Branch(Chosen(str(source), parts, source.options, source.protocol), branch.ops)
 
 
-def _after_last(ops: Sequence[Op], is_wanted: Callable[[Op], bool]) -> int:
+def mixes_slices(branch: Branch) -> bool:
+    inner = branch.source.branches if isinstance(branch.source, Mixed) else ()
+    return any(mixes_slices(each) or any(isinstance(op, Take | Skip) for op in each.ops) for each in inner)
+
+
+def after_last(ops: Sequence[Op], is_wanted: Callable[[Op], bool]) -> int:
     return max((at + 1 for at, op in enumerate(ops) if is_wanted(op)), default=0)
 
 
@@ -131,11 +143,25 @@ class Streamed(Source):
             return None if isinstance(source, Exchanged) else nodes[-1].leaves
 
         branch, versions = with_parts(self.branch, pinned), [node.version for node in nodes]
-        version = None if None in versions else digest((versions, _code(self.branch)))
-        return [_Stream(branch, [leaf for node in nodes for leaf in node.leaves], version)]
+        leaves = [leaf for node in nodes for leaf in node.leaves]
+        named = _named_files(leaves) if any(isinstance(op, Interleave) for op in self.branch.ops) else []
+        return [_Stream(branch, leaves, None if None in versions else digest((versions, named, _code(self.branch))))]
 
     def count(self) -> int | None:
         return None
+
+
+def _named_files(parts: Sequence[Part]) -> list[object]:
+    """The versions of the files that items name, which `interleave` is likely to read."""
+    items = (item for part in parts if isinstance(part, Listed) for item in part.entries)
+    names = [Location.of(item) for item in items if isinstance(item, str | os.PathLike) and item]
+
+    def version(name: Location) -> object:
+        with suppress(ShardmrError):
+            return name.stat()[:2] if name.is_local or shard_suffix(name.name) else None
+        return None
+
+    return map_io(version, names)
 
 
 def _code(branch: Branch) -> object:

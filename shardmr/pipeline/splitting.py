@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 
 from shardmr.errors import UsageError
 from shardmr.ops.across import Branch, Exchanged
@@ -13,6 +13,7 @@ from shardmr.pipeline import shapes
 from shardmr.pipeline.flow import Step
 from shardmr.pipeline.mixing import Mixed
 from shardmr.pipeline.repeats import Cache
+from shardmr.pipeline.steps import Unbatch
 from shardmr.pipeline.stretches import executed
 from shardmr.pipeline.windows import Window
 
@@ -22,11 +23,19 @@ def split(branch: Branch, pieces: int, equal: bool) -> list[Branch]:
     source, ops = branch
 
     def needs_all(op: Op) -> bool:
-        return not op.is_local if isinstance(op, Step) else equal and not shapes.keeps_count(op)
+        if isinstance(op, Step):
+            return not op.is_local or (equal and isinstance(op, Unbatch))
+        return equal and not shapes.keeps_count(op)
 
     cut = max((at + 1 for at, op in enumerate(ops) if needs_all(op)), default=0)
     parts = None if cut or isinstance(source, Mixed | Exchanged) else source.parts()
-    by_part = parts is not None and not equal and len(parts) >= pieces and all(part.is_portable for part in parts)
+    by_part = (
+        parts is not None
+        and not equal
+        and len(parts) >= pieces
+        and not parts[-1].epoch
+        and all(part.is_portable for part in parts)
+    )
     counts = None if parts is None or by_part else counts_of(parts)
     if parts is None or (counts is None and not by_part):
         whole = Branch(source, ops[:cut])
@@ -37,7 +46,7 @@ def split(branch: Branch, pieces: int, equal: bool) -> list[Branch]:
         parts = executed(whole)
         counts = counts_of(parts)
         ops = (*[op for op in ops[:cut] if isinstance(op, Window)][-1:], *ops[cut:])
-    shares = _by_part(parts, pieces) if counts is None else _by_sample(parts, counts, pieces, equal)
+    shares = _by_part(parts, pieces) if counts is None else _by_epoch(parts, counts, pieces, equal)
     return [
         Branch(
             Chosen(f"piece {number + 1} of {pieces} of {source}", share, source.options, source.protocol),
@@ -52,6 +61,13 @@ def _by_part(parts: Sequence[Part], pieces: int) -> Iterator[Sequence[Part]]:
     return (parts[low:high] for low, high in pairwise(edges))
 
 
+def _by_epoch(parts: Sequence[Part], counts: list[int], pieces: int, equal: bool) -> Iterator[Sequence[Part]]:
+    epochs = [list(group) for _, group in groupby(range(len(parts)), lambda at: parts[at].epoch)]
+    divided = (_by_sample([parts[at] for at in own], [counts[at] for at in own], pieces, equal) for own in epochs)
+    for shares in zip(*divided, strict=True):
+        yield [part for share in shares for part in share] or [Kept(parts[0].name, Blobs(0))]
+
+
 def _by_sample(parts: Sequence[Part], counts: list[int], pieces: int, equal: bool) -> Iterator[Sequence[Part]]:
     starts = list(accumulate(counts, initial=0))
     total = starts[-1] - starts[-1] % pieces * equal
@@ -61,4 +77,4 @@ def _by_sample(parts: Sequence[Part], counts: list[int], pieces: int, equal: boo
             part if len(places) == count else part.sliced(places) if isinstance(part, Kept) else Sliced(part, places)
             for part, count, places in zip(parts, counts, ranges, strict=True)
             if places
-        ] or [Kept(parts[0].name, Blobs(0))]
+        ]

@@ -70,15 +70,15 @@ class Cached(Source):
         return self._complete[0]
 
     def _write(self, options: Options) -> Shards:
+        from shardmr.engine.clusters import default_client
         from shardmr.engine.driver import Driver
         from shardmr.engine.processes import stopping_on_sigterm
-        from shardmr.engine.runners import current_client
         from shardmr.engine.session import is_on_worker
         from shardmr.engine.stages import is_small
 
         source, ops = self.branch
         is_light = not isinstance(source, Exchanged) and not any(getattr(op, "parallel", None) for op in ops)
-        if is_on_worker() or (current_client() is None and is_light and is_small(source.parts())):
+        if is_on_worker() or (default_client() is None and is_light and is_small(source.parts())):
             options = replace(options, client="inline", progress=False)
         out = f"{self.folder.url}/shard-%06d.tar"
         driver = Driver(source, (*ops, Store()), out, replace(options, storage_options=self.folder.options))

@@ -1,7 +1,9 @@
 """Take a loop apart into its epochs or windows, or compute all of it now."""
 
-from collections.abc import Generator, Iterable, Iterator
-from itertools import groupby
+import functools
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from itertools import groupby, islice
 from typing import Any
 
 from shardmr.errors import UsageError
@@ -15,44 +17,57 @@ from shardmr.storage.location import Location
 from shardmr.storage.records import Origin
 from shardmr.storage.stored import Tally
 
+Blocks = Iterable[tuple[Mark, Iterable[Any]]]
+
 
 def apart(branch: Branch, by_window: bool) -> Generator["Stretch", None, None]:
     """Each epoch's samples, or each window's."""
+    with closing(_groups(branch, by_window)) as groups:
+        for number, blocks in enumerate(groups):
+            stretch = Stretch(blocks)
+            try:
+                yield stretch
+                stretch.move_on(lambda: [(mark, Unread(part, mark.where())) for mark, part in kept(blocks)])  # noqa: B023
+            except BaseException:
+                # The loop ends here, with its threads. If this stretch is wanted after all, a new loop gets to it.
+                stretch.move_on(functools.partial(_again, branch, by_window, number))
+                raise
+
+
+def _groups(branch: Branch, by_window: bool) -> Generator[Blocks, None, None]:
     with walking(branch, by_epoch=not by_window) as flow:
         for _, blocks in groupby(flow, lambda entry: entry[0].scope if by_window else entry[0].epoch):
-            yield (stretch := Stretch(blocks))
-            stretch.keep()
+            yield blocks
+
+
+def _again(branch: Branch, by_window: bool, number: int) -> Blocks:
+    with closing(_groups(branch, by_window)) as groups:
+        yield from next(islice(groups, number, None), ())
 
 
 class Stretch:
-    """Some consecutive blocks of a loop, to be iterated once. If the loop moves on first, they are kept."""
+    """Some consecutive blocks of a loop, to be iterated once."""
 
-    def __init__(self, blocks: Iterator[tuple[Mark, Iterable[Any]]]) -> None:
-        self._blocks: Iterable[tuple[Mark, Iterable[Any]]] = blocks
-        self._state = "new"
+    def __init__(self, blocks: Blocks) -> None:
+        self._blocks, self._is_begun, self._is_passed = blocks, False, False
 
-    def keep(self) -> None:
-        if self._state == "new":
-            self._blocks, self._state = (
-                [(mark, Unread(part, mark.where())) for mark, part in kept(self._blocks)],
-                "kept",
-            )
-        else:
-            self._state = "passed"
+    def move_on(self, replacement: Callable[[], Blocks]) -> None:
+        self._is_passed = self._is_begun
+        self._blocks = () if self._is_begun else replacement()
 
     def __call__(self) -> Samples:
-        if self._state not in ("new", "kept"):
+        if self._is_begun:
             raise UsageError("An epoch or a window can be iterated only once. To keep its samples, make a list of it.")
-        self._state = "begun"
+        self._is_begun = True
         for _, block in self._blocks:
             for sample in block:
                 yield sample
-                if self._state == "passed":
+                if self._is_passed:
                     raise UsageError("The loop has moved on from this epoch or window. Finish one before the next.")
 
 
-class Once(Generated):
-    """A stretch as a source."""
+class Computed(Generated):
+    """The samples of another loop in this process."""
 
     is_portable = is_repeatable = False
 
@@ -63,12 +78,13 @@ class Once(Generated):
         yield from self._make()
 
 
-def kept(blocks: Iterable[tuple[Mark, Iterable[Any]]]) -> Iterator[tuple[Mark, Part]]:
+def kept(blocks: Blocks) -> Iterator[tuple[Mark, Part]]:
     blobs = Blobs(KEPT_BYTES)
     for mark, block in blocks:
         start = len(blobs)
         blobs.extend(map(freeze, block))
-        yield mark, Kept(mark.block, blobs, start)
+        (part := Kept(mark.block, blobs, start)).epoch = mark.epoch
+        yield mark, part
 
 
 def executed(branch: Branch) -> list[Part]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardmr.engine import preflight
+from shardmr.engine.clusters import default_client
 from shardmr.engine.host import Host
 from shardmr.engine.options import Options, is_inline
 from shardmr.engine.passes import Pass, Work, with_retries
@@ -41,7 +42,7 @@ def on_cluster(ops: Sequence[Op], first_draw: int, client: Any, flow: Flow, walk
     """One task a block. There is one window under way for each of the user's ops, besides the one being consumed."""
 
     client, gpus = walk.client or client, gpus_of(ops)
-    if is_inline(client) or (client is None and is_on_worker()):
+    if is_inline(client or ("inline" if is_on_worker() else default_client())):
         yield from mapping.in_turn(ops, first_draw, flow, walk)
         return
     work = Work.of(ops, _Freeze(), Options(pool=None if gpus else 0), 1, first_draw=first_draw)

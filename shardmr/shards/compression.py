@@ -20,6 +20,8 @@ _SUFFIXES = {
 
 def shard_suffix(name: str) -> str:
     """The ending that marks a name as a shard's, such as ".tar.gz", or ""."""
+    if name.endswith(".tar"):
+        return ".tar"
     lower = name.lower()
     return next((suffix for suffix in _SUFFIXES if lower.endswith(suffix)), "")
 

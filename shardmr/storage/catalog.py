@@ -159,11 +159,15 @@ class _Search:
         own = self.own(folder) if self.own else set()
         planned = {name: job for job in folder.jobs for name in job.header.outputs}
         present = {name for name, stat in folder.files.items() if not stat.is_folder and not name.startswith(".")}
+        unfinished = self._unfinished(folder.location)
         for name in sorted(filter(wanted, (present | planned.keys()) - own)):
-            is_coming = name in self._unfinished(folder.location) and name not in folder.recorded
+            if name in present and name not in unfinished:
+                yield StoredShard(folder.location / name, folder.files[name], self.catalog.cache)
+                continue
+            is_coming = name in unfinished and name not in folder.recorded
             if self.catalog.partial and (is_coming or name not in present):
                 continue
-            if name not in present and name not in self._unfinished(folder.location):
+            if name not in present and name not in unfinished:
                 raise JobError(
                     f"{folder.location / name} is missing, though a job wrote it. Run that job again to restore it, "
                     "or pass partial=True to read the shards that are there."

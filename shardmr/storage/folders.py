@@ -47,6 +47,9 @@ class State:
     dashboard: str | None = None
     in_progress: int = 0
     """Samples read so far of shards that are not committed yet."""
+    run: str | None = None
+    """The id of this run of the job."""
+    reused: int = 0
 
     @property
     def word(self) -> str:
@@ -74,23 +77,32 @@ class JobFiles:
         return {name: Commit.from_json(entry) for name, entry in data["shards"].items()} if data else {}
 
     def save_header(self, header: Header) -> None:
-        self._save("header", vars(header))
+        self.save("header", vars(header))
 
     def save_state(self, state: State) -> None:
-        self._save("state", asdict(state), durable=state.state != "running")
+        self.save("state", asdict(state), durable=state.state != "running")
 
     def save_manifest(self, commits: Mapping[str, Commit]) -> None:
-        self._save("manifest", {"shards": {name: commit.to_json() for name, commit in commits.items()}})
+        self.save("manifest", {"shards": {name: commit.to_json() for name, commit in commits.items()}})
+
+    def ask_to_stop(self) -> None:
+        """The request names the run, so it cannot stop a later one."""
+        if (state := self.state()) and state.state == "running":
+            self.save("cancel", {"run": state.run}, durable=False)
+
+    def is_asked_to_stop(self, run: str | None) -> bool:
+        request = records.load(self.file("cancel"))
+        return request is not None and request["run"] == run
 
     def remove(self) -> None:
-        for kind in ("manifest", "header", "state"):
+        for kind in ("manifest", "view", "cancel", "header", "state"):
             self.file(kind).remove()
 
     def _load(self, kind: str, record: Any) -> Any:
         data = records.load(self.file(kind))
         return record(**{name: data[name] for name in record.__dataclass_fields__ if name in data}) if data else None
 
-    def _save(self, kind: str, data: Mapping[str, Any], durable: bool = True) -> None:
+    def save(self, kind: str, data: Mapping[str, Any], durable: bool = True) -> None:
         records.save(self.file(kind), data, records.scratch_of(self.folder), durable)
 
 
@@ -152,7 +164,7 @@ class Folder:
         scratch = records.scratch_of(self.location)
         for temporary in scratch.entries():
             name = final_name(temporary).removesuffix(".json").removesuffix(".failed.tar")
-            if name in names or name.endswith((".header", ".state", ".manifest")):
+            if name in names or name.endswith((".header", ".state", ".manifest", ".view")):
                 (scratch / temporary).remove()
         quarantines = [f"{OURS}/failed/{name}.failed.tar" for name in names]
         self.location.abort_uploads({*names, *quarantines}, likely)

@@ -76,7 +76,8 @@ class LocalUpload:
     def __init__(self, path: str, scratch: str | None, durable: bool) -> None:
         folder, name = os.path.split(path)
         for needed in {folder, scratch or folder}:
-            os.makedirs(needed, exist_ok=True)
+            if not os.path.isdir(needed):
+                os.makedirs(needed, exist_ok=True)
         self._path, self._durable = path, durable
         self._temporary = os.path.join(scratch or folder, temporary_name(name[:200]))
         self._file = open(self._temporary, "xb", buffering=CHUNK)  # noqa: SIM115 - closed by publish or discard

@@ -1,5 +1,6 @@
 """A file or folder in any store. Every storage call goes through here, to be worded, scrubbed and retried."""
 
+import functools
 import os
 import re
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping
@@ -71,7 +72,7 @@ class Location:
     @property
     def is_signed(self) -> bool:
         """Whether the URL has a query, which opens this file and none beside it."""
-        return self.protocol in ("http", "https") and "?" in self.url
+        return "?" in self.url and self.protocol in ("http", "https")
 
     @property
     def unsigned_query(self) -> list[str]:
@@ -89,6 +90,8 @@ class Location:
 
     @property
     def name(self) -> str:
+        if self.url[0] == "/":
+            return self.url.rpartition("/")[2]
         name = (self.label.split()[-1] if self.is_stream else self.label).rpartition("/")[2]
         return unquote(name).replace("/", "_") if self.protocol in ("http", "https") else name
 
@@ -103,7 +106,10 @@ class Location:
 
     def relative_to(self, folder: "Location") -> str:
         """A name for records in `folder`: relative on a local disk, so that the two can move together."""
-        return os.path.relpath(self.url, folder.url) if self.is_local and folder.is_local else self.label
+        if not (self.is_local and folder.is_local):
+            return self.label
+        parent, _, name = self.url.rpartition("/")
+        return _way(parent or "/", folder.url) + name
 
     def stat(self) -> Stat:
         return self._call("read", lambda: self._store.stat(self.url))
@@ -209,7 +215,13 @@ class Location:
         except Exception as error:
             if isinstance(error, BrokenPipeError) and self.url == "-":
                 raise  # the reader has gone, which commands take quietly
-            raise explain(error, verb, self.label, self.options) from None
+            label = "stdout" if (self.url, verb) == ("-", "write") else self.label
+            raise explain(error, verb, label, self.options) from None
+
+
+@functools.lru_cache(maxsize=256)
+def _way(to: str, start: str) -> str:
+    return "" if to == start else os.path.relpath(to, start) + "/"
 
 
 class Draft:

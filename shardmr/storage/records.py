@@ -100,7 +100,10 @@ def short_hash(*parts: object) -> str:
 
 
 def home_of(shard: Location) -> str:
-    return short_hash(shard.parent.label)
+    return _hash_of(shard.parent.label)
+
+
+_hash_of = lru_cache(maxsize=256)(short_hash)
 
 
 def record_of(shard: Location) -> Location:

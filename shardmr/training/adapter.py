@@ -3,6 +3,7 @@
 import random
 import sys
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 from shardmr.ops import stream
@@ -10,6 +11,8 @@ from shardmr.ops.across import Branch
 from shardmr.ops.ops import Op, Shuffle, seed_of
 from shardmr.ops.sources import Part, Source
 from shardmr.pipeline import loop, shapes
+from shardmr.pipeline.steps import Skip, Take
+from shardmr.pipeline.stretches import Computed
 from shardmr.training import ranks
 
 
@@ -51,11 +54,24 @@ class TorchDataset:
         epoch = (self._epoch, worker.seed - worker.id) if worker else self._epoch
         self._epoch += 1
 
+        shares = world_size * (worker.num_workers if worker else 1)
+        sizes = []
+
         def own_parts(source: Source) -> list[Part]:
-            parts = list(source.parts())[rank::world_size]
+            parts = list(source.parts())
+            sizes.append(len(parts))
+            parts = parts[rank::world_size]
             if seeds := [op.seed for op in self._ops if isinstance(op, Shuffle)]:
                 random.Random(seed_of(seeds, epoch)).shuffle(parts)
             return parts[worker.id :: worker.num_workers] if worker else parts
 
-        branch = shapes.with_parts(Branch(self._source, tuple(self._ops)), own_parts)
+        whole = Branch(self._source, tuple(self._ops))
+        cut = shapes.after_last(whole.ops, lambda op: isinstance(op, Take | Skip))
+        branch = whole if cut else shapes.with_parts(whole, own_parts)
+        if cut or (len(sizes) > 1 and min(sizes) < shares) or shapes.mixes_slices(whole):
+            # Dividing the shards would change the samples. Every reader goes through them all, and keeps its share.
+            first, seed = rank + world_size * (worker.id if worker else 0), 0 if cut else self._epoch
+            shared = Branch(whole.source, whole.ops[:cut])
+            samples = Computed(str(shared), lambda: islice(loop.iterate(shared, seed, "inline"), first, None, shares))
+            branch = Branch(samples, whole.ops[cut:])
         return branch, (epoch, rank, worker.id) if worker else (epoch, rank) if rank else epoch

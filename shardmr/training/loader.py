@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import os
+import re
 import threading
 import time
 import warnings
@@ -14,6 +16,7 @@ from shardmr import spans
 from shardmr.engine.options import checked_count
 from shardmr.engine.processes import cpu_count
 from shardmr.errors import JobError, UsageError
+from shardmr.monitor import pulses
 from shardmr.ops.ops import Op
 from shardmr.ops.sources import Source
 from shardmr.training import ranks
@@ -147,7 +150,11 @@ class Loader:
             if stop.is_set():
                 raise JobError("The loop over the loader has ended.")
 
-        with ExitStack() as on_break:
+        def measure() -> tuple[int, int, int, float]:
+            waiting = 0 if counted_to > asked else time.perf_counter() - asked
+            return self._share.rank, position.epoch, position.step, self._waited + waiting
+
+        with pulses.pulsing(self._shelf.jobs(), measure), ExitStack() as on_break:
             on_break.callback(self._workers.close)
             salt, where = (position.seed, position.epoch), spans.Where("", position.epoch, "loader")
             built = self._workers.batches(self._shelf, self._rows(check), salt, position.step, check)
@@ -183,7 +190,8 @@ class Loader:
 def _choose_workers(workers: Any, recipe: Recipe) -> Workers:
     if workers is None:
         workers = min(max(cpu_count() // ranks.on_this_host(), 1), _MOST_DEFAULT_WORKERS) if any(recipe.branches) else 0
-    if (isinstance(workers, str) and ":" in workers) or hasattr(workers, "scheduler_info"):
+    is_named = isinstance(workers, str | os.PathLike) and re.search(r":|\.(json|ya?ml)$", os.fspath(workers))
+    if is_named or hasattr(workers, "scheduler_info"):
         return Remote(recipe, workers)
     size = checked_count("workers", workers, 0)
     return Children(recipe, size) if size else Workers(recipe)

@@ -10,6 +10,7 @@ from shardmr.engine import child, shipping
 from shardmr.engine.gang import Member
 from shardmr.engine.session import host_of
 from shardmr.errors import UsageError
+from shardmr.monitor import pulses
 from shardmr.storage.location import Location
 
 if TYPE_CHECKING:
@@ -70,6 +71,7 @@ class RankProgram:
             and torch.cuda.device_count() >= self.gpus * member.local_world_size
         )
         gpu = member.local_rank * self.gpus if sees_all else member.first_gpu
+        pulses.listeners.append(lambda pulse: child.notify("pulse", pulse))
         result = self._run(store, member.rank, member.world_size, gpu, child.notify)
         if dist.is_initialized():
             dist.barrier()  # a rank that left early would look like a failure to the others

@@ -10,7 +10,7 @@ from shardmr.ops.ops import seed_of
 from shardmr.ops.sources import Listed, Part, ShardPart, Sliced, Source
 from shardmr.pipeline.mixing import Mixed
 from shardmr.storage import index, records
-from shardmr.storage.folders import shuffled_place
+from shardmr.storage.folders import JobFiles, shuffled_place
 from shardmr.storage.index import Summary
 from shardmr.storage.location import Location
 from shardmr.training.schedule import MixSchedule, Run, Schedule
@@ -98,6 +98,10 @@ class Shelf:
             self.summary(number)
         counts = [sum(self._run(number).length for number in numbers) for numbers in self._branches()]
         return sum(self._mix.quotas(counts) if self._mix else counts)
+
+    def jobs(self) -> list[JobFiles]:
+        """The jobs that are being followed."""
+        return [producer.job for producer in self._producers]
 
     def check_producers(self) -> None:
         """A job can commit every shard and still fail, for too many failed samples."""

@@ -1,20 +1,24 @@
 """`shardmr.train`: place ranks on a Dask cluster, and start them again when one is lost."""
 
 import pickle
+import threading
 import time
+import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from shardmr.engine import preflight
+from shardmr.engine.clusters import default_client
 from shardmr.engine.gang import MemberFailedError, Places, run_gang
 from shardmr.engine.options import checked_count, is_inline
 from shardmr.engine.processes import stopping_on_sigterm
-from shardmr.engine.runners import DaskRunner, connect, current_client
+from shardmr.engine.runners import DaskRunner, connect
 from shardmr.engine.shipping import Parcel
 from shardmr.errors import JobError, SampleError, UsageError
 from shardmr.monitor.progress import Progress, counted, duration
 from shardmr.ops.failures import Caught
+from shardmr.ops.ops import describe
 from shardmr.storage.location import Location, PathLike
 from shardmr.training.rank import RankProgram
 
@@ -80,15 +84,16 @@ def train(
     budget = (3 if folder else 0) if max_restarts is None else checked_count("max_restarts", max_restarts, 0)
     run = _Run(RankProgram(train_fn, dataset, ranks, gpus, folder, 0), Progress([], shown=progress is not False))
     started = time.monotonic()
-    client = current_client() if client is None else client
+    client = default_client() if client is None else client
     if is_inline(client):
         results = run.inline()
     else:
-        with stopping_on_sigterm(), connect(client, 1, gpus=ranks * gpus) as runner:
+        with stopping_on_sigterm(), connect(client, 1, gpus=ranks * gpus, timeout=worker_timeout) as runner:
             assert isinstance(runner, DaskRunner)
             if runner.dashboard_link:
                 run.progress.say(f"Dask dashboard: {runner.dashboard_link}")
-            results = run.on_cluster(runner, budget, preflight.patience(runner.client, worker_timeout))
+            with runner.showing(run.snapshot, run.is_cancelled.set):
+                results = run.on_cluster(runner, budget, preflight.patience(runner.client, worker_timeout))
     return TrainReport(results, run.metrics, run.program.restarts, time.monotonic() - started)
 
 
@@ -99,6 +104,19 @@ class _Run:
     metrics: list[dict[str, Any]] = field(default_factory=list)
     batches: set[int] = field(default_factory=set)
     shown: float = 0.0
+    pulses: dict[int, Any] = field(default_factory=dict)
+    is_cancelled: threading.Event = field(default_factory=threading.Event)
+    id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
+    started: float = field(default_factory=time.time)
+
+    def snapshot(self, _: object) -> dict[str, Any]:
+        state = "cancelled" if self.is_cancelled.is_set() else "running"
+        found = {"id": self.id, "kind": "training", "name": describe(self.program.train_fn), "started": self.started}
+        return {**found, "state": state, "error": None, "ranks": [pulse for _, pulse in sorted(self.pulses.items())]}
+
+    def check(self) -> None:
+        if self.is_cancelled.is_set():
+            raise JobError("The training was cancelled. With a checkpoint, training again resumes.")
 
     def inline(self) -> list[Any]:
         if self.program.ranks != 1:
@@ -130,7 +148,12 @@ class _Run:
         while True:
             try:
                 results = run_gang(
-                    runner.client, Parcel(self.program), workers[: self._size(len(workers))], gpus, self.hear
+                    runner.client,
+                    Parcel(self.program),
+                    workers[: self._size(len(workers))],
+                    gpus,
+                    self.hear,
+                    self.check,
                 )
                 return [pickle.loads(result) for result in results]
             except MemberFailedError as failure:
@@ -146,6 +169,9 @@ class _Run:
                 self.progress.say(f"shardmr: {failure} Restarting on {counted(self._size(len(workers)), 'rank')}.")
 
     def hear(self, rank: int, kind: str, value: Any) -> None:
+        if kind == "pulse":
+            self.pulses[rank] = value
+            return
         if kind == "batch":
             self.batches.add(value)
             return

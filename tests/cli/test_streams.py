@@ -19,6 +19,7 @@ from support import (
     captions,
     cli,
     encoded,
+    is_gone,
     keys,
     make_shards,
     members_of,
@@ -26,6 +27,7 @@ from support import (
     plain,
     read_tars,
     tar_bytes,
+    until,
     write_tar,
 )
 
@@ -300,3 +302,24 @@ def test_every_command_has_an_example_and_completes(sh):
         'eval "$(shardmr completion bash)"; COMP_WORDS=(shardmr cat --sal); COMP_CWORD=2; _shardmr_completion shardmr'
     )
     assert sh(f"{script}; echo $COMPREPLY").stdout == "--salvage\n"
+
+
+def test_each_takes_values_as_data_in_any_quotes(tmp_path):
+    value = "a  '$(touch ran)\""
+    cli("each", "-s", value, "--scheduler", "inline", "--", """printf '%s|' {} "<{}>" '[{}]' > out""", cwd=tmp_path)
+    assert (tmp_path / "out").read_text() == f"{value}|<{value}>|[{value}]|" and not (tmp_path / "ran").exists()
+
+
+def test_stopping_each_stops_its_commands(tmp_path):
+    line = [sys.executable, "-m", "shardmr", "each", "-s", "a", "--", "echo $$ > p; mv p pid; exec sleep 100"]
+    with subprocess.Popen(line, cwd=tmp_path) as process:
+        until((tmp_path / "pid").exists)
+        process.terminate()
+    until(lambda: is_gone(int((tmp_path / "pid").read_text())), 10)
+
+
+def test_a_title_above_a_plan_is_passed_over(tmp_path, sh):
+    sh(
+        "printf x > a.jpg; printf 'My photos,2024\\n@jpg,cls\\na.jpg,1\\n' | tarcreate -o a.tar; tar2tsv a.tar -f jpg -o a.tsv"
+    )
+    assert (tmp_path / "a.tsv").read_text() == "__key__\tjpg\n000000000\tx\n"

@@ -6,6 +6,7 @@ import os
 import pickle
 import threading
 import time
+from itertools import islice
 
 import pytest
 from hypothesis import given
@@ -150,3 +151,16 @@ def test_equal_pieces_can_be_loaded_and_written(tmp_path):
         loaded = [key for batch in piece.loader(2, workers=0, format="numpy") for key in batch["__key__"]]
         written = piece.write(tmp_path / f"out{number}", **INLINE).dataset
         assert sorted(loaded) == keys(piece) == keys(written) and piece.count() == 8
+
+
+def test_an_epoch_outlives_the_loop_that_gave_it():
+    dataset = smr.range(6, samples_per_shard=2).repeat().shuffle(6).prefetch(2)
+    assert sorted(next(dataset.iter_epochs())) == list(range(6))
+    assert [list(epoch) for epoch in list(islice(dataset.iter_epochs(), 2))] == [
+        list(dataset.skip(n).take(6)) for n in (0, 6)
+    ]
+
+
+def test_pieces_that_were_computed_keep_their_epochs_and_are_equal():
+    pieces = smr.range(9).repeat(3).filter(lambda n: n).batch(4).unbatch().split(2, equal=True)
+    assert [[len(list(epoch)) for epoch in piece.iter_epochs()] for piece in pieces] == [[4, 4, 4]] * 2

@@ -199,3 +199,30 @@ def test_what_makes_no_sense_is_refused_up_front(tmp_path, attempt, advice):
     with pytest.raises(smr.ShardmrError, match=advice):
         attempt(smr.read(make_shards(tmp_path / "in", [4])), tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_rerun_notices_a_changed_shard_that_interleave_reads(tmp_path):
+    dataset = smr.from_items([tmp_path / "in/in-000.tar"]).interleave(smr.read)
+    for count in (2, 30):
+        make_shards(tmp_path / "in", [count])
+        assert dataset.write(tmp_path / "out", **INLINE).written == count
+
+
+def test_large_integers_survive_a_batch():
+    for values in ([2**63 + 1, 5], [2**63 + 1, -5], [2**60 + 1, 0.5]):
+        assert list(smr.from_items(values).batch(2).unbatch()) == values
+
+
+def test_leaving_a_loop_ends_its_shell_commands():
+    processes = children()
+    next(iter(smr.from_items([{"cls": n} for n in range(4)]).shell("grep -q 0 sample.cls || sleep 100", 3)))
+    assert children() <= processes
+
+
+def test_a_stock_data_loader_gets_the_same_samples_on_any_number_of_workers():
+    from torch.utils.data import DataLoader
+
+    numbers = smr.range(20, samples_per_shard=10)
+    assert sorted(DataLoader(numbers.skip(5).to_torch(), batch_size=None, num_workers=2)) == list(range(5, 20))
+    mixed = smr.mix([numbers, smr.range(100, 105)], until="all")
+    assert set(DataLoader(mixed.to_torch(), batch_size=None, num_workers=2)) == set(mixed)

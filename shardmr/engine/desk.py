@@ -1,0 +1,135 @@
+"""The near side of a scheduler's board: ask it things, and keep a job's view on it current."""
+
+import base64
+import json
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from shardmr.engine import clusters, preflight
+from shardmr.engine.options import is_inline
+from shardmr.engine.scripts import PARENT_VARIABLE
+from shardmr.errors import JobError, UsageError
+from shardmr.monitor.view import Running
+from shardmr.threads import repeating
+
+_UPDATE_SECONDS = 0.5
+_ANSWER_SECONDS = 60.0
+_CODE_BYTES = 16 * 2**20
+Snapshot = Callable[[list[Running]], dict[str, Any]]
+
+
+class Desk:
+    def __init__(self, client: Any, is_installed: bool = False) -> None:
+        self.client = client
+        if not is_installed:
+            from shardmr.engine import board
+
+            preflight.check_scheduler(client)
+            client.run_on_scheduler(board.install)
+
+    def ask(self, verb: str, timeout: float = _ANSWER_SECONDS, **arguments: Any) -> Any:
+        try:
+            request = json.dumps([verb, arguments])
+            return json.loads(
+                self.client.sync(self.client.scheduler.shardmr, request=request, callback_timeout=timeout)
+            )
+        except Exception as error:
+            raise JobError(
+                f"The Dask scheduler did not answer: {type(error).__name__}: {error}. Check that it runs."
+            ) from None
+
+    def find(self, id: str) -> dict[str, Any]:
+        """The job or script that has this id, or whose id starts so."""
+        found = [job for job in self.ask("jobs") if job["id"].startswith(id)]
+        if len(found) != 1:
+            raise UsageError(f"The cluster has {len(found) or 'no'} jobs with the id {id}. `shardmr jobs` lists them.")
+        return found[0]
+
+    def wait(self, id: str) -> dict[str, Any]:
+        while (job := self.find(id))["state"] == "running":
+            time.sleep(0.25)
+        return job
+
+    def files_of(self, id: str) -> list[tuple[str, str]]:
+        """The folders of a job, or of a script's latest, each with the job's name there."""
+        while True:
+            own = self.find(id)
+            if jobs := [
+                job for job in self.ask("jobs") if own["id"] in (job["id"], job.get("script")) and "files" in job
+            ]:
+                return jobs[-1]["files"]
+            if own["state"] != "running" or own["kind"] != "script":
+                raise JobError(
+                    f"The {own['kind']} {id} is {own['state']}, and has written no shards. {own['error'] or ''}"
+                )
+            time.sleep(0.25)
+
+    def submit(self, script: Path, arguments: list[str]) -> str:
+        """The Python files and packages beside the script go with it."""
+        packages = [marker.parent for marker in script.parent.glob("*/__init__.py") if marker.parent.name != "shardmr"]
+        paths = {script, *script.parent.glob("*.py"), *(path for package in packages for path in package.rglob("*.py"))}
+        files = {str(path.relative_to(script.parent)): path.read_bytes() for path in paths if path.is_file()}
+        if sum(map(len, files.values())) > _CODE_BYTES:
+            raise UsageError(
+                f"The Python files in {script.parent} exceed {_CODE_BYTES:,} bytes. Give the script a folder of its own."
+            )
+        encoded = {name: base64.b64encode(data).decode() for name, data in files.items()}
+        return self.ask("submit", name=script.name, files=encoded, arguments=arguments, cwd=os.getcwd())
+
+    def logs(self, id: str, follow: bool) -> Iterator[bytes]:
+        start = 0
+        while True:
+            answer = self.ask("logs", id=id, start=start)
+            if data := base64.b64decode(answer["data"]):
+                start += len(data)
+                yield data
+            elif follow and answer["state"] == "running":
+                time.sleep(0.2)
+            else:
+                return
+
+    @contextmanager
+    def showing(self, snapshot: Snapshot, cancel: Callable[[], None]) -> Iterator[None]:
+        """Keep a view current while the block runs. Trouble with that never stops the work."""
+        running: list[Running] = []
+
+        def update(**ending: Any) -> None:
+            with suppress(JobError):
+                view = {"script": os.environ.get(PARENT_VARIABLE), **snapshot(running), **ending}
+                answer = self.ask("update", 5, view=view)
+                running[:] = answer["running"]
+                if answer["cancel"]:
+                    cancel()
+
+        update()
+        try:
+            with repeating(update, _UPDATE_SECONDS):
+                yield
+        except BaseException as error:
+            running.clear()
+            state = snapshot([])["state"]
+            update(
+                **{"state": "failed" if isinstance(error, Exception) else "interrupted", "error": str(error)}
+                if state == "running"
+                else {}
+            )
+            raise
+        running.clear()
+        update(state="done")
+
+
+@contextmanager
+def desk_of(client: Any) -> Iterator[Desk]:
+    """For asking about a cluster that is running already."""
+    client = clusters.default_client() if client is None else client
+    if clusters.is_local(client) or is_inline(client) or clusters.would_start(client):
+        raise UsageError(
+            "This needs a scheduler that runs apart from this process. Give its address or its scheduler file, with "
+            f"--scheduler, client= or {clusters.VARIABLE}."
+        )
+    with clusters.dask_client(client) as (connected, _):
+        yield Desk(connected)
