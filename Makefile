@@ -19,5 +19,6 @@ lint: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -r requirements-dev.txt -e .
+	$(BIN)/pip install --quiet --no-deps dask-kubernetes==2026.3.0  # for the operator's schemas alone
 	$(BIN)/python -m compileall -q shardmr
 	touch $@

@@ -10,7 +10,7 @@ import inputs
 import torch
 import torchvision
 import webdataset as wds
-import with_webdataset
+import workloads
 from run import arguments
 
 import shardmr as smr
@@ -31,11 +31,11 @@ def gpu_decoding(source):
 
 class Peer:
     def __init__(self, source):
-        dataset = wds.WebDataset(with_webdataset.shards(source), shardshuffle=100).shuffle(1000)
+        dataset = wds.WebDataset(workloads.shards(source), shardshuffle=100).shuffle(1000)
         self.loader = torch.utils.data.DataLoader(
-            dataset.map(with_webdataset.augment).batched(BATCH, partial=False),
+            dataset.map(workloads.augment).batched(BATCH, partial=False),
             batch_size=None,
-            num_workers=with_webdataset.CORES,
+            num_workers=workloads.CORES,
             pin_memory=True,
             persistent_workers=True,
         )

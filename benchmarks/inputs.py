@@ -16,7 +16,7 @@ def photo_shards(photos: Path, folder: Path, shards: int = SHARDS, per_shard: in
     return _write(folder, shards, per_shard, lambda n: {"jpg": images[n % len(images)], "cls": n % len(images)})
 
 
-def text_shards(folder: Path) -> Path:
+def text_shards(folder: Path, shards: int = SHARDS, per_shard: int = TEXTS_PER_SHARD) -> Path:
     rng = random.Random(0)
     words = ["".join(rng.choices("abcdefghijklmnopqrstuvwxyz", k=rng.randint(2, 9))) for _ in range(5000)]
 
@@ -24,7 +24,7 @@ def text_shards(folder: Path) -> Path:
         text = " ".join(rng.choices(words, k=200))[:600]
         return {"txt": text, "json": json.dumps({"id": n, "score": rng.random()}).encode(), "cls": n % 1000}
 
-    return _write(folder, SHARDS, TEXTS_PER_SHARD, sample)
+    return _write(folder, shards, per_shard, sample)
 
 
 def _write(folder: Path, shards: int, per_shard: int, make) -> Path:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import inputs
 from distributed import Client, LocalCluster
-from with_shardmr import upper
+from workloads import upper
 
 import shardmr as smr
 

@@ -1,35 +1,46 @@
-"""Time shardmr beside webdataset, and check that their outputs agree.
+"""Time shardmr beside its peers, and check that their outputs agree.
 
-    python benchmarks/run.py PHOTOS [resize text scan-photos scan-text load]
+    python benchmarks/run.py PHOTOS [WORKLOAD...] [--peers PEER...]
 
-Each figure is the median, over pairs of runs made in turn, of the ratio of whole-process wall times.
+Each figure is the median, over rounds of runs made in turn, of the ratio of whole-process wall times. Peers that are
+not installed are named and passed over. With Ray, run it where only loopback can be reached:
+
+    unshare -n sh -c 'ip link set lo up; python benchmarks/run.py PHOTOS'
 """
 
 import argparse
+import importlib.util
 import io
 import os
 import shutil
 import statistics
 import subprocess
 import sys
-import tarfile
 import tempfile
 import time
 from pathlib import Path
 
 import inputs
 import numpy as np
+import slow_store
 from PIL import Image
 
 import shardmr as smr
 
+# Each workload's function, its input and its peers. The peer "disk" is shardmr's own resize of local shards.
 WORKLOADS = {
-    "resize": ("resize", "photos"),
-    "text": ("text", "text"),
-    "scan-photos": ("scan", "photos"),
-    "scan-text": ("scan", "text"),
-    "load": ("load", "photos"),
+    "resize": ("resize", "photos", ["webdataset", "pool", "ray", "tfdata", "bare"]),
+    "pillow": ("pillow", "photos", ["webdataset"]),
+    "text": ("text", "text", ["webdataset", "pool", "ray", "bare"]),
+    "load": ("load", "photos", ["webdataset", "ray", "tfdata", "spdl", "bare"]),
+    "scan-photos": ("scan", "photos", ["webdataset", "bare"]),
+    "scan-text": ("scan", "text", ["webdataset", "bare"]),
+    "shuffle-photos": ("shuffle", "photos", ["ray"]),
+    "shuffle-text": ("shuffle", "text", ["ray"]),
+    "latency": ("latency", "photos", ["disk"]),
+    "tiny": ("tiny", "tiny", ["dask"]),
 }
+NEEDS = {"ray": "ray", "tfdata": "tensorflow", "spdl": "spdl"}
 
 
 def timed(candidate: str, function: str, source: Path, out: Path) -> tuple[float, str]:
@@ -51,18 +62,19 @@ def psnr(a, b) -> float:
 
 
 def check_agreement(ours: Path, theirs: Path) -> None:
-    """Same members in the first and last shard; same bytes, or for images nearly the same pixels."""
-    names = sorted(path.name for path in theirs.glob("*.tar"))
-    assert names == sorted(path.name for path in ours.glob("*.tar"))
-    for name in (names[0], names[-1]):
-        with tarfile.open(ours / name) as a, tarfile.open(theirs / name) as b:
-            first, second = ({member.name: tar.extractfile(member).read() for member in tar} for tar in (a, b))
-        assert first.keys() == second.keys()
-        for member, data in first.items():
-            if member.endswith(".jpg"):
-                assert psnr(*(Image.open(io.BytesIO(jpeg)) for jpeg in (data, second[member]))) > 25, member
-            else:
-                assert data == second[member], member
+    """The same keys; and for a spread of them the same bytes, or for images nearly the same pixels."""
+
+    def probe(folder: Path) -> dict:
+        return {sample["__key__"]: sample if sample["__key__"].endswith("07") else {} for sample in smr.read(folder)}
+
+    first, second = probe(ours), probe(theirs)
+    assert first.keys() == second.keys()
+    for key, sample in first.items():
+        for field in sample.keys() - {"__url__"}:
+            pair = sample[field], second[key][field]
+            assert pair[0] == pair[1] or (
+                field == "jpg" and psnr(*(Image.open(io.BytesIO(jpeg)) for jpeg in pair)) > 25
+            ), key
 
 
 def resize_quality(source: Path) -> str:
@@ -78,30 +90,32 @@ def resize_quality(source: Path) -> str:
     return f"PSNR against Pillow: mean {np.mean(scores):.1f} dB, least {min(scores):.1f} dB"
 
 
-def compare(workload: str, source: Path, scratch: Path, pairs: int) -> None:
+def compare(workload: str, source: Path, peers: list[str], scratch: Path, rounds: int) -> None:
     function = WORKLOADS[workload][0]
     for shard in source.glob("*.tar"):
         shard.read_bytes()  # into the page cache
-    ours, theirs = [], []
-    for _ in range(pairs):
-        ours.append(timed("shardmr", function, source, scratch / "ours"))
-        theirs.append(timed("webdataset", function, source, scratch / "theirs"))
-        assert ours[-1][1] == theirs[-1][1], "the candidates counted different samples"
-    if function in ("resize", "text"):
-        check_agreement(scratch / "ours", scratch / "theirs")
-    ratios = [peer / own for (own, _), (peer, _) in zip(ours, theirs, strict=True)]
-    seconds = [statistics.median(run[0] for run in runs) for runs in (ours, theirs)]
-    megabytes = sum(shard.stat().st_size for shard in source.glob("*.tar")) / 1e6
-    notes = [f"{megabytes / seconds[0]:,.0f} MB/s read"]
+    ours, theirs = [], {peer: [] for peer in peers}
+    for number in range(rounds):
+        seconds, printed = timed("shardmr", function, source, scratch / "ours")
+        ours.append(seconds)
+        for peer in peers:
+            candidate = ("shardmr", "resize") if peer == "disk" else (peer, function)
+            seconds, theirs_printed = timed(*candidate, source, scratch / "theirs")
+            theirs[peer].append(seconds)
+            assert printed.split()[-1:] == theirs_printed.split()[-1:], f"{peer} counted other samples"
+            if number == 0 and (scratch / "theirs").exists():
+                check_agreement(scratch / "ours", scratch / "theirs")
+    own = statistics.median(ours)
+    notes = [f"{sum(shard.stat().st_size for shard in source.glob('*.tar')) / 1e6 / own:,.0f} MB/s read"]
     if function == "load":
-        notes.append(f"{int(ours[0][1]) * 3 * 224 * 224 / 1e6 / seconds[0]:,.0f} MB/s delivered to one rank")
+        notes.append(f"{int(printed) * 3 * 224 * 224 / 1e6 / own:,.0f} MB/s delivered to one rank")
     if function == "resize":
         notes.append(resize_quality(source))
-    print(
-        f"{workload:12} {statistics.median(ratios):5.2f}x ({min(ratios):.2f} to {max(ratios):.2f})  "
-        f"shardmr {seconds[0]:.1f} s, webdataset {seconds[1]:.1f} s; {'; '.join(notes)}",
-        flush=True,
-    )
+    print(f"{workload}: shardmr {own:.1f} s; {'; '.join(notes)}")
+    for peer, times in theirs.items():
+        ratios = [peer_seconds / seconds for seconds, peer_seconds in zip(ours, times, strict=True)]
+        spread = f"({min(ratios):.2f} to {max(ratios):.2f})"
+        print(f"  {statistics.median(ratios):5.2f}x {peer:11} {spread} {statistics.median(times):.1f} s", flush=True)
 
 
 def arguments(description: str) -> argparse.ArgumentParser:
@@ -116,13 +130,21 @@ def arguments(description: str) -> argparse.ArgumentParser:
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
+    parser.add_argument("--peers", nargs="+", help="only these")
     args = parser.parse_args()
-    for workload in args.workloads:
-        if WORKLOADS[workload][1] == "photos":
-            source = inputs.photo_shards(args.photos, args.scratch / "photos")
-        else:
-            source = inputs.text_shards(args.scratch / "text")
-        compare(workload, source, args.scratch, args.pairs)
+    missing = [peer for peer, module in NEEDS.items() if not importlib.util.find_spec(module)]
+    if missing:
+        print(f"Not installed: {', '.join(missing)}")
+    sources = {
+        "photos": inputs.photo_shards(args.photos, args.scratch / "photos"),
+        "text": inputs.text_shards(args.scratch / "text"),
+        "tiny": inputs.text_shards(args.scratch / "tiny", 1, 10),
+    }
+    with slow_store.serving(sources["photos"]) as os.environ["SLOW_STORE"]:
+        for workload in args.workloads:
+            _, source, peers = WORKLOADS[workload]
+            if peers := [peer for peer in peers if peer not in missing and peer in (args.peers or peers)]:
+                compare(workload, sources[source], peers, args.scratch, args.pairs)
 
 
 if __name__ == "__main__":

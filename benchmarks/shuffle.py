@@ -1,8 +1,6 @@
-"""`shuffle_all` from tar to tar: beside Ray Data, at ten times the data, and on workers with little memory.
+"""`shuffle_all` from tar to tar, at ten times the data, and on workers with little memory.
 
-python benchmarks/shuffle.py PHOTOS [ray scale memory]
-
-Run the comparison with Ray where it can reach nothing but loopback: unshare -n sh -c 'ip link set lo up; python ...'
+python benchmarks/shuffle.py PHOTOS [scale memory]
 """
 
 import os
@@ -17,27 +15,6 @@ from run import arguments, timed
 import shardmr as smr
 
 WORKERS, WORKER_BYTES = 2, 300e6
-
-
-def beside_ray(args) -> None:
-    sources = {
-        "photos": inputs.photo_shards(args.photos, args.scratch / "photos"),
-        "text": inputs.text_shards(args.scratch / "text"),
-    }
-    for name, source in sources.items():
-        outs = {candidate: args.scratch / candidate for candidate in ("shardmr", "ray")}
-        pairs = [
-            [timed(candidate, "shuffle", source, out)[0] for candidate, out in outs.items()] for _ in range(args.pairs)
-        ]
-        ours, theirs = (sorted((s["__key__"], s["cls"]) for s in smr.read(out)) for out in outs.values())
-        assert ours == theirs, "the outputs differ"
-        own, peer = (statistics.median(pair[side] for pair in pairs) for side in (0, 1))
-        print(
-            f"{name:8} {statistics.median(b / a for a, b in pairs):.2f}x  shardmr {own:.1f} s, Ray Data {peer:.1f} s",
-            flush=True,
-        )
-        for out in outs.values():
-            shutil.rmtree(out)
 
 
 def scale(args) -> None:
@@ -69,7 +46,7 @@ def memory(args) -> None:
 
 if __name__ == "__main__":
     parser = arguments(__doc__)
-    parser.add_argument("parts", nargs="*", default=["ray", "scale", "memory"])
+    parser.add_argument("parts", nargs="*", default=["scale", "memory"])
     given = parser.parse_args()
     for part in given.parts:
-        {"ray": beside_ray, "scale": scale, "memory": memory}[part](given)
+        {"scale": scale, "memory": memory}[part](given)

@@ -1,4 +1,4 @@
-"""Ray Data's random_shuffle from tar to tar: `python with_ray.py shuffle INPUT OUTPUT`. Needs `pip install "ray[data]"`.
+"""The workloads on Ray Data. Needs `pip install "ray[data]"`.
 
 At start Ray asks cloud metadata addresses where it is, unless its home has a bootstrap file. So it gets a scratch home.
 """
@@ -8,19 +8,34 @@ import sys
 import tempfile
 from pathlib import Path
 
+from workloads import augment, shards, shrink, upper
 
-def shuffle(source, out):
+
+def resize(dataset, out):
+    dataset.map(shrink).write_webdataset(out, encoder=None)
+
+
+def text(dataset, out):
+    dataset.map(upper).write_webdataset(out, encoder=None)
+
+
+def shuffle(dataset, out):
+    dataset.random_shuffle(seed=0).write_webdataset(out, encoder=None)
+
+
+def load(dataset, _):
+    pairs = dataset.map(lambda sample: dict(zip(("image", "label"), augment(sample), strict=True)))
+    print(sum(len(batch["label"]) for batch in pairs.iter_batches(batch_size=64, local_shuffle_buffer_size=1000)))
+
+
+if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-        os.environ.update(HOME=home, RAY_USAGE_STATS_ENABLED="0", AWS_EC2_METADATA_DISABLED="true")
+        path = os.pathsep.join([str(Path(__file__).absolute().parent), os.environ.get("PYTHONPATH", "")])
+        os.environ.update(HOME=home, RAY_USAGE_STATS_ENABLED="0", AWS_EC2_METADATA_DISABLED="true", PYTHONPATH=path)
         import ray
 
         ray.init(include_dashboard=False, _node_ip_address="127.0.0.1", log_to_driver=False)
         ray.data.DataContext.get_current().enable_progress_bars = False
-        shards = sorted(map(str, Path(source).glob("*.tar")))
-        ray.data.read_webdataset(shards, decoder=None).random_shuffle(seed=0).write_webdataset(out, encoder=None)
+        globals()[sys.argv[1]](ray.data.read_webdataset(shards(sys.argv[2]), decoder=None), sys.argv[3])
         ray.shutdown()
-
-
-if __name__ == "__main__":
-    globals()[sys.argv[1]](*sys.argv[2:])

@@ -1,6 +1,9 @@
 """The workloads, as a user of shardmr writes them: `python with_shardmr.py WORKLOAD INPUT OUTPUT`."""
 
+import os
 import sys
+
+from workloads import shrink, upper
 
 import shardmr as smr
 
@@ -9,9 +12,16 @@ def resize(source, out):
     smr.read(source).map(smr.image.Resize((256, 256))).write(out, quality=90)
 
 
-def upper(sample):
-    sample["txt"] = sample["txt"].decode().upper().encode()
-    return sample
+def pillow(source, out):
+    smr.read(source).map(shrink).write(out)
+
+
+def latency(source, out):
+    resize(f"{os.environ['SLOW_STORE']}/{{0000..0015}}.tar", out)
+
+
+def tiny(source, out):
+    text(source, out)
 
 
 def text(source, out):

@@ -3,37 +3,12 @@
 It gets one process a core, no decoding that the work does not need, and Pillow's scaled JPEG decoding.
 """
 
-import io
-import math
 import os
-import random
 import sys
 from pathlib import Path
 
 import webdataset as wds
-from PIL import Image
-
-CORES = len(os.sched_getaffinity(0))
-
-
-def shards(source):
-    return sorted(map(str, Path(source).glob("*.tar")))
-
-
-def rgb(image):
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def shrink(sample):
-    image = Image.open(io.BytesIO(sample["jpg"]))
-    image.draft("RGB", (256, 256))
-    rgb(image).resize((256, 256), Image.Resampling.BICUBIC).save(buffer := io.BytesIO(), "JPEG", quality=90)
-    return {"__key__": sample["__key__"], "jpg": buffer.getvalue(), "cls": sample["cls"]}
-
-
-def upper(sample):
-    sample["txt"] = sample["txt"].decode().upper().encode()
-    return sample
+from workloads import CORES, augment, shards, shrink, upper
 
 
 def process_shard(fn, source, out):
@@ -57,33 +32,15 @@ def resize(source, out):
     on_dask(shrink, source, out)
 
 
+pillow = resize
+
+
 def text(source, out):
     on_dask(upper, source, out)
 
 
 def scan(source, _):
     print(sum(len(sample) > 2 for sample in wds.WebDataset(shards(source), shardshuffle=False)))
-
-
-def random_box(width, height):
-    for _ in range(10):
-        area = width * height * random.uniform(0.08, 1)
-        aspect = math.exp(random.uniform(math.log(3 / 4), math.log(4 / 3)))
-        w, h = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
-        if 0 < w <= width and 0 < h <= height:
-            left, top = random.randint(0, width - w), random.randint(0, height - h)
-            return left, top, left + w, top + h
-    return 0, 0, width, height
-
-
-def augment(sample):
-    import numpy as np
-
-    image = rgb(Image.open(io.BytesIO(sample["jpg"])))
-    image = image.resize((224, 224), Image.Resampling.BILINEAR, box=random_box(*image.size))
-    if random.random() < 0.5:
-        image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-    return np.asarray(image), int(sample["cls"])
 
 
 def load(source, _):

@@ -99,7 +99,7 @@ def plain_cluster(folder, workers, *worker_options):
     loopback = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard"]
     with ExitStack() as stack:
         stack.enter_context(
-            running("dask", "scheduler", *loopback, "--port", 0, "--scheduler-file", "scheduler.json", cwd=folder)
+            running("dask", "scheduler", *loopback[:-1], "--port", 0, "--scheduler-file", "scheduler.json", cwd=folder)
         )
         options = [*loopback, "--nworkers", workers, "--nthreads", 1, "--local-directory", folder, *worker_options]
         stack.enter_context(running("dask", "worker", until(address), *options, cwd=folder))

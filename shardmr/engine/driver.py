@@ -151,7 +151,7 @@ class Driver:
         with runner.showing(self._snapshot, self._cancel), closing(runner.run(batch)) as results:
             for number, commit in results:
                 pair = self.to_run[number]
-                pair.commit = commit
+                pair.commit = commit.compacted()
                 self._view.finish(number, commit)
                 self._weight_done += pair.part.weight or 1
                 self.progress.finish(number, commit.ledger.read, commit.ledger.failed)

@@ -31,7 +31,7 @@ from shardmr.ops.failures import Caught
 _TICK_SECONDS = 0.1
 _POLL_SECONDS = 0.01
 _CENSUS_SECONDS = 1.0
-_AHEAD_SECONDS, _MOST_AHEAD = 0.5, 1000
+_AHEAD_SECONDS, _MOST_AHEAD = 1.5, 1000
 
 
 @dataclass(frozen=True)
@@ -189,7 +189,8 @@ class _Window:
             self.flying.update(zip(futures, group, strict=True))
 
     def _collect(self) -> Iterator[tuple[int, Any]]:
-        time.sleep(min(max(_POLL_SECONDS, len(self.flying) * 2e-4), _TICK_SECONDS))
+        # The more tasks are waiting their turn, the longer results can be left to gather.
+        time.sleep(min(max(_POLL_SECONDS, (len(self.flying) - self.threads.total()) * 1e-3), 2 * _TICK_SECONDS))
         done = [future for future in self.flying if future.done()]
         self.session.fetch(done, _CENSUS_SECONDS)
         for future in done:

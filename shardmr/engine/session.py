@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
+from isal import isal_zlib
+
 from shardmr import spans
 from shardmr.engine import host
 from shardmr.engine.host import Host, Load
@@ -65,7 +67,8 @@ class Session:
         self._serial = itertools.count()
         self._flying: dict[Any, tuple[str, list[Any]]] = {}
         self._is_listening = False
-        self._shared: Any = pickle.dumps(shared)  # as bytes, which the scheduler passes on without a look
+        # As bytes, which the scheduler passes on. If it saw "__main__" in them, it would pickle each task twice.
+        self._shared: Any = isal_zlib.compress(pickle.dumps(shared), 1)
         if shared_bytes > _LARGE_BYTES:  # a task's result travels once to each worker
             self._shared = client.submit(bytes, self._shared, key=f"shardmr-code-{self.id}")
 
@@ -108,7 +111,11 @@ class Session:
                 for each in self.client.compute(tasks, optimize_graph=False, priority=placement["priority"], **where)
             ]
         tasks = [self._task(self._fn, self._title, *call, *own) for call, own in zip(calls, earlier, strict=True)]
-        futures = self.client.compute(tasks, optimize_graph=False, **placement)
+        if len(tasks) == 1:
+            futures = self.client.compute(tasks, optimize_graph=False, **placement)
+        else:  # as one graph: compute would keep one for each task, which costs as much as a quick task does
+            graph = {task.key: task.dask[task.key] for task in tasks}
+            futures = self.client.get(graph, list(graph), sync=False, **placement)
         self._flying.update((future, (call[0], own)) for future, call, own in zip(futures, calls, earlier, strict=True))
         return futures
 
@@ -239,7 +246,7 @@ def _serve(shared: bytes, order: tuple[Any, ...], earlier: _Reply | None = None)
                 send=lambda *values: worker.log_event(session, (tag, *values)),
             )
             result = fn(
-                place.keep("shared", lambda: pickle.loads(shared)),
+                place.keep("shared", lambda: pickle.loads(isal_zlib.decompress(shared))),
                 (argument, earlier[0]) if earlier else argument,
                 place,
             )

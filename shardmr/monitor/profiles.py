@@ -68,6 +68,7 @@ class Profile:
         return spans.timing(step, Where(shard, epoch))
 
     def table(self) -> str:
+        """A row a step, and the bottleneck with the setting to change."""
         lanes = self._lanes()
         slowest = self._slowest(lanes)
         if slowest is None:

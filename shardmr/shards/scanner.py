@@ -178,6 +178,8 @@ class Scanner:
             self._at += len(block)
             if not awaited and ZERO_BLOCK.startswith(block):
                 self._zero_blocks += len(block) == BLOCK
+                if self._zero_blocks == 2 and self._buffer.count(0, self._at) == len(self._buffer) - self._at:
+                    self._at = len(self._buffer)  # the padding, all at once
                 return None
             header = headers.parse(block)
             if header is None or (self._zero_blocks == 1 and not self._fragment):

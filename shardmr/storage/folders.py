@@ -73,8 +73,12 @@ class JobFiles:
         return self._load("state", State)
 
     def manifest(self) -> dict[str, Commit]:
-        data = records.load(self.file("manifest"))
-        return {name: Commit.from_json(entry) for name, entry in data["shards"].items()} if data else {}
+        # Each entry becomes a commit as it is parsed, since 100,000 of them are large as dicts.
+        data = records.load(
+            self.file("manifest"),
+            lambda entry: Commit.from_json(entry) if "tar_bytes" in entry and "ledger" in entry else entry,
+        )
+        return data["shards"] if data else {}
 
     def save_header(self, header: Header) -> None:
         self.save("header", vars(header))
@@ -83,7 +87,7 @@ class JobFiles:
         self.save("state", asdict(state), durable=state.state != "running")
 
     def save_manifest(self, commits: Mapping[str, Commit]) -> None:
-        self.save("manifest", {"shards": {name: commit.to_json() for name, commit in commits.items()}})
+        self.save("manifest", {"shards": commits})
 
     def ask_to_stop(self) -> None:
         """The request names the run, so it cannot stop a later one."""

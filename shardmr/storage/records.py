@@ -1,7 +1,9 @@
 """Commit records: what is known about each output shard. docs/formats.md describes the files."""
 
 import json
-from collections.abc import Iterable, Mapping
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -73,6 +75,10 @@ class Commit:
         """Whether the file is still the one recorded. A copy has lost its version, so there the size must do."""
         return stat.size == self.size and (stat.version == self.version or self.home != home_of(shard))
 
+    def compacted(self) -> "Commit":
+        """With one copy of what all of a job's commits repeat."""
+        return replace(self, code=shared_code(self.code), home=sys.intern(self.home))
+
     def to_json(self) -> dict[str, Any]:
         return {
             "size": self.size, "digest": self.digest, "version": self.version, "home": self.home,
@@ -83,7 +89,7 @@ class Commit:
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Commit":
         return cls(
-            data["size"], data["digest"], data["version"], data["home"], Ledger(**data["ledger"]), data["tar_bytes"],
+            data["size"], data["digest"], data["version"], sys.intern(data["home"]), Ledger(**data["ledger"]), data["tar_bytes"],
             Origin(**data["input"]), shared_code(tuple(map(tuple, data["code"]))), data["seconds"],
             tuple(map(tuple, data["failures"])),
         )  # fmt: skip
@@ -118,15 +124,17 @@ def scratch_of(folder: Location) -> Location:
     return folder / OURS / "tmp"
 
 
-def load(file: Location) -> dict[str, Any] | None:
+def load(file: Location, convert: Callable[[dict[str, Any]], Any] | None = None) -> dict[str, Any] | None:
     """One of our JSON files, or None if it is absent or unreadable, which a rerun repairs."""
+    if file.is_local and not os.path.lexists(file.url) and os.access(os.path.dirname(file.url), os.X_OK):
+        return None  # the usual case for a task, and an exception costs more
     try:
         content = bytearray()
         for chunk in file.chunks():
             content += chunk
             if not content.startswith(b"{"):
                 return None
-        data = json.loads(content)
+        data = json.loads(content, object_hook=convert)
     except ValueError:
         return None
     except ShardmrError as error:
@@ -142,7 +150,9 @@ def load(file: Location) -> dict[str, Any] | None:
 
 
 def save(file: Location, data: Mapping[str, Any], scratch: Location | None = None, durable: bool = True) -> None:
-    file.write(json.dumps({"format": FORMAT, **data}, separators=(",", ":")).encode(), scratch, durable)
+    file.write(
+        json.dumps({"format": FORMAT, **data}, separators=(",", ":"), default=Commit.to_json).encode(), scratch, durable
+    )
 
 
 def load_record(shard: Location) -> tuple[Commit, list[int]] | None:

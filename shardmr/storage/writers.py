@@ -104,6 +104,8 @@ class ShardWriter:
                 writer.write(sample)
     """
 
+    shards: list[str]
+
     def __init__(
         self,
         pattern: PathLike,
@@ -120,7 +122,7 @@ class ShardWriter:
             raise UsageError(f"{Location.of(pattern)} has no place for a number. Put %06d or {{shard:06d}} in it.")
         if maxcount < 1 or maxsize <= 0:
             raise UsageError(f"maxcount={maxcount} and maxsize={maxsize} must both be positive.")
-        self.shards: list[str] = []
+        self.shards = []
         self._maxcount, self._maxsize, self._post, self._start = maxcount, maxsize, post, start_shard
         self._quality, self._options = checked_quality(quality), storage_options
         self._writer: TarWriter | None = None

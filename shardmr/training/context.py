@@ -19,6 +19,13 @@ if TYPE_CHECKING:
 class TrainContext:
     """One rank's view of `shardmr.train`. `torch.distributed` is set up by the time that you get it."""
 
+    dataset: "Dataset"
+    device: torch.device
+    rank: int
+    world_size: int
+    restarts: int
+    """How many times the ranks have been started again."""
+
     def __init__(
         self,
         *,
@@ -32,7 +39,6 @@ class TrainContext:
         self.dataset, self.device = _dataset, _device
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         self.restarts = _restarts
-        """How many times the ranks have been started again."""
         self._ranks, self._checkpoint, self._notify = _ranks, _checkpoint, _notify
         self._loaders: list[Loader] = []
         self._loader_states: list[dict[str, Any]] = []

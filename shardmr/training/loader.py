@@ -63,6 +63,7 @@ class Loader:
 
     @property
     def epoch(self) -> int:
+        """The epoch that iterating goes on with."""
         return self._position.epoch
 
     @property

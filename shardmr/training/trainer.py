@@ -32,6 +32,8 @@ _SHOW_SECONDS = 1.0
 
 @dataclass(frozen=True, repr=False)
 class TrainReport:
+    """What `train` returns."""
+
     results: list[Any]
     """What `train_fn` returned on each rank."""
     metrics: list[dict[str, Any]]

@@ -1,0 +1,154 @@
+"""Naming a cluster, the checks before a job, and the launch files."""
+
+import importlib.metadata
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import yaml
+from servers import plain_cluster, running
+from support import INLINE, ROOT, cli, make_shards, run_script, shard_bytes, until, upper
+
+import shardmr as smr
+
+LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
+WORKER = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--nthreads", 1]
+
+
+def test_a_script_finds_its_cluster_in_the_environment(tmp_path, client):
+    (tmp_path / "scheduler.json").write_text(json.dumps({"address": client.scheduler.address}))
+    script = "print(smr.distributed_map_unordered(os.getpid, [()])[0], os.getpid())"
+    for value in (client.scheduler.address, "scheduler.json", "inline"):
+        worker, own = map(int, run_script(tmp_path, script, env={**os.environ, "SHARDMR_CLUSTER": value})[0].split())
+        assert worker == own if value == "inline" else worker in client.run(os.getpid).values()
+
+
+def test_an_adaptive_cluster_from_a_file_starts_empty_and_grows(tmp_path):
+    spec = {"class": "distributed.LocalCluster", "options": {"n_workers": 0, "threads_per_worker": 1, **LOOPBACK}}
+    (tmp_path / "c.yaml").write_text(
+        yaml.safe_dump({**spec, "adapt": {"minimum": 0, "maximum": 2, "interval": "200ms"}})
+    )
+    run = cli(
+        "shuffle", make_shards(tmp_path / "in", [3] * 4), "-o", tmp_path / "out", "--cluster", tmp_path / "c.yaml"
+    )
+    assert "waiting for a worker" in run.stderr and "12 written" in run.stdout
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("[", "Cannot read"),
+        ("cores: 3", "class or address"),
+        ("class: dask_kubernetes.operator.KubeCluster", '"kubernetes" extra'),
+    ],
+)
+def test_a_wrong_cluster_file_is_explained(tmp_path, text, reason):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(smr.ShardmrError, match=reason):
+        smr.distributed_map_unordered(print, [1], client=tmp_path / "c.yaml")
+
+
+def test_what_workers_lack_is_found_before_any_task(tmp_path):
+    dataset = smr.read(make_shards(tmp_path / "in", [2]))
+    with plain_cluster(tmp_path, 1) as client:
+        for change, reason in {
+            "m.__version__ = '0.0.1'": "shardmr 0.0.1",
+            "s.modules['shardmr'] = None": "cannot import shardmr",
+        }.items():
+            client.run(exec, f"import sys as s, shardmr as m; s.kept = m, m.__version__; {change}", {})
+            with pytest.raises(smr.ShardmrError, match=reason):
+                dataset.write(tmp_path / "out", client=client)
+            client.run(exec, "import sys as s; s.modules['shardmr'], s.kept[0].__version__ = s.kept", {})
+        with open(tmp_path / "in/in-000.tar") as file, pytest.raises(smr.ShardmrError, match="cannot reach"):
+            os.dup2(file.fileno(), 900)  # a name that only this process has
+            try:
+                smr.read("/proc/self/fd/900").write(tmp_path / "other", client=client)
+            finally:
+                os.close(900)
+        client.retire_workers(list(client.nthreads()), close_workers=True)
+        with pytest.raises(smr.ShardmrError, match="worker_timeout"):
+            dataset.write(tmp_path / "out", client=client, worker_timeout=0.3)
+        job = dataset.submit(tmp_path / "out", client=client)
+        with running("dask", "worker", client.scheduler.address, *WORKER, cwd=tmp_path):
+            assert job.result().written == 2
+
+
+def test_tls_works_through_dasks_settings_also_for_a_submitted_script(tmp_path):
+    from distributed import Security
+
+    security = Security.temporary()
+    for name, text in {
+        "ca.pem": security.tls_ca_file,
+        "client.pem": security.tls_client_cert,
+        "client.key": security.tls_client_key,
+    }.items():
+        (tmp_path / name).write_text(text)
+    flags = [
+        "--tls-ca-file",
+        "ca.pem",
+        "--tls-cert",
+        "client.pem",
+        "--tls-key",
+        "client.key",
+        "--protocol",
+        "tls",
+        "--scheduler-file",
+        "s.json",
+    ]
+    smr.read(make_shards(tmp_path / "in", [3])).map(upper).write(tmp_path / "expected", **INLINE)
+    (tmp_path / "job.py").write_text(
+        "import shardmr\nshardmr.read('in').map(lambda s: {**s, 'txt': s['txt'].upper()}).write('out')"
+    )
+    with (
+        running("dask", "scheduler", *WORKER[:4], "--port", 0, *flags, cwd=tmp_path),
+        running("dask", "worker", *WORKER, *flags, cwd=tmp_path),
+    ):
+        until(lambda: (tmp_path / "s.json").exists() and (tmp_path / "s.json").read_text().endswith("}"))
+        address = json.loads((tmp_path / "s.json").read_text())["address"]
+        (tmp_path / "c.yaml").write_text((ROOT / "cluster/tls.yaml").read_text().replace("tls://head:8786", address))
+        assert "TLS" in cli("jobs", "--scheduler", address, status=1).stderr.upper()
+        cli("submit", "job.py", "--cluster", "c.yaml", cwd=tmp_path)
+    assert shard_bytes(tmp_path / "out") == shard_bytes(tmp_path / "expected")
+
+
+def test_the_kubernetes_files_fit_the_operators_schemas():
+    import jsonschema
+
+    def strict(schema):
+        """Kubernetes drops a field that it does not know, in silence."""
+        if not isinstance(schema, dict):
+            return schema
+        inner = {name: strict(value) for name, value in schema.items()}
+        if (
+            isinstance(schema.get("type"), str)
+            and "properties" in schema
+            and not schema.get("x-kubernetes-preserve-unknown-fields")
+        ):
+            inner.setdefault("additionalProperties", False)
+        return inner
+
+    files = {file.stem: file for file in importlib.metadata.files("dask-kubernetes") if file.parent.name == "crds"}
+    documents = [
+        each for path in (ROOT / "cluster/kubernetes").iterdir() for each in yaml.safe_load_all(path.read_text())
+    ]
+    assert len(documents) == 3
+    for document in documents:
+        definition = yaml.load(files[document["kind"].lower()].read_text(), yaml.CSafeLoader)["spec"]
+        (version,) = definition["versions"]
+        assert document["apiVersion"] == f"{definition['group']}/{version['name']}"
+        schema = strict(version["schema"]["openAPIV3Schema"]["properties"]["spec"])
+        jsonschema.Draft4Validator(schema).validate(document["spec"])
+        assert not jsonschema.Draft4Validator(schema).is_valid({**document["spec"], "misspelt": 1})
+
+
+def test_the_slurm_file_makes_a_batch_script():
+    code = """if True:
+        import sys, yaml, dask_jobqueue
+        options = yaml.safe_load(open(sys.argv[1]))["options"]
+        options.update(log_directory=None, scheduler_options={"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"})
+        print(dask_jobqueue.SLURMCluster(**options).job_script())
+    """
+    script = subprocess.check_output([sys.executable, "-c", code, ROOT / "cluster/slurm.yaml"], text=True)
+    assert "#SBATCH --cpus-per-task=16" in script and "--lifetime 230m" in script
