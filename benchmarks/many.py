@@ -1,4 +1,4 @@
-"""A job of 100,000 tiny shard pairs, beside as many no-op tasks on the same cluster.
+"""A job of 100,000 tiny shard pairs, beside no-op tasks on the same cluster.
 
 python benchmarks/many.py [--shards 100000] [--scratch FOLDER]
 """
@@ -63,11 +63,11 @@ def main() -> None:
     loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
     with LocalCluster(threads_per_worker=1, **loopback) as cluster, Client(cluster) as client:
         command = [sys.executable, "-c", DRIVER, source, out, cluster.scheduler_address]
-        before = no_op_rate(client, args.shards // 2)
+        before = no_op_rate(client, args.shards // 10)
         (first, seconds, peak), (_, again, peak_again) = (
             map(float, subprocess.check_output(command).split()) for _ in range(2)
         )
-        no_ops = (before + no_op_rate(client, args.shards // 2)) / 2
+        no_ops = (before + no_op_rate(client, args.shards // 10)) / 2
     assert smr.read(out).count() == args.shards
     print(
         f"{args.shards / seconds:.0f} shards/s, {args.shards / seconds / no_ops:.2f} of the {no_ops:.0f} no-op tasks/s; the first "

@@ -4,6 +4,7 @@ import atexit
 import importlib
 import json
 import os
+import signal
 import sys
 import threading
 import time
@@ -17,7 +18,7 @@ from shardmr.errors import JobError, UsageError, needs_extra
 
 VARIABLE = "SHARDMR_CLUSTER"
 _KEYS = ("class", "options", "scale", "adapt", "address", "dask")
-_EXTRAS = {"dask_jobqueue": "slurm", "dask_kubernetes": "kubernetes", "asyncssh": "ssh"}
+_EXTRAS = {"dask_jobqueue": "slurm", "dask_kubernetes": "kubernetes"}
 _started: dict[str, Any] = {}
 _starting = threading.Lock()
 
@@ -42,6 +43,12 @@ def would_start(client: Any) -> bool:
     return is_cluster_file(client) and (path := os.path.abspath(client)) not in _started and "class" in _spec_in(path)
 
 
+def load_early(client: Any) -> None:
+    """Check a cluster file and import its class, before other threads take over: dask-jobqueue needs the main one."""
+    if would_start(client):
+        _class_in(path := os.path.abspath(client), _spec_in(path))
+
+
 def is_local(client: Any) -> bool:
     return client is None or (isinstance(client, str) and client == "local")
 
@@ -62,8 +69,15 @@ def dask_client(
             isinstance(client, str) and (":" not in client or os.path.exists(client))
         ):
             client = _address_in(os.fspath(client), WAIT_SECONDS if timeout is None else timeout)
+        import dask.config
         from distributed import Client
 
+        if (
+            isinstance(client, str)
+            and client.startswith("tls://")
+            and not dask.config.get("distributed.comm.tls.ca-file")
+        ):
+            raise JobError(f"{client} needs TLS certificates. Name them in Dask's distributed.comm.tls settings.")
         if not isinstance(client, Client):
             if not (local or isinstance(client, str) or hasattr(client, "scheduler_address")):
                 raise UsageError(
@@ -129,16 +143,29 @@ def _start(path: str, spec: dict[str, Any]) -> Any:
     dask.config.update(dask.config.config, spec.get("dask") or {})
     if "address" in spec:
         return spec["address"]
-    module, _, name = str(spec["class"]).rpartition(".")
+    kind = _class_in(path, spec)
     try:
-        cluster = getattr(importlib.import_module(module), name)(**spec.get("options") or {})
+        cluster = kind(**spec.get("options") or {})
         atexit.register(cluster.close)
         for method in {"scale", "adapt"} & spec.keys():
             size = spec[method]
             getattr(cluster, method)(**size) if isinstance(size, dict) else getattr(cluster, method)(size)
     except Exception as error:
-        missing = (error.name or "").partition(".")[0] if isinstance(error, ImportError) else ""
-        if missing in _EXTRAS:
-            raise needs_extra(_EXTRAS[missing], f"The cluster of {path}") from None
+        if isinstance(error, ImportError) and "asyncssh" in str(error):
+            raise needs_extra("ssh", f"The cluster of {path}") from None
         raise JobError(f"The cluster of {path} did not start: {type(error).__name__}: {error}") from error
     return cluster
+
+
+def _class_in(path: str, spec: dict[str, Any]) -> Any:
+    module, _, name = str(spec["class"]).rpartition(".")
+    interrupt = signal.getsignal(signal.SIGINT)
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError, ValueError) as error:
+        if isinstance(error, ImportError) and (extra := _EXTRAS.get(module.partition(".")[0])):
+            raise needs_extra(extra, f"The cluster of {path}") from None
+        raise UsageError(f"{path} names the class {spec['class']}, which cannot be loaded: {error}") from error
+    finally:
+        if signal.getsignal(signal.SIGINT) != interrupt:  # dask-jobqueue would make Ctrl-C exit with 0
+            signal.signal(signal.SIGINT, interrupt)

@@ -10,7 +10,7 @@ from typing import Any
 
 from shardmr.engine import budget
 from shardmr.engine.books import Books
-from shardmr.engine.clusters import default_client
+from shardmr.engine.clusters import default_client, load_early
 from shardmr.engine.options import Options, is_inline
 from shardmr.engine.passes import Work
 from shardmr.engine.plan import Pair, input_parts, make_plan, target_of
@@ -60,6 +60,7 @@ class Driver:
         self.connected = threading.Event()
         self.is_inline = is_inline(options.client) or self._must_stay_here()
         self._client = options.client or default_client()
+        load_early(self._client)
         self._books = Books(self.plan, self.id, self._on_beat)
         self.files = list(self._books.jobs.values())
         self._work = Work.of(ops, write, options, len(self.plan.pairs))

@@ -66,7 +66,12 @@ def check_scheduler(client: Any) -> None:
 
 
 def prepare(client: Any, needs: Needs, check: Callable[[], None]) -> None:
-    workers = _await_workers(client, needs, check)
+    nudges: list[Any] = []
+    try:
+        workers = _await_workers(client, needs, check, nudges)
+    finally:
+        for future in nudges:
+            future.release()
     for address, found in _on_workers(client, eval, _VERSIONS).items():
         if not isinstance(found, OSError):  # one that has just left
             _check_versions(f"The worker {address}", found)
@@ -89,10 +94,10 @@ def _on_workers(client: Any, fn: Any, *arguments: Any, **where: Any) -> dict[str
         return {}
 
 
-def _await_workers(client: Any, needs: Needs, check: Callable[[], None]) -> list[str]:
+def _await_workers(client: Any, needs: Needs, check: Callable[[], None], nudges: list[Any]) -> list[str]:
     wanted = f"a worker with {counted(needs.gpus, 'GPU')}" if needs.gpus else "a worker"
     timeout, started = patience(client, needs.timeout), time.monotonic()
-    said, nudge = -_SAY_SECONDS, None
+    said = -_SAY_SECONDS
     while not (workers := census(client)) or max(gpus for _, gpus in workers.values()) < needs.gpus:
         check()
         waited = time.monotonic() - started
@@ -107,7 +112,7 @@ def _await_workers(client: Any, needs: Needs, check: Callable[[], None]) -> list
                 "longer, raise worker_timeout (--worker-timeout)."
             )
         # An adaptive cluster starts workers only for tasks that are waiting.
-        nudge = nudge or client.submit(int, pure=False, resources={"GPU": needs.gpus} if needs.gpus else None)
+        nudges[:] = nudges or [client.submit(int, pure=False, resources={"GPU": needs.gpus} if needs.gpus else None)]
         if waited - said >= _SAY_SECONDS:
             said = waited
             needs.say(f"shardmr: waiting for {wanted} to join the cluster, for {duration(timeout - waited)} at most")

@@ -3,7 +3,6 @@
 import importlib.metadata
 import json
 import os
-import subprocess
 import sys
 
 import pytest
@@ -44,7 +43,8 @@ def test_an_adaptive_cluster_from_a_file_starts_empty_and_grows(tmp_path):
         ("class: dask_kubernetes.operator.KubeCluster", '"kubernetes" extra'),
     ],
 )
-def test_a_wrong_cluster_file_is_explained(tmp_path, text, reason):
+def test_a_wrong_cluster_file_is_explained(tmp_path, monkeypatch, text, reason):
+    monkeypatch.setitem(sys.modules, "dask_kubernetes", None)
     (tmp_path / "c.yaml").write_text(text)
     with pytest.raises(smr.ShardmrError, match=reason):
         smr.distributed_map_unordered(print, [1], client=tmp_path / "c.yaml")
@@ -143,12 +143,18 @@ def test_the_kubernetes_files_fit_the_operators_schemas():
         assert not jsonschema.Draft4Validator(schema).is_valid({**document["spec"], "misspelt": 1})
 
 
-def test_the_slurm_file_makes_a_batch_script():
-    code = """if True:
-        import sys, yaml, dask_jobqueue
-        options = yaml.safe_load(open(sys.argv[1]))["options"]
-        options.update(log_directory=None, scheduler_options={"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"})
-        print(dask_jobqueue.SLURMCluster(**options).job_script())
-    """
-    script = subprocess.check_output([sys.executable, "-c", code, ROOT / "cluster/slurm.yaml"], text=True)
-    assert "#SBATCH --cpus-per-task=16" in script and "--lifetime 230m" in script
+def test_the_slurm_file_submits_a_batch_script(tmp_path):
+    """sbatch here only keeps the script, so no worker comes."""
+    for name in ("sbatch", "scancel"):
+        (tmp_path / name).write_text(f'#!/bin/sh\ncat "$1" >> {tmp_path}/{name}.log 2>/dev/null\necho 1')
+        (tmp_path / name).chmod(0o755)
+    spec = yaml.safe_load((ROOT / "cluster/slurm.yaml").read_text())
+    spec["options"]["scheduler_options"] = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    (tmp_path / "c.yaml").write_text(yaml.safe_dump(spec))
+    arguments = [make_shards(tmp_path / "in", [1]), "-o", "out", "--cluster", "c.yaml", "--worker-timeout", 3]
+    run = cli(
+        "resize", *arguments, status=1, cwd=tmp_path, env={**os.environ, "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    )
+    assert (
+        "waiting for a worker" in run.stderr and "#SBATCH --cpus-per-task=16" in (tmp_path / "sbatch.log").read_text()
+    )

@@ -61,7 +61,7 @@ def test_the_page_moves_during_a_job_and_can_be_saved_after(tmp_path, client, pa
     assert 'href="shardmr"' in urlopen(f"{root}/status").read().decode()
 
     def stages(dask_scheduler):
-        return {key[2:4] for key in dask_scheduler.cumulative_worker_metrics if key[0] == "execute"}
+        return {key[1:3] for key in dask_scheduler.cumulative_worker_metrics if key[0] == "execute"}
 
     until(
         lambda: (
