@@ -18,6 +18,10 @@ def serving(folder: Path):
         def log_message(self, *_):
             pass
 
+        def handle(self):
+            with suppress(ConnectionError):
+                super().handle()
+
         def do_GET(self):
             time.sleep(LATENCY)
             path = folder / Path(self.path).name
@@ -30,7 +34,7 @@ def serving(folder: Path):
             self.send_header("Content-Range", f"bytes {start}-{end - 1}/{size}")
             self.send_header("Content-Length", end - start)
             self.end_headers()
-            with open(path, "rb") as file, suppress(ConnectionError):
+            with open(path, "rb") as file:
                 self.connection.sendfile(file, start, end - start)
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:

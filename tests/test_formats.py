@@ -65,3 +65,9 @@ def test_a_cache_at_a_path_gives_its_values_back(stored):
     first, second = map(from_sample, smr.read(stored / "cached"))
     assert first.pop("jpg").tolist() == [[1, 0], [0, 1]] and second == (1.5, [None])
     assert first == {"__key__": "000000000", "txt": "a", "cls": 1, "json": {"b": [2]}, "bin": b"x"}
+
+
+def test_a_jobs_view_is_saved_as_a_page(stored):
+    cli("status", stored / "watched", "--html", stored / "job.html")
+    (view,) = stored.glob("watched/.shardmr/jobs/*.view.json")
+    assert json.dumps(json.loads(view.read_text())["stages"]) in (stored / "job.html").read_text()

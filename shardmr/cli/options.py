@@ -48,7 +48,7 @@ worker_timeout = click.option(
     "--worker-timeout", type=float, metavar="SECONDS", help="How long to wait for a cluster's workers."
 )
 where = click.option(
-    "--scheduler", "--cluster", "--scheduler-file", "client", metavar="ADDRESS|FILE",
+    "--scheduler", "--cluster", "--scheduler-file", "--client", "client", metavar="ADDRESS|FILE",
     help='A Dask scheduler, its file, a cluster file, "local" or "inline". [default: SHARDMR_CLUSTER, or local]',
 )  # fmt: skip
 cluster = together(where, quiet)

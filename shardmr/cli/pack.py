@@ -8,7 +8,16 @@ from shardmr.cli import options
 
 @click.command("pack")
 @click.argument("folder")
-@click.option("-n", "--samples", type=options.Count(), default=1000, show_default=True, help="Samples a shard.")
+@click.option(
+    "-n",
+    "--samples",
+    "--samples-per-shard",
+    "samples",
+    type=options.Count(),
+    default=1000,
+    show_default=True,
+    help="Samples a shard.",
+)
 @options.job
 def command(folder: str, samples: int, **given: Any) -> None:
     """Pack loose files into shards.

@@ -32,6 +32,7 @@ _FOR_STREAMS = {
 @click.option("-s", "--script", metavar="FILE", help="A script to run in its place.")
 @click.option(
     "-e",
+    "--on-error",
     "--error-handling",
     "on_error",
     type=click.Choice(["abort", "skip", "ignore"]),

@@ -113,8 +113,7 @@ class Driver:
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt | SystemExit):
                 self.stop_word = self.stop_word or "interrupted"
-            with suppress(ShardmrError):
-                self._save_view(self.stop_word or "failed")
+            self._save_view(self.stop_word or "failed")
             with suppress(ShardmrError):
                 self._books.close(self.stop_word or "failed", None if self.stop_word else str(error))
             raise
@@ -164,7 +163,10 @@ class Driver:
 
     def _save_view(self, state: str) -> None:
         if self.to_run and not self._books.lost:
-            self.files[0].save("view", self._snapshot([], state), durable=False)
+            with suppress(ShardmrError):  # it is only for show
+                heard = [*self._view.ranks, *pulses.collect(self.files[0])]
+                self._view.ranks = list({pulse["rank"]: pulse for pulse in heard}.values())
+                self.files[0].save("view", self._snapshot([], state), durable=False)
 
     def _cancel(self) -> None:
         self.stop_word = self.stop_word or "cancelled"
@@ -173,9 +175,6 @@ class Driver:
         if job.is_asked_to_stop(self.id):
             self._cancel()
         if job is self.files[0]:
-            self._view.ranks = list(
-                {pulse["rank"]: pulse for pulse in [*self._view.ranks, *pulses.collect(job)]}.values()
-            )
             self._save_view("running")
 
     def _needs(self) -> Needs:

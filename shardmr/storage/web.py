@@ -67,7 +67,7 @@ class HttpStore(Store):
             headers["Authorization"] = "Basic " + base64.b64encode(":".join(options.pop("auth")).encode()).decode()
         client = {
             "auto_decompress": False,
-            "read_bufsize": CHUNK,
+            "read_bufsize": 4 * CHUNK,
             "trust_env": True,
             **options.pop("client_kwargs", {}),
         }
@@ -91,7 +91,7 @@ async def _read_some(response: Any) -> bytes:
     # Once a connection breaks, aiohttp withholds what came before. On a link that always breaks, that is all progress.
     if response.content.exception() and (held := getattr(response.content, "_read_nowait", lambda _: b"")(-1)):
         return held
-    return await response.content.read(4 * CHUNK)
+    return await response.content.read(8 * CHUNK)
 
 
 class WebdavStore(RemoteStore):

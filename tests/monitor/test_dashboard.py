@@ -70,7 +70,7 @@ def test_the_page_moves_during_a_job_and_can_be_saved_after(tmp_path, client, pa
         )
     )
 
-    cli("status", tmp_path / "out", "--html", tmp_path / "saved.html")
+    job.save_html(tmp_path / "saved.html")
     page.goto((tmp_path / "saved.html").as_uri())
     assert all(text in page.inner_text("main") for text in ("8 / 8", HOSTILE, job.id)) and page.title() == "shardmr"
 
