@@ -4,7 +4,7 @@ import time
 from urllib.request import urlopen
 
 import pytest
-from support import INLINE, cli, make_shards, until
+from support import INLINE, make_shards, until
 
 import shardmr as smr
 
