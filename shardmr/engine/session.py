@@ -151,7 +151,7 @@ class Session:
             raise NotReadyError from None
         except KilledWorker:
             raise WorkerDiedError(
-                f"The workers of {self._flying.pop(future)[0]} keep dying. Look in their logs for the cause, often a "
+                f"The workers of {self._release(future)} keep dying. Look in their logs for the cause, often a "
                 "memory limit, and run again."
             ) from None
         except (Exception, asyncio.CancelledError) as error:
@@ -159,14 +159,20 @@ class Session:
                 f"Dask could not run {self._flying.get(future, ['a task'])[0]}: {type(error).__name__}: "
                 f"{scrub(str(error))}. Check the cluster and that its workers have shardmr, and run again; a job resumes."
             ) from error
-        name, _ = self._flying.pop(future)
+        name = self._release(future)
         result, caught, recorded, seconds = pickle.loads(reply)
         spans.adopt(recorded)
         add_seconds(self.seconds, seconds)
-        future.release()  # a held result is computed again if its worker dies
         if caught:
             caught.reraise(name)
         return result
+
+    def _release(self, future: Any) -> str:
+        """Have the scheduler forget a task, whose name is returned. It would run a held one again if its worker died."""
+        name, earlier = self._flying.pop(future)
+        for each in (future, *earlier):
+            each.release()
+        return name
 
     def call(self, name: str, argument: Any, check: Callable[[], None], **placement: Any) -> Any:
         """Run one task to its end, on another worker if its own dies. Any thread may call this."""

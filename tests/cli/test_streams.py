@@ -11,6 +11,7 @@ import sys
 import tarfile
 
 import pytest
+from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -32,6 +33,7 @@ from support import (
 )
 
 import shardmr as smr
+from shardmr.cli import main
 
 
 @pytest.fixture
@@ -297,7 +299,7 @@ def test_every_command_has_an_example_and_completes(sh):
         line.split(",")[1]
         for line in sh("_SHARDMR_COMPLETE=bash_complete COMP_WORDS='shardmr ' COMP_CWORD=1 shardmr").stdout.split()
     ]
-    assert len(names) > 20 and all("Example" in cli(name, "--help").stdout for name in names)
+    assert len(names) > 20 and all("Example" in CliRunner().invoke(main, [name, "--help"]).output for name in names)
     script = (
         'eval "$(shardmr completion bash)"; COMP_WORDS=(shardmr cat --sal); COMP_CWORD=2; _shardmr_completion shardmr'
     )

@@ -133,6 +133,7 @@ def test_a_deadly_sample_costs_that_sample_alone(tmp_path, request, crash, pool,
     assert read_tars(tmp_path / "out") == [upper(sample) for sample in captions(range(80)) if sample["cls"] != b"33"]
     (sample,) = quarantined(tmp_path / "out")
     assert (report.failed, sample["__key__"]) == (1, "s00033") and crash in sample["error.json"]["error"]
+    until(lambda: not client or not client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)))
 
 
 def test_without_a_budget_a_deadly_sample_is_named(tmp_path):

@@ -103,13 +103,13 @@ def test_a_windowed_loop_runs_ahead_by_a_window_a_stage_and_stops_when_left(tmp_
 
 
 def test_a_windowed_loop_starts_and_ends_its_own_cluster_and_reports_errors():
-    processes = children()
+    processes, threads = children(), set(threading.enumerate())
     endless = smr.from_generator(lambda: iter(range(10**9))).window(1).map(lambda n: 1 // (n - 1500) * 0 + n)
     with pytest.raises(smr.ShardmrError, match="ZeroDivisionError"):
         for number, value in enumerate(endless):
             assert number == value
     assert number == 999 and children() <= processes
-    assert not [thread for thread in threading.enumerate() if thread.name in ("shardmr-feed", "shardmr-work")]
+    until(lambda: not {"shardmr-feed", "shardmr-work"} & {each.name for each in set(threading.enumerate()) - threads})
 
 
 CHAINS = {
