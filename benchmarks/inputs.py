@@ -4,8 +4,6 @@ import json
 import random
 from pathlib import Path
 
-import webdataset
-
 SHARDS, PHOTOS_PER_SHARD, TEXTS_PER_SHARD = 16, 1000, 20_000
 
 
@@ -28,6 +26,8 @@ def text_shards(folder: Path, shards: int = SHARDS, per_shard: int = TEXTS_PER_S
 
 
 def _write(folder: Path, shards: int, per_shard: int, make) -> Path:
+    import webdataset  # not at the top: Dask's workers import a benchmark again, and torch would fill their memory
+
     folder.mkdir(parents=True, exist_ok=True)
     for shard in range(shards):
         path = folder / f"{shard:04d}.tar"

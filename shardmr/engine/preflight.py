@@ -39,6 +39,12 @@ def census(client: Any) -> dict[str, tuple[int, float]]:
     return {address: (info["nthreads"], info["resources"].get("GPU", 0)) for address, info in workers.items()}
 
 
+def is_paused(client: Any) -> bool:
+    """Whether there are workers, and Dask has paused them all for their memory."""
+    workers = client.sync(client.scheduler.identity, n_workers=-1)["workers"]
+    return {info["status"] for info in workers.values()} == {"paused"}
+
+
 def is_fixed(client: Any) -> bool:
     """Whether the cluster is a stock local one with all its workers up, so that waiting is pointless."""
     cluster = client.cluster

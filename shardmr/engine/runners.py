@@ -1,6 +1,7 @@
 """Run calls as Dask delayed tasks in a sliding window, or inline. Everything that shardmr distributes comes here."""
 
 import functools
+import logging
 import time
 import uuid
 from collections import Counter, deque
@@ -139,6 +140,7 @@ class _Window:
         self.threads: Counter[str] = Counter({"127.0.0.1": self.own_workers} if self.own_workers else {})
         self.counted = -_CENSUS_SECONDS
         self.first: First | None = None
+        self.has_warned = False
 
     def run(self) -> Generator[tuple[int, Any], None, None]:
         self.session.listen(self.batch.on_report)
@@ -163,6 +165,12 @@ class _Window:
             self.threads = Counter()
             for address, threads in self.session.client.nthreads().items():
                 self.threads[host_of(address)] += threads
+            if not self.rate and not self.has_warned and preflight.is_paused(self.session.client):
+                self.has_warned = True
+                logging.getLogger("shardmr").warning(
+                    "Dask has paused every worker, since each is near its memory limit. The job waits until one has "
+                    "room. If that lasts, start workers with a higher --memory-limit."
+                )
         if self.batch.first:
             without_gpus = [address for address, (_, gpus) in preflight.census(self.session.client).items() if not gpus]
             self.first = First(self.batch.first, "prepare", without_gpus)

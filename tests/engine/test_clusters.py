@@ -158,3 +158,16 @@ def test_the_slurm_file_submits_a_batch_script(tmp_path):
     assert (
         "waiting for a worker" in run.stderr and "#SBATCH --cpus-per-task=16" in (tmp_path / "sbatch.log").read_text()
     )
+
+
+def test_a_job_says_so_when_every_worker_is_paused_and_goes_on_after(tmp_path, caplog):
+    def pause_at(share, dask_worker):
+        dask_worker.memory_manager.memory_pause_fraction = share
+
+    with plain_cluster(tmp_path, 1, "--memory-limit", "4GB") as client:
+        client.run(pause_at, 0.001)
+        until(lambda: all(info["status"] == "paused" for info in client.scheduler_info()["workers"].values()))
+        job = smr.read(make_shards(tmp_path / "in", [2])).submit(tmp_path / "out", client=client)
+        until(lambda: "paused every worker" in caplog.text)
+        client.run(pause_at, 0.8)
+        assert job.result().written == 2
