@@ -33,16 +33,19 @@ class Needs:
     say: Callable[[str], None] = lambda message: print(message, file=sys.stderr)
 
 
+def _workers(client: Any) -> dict[str, Any]:
+    """What the scheduler knows of each worker."""
+    return client.sync(client.scheduler.identity, n_workers=-1)["workers"]
+
+
 def census(client: Any) -> dict[str, tuple[int, float]]:
     """Each worker's threads and GPUs."""
-    workers = client.sync(client.scheduler.identity, n_workers=-1)["workers"]
-    return {address: (info["nthreads"], info["resources"].get("GPU", 0)) for address, info in workers.items()}
+    return {address: (info["nthreads"], info["resources"].get("GPU", 0)) for address, info in _workers(client).items()}
 
 
 def is_paused(client: Any) -> bool:
     """Whether there are workers, and Dask has paused them all for their memory."""
-    workers = client.sync(client.scheduler.identity, n_workers=-1)["workers"]
-    return {info["status"] for info in workers.values()} == {"paused"}
+    return {info["status"] for info in _workers(client).values()} == {"paused"}
 
 
 def is_fixed(client: Any) -> bool:

@@ -299,7 +299,8 @@ def test_every_command_has_an_example_and_completes(sh):
         line.split(",")[1]
         for line in sh("_SHARDMR_COMPLETE=bash_complete COMP_WORDS='shardmr ' COMP_CWORD=1 shardmr").stdout.split()
     ]
-    assert len(names) > 20 and all("Example" in CliRunner().invoke(main, [name, "--help"]).output for name in names)
+    helps = [CliRunner().invoke(main, [name, "--help"]) for name in names]
+    assert len(names) > 20 and all(shown.exit_code == 0 and "Example" in shown.stdout for shown in helps)
     script = (
         'eval "$(shardmr completion bash)"; COMP_WORDS=(shardmr cat --sal); COMP_CWORD=2; _shardmr_completion shardmr'
     )

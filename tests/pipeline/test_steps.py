@@ -156,8 +156,7 @@ def test_leaving_a_loop_leaves_nothing_behind(name):
     for number, _ in enumerate(BACKGROUND[name](lambda n: time.sleep(0.005) or n)):
         if number == 5:
             break
-    assert children() <= processes
-    until(lambda: set(threading.enumerate()) <= threads, 5)
+    assert set(threading.enumerate()) <= threads and children() <= processes
 
 
 def test_a_stream_is_written_as_one_shard_and_redone_when_its_input_changes(tmp_path, client):
