@@ -14,6 +14,7 @@ from shardmr.storage.location import Location
 from shardmr.threads import map_io
 
 _LIKELY_UPLOADS = 64
+_RECORD_SECONDS = 15.0  # longer than the retries of one write, and shorter than a silence that means "vanished"
 
 
 def code_id(code: records.Code) -> str:
@@ -95,7 +96,13 @@ class Books:
         unfinished = sorted((pair.output.name for pair in pairs if not pair.commit), key=shuffled_place)
         folder.sweep({pair.output.name for pair in pairs}, unfinished[:_LIKELY_UPLOADS])
         if self.state.state == "done":
-            job.save_manifest({pair.output.name: _final_commit(folder, pair) for pair in pairs})
+            try:
+                for pair in pairs:
+                    pair.commit = _final_commit(folder, pair)
+            except JobError as error:
+                job.save_state(replace(self.state, state="failed", error=str(error)))
+                raise
+            job.save_manifest({pair.output.name: pair.commit for pair in pairs if pair.commit})
         job.save_state(self.state)
 
     def _beat(self) -> None:
@@ -119,10 +126,19 @@ def _final_commit(folder: Folder, pair: Pair) -> records.Commit:
     stat = folder.files.get(pair.output.name)
     if stat and pair.commit.describes(pair.output, stat):
         return pair.commit
-    record = records.load_record(pair.output)
-    commit = records.confirm(pair.output, record[0]) if record else None
-    if record is None or commit is None:
-        raise JobError(f"{pair.output} was removed or replaced while the job ran. Run the job again to restore it.")
-    if commit != record[0]:
-        records.save_record(pair.output, commit, record[1])
+    # That run publishes its file first and its record next, so the record may still be on its way.
+    deadline = time.monotonic() + (_RECORD_SECONDS if stat else 0)
+    while (commit := _recorded_commit(pair.output)) is None:
+        if time.monotonic() >= deadline:
+            raise JobError(f"{pair.output} was removed or replaced while the job ran. Run the job again to restore it.")
+        time.sleep(0.1)
+    return commit
+
+
+def _recorded_commit(shard: Location) -> records.Commit | None:
+    """What the record says, if that is true of the file."""
+    record = records.load_record(shard)
+    commit = records.confirm(shard, record[0]) if record else None
+    if record and commit and commit != record[0]:
+        records.save_record(shard, commit, record[1])
     return commit

@@ -122,6 +122,8 @@ class Driver:
             self.progress.close()
         self._save_view("done")
         self._books.close("done")
+        # Where a task ran twice, the shard that stayed counts.
+        self._view.ledger = Ledger.total(pair.commit.ledger for pair in self.plan.pairs if pair.commit)
         if self._scratch:
             self._scratch.clear()
 

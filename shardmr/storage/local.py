@@ -4,6 +4,7 @@ import errno
 import glob
 import os
 import stat
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -92,6 +93,9 @@ class LocalUpload:
 
     def publish(self) -> str | None:
         self._file.flush()
+        with suppress(OSError):
+            # The time is the file's version, and the kernel's may tick so slowly that two writers get the same.
+            os.utime(self._temporary, ns=(now := time.time_ns(), now))
         if self._durable:
             os.fsync(self._file.fileno())
         version = _describe(os.fstat(self._file.fileno())).version

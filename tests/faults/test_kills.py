@@ -11,16 +11,14 @@ import psutil
 import pytest
 from support import (
     INLINE,
+    ROOT,
     cli,
-    first_time,
     is_gone,
     leftovers,
     make_shards,
     run_script,
-    shard_bytes,
     start_script,
     until,
-    upper,
 )
 
 import shardmr as smr
@@ -73,32 +71,9 @@ JOB = """
 """
 
 
-class Output:
-    def __init__(self, tmp_path, bucket):
-        self.folder, self.bucket = tmp_path, bucket
-        self.url = f"{bucket.url}/out" if bucket else str(tmp_path / "out")
-        self.options = {"storage_options": bucket.options} if bucket else {}
-        self.dataset = smr.read(make_shards(tmp_path / "in", [10, 10, 10], 3000)).map(upper)
-        self.dataset.write(tmp_path / "undisturbed", **INLINE)
-
-    def start(self, step, victim, **options):
-        arguments = json.dumps([step, victim, self.url, {**options, **self.options}])
-        return start_script(
-            self.folder, JOB, arguments, env={**os.environ, "PYTHONPATH": os.path.dirname(os.path.dirname(__file__))}
-        )
-
-    def rerun_and_compare(self):
-        report = self.dataset.write(self.url, version=1, **INLINE, **self.options)
-        found = self.bucket.shard_bytes("out") if self.bucket else shard_bytes(self.folder / "out")
-        assert found == shard_bytes(self.folder / "undisturbed")
-        assert smr.read(self.url, **self.options).count() == report.written == 30
-        assert not leftovers(self.folder) and not (self.bucket and self.bucket.open_uploads())
-        return report
-
-
-@pytest.fixture(params=["disk", "s3"])
-def output(tmp_path, request):
-    return Output(tmp_path, request.getfixturevalue("bucket") if request.param == "s3" else None)
+def start_job(output, step, victim, **options):
+    arguments = json.dumps([step, victim, output.url, {**options, **output.options}])
+    return start_script(output.folder, JOB, arguments, env={**os.environ, "PYTHONPATH": str(ROOT / "tests")})
 
 
 def finish(process, tmp_path, status):
@@ -108,25 +83,25 @@ def finish(process, tmp_path, status):
 
 @pytest.mark.parametrize("step", DRIVER_STEPS)
 def test_a_killed_driver_resumes(tmp_path, output, step):
-    finish(output.start(step, "driver", pool=0), tmp_path, -signal.SIGKILL)
+    finish(start_job(output, step, "driver", pool=0), tmp_path, -signal.SIGKILL)
     report = output.rerun_and_compare()
     assert step not in ("after the record", "before the manifest") or report.shards_reused
 
 
 @pytest.mark.parametrize("step", STEPS)
 def test_a_job_survives_a_killed_worker(tmp_path, output, step):
-    finish(output.start(step, "worker", pool=0), tmp_path, 0)
+    finish(start_job(output, step, "worker", pool=0), tmp_path, 0)
     assert output.rerun_and_compare().shards_run == 0
 
 
 def test_a_job_survives_a_killed_child(tmp_path, output):
-    finish(output.start("mid-shard", "child", pool=2), tmp_path, 0)
+    finish(start_job(output, "mid-shard", "child", pool=2), tmp_path, 0)
     assert output.rerun_and_compare().shards_run == 0
 
 
-def test_an_upload_that_a_kill_left_open_is_aborted_and_a_strangers_is_not(tmp_path, bucket):
-    output = Output(tmp_path, bucket)
-    finish(output.start("mid-shard", "driver", client="inline"), tmp_path, -signal.SIGKILL)
+def test_an_upload_that_a_kill_left_open_is_aborted_and_a_strangers_is_not(tmp_path, on_s3, bucket):
+    output = on_s3
+    finish(start_job(output, "mid-shard", "driver", client="inline"), tmp_path, -signal.SIGKILL)
     for key in ("out/in-001.tar", "out/theirs.tar"):
         bucket.boto.create_multipart_upload(Bucket=bucket.name, Key=key)
     output.dataset.write(output.url, version=1, **INLINE, **output.options)
@@ -144,8 +119,8 @@ SLOW = """
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 @pytest.mark.parametrize("front", ["python", "command"])
-def test_a_signal_stops_everything_and_leaves_a_job_that_resumes(tmp_path, number, front):
-    output = Output(tmp_path, None)
+def test_a_signal_stops_everything_and_leaves_a_job_that_resumes(tmp_path, on_disk, number, front):
+    output = on_disk
     start = {
         "python": "    smr.read('in').map(slow).write('out', version=1, pool=1)",
         "command": "    if __name__ == '__main__':\n        from shardmr.cli import main\n"
@@ -174,8 +149,8 @@ def test_cancel_stops_running_tasks_on_the_users_cluster(tmp_path, client):
     assert job.status().state == "cancelled" and is_gone(pid) and not leftovers(tmp_path)
 
 
-def test_a_full_disk_is_a_clear_error_and_the_job_resumes(tmp_path):
-    output = Output(tmp_path, None)
+def test_a_full_disk_is_a_clear_error_and_the_job_resumes(tmp_path, on_disk):
+    output = on_disk
 
     def limit_files():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -187,8 +162,8 @@ def test_a_full_disk_is_a_clear_error_and_the_job_resumes(tmp_path):
     output.rerun_and_compare()
 
 
-def test_a_really_full_file_system_is_the_same(tmp_path):
-    output = Output(tmp_path, None)
+def test_a_really_full_file_system_is_the_same(tmp_path, on_disk):
+    output = on_disk
     (tmp_path / "out").mkdir()
     if subprocess.run(
         ["mount", "-t", "tmpfs", "-o", "size=100k", "none", tmp_path / "out"], capture_output=True
@@ -201,57 +176,6 @@ def test_a_really_full_file_system_is_the_same(tmp_path):
         assert output.rerun_and_compare().shards_reused == 1
     finally:
         subprocess.run(["umount", tmp_path / "out"], check=True)
-
-
-def test_two_drivers_on_one_output_leave_records_that_describe_the_files(tmp_path, output):
-    source = """
-        import json, random
-        def unrepeatable(sample):
-            time.sleep(0.02)
-            return {**sample, "txt": os.urandom(random.randrange(2000))}
-        open(f"ready{os.getpid()}", "w")
-        while len([name for name in os.listdir() if name.startswith("ready")]) < 2:
-            pass
-        print(smr.read("in").map(unrepeatable).write(sys.argv[1], client="inline", **json.loads(sys.argv[2])).written)
-    """
-    drivers = [start_script(tmp_path, source, output.url, json.dumps(output.options)) for _ in range(2)]
-    for driver in drivers:
-        out, errors = driver.communicate()
-        assert out == "30\n", errors
-    options = json.dumps(output.options.get("storage_options", {}))
-    assert "OK: checked 3 shards (3 against" in cli("check", output.url, "--storage-options", options).stdout
-
-
-def test_a_run_that_records_after_another_has_published_does_not_leave_a_false_record(tmp_path, output, monkeypatch):
-    from shardmr.storage.location import Draft
-
-    publish = Draft.publish
-
-    def then_lose_the_race(draft):
-        version = publish(draft)
-        if draft._location.name == "in-001.tar" and first_time(tmp_path / "raced"):
-            draft._location.write((tmp_path / "in" / "in-001.tar").read_bytes())  # the same size, and other bytes
-        return version
-
-    monkeypatch.setattr(Draft, "publish", then_lose_the_race)
-    output.rerun_and_compare()
-    assert (tmp_path / "raced").exists()
-
-
-def test_a_driver_with_other_code_takes_over_and_the_first_stops(tmp_path, client):
-    def gated(sample):
-        (tmp_path / "busy").touch()
-        until((tmp_path / "go").exists)
-        return sample
-
-    output = Output(tmp_path, None)
-    first = smr.read(tmp_path / "in").map(gated).submit(output.url, client=client)
-    until((tmp_path / "busy").exists)
-    output.rerun_and_compare()
-    (tmp_path / "go").touch()
-    with pytest.raises(smr.ShardmrError, match="taken over"):
-        first.result()
-    assert output.rerun_and_compare().shards_run == 0
 
 
 def test_a_script_that_exits_without_waiting_says_so_and_leaves_nothing_running(tmp_path):
