@@ -25,6 +25,7 @@ from shardmr.storage.cache import ShardCache
 from shardmr.storage.catalog import Catalog, Names, locate
 from shardmr.storage.folders import SILENT_SECONDS, JobFiles
 from shardmr.storage.location import Location, PathLike
+from shardmr.storage.records import OURS
 from shardmr.training.adapter import TorchDataset
 
 if TYPE_CHECKING:
@@ -204,7 +205,8 @@ def map_shards(
 def attach(job: PathLike, *, client: Any = None, storage_options: Mapping[str, Any] | None = None) -> Job:
     """A job that another process runs or ran, named by its output, or by its id on the cluster `client`.
 
-    A submitted script's id stands for the script's latest job. This process must be able to reach the output.
+    An id stands for one run, and a submitted script's for the job that it started last. This process must be able to
+    reach the output.
 
         report = shardmr.attach("s3://bucket/small/").result()
     """
@@ -212,18 +214,20 @@ def attach(job: PathLike, *, client: Any = None, storage_options: Mapping[str, A
     from shardmr.engine.job import Job
     from shardmr.monitor.status import jobs_in
 
+    run = None
     if is_id(job, client):
         with desk_of(client) as desk:
-            files = [JobFiles(Location.of(folder, storage_options), id) for folder, id in desk.files_of(str(job))]
+            found = desk.writer(str(job))
+        run, files = found["id"], [JobFiles(Location.of(folder, storage_options), id) for folder, id in found["files"]]
         files[0].file("state").stat()
     else:
         files = jobs_in(Location.of(job, storage_options))[1]
-    return Job(files, lambda catalog: Dataset(Shards(catalog)))
+    return Job(files, lambda catalog: Dataset(Shards(catalog)), run)
 
 
 def is_id(job: PathLike, client: Any) -> bool:
     is_hex = isinstance(job, str) and re.fullmatch("[0-9a-f]{4,12}", job)
-    return bool(is_hex) and (client is not None or not os.path.exists(job))
+    return bool(is_hex) and not os.path.isdir(f"{job}/{OURS}") and (client is not None or not os.path.exists(job))
 
 
 def distributed_map_unordered(

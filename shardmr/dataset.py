@@ -365,9 +365,9 @@ class Dataset:
         client: Any = None,
     ) -> Dataset:
         """Cut new windows. With `preserve_epoch=False`, one may hold the end of an epoch and the start of the next."""
-        from shardmr.engine import clusters
+        from shardmr.engine import cluster_files, clusters
 
-        clusters.load_early(client or clusters.default_client())
+        cluster_files.load_early(client or clusters.default_client())
         if bytes_per_window is None:
             blocks_per_window = checked_count(
                 "blocks_per_window", 10 if blocks_per_window is None else blocks_per_window

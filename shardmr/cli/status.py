@@ -32,6 +32,8 @@ def command(
       shardmr status small/ --json
     """
     if shardmr.api.is_id(job, client):
+        if shards:
+            raise click.UsageError("--shards reads the job's records, so name its output folder in place of its id.")
         views = _on_cluster(job, client, wait, as_json)
         state = views[0]["state"]
     else:
@@ -74,6 +76,7 @@ def _on_cluster(id: str, client: str | None, wait: bool, as_json: bool) -> list[
             f"{view['state']}: {view['kind']} {view['id']}, {view['name']}" + f" to {view.get('out')}" * ("out" in view)
         ]
         if "ledger" in view:
-            lines += [f"{view['shards_done']:,} of {view['shards']:,} shards", ledger_line(Ledger(**view["ledger"]))]
+            lines += [f"{view['shards_done']:,} of {view['shards']:,} shards"]
+            lines += [ledger_line(Ledger(**view["ledger"]))] * (view["kind"] == "job")
         click.echo("\n  ".join([*lines, *(view["error"] or "").splitlines()]))
     return views

@@ -5,18 +5,29 @@ from pathlib import Path
 import click
 
 from shardmr.cli import options
-from shardmr.engine import clusters
+from shardmr.engine import cluster_files, clusters
 from shardmr.engine.desk import Desk, desk_of
 from shardmr.engine.processes import cpu_count
 from shardmr.errors import UsageError
 
 
-@click.command("submit", context_settings={"ignore_unknown_options": True})
+class _Submit(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            raise click.UsageError(f"{error.format_message()} The script's own options go after --", ctx) from None
+
+
+@click.command("submit", cls=_Submit)
 @click.argument("script", metavar="FILE.py", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.argument("arguments", metavar="[-- ARGUMENTS...]", nargs=-1, type=click.UNPROCESSED)
 @options.where
+@options.worker_timeout
 @click.option("-d", "--detach", is_flag=True, help="Print the id and return at once.")
-def command(script: Path, arguments: tuple[str, ...], client: str | None, detach: bool) -> None:
+def command(
+    script: Path, arguments: tuple[str, ...], client: str | None, worker_timeout: float | None, detach: bool
+) -> None:
     """Run a job script on the cluster, where it outlives this process.
 
     The Python files beside it go along, and its jobs use that cluster. Without --detach this shows its output, and
@@ -29,17 +40,22 @@ def command(script: Path, arguments: tuple[str, ...], client: str | None, detach
     client = client or clusters.default_client()
     if client == "inline":
         raise UsageError(f"submit needs a cluster. To run inline, use {clusters.VARIABLE}=inline python {script}")
-    is_ours = not detach and (clusters.is_local(client) or clusters.would_start(client))
+    is_ours = not detach and (clusters.is_local(client) or cluster_files.would_start(client))
     with ExitStack() as stack:
         desk = (
             Desk(stack.enter_context(clusters.dask_client(client, cpu_count()))[0])
             if is_ours
-            else stack.enter_context(desk_of(client))
+            else stack.enter_context(desk_of(client, worker_timeout))
         )
-        id = desk.submit(script.absolute(), list(arguments))
+        id = desk.submit(script, list(arguments), worker_timeout)
+        if is_ours:
+            stack.callback(desk.ask, "forget", id=id)
         if detach:
             return click.echo(id)
-        click.echo(f"Submitted {script.name} as {id}", err=True)
+        click.echo(
+            f"Submitted {script.name} as {id}, to {'a local cluster' if clusters.is_local(client) else client}",
+            err=True,
+        )
         try:
             for data in desk.logs(id, follow=True):
                 sys.stdout.buffer.write(data)

@@ -78,6 +78,9 @@ class Board(SchedulerPlugin):
         if id in self._scripts:
             self._scripts[id].cancel()
 
+    def on_forget(self, id: str) -> None:
+        self._scripts.pop(id).close()
+
     async def close(self) -> None:
         for script in self._scripts.values():
             script.close()

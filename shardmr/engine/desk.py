@@ -3,13 +3,15 @@
 import base64
 import json
 import os
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from shardmr.engine import clusters, preflight
+from shardmr.engine import cluster_files, clusters, preflight
+from shardmr.engine.census import asking
 from shardmr.engine.options import is_inline
 from shardmr.engine.scripts import PARENT_VARIABLE
 from shardmr.errors import JobError, UsageError
@@ -19,6 +21,7 @@ from shardmr.threads import repeating
 _UPDATE_SECONDS = 0.5
 _ANSWER_SECONDS = 60.0
 _CODE_BYTES = 16 * 2**20
+_IMPORT = re.compile(r"^\s*(?:from|import)\s+(\w+)", re.MULTILINE)
 Snapshot = Callable[[list[Running]], dict[str, Any]]
 
 
@@ -28,25 +31,29 @@ class Desk:
         if not is_installed:
             from shardmr.engine import board
 
-            preflight.check_scheduler(client)
-            client.run_on_scheduler(board.install)
+            with asking(client):
+                preflight.check_scheduler(client)
+                client.run_on_scheduler(board.install)
 
     def ask(self, verb: str, timeout: float = _ANSWER_SECONDS, **arguments: Any) -> Any:
         try:
             request = json.dumps([verb, arguments])
-            return json.loads(
-                self.client.sync(self.client.scheduler.shardmr, request=request, callback_timeout=timeout)
-            )
+            with asking(self.client):
+                answer = self.client.sync(self.client.scheduler.shardmr, request=request, callback_timeout=timeout)
+            return json.loads(answer)
+        except JobError:
+            raise
         except Exception as error:
-            raise JobError(
-                f"The Dask scheduler did not answer: {type(error).__name__}: {error}. Check that it runs."
-            ) from None
+            raise JobError(f"The Dask scheduler could not do that: {type(error).__name__}: {error}") from None
 
     def find(self, id: str) -> dict[str, Any]:
         """The job or script that has this id, or whose id starts so."""
         found = [job for job in self.ask("jobs") if job["id"].startswith(id)]
         if len(found) != 1:
-            raise UsageError(f"The cluster has {len(found) or 'no'} jobs with the id {id}. `shardmr jobs` lists them.")
+            raise UsageError(
+                f"The cluster has {len(found) or 'no'} jobs with the id {id}. `shardmr jobs` lists those that it knows, "
+                "and any job can be named by its output folder."
+            )
         return found[0]
 
     def wait(self, id: str) -> dict[str, Any]:
@@ -54,31 +61,36 @@ class Desk:
             time.sleep(0.25)
         return job
 
-    def files_of(self, id: str) -> list[tuple[str, str]]:
-        """The folders of a job, or of a script's latest, each with the job's name there."""
+    def writer(self, id: str) -> dict[str, Any]:
+        """The job that has this id, or the latest of the script that has it."""
         while True:
             own = self.find(id)
             if jobs := [
                 job for job in self.ask("jobs") if own["id"] in (job["id"], job.get("script")) and "files" in job
             ]:
-                return jobs[-1]["files"]
+                return jobs[-1]
             if own["state"] != "running" or own["kind"] != "script":
                 raise JobError(
                     f"The {own['kind']} {id} is {own['state']}, and has written no shards. {own['error'] or ''}"
                 )
             time.sleep(0.25)
 
-    def submit(self, script: Path, arguments: list[str]) -> str:
+    def submit(self, script: Path, arguments: list[str], worker_timeout: float | None) -> str:
         """The Python files and packages beside the script go with it."""
-        packages = [marker.parent for marker in script.parent.glob("*/__init__.py") if marker.parent.name != "shardmr"]
-        paths = {script, *script.parent.glob("*.py"), *(path for package in packages for path in package.rglob("*.py"))}
-        files = {str(path.relative_to(script.parent)): path.read_bytes() for path in paths if path.is_file()}
+        script = script.resolve()  # as Python does, to find what it may import
+        files = {str(path.relative_to(script.parent)): path.read_bytes() for path in _code_of(script)}
         if sum(map(len, files.values())) > _CODE_BYTES:
             raise UsageError(
                 f"The Python files in {script.parent} exceed {_CODE_BYTES:,} bytes. Give the script a folder of its own."
             )
         encoded = {name: base64.b64encode(data).decode() for name, data in files.items()}
-        return self.ask("submit", name=script.name, files=encoded, arguments=arguments, cwd=os.getcwd())
+        # The script knows only an address, and not that a batch queue is behind it.
+        seconds = preflight.patience(self.client, worker_timeout)
+        is_usual = worker_timeout is None and seconds == preflight.WAIT_SECONDS
+        settings = {} if is_usual else {preflight.TIMEOUT_VARIABLE: str(seconds)}
+        return self.ask(
+            "submit", name=script.name, files=encoded, arguments=arguments, cwd=os.getcwd(), settings=settings
+        )
 
     def logs(self, id: str, follow: bool) -> Iterator[bytes]:
         start = 0
@@ -112,24 +124,35 @@ class Desk:
         except BaseException as error:
             running.clear()
             state = snapshot([])["state"]
-            update(
-                **{"state": "failed" if isinstance(error, Exception) else "interrupted", "error": str(error)}
-                if state == "running"
-                else {}
+            ending = (
+                {"state": "failed", "error": str(error)} if isinstance(error, Exception) else {"state": "interrupted"}
             )
+            update(**ending if state == "running" else {})
             raise
         running.clear()
         update(state="done")
 
 
+def _code_of(script: Path) -> list[Path]:
+    """A folder without `__init__.py` may hold data, so it counts as a package only if the code imports its name."""
+    found = list({script, *filter(Path.is_file, script.parent.glob("*.py"))})
+    folders = {path.name: path for path in script.parent.iterdir() if path.name != "shardmr"}
+    wanted = {marker.parent.name for marker in script.parent.glob("*/__init__.py")}
+    for path in found:  # which grows on the way
+        wanted.update(_IMPORT.findall(path.read_text(errors="replace")))
+        for name in wanted & folders.keys():
+            found += filter(Path.is_file, folders.pop(name).rglob("*.py"))
+    return found
+
+
 @contextmanager
-def desk_of(client: Any) -> Iterator[Desk]:
+def desk_of(client: Any, timeout: float | None = None) -> Iterator[Desk]:
     """For asking about a cluster that is running already."""
     client = clusters.default_client() if client is None else client
-    if clusters.is_local(client) or is_inline(client) or clusters.would_start(client):
+    if clusters.is_local(client) or is_inline(client) or cluster_files.would_start(client):
         raise UsageError(
             "This needs a scheduler that runs apart from this process. Give its address or its scheduler file, with "
             f"--scheduler, client= or {clusters.VARIABLE}."
         )
-    with clusters.dask_client(client) as (connected, _):
+    with clusters.dask_client(client, timeout=timeout) as (connected, _):
         yield Desk(connected)

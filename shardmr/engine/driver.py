@@ -1,5 +1,6 @@
 """Carry out a plan: hand the shard pairs to a runner, and keep the account."""
 
+import os
 import threading
 import time
 import uuid
@@ -10,13 +11,15 @@ from typing import Any
 
 from shardmr.engine import budget
 from shardmr.engine.books import Books
-from shardmr.engine.clusters import default_client, load_early
+from shardmr.engine.cluster_files import load_early
+from shardmr.engine.clusters import VARIABLE, default_client
 from shardmr.engine.options import Options, is_inline
 from shardmr.engine.passes import Work
 from shardmr.engine.plan import Pair, input_parts, make_plan, target_of
 from shardmr.engine.preflight import Needs
 from shardmr.engine.processes import cpu_count, stopping_on_sigterm
 from shardmr.engine.runners import Batch, Call, InlineRunner, Runner, connect
+from shardmr.engine.scripts import PARENT_VARIABLE
 from shardmr.engine.shipping import Parcel
 from shardmr.engine.stages import Scratch, first_inputs
 from shardmr.engine.task import Task, Write, run_task
@@ -110,6 +113,9 @@ class Driver:
             if self.to_run:
                 with self._runner() as runner:
                     self._run_on(runner)
+            elif PARENT_VARIABLE in os.environ and self._client == os.environ.get(VARIABLE):
+                with self._runner() as runner, runner.showing(self._snapshot, self._cancel):
+                    pass  # a submitted script's job is listed even if nothing was left to do
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt | SystemExit):
                 self.stop_word = self.stop_word or "interrupted"

@@ -9,9 +9,9 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
+from shardmr.engine.census import census, threads_of
 from shardmr.engine.host import Host
 from shardmr.engine.pool import Child, Raised
-from shardmr.engine.preflight import census
 from shardmr.engine.processes import cpu_count
 from shardmr.engine.session import NotReadyError, Session, WorkerDiedError, host_of
 from shardmr.engine.shipping import Parcel
@@ -121,8 +121,7 @@ def run_gang(
             check()
             alive = None
             if time.monotonic() - counted > _CENSUS_SECONDS:
-                session.check_connection()
-                alive, counted = client.nthreads(), time.monotonic()
+                alive, counted = threads_of(client), time.monotonic()
             for rank, future in list(running.items()):
                 ending = _ending(session, future, alive is not None and workers[rank] not in alive)
                 if ending is None:

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from shardmr.engine.driver import Driver
-from shardmr.engine.processes import stopping_on_sigterm
+from shardmr.engine.processes import stop_on_sigterm, stopping_on_sigterm
 from shardmr.engine.report import Report
+from shardmr.engine.scripts import PARENT_VARIABLE
 from shardmr.errors import JobError
 from shardmr.monitor import pages
 from shardmr.monitor.status import Status, failure_lines, status_of, view_of
@@ -35,8 +36,8 @@ class WaitTimeoutError(JobError, TimeoutError):
 class Job:
     """A job from `Dataset.submit` or `shardmr.attach`. If the process that submitted it ends, it stops, ready to resume."""
 
-    def __init__(self, _files: list[JobFiles], _as_dataset: AsDataset) -> None:
-        self._files, self._as_dataset = _files, _as_dataset
+    def __init__(self, _files: list[JobFiles], _as_dataset: AsDataset, _id: str | None = None) -> None:
+        self._files, self._as_dataset, self._id = _files, _as_dataset, _id
 
     def __repr__(self) -> str:
         return f"Job {self.status()!r}"
@@ -49,8 +50,7 @@ class Job:
     @property
     def id(self) -> str | None:
         """What `shardmr jobs` calls this run of the job."""
-        state = self._files[0].state()
-        return state.run if state else None
+        return self._id or (state.run if (state := self._files[0].state()) else None)
 
     @property
     def dataset(self) -> "Dataset":
@@ -80,10 +80,12 @@ class Job:
 
     def status(self) -> Status:
         """Where the job stands now."""
+        self._check_run()
         return Status._sum([status_of(Folder(files.folder), files) for files in self._files])
 
     def cancel(self) -> None:
         """Stop the job, within seconds. Finished shards stay, and running it again resumes."""
+        self._check_run()
         for files in self._files:
             files.ask_to_stop()
         if not self._wait(_STOP_SECONDS):
@@ -95,9 +97,19 @@ class Job:
         """Save the dashboard's view of the job as one file. It needs no cluster."""
         Location.of(path).write(pages.page(list(map(view_of, self._files)), is_live=False).encode())
 
+    def _check_run(self) -> None:
+        """A folder keeps the state of its latest run alone."""
+        if self._id and (state := self._files[0].state()) and state.run != self._id:
+            folder = self._files[0].folder
+            raise JobError(
+                f"The run {self._id} is over, and {folder} now belongs to the run {state.run}. Attach to that id, or to "
+                f"the folder. `shardmr status {self._id}` shows how this one ended."
+            )
+
     def _wait(self, timeout: float | None) -> bool:
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         while any((state := files.state()) and state.word == "running" for files in self._files):
+            self._check_run()
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.1 if self._files[0].folder.is_local else 1)
@@ -112,7 +124,7 @@ class Job:
 
 class OwnJob(Job):
     def __init__(self, driver: Driver, as_dataset: AsDataset) -> None:
-        super().__init__(driver.files, as_dataset)
+        super().__init__(driver.files, as_dataset, None if driver.options.dry_run else driver.id)
         self._driver = driver
         self._error: BaseException | None = None
         self._done = threading.Event()
@@ -128,6 +140,8 @@ class OwnJob(Job):
                 self._run(Exception)
         else:
             atexit.register(self._at_exit)
+            if PARENT_VARIABLE in os.environ:  # `shardmr cancel` sends it, perhaps while the script trains
+                stop_on_sigterm()
             threading.Thread(target=self._run, args=(BaseException,), name="shardmr-driver", daemon=True).start()
 
     @property

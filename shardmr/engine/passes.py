@@ -18,6 +18,7 @@ from shardmr.engine.shipping import Parcel
 from shardmr.errors import DisorderError, SampleError
 from shardmr.ops.chain import Chunk, Outcome
 from shardmr.ops.failures import Failure
+from shardmr.ops.folds import Fold
 from shardmr.ops.ops import Call, Kind, Op, Shuffle, gpus_of
 from shardmr.ops.sources import Part, ShardPart
 from shardmr.ops.stream import batch_size_of
@@ -88,8 +89,10 @@ class Work:
 
 def _title(ops: Sequence[Op]) -> str:
     """The name of the function or class that does the most of the work."""
-    names = [re.findall(r"\w+", str(op)) for op in ops if isinstance(op, Call) or op.runs_user_code]
-    return "+".join(list(dict.fromkeys(words[:2][-1] for words in names))[:3]) or re.findall(r"\w+", str(ops[-1]))[0]
+    doers = [(op, re.findall(r"\w+", str(op))) for op in ops if isinstance(op, Call) or op.runs_user_code]
+    # A lambda or a fold's first argument says less than the op's own name.
+    names = [words[0] if isinstance(op, Fold) or words[1:2] == ["lambda"] else words[:2][-1] for op, words in doers]
+    return "+".join(list(dict.fromkeys(names))[:3]) or re.findall(r"\w+", str(ops[-1]))[0]
 
 
 def with_retries(parts: Sequence[Part], attempt: Callable[[bool], T]) -> T:

@@ -5,9 +5,11 @@ import os
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from shardmr.engine.census import asking, census, threads_of
 from shardmr.engine.session import host_of
 from shardmr.errors import JobError, ShardmrError, UsageError
 from shardmr.monitor.progress import counted, duration
@@ -16,6 +18,7 @@ from shardmr.storage.location import Location
 from shardmr.storage.records import scratch_of
 from shardmr.storage.store import temporary_name
 
+TIMEOUT_VARIABLE = "SHARDMR_WORKER_TIMEOUT"
 WAIT_SECONDS, _QUEUE_SECONDS = 60.0, 3600.0
 _SAY_SECONDS, _ANSWER_SECONDS = 30.0, 20.0
 # Text, since a function could not even be unpickled where Python or shardmr differs.
@@ -33,28 +36,13 @@ class Needs:
     say: Callable[[str], None] = lambda message: print(message, file=sys.stderr)
 
 
-def _workers(client: Any) -> dict[str, Any]:
-    """What the scheduler knows of each worker."""
-    return client.sync(client.scheduler.identity, n_workers=-1)["workers"]
-
-
-def census(client: Any) -> dict[str, tuple[int, float]]:
-    """Each worker's threads and GPUs."""
-    return {address: (info["nthreads"], info["resources"].get("GPU", 0)) for address, info in _workers(client).items()}
-
-
-def is_paused(client: Any) -> bool:
-    """Whether there are workers, and Dask has paused them all for their memory."""
-    return {info["status"] for info in _workers(client).values()} == {"paused"}
-
-
 def is_fixed(client: Any) -> bool:
     """Whether the cluster is a stock local one with all its workers up, so that waiting is pointless."""
     cluster = client.cluster
     is_local = type(cluster).__name__ in ("LocalCluster", "LocalCUDACluster") and not getattr(
         cluster, "_adaptive", None
     )
-    return is_local and 0 < len(cluster.worker_spec) <= len(client.nthreads())
+    return is_local and 0 < len(cluster.worker_spec) <= len(threads_of(client))
 
 
 def patience(client: Any, timeout: float | None) -> float:
@@ -62,9 +50,9 @@ def patience(client: Any, timeout: float | None) -> float:
         return timeout
     usual = WAIT_SECONDS if client.cluster is None else _QUEUE_SECONDS
     try:
-        return float(os.environ.get("SHARDMR_WORKER_TIMEOUT") or usual)
+        return float(os.environ.get(TIMEOUT_VARIABLE) or usual)
     except ValueError:
-        raise UsageError("SHARDMR_WORKER_TIMEOUT must be a number of seconds.") from None
+        raise UsageError(f"{TIMEOUT_VARIABLE} must be a number of seconds.") from None
 
 
 def check_scheduler(client: Any) -> None:
@@ -97,10 +85,9 @@ def prepare(client: Any, needs: Needs, check: Callable[[], None]) -> None:
 
 def _on_workers(client: Any, fn: Any, *arguments: Any, **where: Any) -> dict[str, Any]:
     """Each worker's result or exception. If one is too busy or cut off to answer, the tasks will have to find out."""
-    try:
+    with asking(client), suppress(TimeoutError, asyncio.TimeoutError):
         return client.run(fn, *arguments, on_error="return", callback_timeout=_ANSWER_SECONDS, **where)
-    except (TimeoutError, asyncio.TimeoutError):
-        return {}
+    return {}
 
 
 def _await_workers(client: Any, needs: Needs, check: Callable[[], None], nudges: list[Any]) -> list[str]:

@@ -121,9 +121,8 @@ def die_with(parent: int, by: signal.Signals = signal.SIGKILL) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-@contextmanager
-def stopping_on_sigterm() -> Iterator[None]:
-    """Turn SIGTERM into `SystemExit`, so that clean-up runs, unless the program handles the signal itself."""
+def stop_on_sigterm() -> bool:
+    """Turn SIGTERM into `SystemExit`, so that clean-up runs. False if the program handles the signal itself."""
     is_ours = (
         threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     )
@@ -133,6 +132,12 @@ def stopping_on_sigterm() -> Iterator[None]:
 
     if is_ours:
         signal.signal(signal.SIGTERM, leave)
+    return is_ours
+
+
+@contextmanager
+def stopping_on_sigterm() -> Iterator[None]:
+    is_ours = stop_on_sigterm()
     try:
         yield
     finally:

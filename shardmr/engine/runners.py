@@ -1,7 +1,6 @@
 """Run calls as Dask delayed tasks in a sliding window, or inline. Everything that shardmr distributes comes here."""
 
 import functools
-import logging
 import time
 import uuid
 from collections import Counter, deque
@@ -12,6 +11,7 @@ from itertools import islice
 from typing import Any
 
 from shardmr.engine import clusters, host, preflight
+from shardmr.engine.census import census, check_connection, threads_of
 from shardmr.engine.desk import Desk, Snapshot
 from shardmr.engine.host import Host, Load
 from shardmr.engine.options import is_inline
@@ -140,7 +140,6 @@ class _Window:
         self.threads: Counter[str] = Counter({"127.0.0.1": self.own_workers} if self.own_workers else {})
         self.counted = -_CENSUS_SECONDS
         self.first: First | None = None
-        self.has_warned = False
 
     def run(self) -> Generator[tuple[int, Any], None, None]:
         self.session.listen(self.batch.on_report)
@@ -158,21 +157,17 @@ class _Window:
     def _take_census(self) -> None:
         if time.monotonic() - self.counted < _CENSUS_SECONDS:
             return
-        self.session.check_connection()
+        check_connection(self.session.client)
         self.rate, self.left_then = (self.left_then - self.left) / (time.monotonic() - self.counted), self.left
         self.counted = time.monotonic()
         if not self.own_workers:
             self.threads = Counter()
-            for address, threads in self.session.client.nthreads().items():
+            for address, threads in threads_of(self.session.client).items():
                 self.threads[host_of(address)] += threads
-            if not self.rate and not self.has_warned and preflight.is_paused(self.session.client):
-                self.has_warned = True
-                logging.getLogger("shardmr").warning(
-                    "Dask has paused every worker, since each is near its memory limit. The job waits until one has "
-                    "room. If that lasts, start workers with a higher --memory-limit."
-                )
+        if not self.rate:
+            self.session.warn_if_paused()
         if self.batch.first:
-            without_gpus = [address for address, (_, gpus) in preflight.census(self.session.client).items() if not gpus]
+            without_gpus = [address for address, (_, gpus) in census(self.session.client).items() if not gpus]
             self.first = First(self.batch.first, "prepare", without_gpus)
         busy = min(self.left / max(self.threads.total(), 1), 1)
         tasks_per_host = {name: threads * busy for name, threads in self.threads.items()}

@@ -19,14 +19,16 @@ _GRACE_SECONDS = 30.0
 
 
 class Script:
-    def __init__(self, scheduler: Any, name: str, files: dict[str, str], arguments: list[str], cwd: str) -> None:
+    def __init__(
+        self, scheduler: Any, name: str, files: dict[str, str], arguments: list[str], cwd: str, settings: dict[str, str]
+    ) -> None:
         self.id, self._name, self._started = uuid.uuid4().hex[:12], name, time.time()
         self._folder, self._is_cancelled = tempfile.mkdtemp(prefix="shardmr-script-"), False
         for path, content in files.items():
             os.makedirs(os.path.dirname(path := f"{self._folder}/code/{path}"), exist_ok=True)
             with open(path, "wb") as file:
                 file.write(base64.b64decode(content))
-        ours = {"SHARDMR_CLUSTER": scheduler.address, PARENT_VARIABLE: self.id, "PYTHONUNBUFFERED": "1"}
+        ours = {**settings, "SHARDMR_CLUSTER": scheduler.address, PARENT_VARIABLE: self.id, "PYTHONUNBUFFERED": "1"}
         with open(f"{self._folder}/log", "wb", buffering=0) as log:
             if not os.path.isdir(cwd):
                 log.write(os.fsencode(f"shardmr: {cwd} is not on {os.uname().nodename}; running in {os.getcwd()}\n"))
@@ -52,6 +54,8 @@ class Script:
             return {**view, "data": base64.b64encode(os.pread(log.fileno(), _LOG_BYTES, start)).decode()}
 
     def cancel(self) -> None:
+        if self._process.poll() is not None:
+            return
         self._is_cancelled = True
         self._signal(signal.SIGTERM)
         timer = threading.Timer(_GRACE_SECONDS, self._signal, [signal.SIGKILL])

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 import pickle
 import sys
 import time
@@ -14,6 +15,7 @@ from isal import isal_zlib
 
 from shardmr import spans
 from shardmr.engine import host
+from shardmr.engine.census import asking, check_connection, is_paused
 from shardmr.engine.host import Host, Load
 from shardmr.errors import JobError
 from shardmr.ops.failures import Caught
@@ -28,6 +30,7 @@ _Reply = tuple[Any, Caught | None, list[spans.Span], dict[str, float]]
 WORKER_DEATHS = 8
 _LARGE_BYTES = 100_000
 _STOP_SECONDS = 3.0
+_PAUSE_CHECK_SECONDS = 2.0
 
 
 class WorkerDiedError(JobError):
@@ -67,6 +70,7 @@ class Session:
         self._serial = itertools.count()
         self._flying: dict[Any, tuple[str, list[Any]]] = {}
         self._is_listening = False
+        self._next_pause_check = time.monotonic() + _PAUSE_CHECK_SECONDS
         # As bytes, which the scheduler passes on. If it saw "__main__" in them, it would pickle each task twice.
         self._shared: Any = isal_zlib.compress(pickle.dumps(shared), 1)
         if shared_bytes > _LARGE_BYTES:  # a task's result travels once to each worker
@@ -102,6 +106,12 @@ class Session:
 
     def submit(self, calls: Sequence[tuple[str, Any, int]], first: First | None = None, **placement: Any) -> list[Any]:
         """Start a delayed task for each name, argument and number. With `first`, it gets (argument, that task's result)."""
+        with asking(self.client):
+            return self._submit(calls, first, placement)
+
+    def _submit(
+        self, calls: Sequence[tuple[str, Any, int]], first: First | None, placement: dict[str, Any]
+    ) -> list[Any]:
         earlier: list[list[Any]] = [[] for _ in calls]
         if first:
             where = {"workers": first.workers or None, "allow_other_workers": bool(first.workers)}
@@ -147,7 +157,7 @@ class Session:
         try:
             reply = self._fetched.pop(future, None) or future.result(timeout=timeout)
         except (TimeoutError, asyncio.TimeoutError):
-            self.check_connection()
+            check_connection(self.client)
             raise NotReadyError from None
         except KilledWorker:
             raise WorkerDiedError(
@@ -155,6 +165,7 @@ class Session:
                 "memory limit, and run again."
             ) from None
         except (Exception, asyncio.CancelledError) as error:
+            check_connection(self.client)
             raise JobError(
                 f"Dask could not run {self._flying.get(future, ['a task'])[0]}: {type(error).__name__}: "
                 f"{scrub(str(error))}. Check the cluster and that its workers have shardmr, and run again; a job resumes."
@@ -184,20 +195,29 @@ class Session:
                     check()
                     with suppress(NotReadyError):
                         return self.take(future, 1.0)
+                    self.warn_if_paused()
                 return self.take(future, 600.0)
             except WorkerDiedError:
                 if deaths == WORKER_DEATHS:
                     raise
                 self.isolate()
 
-    def check_connection(self) -> None:
-        if self.client.status != "running":
-            raise JobError("The connection to the Dask scheduler is lost. Run again; a job resumes.")
+    def warn_if_paused(self) -> None:
+        """Call this while no result comes. It warns once."""
+        if self._is_our_cluster or time.monotonic() < self._next_pause_check:
+            return
+        self._next_pause_check = time.monotonic() + _PAUSE_CHECK_SECONDS
+        if is_paused(self.client):
+            self._next_pause_check = float("inf")
+            logging.getLogger("shardmr").warning(
+                "Dask has paused every worker, since each is near its memory limit. The work waits until one has "
+                "room. If that lasts, start workers with a higher --memory-limit."
+            )
 
     def close(self) -> None:
         """Stop what still runs, and free what the tasks keep on the workers."""
         self._reminder.close()
-        if self._is_our_cluster:  # it is about to end, with all that runs on it
+        if self._is_our_cluster or self.client.status != "running":  # ours is about to end, with all that runs on it
             return
         with suppress(Exception):  # the cluster may be what failed
             if self._is_listening:

@@ -151,9 +151,10 @@ def status_of(folder: Folder, job: JobFiles) -> Status:
 def view_of(job: JobFiles) -> dict[str, Any]:
     """The dashboard's view of a job. The shards and the ledger are as they stand, and the rest as its driver last saved."""
     status = status_of(Folder(job.folder), job)
-    view = JobView({"id": job.id, "kind": "job", "name": "job", "out": job.folder.label}, job.header.outputs)
-    for number, commit in enumerate(status._commits.values()):
-        if commit:
+    names = [job.header.outputs[at] for at in job.header.order]  # in the order of work, as on the live page
+    view = JobView({"id": job.id, "kind": "job", "name": "job", "out": job.folder.label}, names)
+    for number, name in enumerate(names):
+        if commit := status._commits[job.folder / name]:
             view.finish(number, commit)
     view.ledger = status._upstream.then(view.ledger)
     found = view.snapshot(status.state, 0, None, error=status.error) | {"history": [(0, 0, 0)], "bytes_per_second": 0}

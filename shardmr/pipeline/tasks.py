@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardmr.engine import preflight
+from shardmr.engine.census import threads_of
 from shardmr.engine.clusters import default_client
 from shardmr.engine.host import Host
 from shardmr.engine.options import Options, is_inline
@@ -71,7 +72,7 @@ def on_cluster(ops: Sequence[Op], first_draw: int, client: Any, flow: Flow, walk
             for number, (mark, block) in enumerate(blocks):
                 if time.monotonic() - counted > 1:
                     # With more tasks than threads, Dask may queue one behind another while a worker idles.
-                    threads = runner.own_workers or sum(runner.client.nthreads().values())
+                    threads = runner.own_workers or sum(threads_of(runner.client).values())
                     pace.threads, counted = min(max(threads, 1), _MOST_TASKS), time.monotonic()
                 with room:
                     while mark.window not in under_way and len(under_way) >= most:

@@ -13,6 +13,7 @@ from typing import Any
 
 import cloudpickle
 
+from shardmr.engine.census import threads_of
 from shardmr.engine.host import Host
 from shardmr.engine.preflight import Needs
 from shardmr.engine.runners import DaskRunner, connect
@@ -56,7 +57,7 @@ class Remote(Workers):
         with connect(self._client) as runner:
             assert isinstance(runner, DaskRunner)
             runner.prepare(Needs(), check)
-            size = min(2 * sum(runner.client.nthreads().values()) + 1, _MOST_IN_FLIGHT)
+            size = min(2 * sum(threads_of(runner.client).values()) + 1, _MOST_IN_FLIGHT)
             session = Session(runner.client, _build_tile, program, program.seal(), "loader")
 
             def build(tile: _Tile) -> tuple[_Tile, list[list[Any]]]:

@@ -3,8 +3,12 @@
 import importlib.metadata
 import json
 import os
+import signal
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
+import dask.config
 import pytest
 import yaml
 from servers import plain_cluster, running
@@ -19,7 +23,8 @@ WORKER = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--nthrea
 def test_a_script_finds_its_cluster_in_the_environment(tmp_path, client):
     (tmp_path / "scheduler.json").write_text(json.dumps({"address": client.scheduler.address}))
     script = "print(smr.distributed_map_unordered(os.getpid, [()])[0], os.getpid())"
-    for value in (client.scheduler.address, "scheduler.json", "inline"):
+    (tmp_path / "c.yaml").write_text("address: scheduler.json")
+    for value in (client.scheduler.address, "scheduler.json", "c.yaml", "inline"):
         worker, own = map(int, run_script(tmp_path, script, env={**os.environ, "SHARDMR_CLUSTER": value})[0].split())
         assert worker == own if value == "inline" else worker in client.run(os.getpid).values()
 
@@ -39,7 +44,9 @@ def test_an_adaptive_cluster_from_a_file_starts_empty_and_grows(tmp_path):
     ("text", "reason"),
     [
         ("[", "Cannot read"),
-        ("cores: 3", "class or address"),
+        ("cores: 3", "c.yaml has the key cores"),
+        ("address:", "c.yaml must have a value for either class or address"),
+        ("address: tcp://127.0.0.1:1\ndask: foo", "c.yaml, dask must be a mapping"),
         ("class: dask_kubernetes.operator.KubeCluster", '"kubernetes" extra'),
     ],
 )
@@ -48,6 +55,35 @@ def test_a_wrong_cluster_file_is_explained(tmp_path, monkeypatch, text, reason):
     (tmp_path / "c.yaml").write_text(text)
     with pytest.raises(smr.ShardmrError, match=reason):
         smr.distributed_map_unordered(print, [1], client=tmp_path / "c.yaml")
+
+
+def test_an_address_that_is_no_schedulers_is_refused_and_nothing_hangs(client):
+    page = client.dashboard_link
+    reasons = {
+        "tcp://127.0.0.1": "missing port",
+        page: "web page",
+        page.replace("http", "tcp").removesuffix("/status"): "does not answer as a scheduler",
+    }
+    for address, reason in reasons.items():
+        with dask.config.set({"distributed.comm.timeouts.connect": 0.5}), pytest.raises(smr.ShardmrError, match=reason):
+            smr.distributed_map_unordered(print, [1], client=address)
+
+
+def test_losing_the_scheduler_is_one_clear_error_wherever_it_is_met(tmp_path):
+    def stuck(sample):
+        (tmp_path / "busy").touch()
+        time.sleep(200)
+
+    dataset = smr.read(make_shards(tmp_path / "in", [1]))
+    with dask.config.set({"distributed.comm.timeouts.connect": 3}), plain_cluster(tmp_path, 1) as client:
+        working = dataset.map(stuck).submit(tmp_path / "a", client=client)
+        waiting = dataset.map_batches(list, 1, gpus=1).submit(tmp_path / "b", client=client)
+        until((tmp_path / "busy").exists)
+        os.kill(client.run_on_scheduler(os.getpid), signal.SIGKILL)
+        for call in (working.result, waiting.result, lambda: dataset.write(tmp_path / "c", client=client)):
+            with pytest.raises(smr.ShardmrError, match="connection to the Dask scheduler is lost"):
+                call()
+    assert smr.attach(tmp_path / "a").status().state == "failed"
 
 
 def test_what_workers_lack_is_found_before_any_task(tmp_path):
@@ -160,7 +196,7 @@ def test_the_slurm_file_submits_a_batch_script(tmp_path):
     )
 
 
-def test_a_job_says_so_when_every_worker_is_paused_and_goes_on_after(tmp_path, caplog):
+def test_a_job_and_a_loader_say_so_when_every_worker_is_paused_and_go_on_after(tmp_path, caplog):
     def pause_at(share, dask_worker):
         dask_worker.memory_manager.memory_pause_fraction = share
 
@@ -169,5 +205,11 @@ def test_a_job_says_so_when_every_worker_is_paused_and_goes_on_after(tmp_path, c
         until(lambda: all(info["status"] == "paused" for info in client.scheduler_info()["workers"].values()))
         job = smr.read(make_shards(tmp_path / "in", [2])).submit(tmp_path / "out", client=client)
         until(lambda: "paused every worker" in caplog.text)
-        client.run(pause_at, 0.8)
-        assert job.result().written == 2
+        caplog.clear()
+        with ThreadPoolExecutor() as thread:
+            batches = thread.submit(list, smr.range(4).loader(2, workers=client))
+            try:
+                until(lambda: "paused every worker" in caplog.text)
+            finally:
+                client.run(pause_at, 0.8)
+        assert job.result().written == len(batches.result()) == 2

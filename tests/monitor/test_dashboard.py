@@ -1,4 +1,5 @@
 import json
+import operator
 import shutil
 import time
 from urllib.request import urlopen
@@ -53,6 +54,8 @@ def test_the_page_moves_during_a_job_and_can_be_saved_after(tmp_path, client, pa
     section.get_by_text("8 / 8").wait_for()
     assert page.title() == "shardmr" and all(url.startswith(f"{root}/shardmr") for url in requests)
 
+    cells = "cells => cells.map(cell => cell.className)"
+    live = section.locator(".cells i").evaluate_all(cells)
     job.result()
     assert (
         f'shardmr_samples_written_total{{job_id="{job.id}",name="process"}} 39'
@@ -73,6 +76,12 @@ def test_the_page_moves_during_a_job_and_can_be_saved_after(tmp_path, client, pa
     job.save_html(tmp_path / "saved.html")
     page.goto((tmp_path / "saved.html").as_uri())
     assert all(text in page.inner_text("main") for text in ("8 / 8", HOSTILE, job.id)) and page.title() == "shardmr"
+    assert page.locator(".cells i").evaluate_all(cells) == live != sorted(live, reverse=True)
+
+    smr.read(tmp_path / "in").reduce_by("cls", int, lambda count, _: count + 1, operator.add, client=client)
+    page.goto(f"{root}/shardmr")
+    shown = page.locator("section", has_text="reduce_by(").first.inner_text()
+    assert "LEDGER" not in shown and "\nreduce_by\t" in shown
 
 
 def test_ranks_appear_under_train_and_under_the_job_that_they_follow(tmp_path, client):
