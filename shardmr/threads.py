@@ -1,10 +1,12 @@
 """The one way that shardmr overlaps work: a bounded map on threads."""
 
+import atexit
 import contextvars
 import queue
 import sys
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -16,6 +18,8 @@ R = TypeVar("R")
 _IO_THREADS = 16
 _TICK = 0.1
 _JOIN_SECONDS = 10.0
+_EXIT_SECONDS = 5.0
+_flows: "weakref.WeakValueDictionary[int, _Flow[Any, Any]]" = weakref.WeakValueDictionary()
 _serving: contextvars.ContextVar["_Flow[Any, Any] | None"] = contextvars.ContextVar("shardmr_flow", default=None)
 
 
@@ -41,6 +45,7 @@ class _Flow(Generic[T, R]):
         self.fed = self.taken = self.bytes = self.workers = 0
         self.exhausted = self.stopped = False
         self.input_error: BaseException | None = None
+        _flows[id(self)] = self
 
     def start(self, name: str, *call: Any) -> None:
         thread = threading.Thread(target=contextvars.copy_context().run, args=call, name=f"shardmr-{name}", daemon=True)
@@ -158,6 +163,8 @@ def bounded_map(
         asked = time.perf_counter()
         while not flow.finished():
             outcome = flow.take(ordered, asked)
+            if flow.stopped:
+                break
             if outcome is None:
                 check()
             elif outcome[1] is not None:
@@ -165,10 +172,24 @@ def bounded_map(
             else:
                 yield outcome[0]
                 asked = time.perf_counter()
+        if flow.stopped:  # by `_at_exit`, which must not look like the end of the input
+            raise SystemExit
         if flow.input_error is not None:
             raise flow.input_error
     finally:
         flow.stop(linger)
+
+
+@atexit.register
+def _at_exit() -> None:
+    """A thread that is inside PyTorch when Python shuts down aborts the process, so calls get some time to end."""
+    flows = [flow for ref in _flows.valuerefs() if (flow := ref()) and any(each.is_alive() for each in flow.crew)]
+    deadline = time.monotonic() + _EXIT_SECONDS
+    if "torch" in sys.modules:
+        for flow in flows:
+            flow.stop(0)
+        for flow in flows:
+            flow.stop(deadline - time.monotonic())
 
 
 def is_abandoned() -> bool:

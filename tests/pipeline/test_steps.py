@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import INLINE, children, keys, make_shards, read_tars, until, upper
+from support import INLINE, children, keys, make_shards, read_tars, run_script, until, upper
 
 import shardmr as smr
 
@@ -157,6 +157,20 @@ def test_leaving_a_loop_leaves_nothing_behind(name):
         if number == 5:
             break
     assert set(threading.enumerate()) <= threads and children() <= processes
+
+
+def test_python_exits_cleanly_while_a_loops_threads_are_inside_torch(tmp_path):
+    script = """
+        import torch
+        def busy(n):
+            end = time.monotonic() + 0.7 * bool(n)
+            while time.monotonic() < end:
+                torch.ones(200, 200).sum()
+            return n
+        still_open = iter(smr.range(100).map(busy).prefetch(8))
+        print(next(still_open), next(iter(smr.range(100).map(busy).prefetch(8))))
+    """
+    assert run_script(tmp_path, script) == ("0 0\n", "")
 
 
 def test_a_stream_is_written_as_one_shard_and_redone_when_its_input_changes(tmp_path, client):
