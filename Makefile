@@ -1,24 +1,32 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+# uv installs several times as fast as pip, but does not look in the folders of wheels that pip is told of.
+WHEELS = $(or $(PIP_FIND_LINKS),$(shell $(PYTHON) -m pip config get global.find-links 2>/dev/null))
+INSTALL = $(BIN)/uv pip install --quiet --python $(VENV) $(addprefix --find-links ,$(WHEELS))
 
-.PHONY: demo test lint
+# The tests start hundreds of processes. Without bytecode, each would compile Dask and PyTorch again.
+unexport PYTHONDONTWRITEBYTECODE
 
-demo: $(VENV)/.installed
+.PHONY: demo test lint install
+
+demo: install
 	$(BIN)/shardmr demo
 
-test: $(VENV)/.installed
+test: install
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
-lint: $(VENV)/.installed
+lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+install: $(VENV)/.installed
+
 $(VENV)/.installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt -e .
-	$(BIN)/pip install --quiet --no-deps dask-kubernetes==2026.3.0  # for the operator's schemas alone
-	$(BIN)/python -m compileall -qq -j 0 shardmr $(VENV)/lib || true  # on every core; some packages ship files for newer Pythons
+	$(BIN)/pip install --quiet uv==0.13.15
+	$(INSTALL) -r requirements-dev.txt -e .
+	$(INSTALL) --no-deps dask-kubernetes==2026.3.0  # for the operator's schemas alone
 	touch $@
