@@ -16,6 +16,8 @@ os.environ.update(
     NO_GCE_CHECK="true",
     no_proxy="127.0.0.1",
 )
+# Tests share the cores, so the idle threads of PyTorch and NumPy must sleep and not spin.
+os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_THREAD_TIMEOUT="4")
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)

@@ -1,6 +1,7 @@
 """Real servers on loopback."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -11,6 +12,13 @@ from urllib.parse import unquote
 
 import psutil
 from support import until
+
+# With Dask's own intervals, an idle cluster of two workers takes a seventh of a core to watch itself.
+SLOW_TIMERS = {
+    "DASK_DISTRIBUTED__WORKER__PROFILE__INTERVAL": "1s",
+    "DASK_DISTRIBUTED__WORKER__MEMORY__MONITOR_INTERVAL": "500ms",
+    "DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL": "500ms",
+}
 
 
 class WebServer(ThreadingHTTPServer):
@@ -75,8 +83,9 @@ def serving(server):
 
 @contextmanager
 def running(*arguments, cwd):
+    command = [sys.executable, "-m", *map(str, arguments)]
     with open(cwd / "log", "a") as log:
-        process = subprocess.Popen([sys.executable, "-m", *map(str, arguments)], cwd=cwd, stdout=log, stderr=log)
+        process = subprocess.Popen(command, cwd=cwd, stdout=log, stderr=log, env={**SLOW_TIMERS, **os.environ})
     try:
         yield process
     finally:
