@@ -183,13 +183,14 @@ def bounded_map(
 @atexit.register
 def _at_exit() -> None:
     """A thread that is inside PyTorch when Python shuts down aborts the process, so calls get some time to end."""
+    if "torch" not in sys.modules:
+        return
     flows = [flow for ref in _flows.valuerefs() if (flow := ref()) and any(each.is_alive() for each in flow.crew)]
     deadline = time.monotonic() + _EXIT_SECONDS
-    if "torch" in sys.modules:
-        for flow in flows:
-            flow.stop(0)
-        for flow in flows:
-            flow.stop(deadline - time.monotonic())
+    for flow in flows:
+        flow.stop(0)
+    for flow in flows:
+        flow.stop(deadline - time.monotonic())
 
 
 def is_abandoned() -> bool:

@@ -65,12 +65,12 @@ def _spec_in(path: str) -> dict[str, Any]:
 def _start(path: str, spec: dict[str, Any]) -> Any:
     import dask.config
 
-    dask.config.update(dask.config.config, spec.get("dask") or {})
+    dask.config.update(dask.config.config, spec.get("dask", {}))
     if spec.get("address"):
         return spec["address"]
     kind = _class_in(path, spec)
     try:
-        cluster = kind(**spec.get("options") or {})
+        cluster = kind(**spec.get("options", {}))
         atexit.register(cluster.close)
         for method in {"scale", "adapt"} & spec.keys():
             size = spec[method]

@@ -12,7 +12,7 @@ from shardmr.engine.cluster_files import cluster_in, is_cluster_file
 from shardmr.engine.local_cluster import LocalCluster
 from shardmr.engine.preflight import WAIT_SECONDS, local_gpus
 from shardmr.errors import JobError, UsageError
-from shardmr.threads import read_ahead
+from shardmr.threads import Pace, bounded_map
 
 VARIABLE = "SHARDMR_CLUSTER"
 
@@ -98,7 +98,7 @@ def _knock(address: str) -> None:
         except asyncio.TimeoutError:
             raise OSError("what listens there does not answer as a scheduler does") from None
 
-    list(read_ahead((asyncio.run(shake_hands()) for _ in [1]), 1))  # on a thread, since a notebook's has a loop already
+    list(bounded_map(asyncio.run, [shake_hands()], Pace(1, 1)))  # on a thread, since a notebook's has a loop already
 
 
 def _address_in(path: str, timeout: float) -> str:

@@ -15,7 +15,7 @@ from shardmr.errors import JobError
 from shardmr.monitor import pages
 from shardmr.monitor.status import Status, failure_lines, status_of, view_of
 from shardmr.storage.catalog import Catalog
-from shardmr.storage.folders import Folder, JobFiles
+from shardmr.storage.folders import Folder, JobFiles, State
 from shardmr.storage.location import Location, PathLike
 from shardmr.storage.records import Ledger
 
@@ -97,9 +97,9 @@ class Job:
         """Save the dashboard's view of the job as one file. It needs no cluster."""
         Location.of(path).write(pages.page(list(map(view_of, self._files)), is_live=False).encode())
 
-    def _check_run(self) -> None:
-        """A folder keeps the state of its latest run alone."""
-        if self._id and (state := self._files[0].state()) and state.run != self._id:
+    def _check_run(self, state: State | None = None) -> None:
+        """A folder keeps the state of its latest run alone. Pass a state that was just read, to save a request."""
+        if self._id and (state := state or self._files[0].state()) and state.run != self._id:
             folder = self._files[0].folder
             raise JobError(
                 f"The run {self._id} is over, and {folder} now belongs to the run {state.run}. Attach to that id, or to "
@@ -109,7 +109,7 @@ class Job:
     def _wait(self, timeout: float | None) -> bool:
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         while any((state := files.state()) and state.word == "running" for files in self._files):
-            self._check_run()
+            self._check_run(state)
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.1 if self._files[0].folder.is_local else 1)
