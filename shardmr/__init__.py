@@ -26,19 +26,19 @@ from shardmr.api import (
 from shardmr.api import range as range
 from shardmr.dataset import Dataset
 from shardmr.errors import ShardmrError
-from shardmr.ops.folds import ChannelStats
-from shardmr.ops.ops import AUTOTUNE
+from shardmr.ops.per_sample import AUTOTUNE
+from shardmr.ops.reductions import ChannelStats
 from shardmr.settings import limits
 from shardmr.storage.writers import ShardWriter, TarWriter
 
 if TYPE_CHECKING:
     from shardmr import device as device
-    from shardmr.engine.job import Job
-    from shardmr.engine.report import Report
+    from shardmr.engine.jobs.handle import Job
+    from shardmr.engine.jobs.report import Report
+    from shardmr.loader.loader import Loader
     from shardmr.monitor.profiles import Profile, profile
     from shardmr.monitor.status import Status
     from shardmr.training.context import TrainContext as TrainContext
-    from shardmr.training.loader import Loader
     from shardmr.training.trainer import TrainReport, train
 
 __version__ = settings.VERSION
@@ -76,11 +76,11 @@ __all__ = [
 
 # Imported on first use, so that reading a shard starts at once.
 _LAZY = {
-    "Job": "engine.job",
-    "Loader": "training.loader",
+    "Job": "engine.jobs.handle",
+    "Loader": "loader.loader",
     "Profile": "monitor.profiles",
     "profile": "monitor.profiles",
-    "Report": "engine.report",
+    "Report": "engine.jobs.report",
     "Status": "monitor.status",
     "TrainContext": "training.context",
     "TrainReport": "training.trainer",

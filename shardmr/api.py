@@ -12,25 +12,25 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal
 
 from shardmr.dataset import Dataset, Fields, _fields
-from shardmr.engine.options import Existing, Options, checked_count
+from shardmr.engine.tasks.options import Existing, Options, checked_count
 from shardmr.errors import UsageError
-from shardmr.ops.files import Files
-from shardmr.ops.ops import describe
-from shardmr.ops.sources import Generated, Items, Shards
-from shardmr.ops.tables import Dialect, Tables
-from shardmr.ops.torch_items import TorchItems
-from shardmr.pipeline import loop
-from shardmr.pipeline.mixing import Mixed
+from shardmr.loader.torch_dataset import TorchDataset
+from shardmr.ops.per_sample import describe
+from shardmr.sources.base import Generated, Items, Shards
+from shardmr.sources.files import Files
+from shardmr.sources.tables import Dialect, Tables
+from shardmr.sources.torch_items import TorchItems
 from shardmr.storage.cache import ShardCache
 from shardmr.storage.catalog import Catalog, Names, locate
-from shardmr.storage.folders import SILENT_SECONDS, JobFiles
+from shardmr.storage.commits import OURS
+from shardmr.storage.job_files import SILENT_SECONDS, JobFiles
 from shardmr.storage.location import Location, PathLike
-from shardmr.storage.records import OURS
-from shardmr.training.adapter import TorchDataset
+from shardmr.streaming.iterate import tail_of
+from shardmr.streaming.ops.mix import Mixed
 
 if TYPE_CHECKING:
-    from shardmr.engine.job import Job
-    from shardmr.engine.report import Report
+    from shardmr.engine.jobs.handle import Job
+    from shardmr.engine.jobs.report import Report
 
 _MOST_RANGE_SHARDS = 100_000
 
@@ -210,8 +210,8 @@ def attach(job: PathLike, *, client: Any = None, storage_options: Mapping[str, A
 
         report = shardmr.attach("s3://bucket/small/").result()
     """
-    from shardmr.engine.desk import desk_of
-    from shardmr.engine.job import Job
+    from shardmr.engine.cluster.scheduler_client import desk_of
+    from shardmr.engine.jobs.handle import Job
     from shardmr.monitor.status import jobs_in
 
     run = None
@@ -237,7 +237,7 @@ def distributed_map_unordered(
 
     The first exception stops the rest. A call may run twice if its worker dies, and nothing is remembered between runs.
     """
-    from shardmr.engine import maps
+    from shardmr.engine.jobs import maps
 
     calls = [tuple(pair) if isinstance(pair, tuple | list) else (pair,) for pair in pairs]
     return maps.distributed(fn, calls, client, progress is not False)
@@ -249,11 +249,12 @@ def imap_unordered(fn: Callable[[Any], Any], items: Iterable[Any], pool: int | N
     Only a few items are taken ahead of the consumer. A dead child is an error, not a hang, and it works inside a Dask
     worker. Given a dataset, the children do its decoding too.
     """
-    from shardmr.engine import host, maps
+    from shardmr.engine.cluster import task_context
+    from shardmr.engine.jobs import maps
 
-    size = host.default_pool_size() if pool is None else checked_count("pool", pool, 0)
+    size = task_context.default_pool_size() if pool is None else checked_count("pool", pool, 0)
     if size and isinstance(items, Dataset):
-        return maps.pooled_over_dataset(fn, loop.tail_of(items._branch()), size)
+        return maps.pooled_over_dataset(fn, tail_of(items._branch()), size)
     if size and isinstance(items, TorchDataset):
         return maps.pooled_over_dataset(fn, items._tail(), size)
     return maps.pooled(fn, items, size)

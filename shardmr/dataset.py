@@ -8,29 +8,34 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, Literal
 
-from shardmr.engine.options import Existing, Options, checked_count
+from shardmr.engine.tasks.options import Existing, Options, checked_count
 from shardmr.errors import UsageError
+from shardmr.formats import codecs
 from shardmr.image.transforms import ImageOp, RandomImageOp
-from shardmr.ops import across, folds, ops, tables
-from shardmr.ops.across import Rekey
+from shardmr.loader import rank_discovery
+from shardmr.loader.torch_dataset import TorchDataset
+from shardmr.ops import exchange_ops, per_sample, reductions
+from shardmr.ops.exchange_ops import Rekey
 from shardmr.ops.keys import Key, checked_key
-from shardmr.ops.ops import AUTOTUNE, Op, Parallel
-from shardmr.ops.sources import Chosen, Shards, Source
-from shardmr.pipeline import loop, shapes, splitting, steps, stored, stretches
-from shardmr.pipeline.explain import explain
-from shardmr.pipeline.interleave import Interleave
-from shardmr.pipeline.repeats import KEPT_BYTES, Cache
-from shardmr.pipeline.windows import Window
-from shardmr.shards import codecs
+from shardmr.ops.per_sample import AUTOTUNE, Op, Parallel
+from shardmr.sources import tables
+from shardmr.sources.base import Chosen, Shards, Source
 from shardmr.storage.catalog import Catalog, Names, locate
 from shardmr.storage.location import Location, PathLike
-from shardmr.training import ranks
-from shardmr.training.adapter import TorchDataset
+from shardmr.streaming import planning
+from shardmr.streaming.epochs import Computed, apart, executed
+from shardmr.streaming.explain import explain
+from shardmr.streaming.iterate import iterate
+from shardmr.streaming.ops import basic, disk_cache
+from shardmr.streaming.ops.interleave import Interleave
+from shardmr.streaming.ops.memory_cache import KEPT_BYTES, Cache
+from shardmr.streaming.ops.windows import Window
+from shardmr.streaming.split import split
 
 if TYPE_CHECKING:
-    from shardmr.engine.job import Job
-    from shardmr.engine.report import Report
-    from shardmr.training.loader import Loader
+    from shardmr.engine.jobs.handle import Job
+    from shardmr.engine.jobs.report import Report
+    from shardmr.loader.loader import Loader
 
 Fields = str | Iterable[str]
 
@@ -64,7 +69,7 @@ class Dataset:
         """
         codecs.check_kind(kind)
         names = None if only is None else tuple(name for names in _fields([only]) for name in names.split(";"))
-        return self._then(ops.Decode(kind, names, allow_pickle))
+        return self._then(per_sample.Decode(kind, names, allow_pickle))
 
     def map(
         self,
@@ -84,11 +89,11 @@ class Dataset:
             dataset.map(lambda sample: {**sample, "txt": sample["txt"].upper()})
         """
         kind = (
-            ops.MapRandomImage
+            per_sample.MapRandomImage
             if isinstance(fn, RandomImageOp)
-            else ops.MapImage
+            else per_sample.MapImage
             if isinstance(fn, ImageOp)
-            else ops.Map
+            else per_sample.Map
         )
         return self._then(kind(fn, init_kwargs, parallel=_parallel(num_parallel_calls, processes, ordered)))
 
@@ -99,15 +104,15 @@ class Dataset:
 
         `rng` is a NumPy generator that depends on the seed, the epoch and the sample, and not on who runs it.
         """
-        return self._then(ops.RandomMap(fn, init_kwargs, seed))
+        return self._then(per_sample.RandomMap(fn, init_kwargs, seed))
 
     def filter(self, fn: Callable[..., Any], *, init_kwargs: Mapping[str, Any] | None = None) -> Dataset:
         """Keep the samples for which `fn(sample)` is true. A job counts the others as filtered."""
-        return self._then(ops.Filter(fn, init_kwargs))
+        return self._then(per_sample.Filter(fn, init_kwargs))
 
     def flat_map(self, fn: Callable[..., Any], *, init_kwargs: Mapping[str, Any] | None = None) -> Dataset:
         """Replace each sample with those that `fn(sample)` returns or yields. Keys default to `KEY_0`, `KEY_1`..."""
-        return self._then(ops.FlatMap(fn, init_kwargs))
+        return self._then(per_sample.FlatMap(fn, init_kwargs))
 
     def map_batches(
         self,
@@ -128,7 +133,7 @@ class Dataset:
         if format not in ("numpy", "torch", "list"):
             raise UsageError(f'format={format!r} must be "numpy", "torch" or "list".')
         return self._then(
-            ops.MapBatches(
+            per_sample.MapBatches(
                 fn, init_kwargs, checked_count("batch_size", batch_size), format, checked_count("gpus", gpus, 0)
             )
         )
@@ -165,27 +170,29 @@ class Dataset:
 
         dataset.select("jpg;png cls")
         """
-        return self._then(ops.Select(_fields(fields)))
+        return self._then(per_sample.Select(_fields(fields)))
 
     def rename(self, old_to_new: Mapping[str, str] | None = None, /, **new_from_old: str) -> Dataset:
         """Rename fields, given as `{"old": "new"}` or as `new="old"`; `;` gives alternatives for the old name.
 
         dataset.rename(jpg="jpg;jpeg")
         """
-        return self._then(ops.Rename((*((new, old) for old, new in (old_to_new or {}).items()), *new_from_old.items())))
+        return self._then(
+            per_sample.Rename((*((new, old) for old, new in (old_to_new or {}).items()), *new_from_old.items()))
+        )
 
     def to_tuple(self, *fields: Fields) -> Dataset:
         """Turn each sample into a tuple of these fields; `;` gives alternatives.
 
         dataset.to_tuple("jpg;png cls")
         """
-        return self._then(ops.ToTuple(_fields(fields)))
+        return self._then(per_sample.ToTuple(_fields(fields)))
 
     def map_tuple(self, *fns: Callable[[Any], Any] | None) -> Dataset:
         """Apply one function to each slot of a tuple. `None` leaves its slot alone."""
         if not all(fn is None or callable(fn) for fn in fns):
             raise UsageError("map_tuple takes a function or None for each slot, as separate arguments.")
-        return self._then(ops.MapTuple(fns))
+        return self._then(per_sample.MapTuple(fns))
 
     # Across shards. Each is one exchange through scratch storage, and takes `rekey`: True gives every sample a new
     # key, and a function makes one from the sample.
@@ -197,22 +204,22 @@ class Dataset:
         if size is not None and not (isinstance(size, int | float) and size >= 1):
             raise UsageError(f"size={size!r} must be a number of bytes, such as 1e9.")
         most = None if samples is None else checked_count("samples", samples)
-        return self._across(across.Reshard(most, None if size is None else int(size)), rekey)
+        return self._across(exchange_ops.Reshard(most, None if size is None else int(size)), rekey)
 
     def shuffle_all(self, seed: int = 0, *, rekey: Rekey = False) -> Dataset:
         """A uniform shuffle of the whole dataset, into as many shards. The same seed gives the same bytes."""
-        return self._across(across.ShuffleAll(seed), rekey)
+        return self._across(exchange_ops.ShuffleAll(seed), rekey)
 
     def sort(self, key: Key = "__key__", *, reverse: bool = False, rekey: Rekey = False) -> Dataset:
         """Sort by a field, decoded by its extension, or by a function of the sample. Ties keep their order."""
-        return self._across(across.Sort(checked_key(key), reverse), rekey)
+        return self._across(exchange_ops.Sort(checked_key(key), reverse), rekey)
 
     def distinct(self, key: Key = "__key__", *, rekey: Rekey = False, ordered: bool = True) -> Dataset:
         """Keep the first sample for each content of a field, or each result of a function.
 
         With `ordered=False` the order is arbitrary but repeats, and samples move once in place of twice.
         """
-        return self._across(across.Distinct(checked_key(key)), rekey, ordered)
+        return self._across(exchange_ops.Distinct(checked_key(key)), rekey, ordered)
 
     def group_by(self, key: Key, fn: Callable[..., Any], *, rekey: Rekey = False, ordered: bool = True) -> Dataset:
         """Replace each group of samples with `fn(key, samples)`: a sample, a list or generator of them, or None.
@@ -222,7 +229,7 @@ class Dataset:
         """
         if not callable(fn):
             raise UsageError(f"group_by needs a function of a key and its samples, and got {fn!r}.")
-        return self._across(across.GroupBy(checked_key(key), fn), rekey, ordered)
+        return self._across(exchange_ops.GroupBy(checked_key(key), fn), rekey, ordered)
 
     def join(
         self,
@@ -247,17 +254,19 @@ class Dataset:
             items = tuple(locate(other, self._source.options))
             is_table = bool(items) and tables.is_table(items[0][0].name)
             other = Dataset(tables.Tables(items, tables.Dialect()) if is_table else Shards(Catalog(items)))
-        order = across.Join(how, checked_key(key), checked_key(other_key or key))
-        return Dataset(across.Exchanged((self._for_tasks("join"), other._for_tasks("join")), order, rekey, ordered))
+        order = exchange_ops.Join(how, checked_key(key), checked_key(other_key or key))
+        return Dataset(
+            exchange_ops.Exchanged((self._for_tasks("join"), other._for_tasks("join")), order, rekey, ordered)
+        )
 
-    def _across(self, order: across.Order, rekey: Rekey, ordered: bool = True) -> Dataset:
-        return Dataset(across.Exchanged((self._for_tasks(str(order)),), order, rekey, ordered))
+    def _across(self, order: exchange_ops.Order, rekey: Rekey, ordered: bool = True) -> Dataset:
+        return Dataset(exchange_ops.Exchanged((self._for_tasks(str(order)),), order, rekey, ordered))
 
-    def _branch(self) -> across.Branch:
-        return across.Branch(self._source, self._ops)
+    def _branch(self) -> exchange_ops.Branch:
+        return exchange_ops.Branch(self._source, self._ops)
 
-    def _for_tasks(self, terminal: str) -> across.Branch:
-        return shapes.for_tasks(self._branch(), terminal)
+    def _for_tasks(self, terminal: str) -> exchange_ops.Branch:
+        return planning.for_tasks(self._branch(), terminal)
 
     # Streaming
 
@@ -270,23 +279,23 @@ class Dataset:
             raise UsageError(
                 "shuffle needs a buffer's size, unless it follows window. For all samples, use shuffle_all."
             )
-        return self._then(ops.Shuffle(None if buffer is None else checked_count("buffer", buffer), seed))
+        return self._then(per_sample.Shuffle(None if buffer is None else checked_count("buffer", buffer), seed))
 
     def batch(self, n: int, drop_remainder: bool = False) -> Dataset:
         """Collate every `n` samples into a NumPy batch, as a loader does. A `map` after this gets whole batches."""
-        return self._then(steps.Batch(checked_count("n", n), drop_remainder))
+        return self._then(basic.Batch(checked_count("n", n), drop_remainder))
 
     def unbatch(self) -> Dataset:
         """Take batches apart into samples."""
-        return self._then(steps.Unbatch())
+        return self._then(basic.Unbatch())
 
     def take(self, n: int) -> Dataset:
         """The first `n` samples."""
-        return self._then(steps.Take(checked_count("n", n, 0)))
+        return self._then(basic.Take(checked_count("n", n, 0)))
 
     def skip(self, n: int) -> Dataset:
         """All but the first `n` samples."""
-        return self._then(steps.Skip(checked_count("n", n, 0)))
+        return self._then(basic.Skip(checked_count("n", n, 0)))
 
     def interleave(
         self,
@@ -312,7 +321,7 @@ class Dataset:
 
     def prefetch(self, n: int = AUTOTUNE) -> Dataset:
         """Run all that comes before on a thread, up to `n` samples or batches ahead of the consumer."""
-        return self._then(steps.Prefetch(_tunable("n", n)))
+        return self._then(basic.Prefetch(_tunable("n", n)))
 
     def cache(
         self,
@@ -329,21 +338,23 @@ class Dataset:
         if path is None:
             if not isinstance(max_bytes, int | float) or max_bytes < 0:
                 raise UsageError(f"max_bytes={max_bytes!r} must be a number of bytes, such as 4e9.")
-            shapes.check_ends(self._branch(), "cache")
+            planning.check_ends(self._branch(), "cache")
             return self._then(Cache(max_bytes=max_bytes))
-        return Dataset(stored.Cached(self._for_tasks("cache"), Location.of(path, storage_options)), (stored.Load(),))
+        return Dataset(
+            disk_cache.Cached(self._for_tasks("cache"), Location.of(path, storage_options)), (disk_cache.Load(),)
+        )
 
     def repeat(self, n: int | None = None) -> Dataset:
         """`n` epochs, or endlessly many. The ops before this run once and are cached, and those after run every epoch.
 
         A bare read is read again, unless `fully_executed()` precedes this.
         """
-        return Dataset(*shapes.repeated(self._branch(), None if n is None else checked_count("n", n, 0)))
+        return Dataset(*planning.repeated(self._branch(), None if n is None else checked_count("n", n, 0)))
 
     def fully_executed(self) -> Dataset:
         """Compute all the samples now, and keep them as `cache()` does."""
-        shapes.check_ends(self._branch(), "fully_executed")
-        return Dataset(Chosen(f"{self}.fully_executed()", stretches.executed(self._branch())))
+        planning.check_ends(self._branch(), "fully_executed")
+        return Dataset(Chosen(f"{self}.fully_executed()", executed(self._branch())))
 
     def window(
         self, blocks_per_window: int | None = None, bytes_per_window: float | None = None, *, client: Any = None
@@ -365,9 +376,10 @@ class Dataset:
         client: Any = None,
     ) -> Dataset:
         """Cut new windows. With `preserve_epoch=False`, one may hold the end of an epoch and the start of the next."""
-        from shardmr.engine import cluster_files, clusters
+        from shardmr.engine.cluster.config_file import load_early
+        from shardmr.engine.cluster.connect import default_client
 
-        cluster_files.load_early(client or clusters.default_client())
+        load_early(client or default_client())
         if bytes_per_window is None:
             blocks_per_window = checked_count(
                 "blocks_per_window", 10 if blocks_per_window is None else blocks_per_window
@@ -375,7 +387,7 @@ class Dataset:
         elif blocks_per_window is not None or not (isinstance(bytes_per_window, int | float) and bytes_per_window >= 1):
             raise UsageError("Give either blocks_per_window, or bytes_per_window as a number such as 1e9.")
         return Dataset(
-            *shapes.windowed(self._branch(), Window(blocks_per_window, bytes_per_window, preserve_epoch, client))
+            *planning.windowed(self._branch(), Window(blocks_per_window, bytes_per_window, preserve_epoch, client))
         )
 
     def split(self, n: int, equal: bool = False) -> list[Dataset]:
@@ -383,13 +395,13 @@ class Dataset:
 
         With `equal` they have exactly as many samples each, and fewer than `n` are left out.
         """
-        return [Dataset(*piece) for piece in splitting.split(self._branch(), checked_count("n", n), equal)]
+        return [Dataset(*piece) for piece in split(self._branch(), checked_count("n", n), equal)]
 
     # Running it
 
     def __iter__(self) -> Iterator[Any]:
         """The samples, in order. Leaving the loop ends every thread, process and task that it started."""
-        return loop.iterate(self._branch())
+        return iterate(self._branch())
 
     def iter_epochs(self) -> Iterator[Dataset]:
         """Each epoch of a `repeat`, as a dataset to iterate once. Batches then end with their epoch."""
@@ -400,15 +412,15 @@ class Dataset:
         return self._apart("window")
 
     def _apart(self, unit: str) -> Iterator[Dataset]:
-        with closing(stretches.apart(self._branch(), unit == "window")) as found:
+        with closing(apart(self._branch(), unit == "window")) as found:
             for number, stretch in enumerate(found):
-                yield Dataset(stretches.Computed(f"{unit} {number} of {self}", stretch))
+                yield Dataset(Computed(f"{unit} {number} of {self}", stretch))
 
     def count(self, *, client: Any = None, scratch: PathLike | None = None, progress: bool | None = None) -> int:
         """The number of samples. If no op changes it, this comes from records and indexes, and no op runs."""
         source, its_ops = self._for_tasks("count")
-        known = source.count() if all(map(shapes.keeps_count, its_ops)) else None
-        fold = folds.Fold(int, folds.add_one, operator.add, "count")
+        known = source.count() if all(map(planning.keeps_count, its_ops)) else None
+        fold = reductions.Fold(int, reductions.add_one, operator.add, "count")
         return self._reduce(fold, Options.among(locals()), modest=True) if known is None else known
 
     def reduce(
@@ -429,7 +441,7 @@ class Dataset:
 
             total = dataset.reduce(int, lambda total, sample: total + len(sample["txt"]), operator.add)
         """
-        return self._reduce(folds.Fold(init, step, combine), Options.among(locals()))
+        return self._reduce(reductions.Fold(init, step, combine), Options.among(locals()))
 
     def reduce_by(
         self,
@@ -444,13 +456,13 @@ class Dataset:
         progress: bool | None = None,
     ) -> dict[Any, Any]:
         """`reduce` for each key, as a dict in the order of first appearance. No sample leaves its task."""
-        return self._reduce(folds.FoldBy(init, step, combine, key=checked_key(key)), Options.among(locals()))
+        return self._reduce(reductions.FoldBy(init, step, combine, key=checked_key(key)), Options.among(locals()))
 
     def count_by(
         self, key: Key = "cls", *, client: Any = None, scratch: PathLike | None = None, progress: bool | None = None
     ) -> dict[Any, int]:
         """The number of samples for each label, or for any other key."""
-        fold = folds.FoldBy(int, folds.add_one, operator.add, "count_by", checked_key(key))
+        fold = reductions.FoldBy(int, reductions.add_one, operator.add, "count_by", checked_key(key))
         return self._reduce(fold, Options.among(locals()), modest=True)
 
     def channel_stats(
@@ -460,15 +472,15 @@ class Dataset:
         client: Any = None,
         scratch: PathLike | None = None,
         progress: bool | None = None,
-    ) -> folds.ChannelStats:
+    ) -> reductions.ChannelStats:
         """Each channel's `mean` and `std`, from 0 to 1. Every pixel counts the same, whatever its image's size."""
-        step = functools.partial(folds.ChannelSums.with_image, field=field)
+        step = functools.partial(reductions.ChannelSums.with_image, field=field)
         return self._reduce(
-            folds.Fold(folds.ChannelSums, step, operator.add, "channel_stats"), Options.among(locals())
+            reductions.Fold(reductions.ChannelSums, step, operator.add, "channel_stats"), Options.among(locals())
         ).stats()
 
-    def _reduce(self, fold: folds.Fold, options: Options, modest: bool = False) -> Any:
-        from shardmr.engine.reduce import reduce
+    def _reduce(self, fold: reductions.Fold, options: Options, modest: bool = False) -> Any:
+        from shardmr.engine.jobs.reduce import reduce
 
         return reduce(*self._for_tasks(str(fold)), fold, options, modest)
 
@@ -552,11 +564,11 @@ class Dataset:
         return self._submit(out, Options.among(locals()))
 
     def _submit(self, out: Names, options: Options) -> Job:
-        from shardmr.engine.driver import Driver
-        from shardmr.engine.job import OwnJob
+        from shardmr.engine.jobs.driver import Driver
+        from shardmr.engine.jobs.handle import OwnJob
 
         return OwnJob(
-            Driver(*shapes.for_writing(self._branch()), out, options), lambda catalog: Dataset(Shards(catalog))
+            Driver(*planning.for_writing(self._branch()), out, options), lambda catalog: Dataset(Shards(catalog))
         )
 
     def loader(
@@ -589,11 +601,11 @@ class Dataset:
             drop_last: With False, a last short batch delivers what is left, for evaluation.
             rank, world_size: By default from `torch.distributed`, then from `RANK` and `WORLD_SIZE`.
         """
-        from shardmr.training.delivery import Delivery
-        from shardmr.training.loader import Loader
+        from shardmr.loader.delivery import Delivery
+        from shardmr.loader.loader import Loader
 
         return Loader(
-            *shapes.for_loader(self._branch()), batch_size=batch_size, shuffle=shuffle, seed=seed, workers=workers,
+            *planning.for_loader(self._branch()), batch_size=batch_size, shuffle=shuffle, seed=seed, workers=workers,
             drop_last=drop_last, rank=rank, world_size=world_size, delivery=Delivery(format, device, on_device),
         )  # fmt: skip
 
@@ -602,7 +614,7 @@ class Dataset:
 
         It allows every op, but has no exact resume, and ranks may get different numbers of samples.
         """
-        return TorchDataset(self._source, self._ops, ranks.resolve(rank, world_size))
+        return TorchDataset(self._source, self._ops, rank_discovery.resolve(rank, world_size))
 
 
 def _tunable(name: str, value: int) -> int:

@@ -6,7 +6,7 @@ they repeat on any number of ranks, and a sample's image fields share them. This
     loader = dataset.loader(256, device="cuda", on_device=[RandomCrop(224), RandomHorizontalFlip(), Normalize()])
 """
 
-from shardmr.training.device_ops import (
+from shardmr.loader.device.ops import (
     CenterCrop,
     ColorJitter,
     DecodeJpeg,

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["shardmr.shards"]):
+with atheris.instrument_imports(include=["shardmr.formats"]):
     from shardmr.errors import ShardmrError
-    from shardmr.shards import compression
-    from shardmr.shards.grouping import Table, stream_samples
-    from shardmr.shards.scanner import Scanner
+    from shardmr.formats import compression
+    from shardmr.formats.tar.grouping import Table, stream_samples
+    from shardmr.formats.tar.reader import Scanner
 
 
 def with_checksums(data):

@@ -8,7 +8,7 @@ import pytest
 from support import INLINE, captions, cli, plain
 
 import shardmr as smr
-from shardmr.shards.exact import from_sample
+from shardmr.formats.codecs.lossless import from_sample
 
 
 @pytest.fixture(params=sorted(path.name for path in Path(__file__).with_name("fixtures").iterdir()))

@@ -14,7 +14,7 @@ import click
 from click.shell_completion import CompletionItem
 
 import shardmr
-from shardmr.engine.processes import stopping_on_sigterm
+from shardmr.engine.processes.spawn import stopping_on_sigterm
 from shardmr.ops.failures import Caught
 
 _COMMANDS = {
@@ -48,7 +48,7 @@ class _Commands(click.Group):
 
 @functools.cache
 def _load(name: str) -> click.Command:
-    command: click.Command = _verbose(importlib.import_module(f"{__name__}.{name}").command)
+    command: click.Command = _verbose(importlib.import_module(f"{__name__}.commands.{name}").command)
     assert command.callback is not None
     command.callback = _with_plain_errors(command.callback)
     for param in command.params:

@@ -10,12 +10,12 @@ from dataclasses import KW_ONLY, dataclass, fields
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from shardmr.errors import FieldError, ShardmrError, UsageError
-from shardmr.shards import codecs
-from shardmr.shards.names import is_meta
+from shardmr.formats import codecs
+from shardmr.formats.names import is_meta
 
 if TYPE_CHECKING:
-    from shardmr.image.picture import Picture
-    from shardmr.shards.arrays import Array
+    from shardmr.formats.codecs.arrays import Array
+    from shardmr.image.lazy_image import Picture
 
 Size = int | tuple[int, int]
 
@@ -66,7 +66,7 @@ class ImageOp:
         }
 
     def _run(self, name: str, value: Any, seed: int) -> Array:
-        from shardmr.image.picture import Picture
+        from shardmr.image.lazy_image import Picture
 
         try:
             if name.endswith(".gz") and isinstance(value, bytes):
@@ -170,7 +170,7 @@ def image_fields(sample: Mapping[str, Any], field: str | Sequence[str] | None, o
         return [codecs.find_field(sample, names) for names in wanted]
     found = [name for name in present if codecs.is_image(name)]
     if not found:
-        from shardmr.shards.pixels import is_picture
+        from shardmr.formats.codecs.images import is_picture
 
         found = [name for name in present if is_picture(sample[name])]
     if len(found) != 1:

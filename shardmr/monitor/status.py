@@ -9,10 +9,10 @@ from shardmr.errors import MissingError
 from shardmr.monitor import pages
 from shardmr.monitor.progress import counted, duration, size
 from shardmr.monitor.view import JobView
-from shardmr.storage import patterns, records
-from shardmr.storage.folders import Folder, JobFiles
+from shardmr.storage import patterns
+from shardmr.storage.commits import Commit, Ledger, load_json, quarantine_of
+from shardmr.storage.job_files import Folder, JobFiles
 from shardmr.storage.location import Location
-from shardmr.storage.records import Commit, Ledger
 
 _SHOWN_FAILURES = 5
 _ONLY_SAVED = (
@@ -48,7 +48,7 @@ def failure_lines(commits: Mapping[Location, Commit | None]) -> list[str]:
         for shard, commit in list(failed.items())[:_SHOWN_FAILURES]
         for key, op, error in commit.failures
     ][:_SHOWN_FAILURES]
-    return [*lines, f"Failed samples are kept in {records.quarantine_of(next(iter(failed))).parent}"] if failed else []
+    return [*lines, f"Failed samples are kept in {quarantine_of(next(iter(failed))).parent}"] if failed else []
 
 
 @dataclass(frozen=True, repr=False)
@@ -113,7 +113,7 @@ class Status:
         outputs = [
             {"name": shard.name, "done": commit is not None}
             | ({**commit.ledger._asdict(), "bytes": commit.size, "input": commit.origin.name} if commit else {})
-            | ({"quarantine": records.quarantine_of(shard).label} if commit and commit.ledger.failed else {})
+            | ({"quarantine": quarantine_of(shard).label} if commit and commit.ledger.failed else {})
             for shard, commit in self._commits.items()
         ]
         return {**{name: value for name, value in vars(self).items() if name[0] != "_"}, "outputs": outputs}
@@ -158,5 +158,5 @@ def view_of(job: JobFiles) -> dict[str, Any]:
             view.finish(number, commit)
     view.ledger = status._upstream.then(view.ledger)
     found = view.snapshot(status.state, 0, None, error=status.error) | {"history": [(0, 0, 0)], "bytes_per_second": 0}
-    saved = records.load(job.file("view")) or {}
+    saved = load_json(job.file("view")) or {}
     return found | {name: saved[name] for name in _ONLY_SAVED if name in saved}

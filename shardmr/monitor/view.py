@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from shardmr.storage.records import Commit, Ledger
+from shardmr.storage.commits import Commit, Ledger
 
 _WAITING, _DONE, _REUSED, _WITH_FAILURES, _RUNNING = b"wdufr"
 _CELLS = 2000

@@ -10,7 +10,7 @@ from typing import Any
 from shardmr import spans
 from shardmr.errors import FieldError, SampleError, UsageError
 from shardmr.ops.failures import Caught, Failure
-from shardmr.ops.ops import Kind, Op, seed_of
+from shardmr.ops.per_sample import Kind, Op, seed_of
 from shardmr.spans import Where
 
 _MAP, _SEEDED, _FILTER = Kind.MAP, Kind.SEEDED, Kind.FILTER

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from shardmr.errors import SampleError, ShardmrError, StorageError, Terminated
-from shardmr.storage.store import FULL_ERRNOS, explain, scrub
+from shardmr.storage.backends.base import FULL_ERRNOS, explain, scrub
 
 _IO_ERRNOS = {*FULL_ERRNOS, errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENFILE}
 

@@ -16,8 +16,8 @@ from typing import Any
 
 import xxhash
 
-from shardmr.ops.ops import Op
-from shardmr.storage.records import Code
+from shardmr.ops.per_sample import Op
+from shardmr.storage.commits import Code
 
 _INSTALLED = tuple(
     {os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "platstdlib", "purelib", "platlib")}

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from shardmr.errors import FieldError, UsageError
+from shardmr.formats import codecs
+from shardmr.formats.names import raw
 from shardmr.ops.fingerprint import content_hash
-from shardmr.ops.ops import describe
-from shardmr.shards import codecs
-from shardmr.shards.names import raw
+from shardmr.ops.per_sample import describe
 
 Key = str | Callable[[Any], Any]
 

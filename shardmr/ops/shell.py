@@ -17,10 +17,10 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 from shardmr.errors import FieldError, JobError, SampleError
-from shardmr.ops.ops import Kind, Op, Parallel
-from shardmr.ops.sources import numbered_key
-from shardmr.shards import codecs
-from shardmr.shards.names import is_meta, raw, text
+from shardmr.formats import codecs
+from shardmr.formats.names import is_meta, raw, text
+from shardmr.ops.per_sample import Kind, Op, Parallel
+from shardmr.sources.base import numbered_key
 from shardmr.threads import is_abandoned
 
 DROP_STATUS = 77

@@ -9,10 +9,10 @@ from typing import Any
 
 from shardmr.errors import FieldError
 from shardmr.ops.fingerprint import digest
-from shardmr.ops.sources import Listed
+from shardmr.sources.base import Listed
+from shardmr.storage.backends.base import explain
+from shardmr.storage.commits import Origin
 from shardmr.storage.location import Location
-from shardmr.storage.records import Origin
-from shardmr.storage.store import explain
 
 
 def freeze(value: Any) -> bytes:

@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import BinaryIO
 
+from shardmr.storage.backends.base import Stat, explain
 from shardmr.storage.location import Location
-from shardmr.storage.store import Stat, explain
 
 _ENTRY = re.compile(r"[0-9a-f]{40}\.(shard|part)")
 

@@ -9,15 +9,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardmr.errors import JobError, MissingError, UsageError
-from shardmr.shards.compression import shard_suffix
+from shardmr.formats.compression import shard_suffix
 from shardmr.storage import patterns
+from shardmr.storage.backends.base import Stat
 from shardmr.storage.cache import ShardCache
-from shardmr.storage.folders import SILENT_SECONDS, Folder, JobFiles, io_threads
+from shardmr.storage.commits import OURS
 from shardmr.storage.follow import Producer
+from shardmr.storage.job_files import SILENT_SECONDS, Folder, JobFiles, io_threads
 from shardmr.storage.location import Location, PathLike
-from shardmr.storage.records import OURS
-from shardmr.storage.store import Stat
-from shardmr.storage.stored import StoredShard
+from shardmr.storage.shard_reader import StoredShard
 from shardmr.threads import map_io
 
 Names = PathLike | Iterable[PathLike | Location]

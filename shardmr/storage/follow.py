@@ -5,10 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from shardmr.errors import JobError
-from shardmr.storage import records
-from shardmr.storage.folders import HEARTBEAT_SECONDS, Folder, JobFiles, State
+from shardmr.storage.commits import Commit, load_commit
+from shardmr.storage.job_files import HEARTBEAT_SECONDS, Folder, JobFiles, State
 from shardmr.storage.location import Location
-from shardmr.storage.records import Commit
 
 _LAST_WORD_SECONDS = 1.5 * HEARTBEAT_SECONDS  # a second driver, or a restarted one, speaks within this time
 
@@ -24,7 +23,7 @@ class Producer:
         job, heard = self.job, None
         since = time.monotonic()
         pause = 0.02
-        while (commit := records.load_commit(shard)) is None:
+        while (commit := load_commit(shard)) is None:
             state = job.state()
             if state is None:  # a job over more shards has taken its place
                 job = next((job for job in Folder(shard.parent).jobs if shard.name in job.header.outputs), job)

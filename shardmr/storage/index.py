@@ -10,14 +10,13 @@ from typing import NamedTuple
 import xxhash
 
 from shardmr.errors import StorageError
-from shardmr.shards import compression
-from shardmr.shards.headers import BLOCK, padded
-from shardmr.storage import records
+from shardmr.formats import compression
+from shardmr.formats.tar.headers import BLOCK, padded
 from shardmr.storage.cache import cache_key, locked
-from shardmr.storage.folders import Folder
+from shardmr.storage.commits import Commit, load_json, save_json
+from shardmr.storage.job_files import Folder
 from shardmr.storage.location import Location
-from shardmr.storage.records import Commit
-from shardmr.storage.stored import StoredShard, Tally
+from shardmr.storage.shard_reader import StoredShard, Tally
 from shardmr.threads import map_io
 
 _PROBES, _PROBE_BYTES = 16, 4096
@@ -77,7 +76,7 @@ def index_of(shard: StoredShard) -> Index:
 def cached_index(shard: StoredShard) -> Index | None:
     file = _index_file(shard)
     with suppress(StorageError, KeyError, TypeError):
-        if file and (data := records.load(file)):
+        if file and (data := load_json(file)):
             return Index(Summary(data["count"], data["bytes"], data["digest"], data["is_direct"]), data["blocks"])
     return None
 
@@ -95,7 +94,7 @@ def _scan_once(shard: StoredShard) -> Index:
             index = _scan(shard)
             if file:
                 with suppress(StorageError):
-                    records.save(file, {**index.summary._asdict(), "blocks": index.blocks}, durable=False)
+                    save_json(file, {**index.summary._asdict(), "blocks": index.blocks}, durable=False)
         return index
 
 

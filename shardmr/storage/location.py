@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from shardmr.errors import MissingError, ShardmrError, StorageError, TransientError, UsageError
-from shardmr.storage.local import LocalStore
-from shardmr.storage.pipes import PipeStore, pipe_label
-from shardmr.storage.store import Stat, Store, Upload, back_off, explain, retrying, scrub
+from shardmr.storage.backends.base import Stat, Store, Upload, back_off, explain, retrying, scrub
+from shardmr.storage.backends.local import LocalStore
+from shardmr.storage.backends.pipes import PipeStore, pipe_label
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
@@ -192,12 +192,13 @@ class Location:
             return _LOCAL
         if self.is_stream:
             return _PIPES
-        from shardmr.storage import remote, web
+        from shardmr.storage.backends.http import HttpStore, WebdavStore
+        from shardmr.storage.backends.object_store import RemoteStore
 
         if self.protocol in ("http", "https"):
-            return web.HttpStore(self.options)
+            return HttpStore(self.options)
         is_dav = self.protocol in ("webdav", "webdavs")
-        return (web.WebdavStore if is_dav else remote.RemoteStore)(self.options)
+        return (WebdavStore if is_dav else RemoteStore)(self.options)
 
     def _call(self, verb: str, call: Callable[[], T]) -> T:
         def attempt() -> T:

@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping
 from typing import IO, Any
 
 from shardmr.errors import ShardmrError, UsageError
-from shardmr.shards import compression
-from shardmr.shards.packing import Archive, Packed, pack
+from shardmr.formats import compression
+from shardmr.formats.tar.writer import Archive, Packed, pack
 from shardmr.storage import patterns
+from shardmr.storage.backends.pipes import StreamUpload
 from shardmr.storage.location import Draft, Location, PathLike
-from shardmr.storage.pipes import StreamUpload
 
 
 def checked_quality(quality: int) -> int:

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from shardmr.errors import MissingError, ShardmrError, UsageError
-from shardmr.storage.folders import Folder
+from shardmr.storage.backends.base import retrying
+from shardmr.storage.commits import scratch_of
+from shardmr.storage.job_files import Folder
 from shardmr.storage.location import Draft, Location
-from shardmr.storage.records import scratch_of
-from shardmr.storage.store import retrying
 
 FORMAT = 1
 NAME = "checkpoint.pt"

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from shardmr.engine.options import checked_count
+from shardmr.engine.tasks.options import checked_count
 from shardmr.errors import UsageError
+from shardmr.loader.loader import Loader
 from shardmr.storage.location import Location
 from shardmr.training import checkpoints
-from shardmr.training.loader import Loader
 
 if TYPE_CHECKING:
     from shardmr.dataset import Dataset

@@ -8,19 +8,19 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from shardmr.engine import preflight
-from shardmr.engine.clusters import default_client
-from shardmr.engine.gang import MemberFailedError, Places, run_gang
-from shardmr.engine.options import checked_count, is_inline
-from shardmr.engine.processes import stopping_on_sigterm
-from shardmr.engine.runners import DaskRunner, connect
-from shardmr.engine.shipping import Parcel
+from shardmr.engine.cluster.connect import default_client
+from shardmr.engine.cluster.process_group import MemberFailedError, Places, run_gang
+from shardmr.engine.cluster.runners import DaskRunner, connect
+from shardmr.engine.cluster.workers import Needs, is_fixed, patience
+from shardmr.engine.processes.pickling import Parcel
+from shardmr.engine.processes.spawn import stopping_on_sigterm
+from shardmr.engine.tasks.options import checked_count, is_inline
 from shardmr.errors import JobError, SampleError, UsageError
 from shardmr.monitor.progress import Progress, counted, duration
 from shardmr.ops.failures import Caught
-from shardmr.ops.ops import describe
+from shardmr.ops.per_sample import describe
 from shardmr.storage.location import Location, PathLike
-from shardmr.training.rank import RankProgram
+from shardmr.training.rank_process import RankProgram
 
 if TYPE_CHECKING:
     from shardmr.dataset import Dataset
@@ -95,7 +95,7 @@ def train(
             if runner.dashboard_link:
                 run.progress.say(f"Dask dashboard: {runner.dashboard_link}")
             with runner.showing(run.snapshot, run.is_cancelled.set):
-                results = run.on_cluster(runner, budget, preflight.patience(runner.client, worker_timeout))
+                results = run.on_cluster(runner, budget, patience(runner.client, worker_timeout))
     return TrainReport(results, run.metrics, run.program.restarts, time.monotonic() - started)
 
 
@@ -132,7 +132,7 @@ class _Run:
         wanted, gpus = self.program.ranks, self.program.gpus
         places = Places(runner.client, wanted, gpus)
         workers = places.now()
-        if len(workers) < wanted and not preflight.is_fixed(runner.client):
+        if len(workers) < wanted and not is_fixed(runner.client):
             if not runner.own_workers:
                 self.progress.say(f"shardmr: waiting up to {timeout:g} s for workers to run {counted(wanted, 'rank')}")
             workers = places.wait(wanted, max(timeout, 60) if runner.own_workers else timeout)
@@ -146,7 +146,7 @@ class _Run:
                 f"The cluster has room for {len(workers)} of {counted(wanted, 'rank')}, which need {need}, ask for "
                 "less, or raise worker_timeout."
             )
-        runner.prepare(preflight.Needs(gpus, timeout, say=self.progress.say))
+        runner.prepare(Needs(gpus, timeout, say=self.progress.say))
         while True:
             try:
                 results = run_gang(

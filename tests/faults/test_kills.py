@@ -55,7 +55,7 @@ JOB = """
 
     def install():
         from shardmr.storage.location import Draft
-        from shardmr.storage.remote import RemoteStore
+        from shardmr.storage.backends.object_store import RemoteStore
         if not hasattr(Draft, "is_trapped"):
             Draft.is_trapped = True
             Draft.publish = trapped(Draft.publish, lambda draft: draft._location.name)

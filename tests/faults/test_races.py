@@ -8,8 +8,8 @@ import pytest
 from support import INLINE, cli, first_time, start_script, until
 
 import shardmr as smr
-from shardmr.engine import books
-from shardmr.storage import records
+from shardmr.engine.jobs import state_writer
+from shardmr.storage import commits
 from shardmr.storage.location import Draft, Location
 
 
@@ -73,19 +73,19 @@ def rival(tmp_path, output, monkeypatch):
     halved.write(tmp_path / "rival", version=1, **INLINE)
     theirs = Location.of(tmp_path / "rival" / "in-001.tar")
     shard = Location.of(f"{output.url}/in-001.tar", output.options.get("storage_options"))
-    close = books.Books.close
+    close = state_writer.Books.close
 
     def publish_then_close(*arguments):
         if first_time(tmp_path / "published"):
             shard.write(theirs.read())
         close(*arguments)
 
-    monkeypatch.setattr(books.Books, "close", publish_then_close)
-    return lambda: records.save_record(shard, *records.load_record(theirs))
+    monkeypatch.setattr(state_writer.Books, "close", publish_then_close)
+    return lambda: commits.save_record(shard, *commits.load_record(theirs))
 
 
 def test_a_job_that_ends_between_a_rivals_shard_and_its_record_reports_that_shard(tmp_path, output, rival, monkeypatch):
-    load = records.load_record
+    load = commits.load_record
 
     def look_too_early(shard):
         found = load(shard)
@@ -93,7 +93,7 @@ def test_a_job_that_ends_between_a_rivals_shard_and_its_record_reports_that_shar
             rival()
         return found
 
-    monkeypatch.setattr(records, "load_record", look_too_early)
+    monkeypatch.setattr(commits, "load_record", look_too_early)
     report = output.dataset.write(output.url, version=1, **INLINE, **output.options)
     assert (report.written, report.filtered) == (25, 5)
     assert len(list(smr.read(output.url, **output.options))) == 25
@@ -101,7 +101,7 @@ def test_a_job_that_ends_between_a_rivals_shard_and_its_record_reports_that_shar
 
 
 def test_a_rival_that_dies_before_its_record_fails_the_job_and_a_rerun_mends_it(output, rival, monkeypatch):
-    monkeypatch.setattr(books, "_RECORD_SECONDS", 0.2)
+    monkeypatch.setattr(state_writer, "_RECORD_SECONDS", 0.2)
     with pytest.raises(smr.ShardmrError, match=r"in-001\.tar was removed or replaced .* Run the job again"):
         output.dataset.write(output.url, version=1, **INLINE, **output.options)
     with pytest.raises(smr.ShardmrError, match="failed"):

@@ -1,0 +1,29 @@
+from typing import Any
+
+import click
+
+import shardmr
+from shardmr.cli import options
+from shardmr.engine.cluster.scheduler_client import desk_of
+
+
+@click.command("cancel")
+@click.argument("job", metavar="OUT|ID")
+@options.where
+@options.storage_options
+def command(job: str, client: str | None, storage_options: Any) -> None:
+    """Stop a job or a submitted script, from any process. Finished shards stay, and running it again resumes.
+
+    \b
+    Example:
+      shardmr cancel small/
+      shardmr cancel 3f9c1a --scheduler tcp://head:8786
+    """
+    if not shardmr.api.is_id(job, client):
+        handle = shardmr.attach(job, storage_options=storage_options)
+        handle.cancel()
+        return click.echo(handle.status())
+    with desk_of(client) as desk:
+        id = desk.find(job)["id"]
+        desk.ask("cancel", id=id)
+        click.echo(f"{id}: {desk.wait(id)['state']}")

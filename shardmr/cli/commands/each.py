@@ -1,0 +1,83 @@
+import os
+import shlex
+from collections import Counter
+from typing import Any
+from urllib.parse import quote
+
+import click
+
+from shardmr.cli import options
+from shardmr.engine.cluster.workers import Needs
+from shardmr.engine.jobs.shell_tasks import Plan, run_commands
+from shardmr.errors import JobError
+from shardmr.monitor.progress import Progress, counted
+from shardmr.ops.shell import filled
+from shardmr.storage import patterns
+from shardmr.storage.commits import short_hash
+from shardmr.storage.location import Location
+
+
+@click.command("each", context_settings={"allow_interspersed_args": False})
+@click.option(
+    "-s",
+    "--shards",
+    "specs",
+    metavar="PATTERN",
+    multiple=True,
+    required=True,
+    help="The values, such as '{0000..0999}'.",
+)
+@click.option("-p", "--pool", type=click.IntRange(1), help="Commands at once. [default: one a core or worker thread]")
+@click.option("--retries", type=click.IntRange(0), default=2, show_default=True, help="More tries after a failure.")
+@click.option(
+    "--timeout", type=click.FloatRange(0, min_open=True), metavar="SECONDS", help="The time that one try may take."
+)
+@click.option(
+    "--logs", metavar="FOLDER", default="shardmr-logs", show_default=True, help="Gets VALUE.log for each value."
+)
+@click.option("--dry-run", is_flag=True, help="Print the commands, and run none.")
+@options.worker_timeout
+@options.cluster
+@click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True)
+def command(specs: tuple[str, ...], words: tuple[str, ...], logs: str, dry_run: bool, **given: Any) -> None:
+    """Run a command once for each value, with {} replaced, as Dask tasks. The exit status is 1 if any fails.
+
+    A command in one quoted word goes to the shell, and the value is only ever data.
+
+    \b
+    Example:
+      shardmr each -s '{0000..0999}' -- tarproc -c 'ocr *.png' scanned-{}.tar -o ocr-{}.tar
+    """
+    values = [value for spec in specs for value in patterns.expand(spec)]
+    if twice := [value for value, count in Counter(values).items() if count > 1]:
+        raise click.UsageError(f"The value {twice[0]} comes twice.")
+    commands: dict[str, Any] = {value: _filled(words, value) for value in values}
+    if dry_run:
+        return click.echo("\n".join(map(shlex.join, commands.values())))
+    folder, progress = Location.of(logs), Progress([1] * len(values), shown=not given["quiet"], noun="commands")
+    plan, needs = (
+        Plan(os.getcwd(), given["retries"], given["timeout"]),
+        Needs(timeout=given["worker_timeout"], say=progress.say),
+    )
+    failures = {}
+    try:
+        for value, (problem, said) in run_commands(commands, plan, given["client"], given["pool"], needs, progress):
+            name = quote(value, safe="", errors="surrogateescape")
+            log = folder / f"{name if len(name) < 200 else name[:180] + short_hash(value)}.log"
+            log.write(said, durable=False)
+            if problem:
+                failures[value] = f"{value}: {problem}; see {log}"
+    finally:
+        progress.close()
+    if failures:
+        head = (
+            f"{len(failures):,} of {counted(len(values), 'command')} failed. To run only those again, give -s for each."
+        )
+        raise JobError("\n  ".join([head, *(failures[value] for value in values if value in failures)]))
+    progress.say(f"{counted(len(values), 'command')} succeeded. The logs are in {folder}")
+
+
+def _filled(words: tuple[str, ...], value: str) -> list[str]:
+    if len(words) == 1 and not os.path.exists(words[0]):
+        return filled(words[0], {"": value})
+    return [word.replace("{}", value) for word in words]

@@ -1,0 +1,42 @@
+import json
+import time
+from typing import Any
+
+import click
+
+from shardmr.cli import options
+from shardmr.engine.cluster.scheduler_client import desk_of
+from shardmr.monitor.progress import duration
+
+_FOR_DRAWING = ("cells", "per_cell", "history", "usual", "files")
+
+
+@click.command("jobs")
+@options.where
+@options.as_json
+def command(client: str | None, as_json: bool) -> None:
+    """List the jobs and submitted scripts of a cluster.
+
+    \b
+    Example:
+      shardmr jobs --scheduler tcp://head:8786
+    """
+    with desk_of(client) as desk:
+        jobs = desk.ask("jobs")
+    if as_json:
+        return click.echo(json.dumps(list(map(plain, jobs)), indent=2))
+    click.echo(f"{'ID':<12}  {'KIND':<8}  {'STATE':<11}  {'AGE':>11}  {'SHARDS':>15}  NAME")
+    for job in jobs:
+        shards = f"{job['shards_done']:,}/{job['shards']:,}" if "shards" in job else ""
+        age, name = (
+            duration(max(time.time() - job["started"], 0)),
+            job["name"] + f" to {job.get('out')}" * ("out" in job),
+        )
+        click.echo(f"{job['id']:<12}  {job['kind']:<8}  {job['state']:<11}  {age:>11}  {shards:>15}  {name}")
+
+
+def plain(job: dict[str, Any]) -> dict[str, Any]:
+    return {
+        **{name: value for name, value in job.items() if name not in (*_FOR_DRAWING, "ledger")},
+        **job.get("ledger", {}),
+    }

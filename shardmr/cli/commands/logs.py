@@ -1,0 +1,31 @@
+import sys
+
+import click
+
+from shardmr.cli import options
+from shardmr.engine.cluster.scheduler_client import desk_of
+from shardmr.errors import UsageError
+
+
+@click.command("logs")
+@click.argument("id")
+@options.where
+@click.option("-f", "--follow", is_flag=True, help="Go on until the script ends, and exit with its status.")
+def command(id: str, client: str | None, follow: bool) -> None:
+    """Print what a submitted script has printed. ID is its own, or that of one of its jobs.
+
+    \b
+    Example:
+      shardmr logs 3f9c1a --scheduler tcp://head:8786 --follow
+    """
+    with desk_of(client) as desk:
+        job = desk.find(id)
+        script = job["id"] if job["kind"] == "script" else job["script"]
+        if script is None:
+            raise UsageError(
+                f"The job {id} was not started by `shardmr submit`, so its output is where it was started."
+            )
+        for data in desk.logs(script, follow):
+            sys.stdout.buffer.write(data)
+            sys.stdout.flush()
+        sys.exit(desk.find(script)["status"] if follow else 0)

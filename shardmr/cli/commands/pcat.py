@@ -1,0 +1,41 @@
+from typing import Any
+
+import click
+
+import shardmr
+from shardmr.cli import options, streams
+from shardmr.storage.shard_reader import Tally
+
+_IN_A_ROW = 16  # so that handing over between threads costs little
+
+
+@click.command("pcat")
+@streams.inputs
+@streams.listed
+@streams.count
+@click.option(
+    "-p",
+    "--pool",
+    "--workers",
+    "workers",
+    type=click.IntRange(1),
+    default=8,
+    show_default=True,
+    help="Shards to read at once.",
+)
+@click.option(
+    "-s", "--shuffle", type=click.IntRange(0), default=0, metavar="N", help="Shuffle through a buffer of N samples."
+)
+@options.seed
+@streams.output
+def command(count: int | None, workers: int, shuffle: int, seed: int, **given: Any) -> None:
+    """Read several shards at once into one tar. They take turns, so the order repeats.
+
+    \b
+    Example:
+      shardmr pcat -p 8 -s 1000 's3://bucket/train-{0000..0099}.tar' -o mixed.tar
+    """
+    source = streams.read(given)
+    parts = shardmr.from_items(streams.parts_of(source))
+    dataset = parts.interleave(lambda part: part.samples(Tally()), workers, workers, block_length=_IN_A_ROW)
+    streams.write(streams.limited(dataset.shuffle(shuffle, seed) if shuffle else dataset, count), given, source)

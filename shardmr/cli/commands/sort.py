@@ -1,0 +1,80 @@
+import math
+from collections import deque
+from collections.abc import Iterator
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
+
+import click
+
+from shardmr.cli import disk_sort, options, streams
+from shardmr.errors import FieldError, SampleError
+from shardmr.formats import codecs
+from shardmr.formats.names import raw
+from shardmr.ops.failures import Failure
+from shardmr.ops.per_sample import seed_of
+from shardmr.sources.base import ShardPart
+
+
+@click.command("sort")
+@streams.inputs
+@click.option(
+    "-s", "--sortkey", "field", metavar="FIELD", default="__key__", show_default=True, help="The field to sort by."
+)
+@click.option(
+    "-S",
+    "--sorttype",
+    "kind",
+    type=click.Choice(["text", "int", "float", "shuffle"]),
+    default="text",
+    show_default=True,
+    help="How to read it.",
+)
+@click.option("--update", is_flag=True, help="Of samples that are equal in that field, keep the last.")
+@options.seed
+@streams.output
+def command(field: str, kind: str, update: bool, seed: int, **given: Any) -> None:
+    """Sort samples into one tar, on disk in TMPDIR. Files of a sample that lie apart are brought together.
+
+    \b
+    Example:
+      tar -cf - photos | shardmr sort -o photos.tar
+    """
+
+    def rank(sample: dict[str, Any]) -> Any:
+        try:
+            value = sample[codecs.find_field(sample, field.lower())]
+            return _rank(
+                value if isinstance(value, bytes) else raw(value), kind, (seed, sample["__key__"] * (not update))
+            )
+        except (FieldError, ValueError, OverflowError) as error:
+            raise Failure.of(0, sample, f"sort by {field}", error).error("Check -s and -S.") from None
+
+    parts = [part for part in streams.parts_of(streams.read(given)) if isinstance(part, ShardPart)]
+    ranked = disk_sort.in_order((sample for part in parts for sample in part.shard.regrouped()), rank)
+    groups = (_whole(map(itemgetter(1), group), update) for _, group in groupby(ranked, itemgetter(0)))
+    streams.write((sample for group in groups for sample in (deque(group, 1) if update else group)), given)
+
+
+def _rank(data: bytes, kind: str, salt: object) -> bytes | int | float:
+    if kind in ("text", "shuffle"):
+        return data if kind == "text" else seed_of(salt, data) >> 1
+    number = (int if kind == "int" else float)(data.decode("utf-8-sig"))
+    if math.isnan(number):
+        raise ValueError("NaN has no place in an order")
+    return number if abs(number) < 2**63 else float(number)
+
+
+def _whole(samples: Iterator[dict[str, Any]], update: bool) -> Iterator[dict[str, Any]]:
+    """Neighbours with one key are parts of a sample from different inputs, unless they share a field."""
+    for key, group in groupby(samples, itemgetter("__key__")):
+        whole, *others = group
+        for sample in others:
+            is_rest = whole.keys() & sample.keys() <= {"__key__", "__url__"}
+            if not (is_rest or update):
+                raise SampleError(
+                    f'Two samples have the key "{key}", in {whole["__url__"]} and {sample["__url__"]}, and sorted they '
+                    "would read as one. To keep the last, pass --update."
+                )
+            whole = {**whole, **sample} if is_rest else sample
+        yield whole

@@ -1,0 +1,94 @@
+import functools
+import json
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import click
+
+from shardmr.cli import options
+from shardmr.formats.codecs.registry import is_image
+from shardmr.formats.names import is_meta
+from shardmr.monitor.progress import counted, size
+from shardmr.ops import keys
+from shardmr.ops.reductions import ChannelSums
+
+_SHOWN_LABELS = 20
+
+
+@dataclass
+class _Totals:
+    samples: int = 0
+    having: Counter[str] = field(default_factory=Counter)
+    bytes: Counter[str] = field(default_factory=Counter)
+    labels: Counter[Any] = field(default_factory=Counter)
+    channels: ChannelSums = field(default_factory=ChannelSums)
+
+    def add(self, sample: dict[str, Any], label: str, image: str | None, pixels: bool) -> "_Totals":
+        self.samples += 1
+        sizes = {name: len(value) for name, value in sample.items() if not is_meta(name)}
+        self.having.update(sizes.keys())
+        self.bytes.update(sizes)
+        if label in sample:
+            value = keys.value_of(label, sample)
+            self.labels[value.decode(errors="replace") if isinstance(value, bytes) else value] += 1
+        if pixels and (image := image or next(filter(is_image, sizes), None)):
+            self.channels = self.channels.with_image(sample, image)
+        return self
+
+    def combine(self, other: "_Totals") -> "_Totals":
+        self.samples += other.samples
+        self.channels += other.channels
+        for ours, theirs in ((self.having, other.having), (self.bytes, other.bytes), (self.labels, other.labels)):
+            ours.update(theirs)
+        return self
+
+
+@click.command("stats")
+@options.reading
+@click.option("-k", "--key", "label", metavar="FIELD", default="cls", show_default=True, help="The field to count by.")
+@click.option("-f", "--field", "image", metavar="FIELD", help="The image field. [default: each sample's first]")
+@click.option("--pixels/--no-pixels", default=True, help="Decode the images, for each channel's mean and deviation.")
+@options.as_json
+@options.cluster
+@options.storage_options
+def command(
+    label: str, image: str | None, pixels: bool, as_json: bool, client: str | None, quiet: bool, **given: Any
+) -> None:
+    """Read every sample, and give the fields' sizes, the counts by label and the channels' statistics.
+
+    \b
+    Example:
+      shardmr stats shards/ --json
+    """
+    step = functools.partial(_Totals.add, label=label, image=image, pixels=pixels)
+    totals = options.read(given).reduce(
+        _Totals, step, _Totals.combine, client=client, progress=False if quiet else None
+    )
+    channels = totals.channels.stats() if totals.channels.pixels else None
+    labels = dict(sorted(totals.labels.items(), key=lambda item: (isinstance(item[0], str), item[0])))
+    if as_json:
+        fields = {name: {"samples": count, "bytes": totals.bytes[name]} for name, count in totals.having.items()}
+        found = {
+            "samples": totals.samples,
+            "fields": fields,
+            "labels": labels,
+            "channels": channels and asdict(channels),
+        }
+        click.echo(json.dumps(found, indent=2))
+        return
+    click.echo(counted(totals.samples, "sample"))
+    for name, count in totals.having.items():
+        click.echo(f"  {name:<12} in {count:,}, {size(totals.bytes[name])}")
+    if labels:
+        click.echo(
+            f"{counted(len(labels), 'label')} in {label}, with {min(labels.values()):,} to {max(labels.values()):,} samples"
+        )
+        for value in list(labels)[:_SHOWN_LABELS]:
+            click.echo(f"  {value!s:<12} {labels[value]:,}")
+        if len(labels) > _SHOWN_LABELS:
+            click.echo("  ... (--json lists them all)")
+    if channels:
+        click.echo(f"Channels of {counted(channels.images, 'image')}")
+        for name, values in (("mean", channels.mean), ("std", channels.std)):
+            click.echo(f"  {name:<12} {'  '.join(f'{value:.6f}' for value in values)}")

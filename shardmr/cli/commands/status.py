@@ -1,0 +1,82 @@
+import json
+import sys
+from typing import Any
+
+import click
+
+import shardmr
+from shardmr.cli import options
+from shardmr.monitor import pages
+from shardmr.monitor.status import Status, jobs_in, ledger_line, status_of, view_of
+from shardmr.storage.commits import Ledger
+from shardmr.storage.location import Location
+
+
+@click.command("status")
+@click.argument("job", metavar="OUT|ID")
+@click.option("--shards", is_flag=True, help="Also show each shard's ledger.")
+@click.option("--html", metavar="FILE", help="Also save the dashboard's view, as one file.")
+@click.option("--wait", is_flag=True, help="Wait for the end. The exit status is then 1 unless the job is done.")
+@options.as_json
+@options.where
+@options.storage_options
+def command(
+    job: str, shards: bool, html: str | None, wait: bool, as_json: bool, client: str | None, storage_options: Any
+) -> None:
+    """Show a job's state and ledger, from its output alone or by its id on a cluster.
+
+    Several jobs in one folder are shown one by one; the JSON adds them up, and lists them under "jobs".
+
+    \b
+    Example:
+      shardmr status small/ --json
+    """
+    if shardmr.api.is_id(job, client):
+        if shards:
+            raise click.UsageError("--shards reads the job's records, so name its output folder in place of its id.")
+        views = _on_cluster(job, client, wait, as_json)
+        state = views[0]["state"]
+    else:
+        if wait:
+            shardmr.attach(job, storage_options=storage_options)._wait(None)
+        folder, files = jobs_in(Location.of(job, storage_options))
+        state = _show([status_of(folder, each) for each in files], shards, as_json).state
+        views = list(map(view_of, files)) if html else []
+    if html:
+        Location.of(html).write(pages.page(views, is_live=False).encode())
+    sys.exit(int(wait and state != "done"))
+
+
+def _show(found: list[Status], shards: bool, as_json: bool) -> Status:
+    total = Status._sum(found)
+    if as_json:
+        jobs = [{name: value for name, value in status.to_json().items() if name != "outputs"} for status in found]
+        click.echo(json.dumps({**total.to_json(), "jobs": jobs}, indent=2))
+        return total
+    for status in found:
+        click.echo(status)
+        for shard, commit in status._commits.items() if shards else ():
+            click.echo(f"  {shard.name}: {ledger_line(commit.ledger) if commit else 'not done'}")
+    return total
+
+
+def _on_cluster(id: str, client: str | None, wait: bool, as_json: bool) -> list[dict[str, Any]]:
+    """The job or script, and then a script's jobs."""
+    from shardmr.cli.commands.jobs import plain
+    from shardmr.engine.cluster.scheduler_client import desk_of
+
+    with desk_of(client) as desk:
+        own = desk.wait(id) if wait else desk.find(id)
+        views = [own, *(job for job in desk.ask("jobs") if job.get("script") == own["id"])]
+    if as_json:
+        click.echo(json.dumps({**plain(own), "jobs": list(map(plain, views[1:]))}, indent=2))
+        return views
+    for view in views:
+        lines = [
+            f"{view['state']}: {view['kind']} {view['id']}, {view['name']}" + f" to {view.get('out')}" * ("out" in view)
+        ]
+        if "ledger" in view:
+            lines += [f"{view['shards_done']:,} of {view['shards']:,} shards"]
+            lines += [ledger_line(Ledger(**view["ledger"]))] * (view["kind"] == "job")
+        click.echo("\n  ".join([*lines, *(view["error"] or "").splitlines()]))
+    return views

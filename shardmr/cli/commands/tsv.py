@@ -1,0 +1,104 @@
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Mapping
+from itertools import chain, islice
+from typing import Any
+
+import click
+
+from shardmr.cli import streams
+from shardmr.errors import FieldError
+from shardmr.formats import codecs
+from shardmr.formats.names import is_meta, raw
+from shardmr.monitor.progress import counted
+
+_ESCAPES = str.maketrans(
+    {
+        "\\": "\\\\",
+        "\t": "\\t",
+        "\n": "\\n",
+        "\r": "\\r",
+        **{chr(n): f"\\x{n:02x}" for n in (*range(9), 11, 12, *range(14, 32))},
+    }
+)
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+
+
+@click.command("tsv")
+@streams.inputs
+@click.option(
+    "-f", "--fields", metavar="NAMES", help='Such as "cls txt;json". [default: the first sample\'s text fields]'
+)
+@streams.count
+@click.option("--nokey", is_flag=True, help="Leave the key out.")
+@click.option("--noheader", is_flag=True, help="Leave the header row out.")
+@click.option("--csv", "as_csv", is_flag=True, help="Write CSV. A cell that a spreadsheet would run gets a ' in front.")
+@streams.to_file
+def command(fields: str | None, count: int | None, nokey: bool, noheader: bool, as_csv: bool, **given: Any) -> None:
+    """Print fields as a table, a row a sample. Tabs, newlines and backslashes are escaped with a backslash.
+
+    \b
+    Example:
+      shardmr tsv -f 'cls txt' small.tar
+    """
+    source = streams.read(given)
+    samples = iter(streams.limited(source, count))
+    first = list(islice(samples, 1))
+    names = (
+        fields.split()
+        if fields
+        else [name for sample in first for name in sample if not is_meta(name) and _is_text(name)]
+    )
+    columns, line = ["__key__"] * (not nokey) + names, _csv_line if as_csv else _tsv_line
+    missing: Counter[str] = Counter()
+    rows = 0
+    with streams.printing(given, source) as write:
+        write(b"" if noheader else line(list(map(raw, columns))))
+        for sample in chain(first, samples):
+            cells = [_cell(sample, name) for name in columns]
+            missing.update(name for name, cell in zip(columns, cells, strict=True) if cell is None)
+            write(line([cell or b"" for cell in cells]))
+            rows += 1
+        for name, lacking in missing.items():
+            if lacking == rows:
+                have = ", ".join(field for field in sample if not is_meta(field))
+                raise FieldError(
+                    f'No sample has "{name}". The last, "{sample["__key__"]}" of {sample["__url__"]}, has {have}.'
+                )
+            click.echo(f'Warning: the cell is empty for {counted(lacking, "sample")} without "{name}".', err=True)
+
+
+def _csv_line(cells: list[bytes]) -> bytes:
+    csv.writer(line := io.StringIO()).writerow(
+        _harmless(cell.decode("utf-8-sig", "backslashreplace")) for cell in cells
+    )
+    return line.getvalue().encode()
+
+
+def _tsv_line(cells: list[bytes]) -> bytes:
+    escaped = "\t".join(cell.decode("utf-8-sig", "surrogateescape").translate(_ESCAPES) for cell in cells)
+    return raw(escaped).decode(errors="backslashreplace").encode() + b"\n"
+
+
+def _is_text(name: str) -> bool:
+    return codecs.is_plain(name) and codecs.extension(name) not in ("mp", "msg", "msgpack")
+
+
+def _cell(sample: Mapping[str, Any], names: str) -> bytes | None:
+    name = next((name for name in names.lower().split(";") if name in sample), None)
+    if name is None:
+        return None
+    return (
+        raw(sample[name])
+        if is_meta(name)
+        else codecs.gunzip(name, sample[name])
+        if name.endswith(".gz")
+        else sample[name]
+    )
+
+
+def _harmless(cell: str) -> str:
+    is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
+    return f"'{cell}" if is_formula and not _NUMBER.fullmatch(cell) else cell

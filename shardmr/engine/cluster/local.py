@@ -1,0 +1,168 @@
+"""The cluster that shardmr starts when it is given none: a scheduler and workers, as processes on loopback.
+
+Dask's `LocalCluster` needs a `__main__` guard and changes the caller's environment. Here one supervisor imports Dask
+once and forks the rest, which is also quicker. It restarts a worker that dies, and ends everything with its parent.
+"""
+
+import asyncio
+import functools
+import gc
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import traceback
+import warnings
+from collections import Counter
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any
+
+from shardmr.engine.processes.spawn import die_with, end_process, start_process
+from shardmr.errors import JobError
+
+_LOOPBACK = "127.0.0.1"
+_SETTINGS = {
+    "DASK_LOGGING__DISTRIBUTED": "critical",
+    # A shard that kills its worker goes straight back to the driver, which runs it again in a child.
+    "DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES": "0",
+    "DASK_DISTRIBUTED__SCHEDULER__WORK_STEALING_INTERVAL": "100ms",
+    "DASK_DISTRIBUTED__WORKER__PROFILE__INTERVAL": "100ms",
+    "DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL": "200ms",
+}
+
+
+class LocalCluster:
+    """Starts at once, in the background. `address` waits until the scheduler listens."""
+
+    def __init__(self, workers: int, gpus: int = 0) -> None:
+        """With `gpus`, there is one more worker, which has them all."""
+        self.workers = workers + gpus
+        self._news, theirs = os.pipe()
+        settings = {name: value for name, value in _SETTINGS.items() if name not in os.environ}
+        self._process = start_process(__name__, [os.getpid(), workers, gpus], theirs, settings)
+        os.close(theirs)
+
+    def address(self) -> str:
+        with open(self._news) as news:
+            line = news.readline()
+        if not line:
+            raise JobError(
+                'The local Dask cluster did not start; its error is above. client="inline" runs without one.'
+            )
+        return json.loads(line)
+
+    def close(self) -> None:
+        self._process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        end_process(self._process)
+
+
+def main(arguments: list[Any], descriptor: int) -> None:
+    parent, workers, gpus = arguments
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    die_with(parent, signal.SIGTERM)
+    gc.disable()
+    import distributed.worker  # noqa: F401 - imported before forking, so that it is done once
+    import psutil
+
+    import shardmr.engine.jobs.write_task  # noqa: F401
+
+    gc.freeze()
+    gc.enable()
+    folder = tempfile.mkdtemp(prefix="shardmr-dask-")
+    children: dict[int, int | None] = {}  # each worker's GPUs
+    try:
+        ours, theirs = os.pipe()
+        children[scheduler := _fork(lambda: _scheduler(theirs), descriptor)] = None
+        os.close(theirs)
+        with open(ours) as news, open(descriptor, "w") as driver:
+            driver.write(line := news.readline())
+        while line and scheduler in children:
+            for own in (Counter([0] * workers + [gpus] * bool(gpus)) - Counter(children.values())).elements():
+                children[_fork(functools.partial(_worker, json.loads(line), folder, own or 0), None)] = own
+            children.pop(os.wait()[0], None)
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        for descendant in psutil.Process().children(recursive=True):  # shell commands too
+            with suppress(psutil.Error):
+                descendant.kill()
+        for child in children:
+            os.waitpid(child, 0)
+        shutil.rmtree(folder, ignore_errors=True)
+        os._exit(0)
+
+
+def _fork(serve: Callable[[], Coroutine[Any, Any, None]], unwanted: int | None) -> int:
+    parent = os.getpid()
+    if child := os.fork():
+        return child
+    try:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        die_with(parent)
+        if unwanted is not None:
+            os.close(unwanted)
+        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]  # workers are killed, not asked to leave
+        asyncio.run(serve())
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+async def _scheduler(descriptor: int) -> None:
+    from distributed import Scheduler
+    from distributed.diagnostics.task_stream import TaskStreamPlugin
+
+    from shardmr.engine.cluster import scheduler_plugin
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that the usual port is taken; the link that we print has the real one
+        scheduler = await Scheduler(
+            host=_LOOPBACK, port=0, protocol="tcp", dashboard=False, dashboard_address=f"{_LOOPBACK}:8787"
+        )
+    scheduler.add_plugin(TaskStreamPlugin(scheduler))
+    _attach_dashboard_on_first_visit(scheduler)
+    scheduler_plugin.install(scheduler)
+    with open(descriptor, "w") as news:
+        print(json.dumps(scheduler.address), file=news)
+    await scheduler.finished()
+
+
+def _attach_dashboard_on_first_visit(scheduler: Any) -> None:
+    """Bokeh takes longer to import than the rest of the cluster takes to start, and most jobs go unwatched."""
+    application = scheduler.http_application
+
+    def find_handler(request: Any, **options: Any) -> Any:
+        if request.path.startswith(("/shardmr", "/metrics")):
+            return type(application).find_handler(application, request, **options)
+        from distributed.dashboard.scheduler import connect
+
+        from shardmr.engine.cluster import scheduler_plugin
+
+        del application.find_handler
+        connect(application, scheduler.http_server, scheduler, prefix="")
+        scheduler_plugin.install(scheduler)
+        return application.find_handler(request, **options)
+
+    application.find_handler = find_handler
+
+
+async def _worker(address: str, folder: str, gpus: int) -> None:
+    from distributed import Worker
+
+    worker = await Worker(
+        address,
+        nthreads=gpus or 1,
+        host=_LOOPBACK,
+        protocol="tcp",
+        dashboard_address=f"{_LOOPBACK}:0",
+        local_directory=folder,
+        memory_limit=0,
+        resources={"GPU": gpus} if gpus else None,
+    )
+    await worker.finished()

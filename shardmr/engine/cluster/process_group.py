@@ -1,0 +1,191 @@
+"""Run a group of long-lived processes that need each other, one to a place on a Dask cluster."""
+
+import math
+import queue
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from shardmr.engine.cluster.census import census, threads_of
+from shardmr.engine.cluster.session import NotReadyError, Session, WorkerDiedError, host_of
+from shardmr.engine.cluster.task_context import Host
+from shardmr.engine.processes.pickling import Parcel
+from shardmr.engine.processes.pool import Child, Raised
+from shardmr.engine.processes.spawn import cpu_count
+from shardmr.errors import ChildError, JobError, ShardmrError
+from shardmr.ops.failures import Caught
+
+_POLL_SECONDS = 0.05
+_CENSUS_SECONDS = 0.5
+_AFTERMATH_SECONDS = 1.0
+_BEFORE_ALL_ELSE = 10**9
+
+
+@dataclass(frozen=True)
+class Member:
+    """One process's place in its group."""
+
+    rank: int
+    world_size: int
+    local_rank: int
+    local_world_size: int
+    worker: str
+    first_gpu: int
+    """The first of its GPUs, counted among its worker's."""
+    meeting: tuple[str, int] | None
+    """Where rank 0 listens. Rank 0 itself gets None, and must notify ("meeting", host, port)."""
+
+
+class MemberFailedError(JobError):
+    def __init__(self, rank: int, caught: Caught, is_death: bool) -> None:
+        super().__init__(f"Rank {rank} {'died' if is_death else 'failed'}: {caught.summary}")
+        self.caught, self.is_death = caught, is_death
+
+
+class Places:
+    """Where members can run. A place is `gpus` of a worker's GPU resource, or without GPUs one of its threads."""
+
+    def __init__(self, client: Any, wanted: int, gpus: int) -> None:
+        self._client, self._wanted, self._gpus = client, wanted, gpus
+        self._per_thread = 0
+
+    def now(self) -> list[str]:
+        """The worker of each place, spread over as many workers as there are."""
+        workers = census(self._client)
+        if not self._gpus and not self._per_thread and workers:
+            # More members than threads may share them, but later losses are not made up by crowding further.
+            self._per_thread = math.ceil(self._wanted / sum(threads for threads, _ in workers.values()))
+        room = {
+            address: int(gpus // self._gpus) if self._gpus else threads * self._per_thread
+            for address, (threads, gpus) in workers.items()
+        }
+        return [address for _, address in sorted((n, address) for address, count in room.items() for n in range(count))]
+
+    def wait(self, count: int, seconds: float) -> list[str]:
+        deadline = time.monotonic() + seconds
+        while len(places := self.now()) < count and time.monotonic() < deadline:
+            time.sleep(_CENSUS_SECONDS / 2)
+        return places
+
+
+def run_gang(
+    client: Any,
+    program: Parcel[Any],
+    workers: list[str],
+    gpus: int,
+    hear: Callable[..., None],
+    check: Callable[[], None],
+) -> list[Any]:
+    """Call `program()(member)` in a child on each worker, and return the results. One failure ends them all."""
+    workers = sorted(workers)
+    hosts = [host_of(worker) for worker in workers]
+    session = Session(client, _run_member, program, program.seal(), "train")
+    notes: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
+    running: dict[int, Any] = {}
+
+    def start(rank: int, meeting: tuple[str, int] | None) -> None:
+        worker, host = workers[rank], hosts[rank]
+        first_gpu = workers[:rank].count(worker) * gpus
+        member = Member(rank, len(workers), hosts[:rank].count(host), hosts.count(host), worker, first_gpu, meeting)
+        placement: dict[str, Any] = {
+            "workers": [worker],
+            "priority": _BEFORE_ALL_ELSE,
+            "resources": {"GPU": gpus} if gpus else None,
+        }
+        (running[rank],) = session.submit([(f"rank-{rank}", member, rank)], **placement)
+
+    results: dict[int, Any] = {}
+    failures: list[tuple[float, MemberFailedError]] = []
+    heard: Counter[int] = Counter()
+    counted, deadline = time.monotonic(), math.inf
+    with closing(session):
+        session.listen(lambda *note: notes.put(note))
+        start(0, None)
+        while running and time.monotonic() < deadline:
+            with suppress(queue.Empty):
+                while True:
+                    rank, number, kind, *values = notes.get(timeout=_POLL_SECONDS if notes.empty() else None)
+                    if kind == "meeting":
+                        for other in range(1, len(workers)):
+                            start(other, (values[0], values[1]))
+                    elif kind == "pulse":
+                        hear(rank, kind, *values)
+                    elif number >= heard[rank]:
+                        heard[rank] = number + 1
+                        hear(rank, kind, *values)
+                    if notes.empty():
+                        break
+            check()
+            alive = None
+            if time.monotonic() - counted > _CENSUS_SECONDS:
+                alive, counted = threads_of(client), time.monotonic()
+            for rank, future in list(running.items()):
+                ending = _ending(session, future, alive is not None and workers[rank] not in alive)
+                if ending is None:
+                    continue
+                del running[rank]
+                for note in ending.notes[heard[rank] :]:  # events can come after the result
+                    heard[rank] += 1
+                    if note[0] != "meeting":
+                        hear(rank, *note)
+                results[rank] = ending.result
+                if ending.caught:
+                    failures.append((ending.time, MemberFailedError(rank, ending.caught, ending.is_death)))
+                    deadline = min(deadline, time.monotonic() + _AFTERMATH_SECONDS)
+    if failures:
+        # When one member goes, the others fail for want of it. The cause is a death, or else the earliest error.
+        raise min(failures, key=lambda failure: (not failure[1].is_death, failure[0]))[1]
+    return [results[rank] for rank in range(len(workers))]
+
+
+@dataclass
+class _Ending:
+    notes: list[tuple[Any, ...]]
+    result: Any = None
+    caught: Caught | None = None
+    is_death: bool = False
+    time: float = 0.0
+
+
+def _ending(session: Session, future: Any, is_worker_gone: bool) -> _Ending | None:
+    try:
+        if future.done():
+            return session.take(future, _CENSUS_SECONDS)
+    except NotReadyError:
+        pass
+    except WorkerDiedError:
+        is_worker_gone = True
+    return (
+        _Ending([], caught=Caught.of(ShardmrError("Its Dask worker is gone.")), is_death=True)
+        if is_worker_gone
+        else None
+    )
+
+
+def _run_member(program: Parcel[Any], member: Member, host: Host) -> _Ending:
+    from distributed import secede
+
+    secede()  # gives the worker's thread back, so that the job which feeds this member goes on
+    ending = _Ending([])
+
+    def hear(*values: Any) -> None:
+        host.send(len(ending.notes), *values)
+        if values[0] != "pulse":  # those are of no use later
+            ending.notes.append(values)
+
+    threads = str(max(cpu_count() // (2 * member.local_world_size), 1))
+    child = Child(environment=dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), threads))
+    try:
+        child.call(program, check=host.check)
+        ending.result = child.call(member, check=host.check, hear=hear)
+    except Raised as raised:
+        ending.caught = raised.caught
+    except ChildError as error:
+        ending.caught, ending.is_death = Caught.of(error), True
+    finally:
+        ending.time = time.time()
+        child.kill()
+    return ending

@@ -1,0 +1,137 @@
+"""What shardmr keeps on a Dask scheduler: its jobs' views, their page and metrics, and the submitted scripts.
+
+Callers reach it through one of the scheduler's own handlers, so it has the cluster's TLS. HTTP only ever reads.
+"""
+
+import json
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from distributed import SchedulerPlugin
+from prometheus_client import REGISTRY
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from tornado.web import RequestHandler
+
+from shardmr.engine.cluster.scripts import Script
+from shardmr.monitor import pages
+from shardmr.storage.job_files import SILENT_SECONDS
+
+_KEPT = 200
+_COUNTERS = {
+    "samples_read": "read", "samples_added": "added", "samples_written": "written", "samples_filtered": "filtered",
+    "samples_failed": "failed", "shards_done": "shards_done", "bytes_written": "bytes",
+}  # fmt: skip
+_GAUGES = {
+    "shards": "shards", "shards_running": "shards_running", "seconds_left": "left", "samples_per_second": "samples_per_second",
+}  # fmt: skip
+
+
+class Board(SchedulerPlugin):
+    name = "shardmr"
+    latest: ClassVar["Board | None"] = None
+
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+        self._views: dict[str, tuple[float, dict[str, Any]]] = {}
+        self._scripts: dict[str, Script] = {}
+        self._to_cancel: set[str] = set()
+
+    def handle(self, request: str) -> str:
+        verb, arguments = json.loads(request)
+        return json.dumps(getattr(self, f"on_{verb}")(**arguments))
+
+    def on_update(self, view: dict[str, Any]) -> dict[str, Any]:
+        """Take a job's view. The answer says which of its tasks are running, and whether it is to stop."""
+        self._views[view["id"]] = time.monotonic(), view
+        ended = [job["id"] for job in self.on_jobs() if job["state"] != "running"] if len(self._views) > _KEPT else []
+        for old in ended[: len(self._views) - _KEPT]:
+            self._views.pop(old, None)
+        running = [
+            (int(number), seconds, str(worker.name))
+            for worker in self._scheduler.workers.values()
+            for task, seconds in worker.executing.items()
+            if isinstance(task.key, str) and view["id"] in task.key and (number := task.key.split("-")[1]).isdigit()
+        ]
+        return {"running": running, "cancel": view["id"] in self._to_cancel}
+
+    def on_jobs(self) -> list[dict[str, Any]]:
+        views = [
+            {**view, "state": "vanished"}
+            if view["state"] == "running" and time.monotonic() - heard > SILENT_SECONDS
+            else view
+            for heard, view in self._views.values()
+        ]
+        return sorted([*views, *(script.view() for script in self._scripts.values())], key=lambda view: view["started"])
+
+    def on_submit(self, **submission: Any) -> str:
+        script = Script(self._scheduler, **submission)
+        self._scripts[script.id] = script
+        return script.id
+
+    def on_logs(self, id: str, start: int) -> dict[str, Any]:
+        return self._scripts[id].logs(start)
+
+    def on_cancel(self, id: str) -> None:
+        self._to_cancel.add(id)
+        if id in self._scripts:
+            self._scripts[id].cancel()
+
+    def on_forget(self, id: str) -> None:
+        self._scripts.pop(id).close()
+
+    async def close(self) -> None:
+        for script in self._scripts.values():
+            script.close()
+
+
+class _Page(RequestHandler):
+    def initialize(self, board: Board) -> None:
+        self._board = board
+
+    def get(self, ending: str) -> None:
+        if ending == "/":
+            return self.redirect("../shardmr")
+        jobs = self._board.on_jobs()
+        self.set_header("Content-Type", "application/json" if ending else "text/html; charset=utf-8")
+        self.write(json.dumps(jobs) if ending else pages.page(jobs, is_live=True))
+
+
+class _Metrics:
+    def collect(self) -> Iterator[Any]:
+        jobs = Board.latest.on_jobs() if Board.latest else []
+        rows = [([job["id"], job["name"]], {**job, **job["ledger"]}) for job in jobs if "ledger" in job]
+        for names, kind in ((_COUNTERS, CounterMetricFamily), (_GAUGES, GaugeMetricFamily)):
+            for name, key in names.items():
+                family = kind(f"shardmr_{name}", f"A job's {name.replace('_', ' ')}", labels=["job_id", "name"])
+                for labels, values in rows:
+                    family.add_metric(labels, values[key] or 0)
+                yield family
+        stages = CounterMetricFamily("shardmr_stage_seconds", "Task time by stage", labels=["job_id", "name", "stage"])
+        for labels, values in rows:
+            for stage, seconds in values["stages"].items():
+                stages.add_metric([*labels, stage], seconds)
+        yield stages
+        for key in ("steps_per_second", "wait_share"):
+            family = GaugeMetricFamily(
+                f"shardmr_rank_{key}", f"A rank's {key.replace('_', ' ')}", labels=["job_id", "rank"]
+            )
+            for job in jobs:
+                for rank in job.get("ranks", []):
+                    family.add_metric([job["id"], str(rank["rank"])], rank[key])
+            yield family
+
+
+def install(dask_scheduler: Any) -> None:
+    """Doing it again changes nothing, but links the page from a dashboard that has been started since."""
+    if Board.name not in dask_scheduler.plugins:
+        dask_scheduler.add_plugin(board := Board(dask_scheduler), name=Board.name)
+        dask_scheduler.handlers["shardmr"] = board.handle
+        dask_scheduler.http_application.add_handlers(".*", [(r"(?:/.*)?/shardmr(|/|\.json)", _Page, {"board": board})])
+        is_first, Board.latest = Board.latest is None, board
+        if is_first:
+            REGISTRY.register(_Metrics())
+    if variables := getattr(sys.modules.get("distributed.dashboard.scheduler"), "template_variables", None):
+        links = variables(dask_scheduler)["pages"]  # memoized, and shared with every page's navigation bar
+        links += ["shardmr"] * ("shardmr" not in links)

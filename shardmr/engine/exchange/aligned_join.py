@@ -1,0 +1,92 @@
+"""Join shards that hold the same keys in the same order, without an exchange."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from itertools import zip_longest
+from typing import Any
+
+from shardmr.engine.cluster.runners import Call
+from shardmr.engine.cluster.task_context import Host
+from shardmr.engine.exchange.spills import rekeyed
+from shardmr.engine.processes.pickling import Parcel
+from shardmr.engine.tasks.stage_runner import Stages
+from shardmr.errors import ShardError
+from shardmr.ops.chain import Chain
+from shardmr.ops.exchange_ops import Exchanged, Join
+from shardmr.ops.per_sample import Decode, Rename, Select
+from shardmr.sources.base import Part, Samples, ShardPart
+from shardmr.sources.stream import run_chain
+from shardmr.spans import Where
+from shardmr.storage.commits import Origin
+from shardmr.storage.location import Location
+from shardmr.storage.shard_reader import Tally
+
+
+def join(source: Exchanged, sides: Sequence[Sequence[Part]], stages: Stages, version: str | None) -> list[Part] | None:
+    """The joined parts, if a check of every pair of shards finds them aligned."""
+    order = source.order
+    assert isinstance(order, Join)
+    ops = [op for branch in source.branches for op in branch.ops]
+    keeps_keys = all(
+        isinstance(op, Decode | Select) or (isinstance(op, Rename) and "__key__" not in dict(op.new_from_old))
+        for op in ops
+    )
+    is_stored = all(isinstance(part, ShardPart) and not part.shard.is_once for side in sides for part in side)
+    may_fail = bool(ops) and stages.options.failure_cap > 0  # only an exchange could set such samples aside
+    if (
+        not (order.key == order.other_key == "__key__" and keeps_keys and is_stored)
+        or may_fail
+        or len(sides[0]) != len(sides[1])
+    ):
+        return None
+    pairs = list(zip(*sides, strict=True))
+    if len({left.name for left, _ in pairs}) < len(pairs):
+        return None
+    calls = (Call(pair[0].name, stages.parcel(pair)) for pair in pairs)
+    with closing(stages.run(_is_aligned, None, None, calls, [1] * len(pairs), None)) as results:
+        if not all(result for _, result in results):
+            return None
+    light = [branch.ops for branch in source.branches]
+    return [Zipped(order, pair, light, number, version, source.rekey) for number, pair in enumerate(pairs)]
+
+
+def _is_aligned(_: None, pair: Parcel[tuple[ShardPart, ShardPart]], host: Host) -> bool:
+    left, right = (part.shard.keys(Tally(check=host.check)) for part in pair.open())
+    return left == right and len(set(left)) == len(left)
+
+
+class Zipped(Part):
+    is_merged = True
+
+    def __init__(
+        self, order: Join, pair: tuple[Part, Part], ops: Any, number: int, version: str | None, rekey: Any
+    ) -> None:
+        self.name, self.label = pair[0].name, f"{order} of {pair[0].label}"
+        self._order, self._pair, self._ops, self._number, self._version, self._rekey = (
+            order,
+            pair,
+            ops,
+            number,
+            version,
+            rekey,
+        )
+
+    @property
+    def weight(self) -> int:
+        return sum(part.weight for part in self._pair)
+
+    def nbytes(self) -> int:
+        return self.weight
+
+    def origin(self, folder: Location) -> Origin:
+        return Origin("an exchange", self._version)
+
+    def samples(self, tally: Tally) -> Samples:
+        sides = (
+            run_chain(Chain(ops), part.samples(Tally()), None, Where(part.name, 0, "job"))
+            for part, ops in zip(self._pair, self._ops, strict=True)
+        )
+        for at, (sample, other) in enumerate(zip_longest(*sides, fillvalue={})):
+            if sample.get("__key__") != other.get("__key__"):
+                raise ShardError(f"{self._pair[0].label} or {self._pair[1].label} changed during the join. Run again.")
+            yield rekeyed(self._order.joined(sample, other), self._rekey, self._number, at)

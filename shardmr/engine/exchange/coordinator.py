@@ -1,0 +1,230 @@
+"""The first half of an exchange: spill every part in rank order, and cut the spills into the result's parts."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from shardmr.engine.cluster.runners import Call
+from shardmr.engine.exchange import aligned_join, spills
+from shardmr.engine.exchange.boundaries import by_count, by_size, quantiles
+from shardmr.engine.exchange.spills import Bucket, Mapper, Rank, Summary
+from shardmr.engine.tasks import budget
+from shardmr.engine.tasks.part_runner import Work
+from shardmr.engine.tasks.stage_runner import Stages
+from shardmr.errors import JobError
+from shardmr.ops.exchange_ops import Exchanged, Join, Order, Reshard, Restore
+from shardmr.ops.fingerprint import digest, fingerprint
+from shardmr.ops.per_sample import Op, gpus_of
+from shardmr.sources.base import Part, Source
+from shardmr.storage.commits import Code, Ledger, short_hash
+from shardmr.storage.job_files import io_threads
+from shardmr.storage.location import Location
+from shardmr.threads import map_io
+
+_MAPPERS = 256  # the cost is mappers times reducers, so past this many a mapper takes several parts
+_MAPPER_BYTES = 10**9
+_PROBES_IN_ALL = 2_000_000
+
+
+@dataclass(frozen=True)
+class Node:
+    """A source with its inputs listed and hashed, which takes no work on samples."""
+
+    source: Source
+    leaves: Sequence[Part]
+    inputs: tuple["Node", ...]
+    code: Code
+    version: str | None
+    """Stands for all the data and code that go into it. None if a stream does."""
+
+    @property
+    def gpus(self) -> int:
+        branches = self.source.branches if isinstance(self.source, Exchanged) else ()
+        return max([0, *(gpus_of(branch.ops) for branch in branches), *(node.gpus for node in self.inputs)])
+
+    @classmethod
+    def of(
+        cls, source: Source, parts_of: Callable[[Source], Sequence[Part]], version: object, home: Location
+    ) -> "Node":
+        if not isinstance(source, Exchanged):
+            parts = parts_of(source)
+            return cls(source, parts, (), (), _version_of(parts, home))
+        inputs = tuple(cls.of(branch.source, parts_of, version, home) for branch in source.branches)
+        code: Code = ()
+        for node, branch in zip(inputs, source.branches, strict=True):
+            code += (*node.code, *fingerprint(branch.ops, version))
+        order = source.order
+        # The user's version stands for functions. The exchange's plain arguments always count.
+        plain = [value for value in (*vars(order).values(), source.rekey) if version is None or not callable(value)]
+        code += ((str(order), digest((type(order).__name__, plain, source.ordered))),)
+        versions = [node.version for node in inputs]
+        whole = None if None in versions else short_hash(versions, [hashed for _, hashed in code])
+        return cls(source, [leaf for node in inputs for leaf in node.leaves], inputs, code, whole)
+
+
+def _version_of(parts: Sequence[Part], home: Location) -> str | None:
+    origins = [part.origin(home) for part in parts]
+    return short_hash(origins) if all(origin.version for origin in origins) else None
+
+
+@dataclass(frozen=True)
+class Ready:
+    """Parts that can be read, and the account of how they came about."""
+
+    parts: Sequence[Part]
+    ledger: Ledger
+
+
+class Exchange:
+    """`home` is the job's output folder, where failed samples are filed. Without one, any failure is an error."""
+
+    def __init__(self, stages: Stages, home: Location | None = None) -> None:
+        self._stages, self._home = stages, home
+        self._spilled = 0
+        self.failed = 0
+        self.failures: list[tuple[str, str, str]] = []
+
+    def prepare(self, node: Node) -> Ready:
+        source = node.source
+        if not isinstance(source, Exchanged):
+            return Ready(node.leaves, Ledger())
+        self._stages.start(node.leaves)
+        sides = [self.prepare(inner) for inner in node.inputs]
+        if isinstance(source.order, Join) and (
+            zipped := aligned_join.join(source, [side.parts for side in sides], self._stages, node.version)
+        ):
+            return Ready(zipped, sides[0].ledger)
+        inputs = [(side.parts, branch.ops) for side, branch in zip(sides, source.branches, strict=True)]
+        count = len(sides[0].parts)
+        buckets, ledgers = self._exchange(source.order, inputs, node, count)
+        ledger = sides[0].ledger.then(ledgers[0])
+        # Of a join's other side only the failures count, so that the budget sees them.
+        lost = sum(other.failed for other in [*ledgers[1:], *(side.ledger for side in sides[1:])])
+        ledger = ledger._replace(read=ledger.read + lost, failed=ledger.failed + lost)
+        if source.order.groups and source.ordered:
+            placed = [replace(bucket, keeps_places=True) for bucket in buckets]
+            buckets, (merged,) = self._exchange(Restore(), [(placed, ())], node, count)
+            ledger = ledger.then(merged)
+        for bucket in buckets:
+            bucket.rekey, bucket.label = source.rekey, str(source.order)
+        return Ready(buckets, ledger)
+
+    def _exchange(
+        self, order: Order, inputs: Sequence[tuple[Sequence[Part], Sequence[Op]]], node: Node, count: int
+    ) -> tuple[list[Bucket], list[Ledger]]:
+        sides = [self._map(order, side, parts, ops, node) for side, (parts, ops) in enumerate(inputs)]
+        found = {spill: summary for side in sides for spill, summary in side.items()}
+        files = list(found)
+        table = (
+            self._cut_in_order(order, files) if isinstance(order, Reshard) else self._cut_by_rank(order, found, count)
+        )
+
+        def ranges(number: int) -> list[tuple[Location, int, int]]:
+            spans = zip(files, table[:, number].tolist(), table[:, number + 1].tolist(), strict=True)
+            return [span for span in spans if span[1] < span[2]]
+
+        sizes = np.diff(table).sum(axis=0).tolist()
+        buckets = [Bucket(order, number, ranges, node.version, size) for number, size in enumerate(sizes)]
+        return buckets, [Ledger.total(summary.ledger for summary in side.values()) for side in sides]
+
+    def _map(
+        self, order: Order, side: int, parts: Sequence[Part], ops: Sequence[Op], node: Node
+    ) -> dict[Location, Summary]:
+        stages, options = self._stages, self._stages.options
+        self._spilled += 1
+        stage, folder = self._spilled, stages.scratch.folder
+        groups = _grouped(parts)
+        code = [hashed for _, hashed in node.code]
+        files = [
+            folder
+            / f"{stage}-{short_hash(first, _version_of(group, folder) or stages.scratch.nonce, code, len(parts))}.spill"
+            for first, group in groups
+        ]
+        present = folder.entries()
+        found = map_io(
+            lambda file: spills.summary_of(file) if file.name in present else None, files, io_threads(folder)
+        )
+        for at, summary in enumerate(found):
+            if summary and summary.ledger.failed and options.retry_failed:
+                files[at].remove()
+                found[at] = None
+        done = [summary for summary in found if summary]
+        to_run = [at for at, summary in enumerate(found) if summary is None]
+        before = self.failed
+        self._count(done, before, len(groups))
+        probes = min(max(_PROBES_IN_ALL // len(parts), 16), 256)
+
+        def call(at: int) -> Call:
+            first, group = groups[at]
+            filed = self._home / f"stage{stage}-{group[0].name}" if self._home else None
+            allowance = options.failure_cap - self.failed
+            return Call(
+                group[0].name, Mapper(stages.parcel(group), first, files[at], probes * len(group), allowance, filed)
+            )
+
+        work = Work.of(ops, Rank(order, side), replace(options, ordered=True), len(parts))
+        weights = [sum(part.weight for part in groups[at][1]) for at in to_run]
+        title = f"{order}{', the other side' * side}"
+        results = stages.run(
+            spills.run_mapper, work, work.program, map(call, to_run), weights, title, lambda result: result.ledger.read
+        )
+        for number, summary in results:
+            found[to_run[number]] = summary
+            done.append(summary)
+            self._count(done, before, len(groups))
+        self.failures += [failure for summary in done for failure in summary.failures][:5]
+        return {file: summary for file, summary in zip(files, found, strict=True) if summary}
+
+    def _count(self, done: list[Summary], before: int, total: int) -> None:
+        ledger = Ledger.total(summary.ledger for summary in done)
+        self.failed = before + ledger.failed
+        if why := budget.overdrawn(
+            self._stages.options, ledger._replace(failed=self.failed), len(done), len(done) / total
+        ):
+            shown = [f'{op} failed on "{key}": {error}' for summary in done for key, op, error in summary.failures]
+            raise JobError("\n  ".join([why, *shown[:5]]) + f"\n{budget.ADVICE} {budget.RETRY_ADVICE}")
+
+    def _cut_by_rank(self, order: Order, found: dict[Location, Summary], count: int) -> Any:
+        """The offset in each spill (rows) of each boundary between parts (columns)."""
+        probes = spills.in_order(
+            (probe for summary in found.values() for probe in summary.probes), lambda probe: probe[0], order
+        )
+        boundaries = quantiles(probes, count)
+        if order.groups:  # this sorts before every sample of its group
+            firsts = dict.fromkeys(rank[0] for rank, _ in boundaries if rank[0] != probes[0][0][0][0])
+            boundaries = [((identity,),) for identity in firsts]
+        parcel = self._stages.parcel(boundaries)
+        calls = [Call("cuts", spill) for spill in found]
+        offsets = dict(self._stages.run(spills.find_cuts, parcel, parcel, calls, [1] * len(calls), None))
+        return np.array([offsets[number] for number in range(len(calls))], np.int64)
+
+    def _cut_in_order(self, order: Reshard, files: list[Location]) -> Any:
+        def load(spill: Location) -> tuple[Any, Any]:
+            ends, ranks = spills.table_of(spill)
+            return np.array(ends), np.array([size for size, _ in ranks], np.int64)
+
+        tables = map_io(load, files, min(io_threads(files[0]), 4))
+        sizes = np.concatenate([sizes for _, sizes in tables])
+        edges = np.array(
+            by_size(sizes, order.size, order.samples) if order.size else by_count(len(sizes), order.samples or 1)
+        )
+        firsts = np.cumsum([0, *(len(sizes) for _, sizes in tables)])
+        return np.array(
+            [ends[np.clip(edges - first, 0, len(ends) - 1)] for (ends, _), first in zip(tables, firsts, strict=False)]
+        )
+
+
+def _grouped(parts: Sequence[Part]) -> list[tuple[int, list[Part]]]:
+    """Consecutive parts for each mapper, with the first one's number. This depends on the input alone."""
+    most = -(-len(parts) // _MAPPERS)
+    groups: list[tuple[int, list[Part]]] = []
+    weight = 0
+    for number, part in enumerate(parts):
+        weight += part.weight
+        if not groups or len(groups[-1][1]) == most or weight > _MAPPER_BYTES:
+            groups.append((number, []))
+            weight = part.weight
+        groups[-1][1].append(part)
+    return groups

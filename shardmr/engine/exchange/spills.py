@@ -1,0 +1,266 @@
+"""The files of an exchange: a mapper writes its samples in rank order, and each reducer reads one range of them.
+
+A spill is frames, then each frame's end, the ranks, a summary, and the sizes of those three. It is published whole, so
+its existence is its commit. Spills hold pickles: they are for the job that wrote them, and are not a stored format.
+"""
+
+import heapq
+import pickle
+import struct
+from array import array
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import xxhash
+
+from shardmr.engine.cluster.task_context import Host
+from shardmr.engine.processes.pickling import Parcel
+from shardmr.engine.tasks.failed_samples import Quarantine
+from shardmr.engine.tasks.part_runner import Pass, Work, with_retries
+from shardmr.errors import JobError, MissingError, SampleError
+from shardmr.ops.exchange_ops import Entry, Order, Rekey, Reshard
+from shardmr.ops.per_sample import Op
+from shardmr.ops.spool import Blobs, freeze
+from shardmr.sources.base import Part, Samples, numbered_name
+from shardmr.storage.commits import Ledger, Origin
+from shardmr.storage.location import Location
+from shardmr.storage.shard_reader import Tally
+from shardmr.threads import map_io
+
+_FRAME = struct.Struct("<QQQ")  # the rank's size, the sample's size, a checksum
+_FOOTER = struct.Struct("<QQQ8s")
+_MAGIC = b"shardmr1"
+_PLACE_BITS = 40
+_SORT_BYTES = 32 * 2**20
+_MERGE_BYTES = 32 * 2**20
+_WRITE_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Rank(Op):
+    """A mapper's last op."""
+
+    order: Order
+    side: int
+
+    def __str__(self) -> str:
+        return str(self.order)
+
+    @property
+    def runs_user_code(self) -> bool:  # type: ignore[override]
+        return any(callable(getattr(self.order, name, None)) for name in ("key", "other_key"))
+
+    def function(self) -> Callable[..., Any]:
+        def rank(sample: Any) -> tuple[Any, bytes]:
+            value, kept = self.order.rank(sample, self.side)
+            return value, freeze(kept)
+
+        return rank
+
+
+class Summary(NamedTuple):
+    ledger: Ledger
+    failures: tuple[tuple[str, str, str], ...]
+    probes: list[tuple[tuple[Any, int], float]]
+    """Some (rank, place) pairs, each with the number of samples that it stands for."""
+    size: int
+    """Where the frames end."""
+
+
+@dataclass(frozen=True)
+class Mapper:
+    parts: Parcel[Sequence[Part]]
+    first_number: int
+    spill: Location
+    probes: int
+    allowance: float
+    quarantine: Location | None
+    """The output that its failed samples are filed under."""
+
+
+def run_mapper(work: Work, mapper: Mapper, host: Host) -> Summary:
+    parts = mapper.parts.open()
+    return with_retries(parts, lambda in_one_pass: _spill(work, mapper, parts, host, in_one_pass))
+
+
+def _spill(work: Work, mapper: Mapper, parts: Sequence[Part], host: Host, in_one_pass: bool) -> Summary:
+    last = host.program(work.program).ops[-1]
+    spill = mapper.spill
+    with ExitStack() as stack:
+        draft = stack.enter_context(spill.create(durable=False))  # each frame has a checksum
+        quarantine = Quarantine(mapper.quarantine, stack) if mapper.quarantine else None
+        blobs = Blobs(_SORT_BYTES, spill.parent.url if spill.is_local else None)
+        ranks: list[tuple[Any, int]] = []
+        ledgers = []
+        for number, part in enumerate(parts, mapper.first_number):
+            work_pass = Pass(work, part, host, mapper.allowance, quarantine)
+            values = stack.enter_context(closing(work_pass.values(in_one_pass)))
+            for place, (rank, blob) in enumerate(values, number << _PLACE_BITS):
+                ranks.append((last.order.placed(rank, place), place))
+                blobs.append(blob)
+            ledgers.append(work_pass.ledger())
+        probes = ranks[:: len(ranks) // mapper.probes + 1]
+        failures = quarantine.summary() if quarantine else ()
+        order: Sequence[int] = range(len(ranks))
+        if not isinstance(last.order, Reshard):
+            order = in_order(order, ranks.__getitem__, last.order)
+        ends, pending = array("q", [0]), bytearray()
+        for at in order:
+            rank, blob = freeze(ranks[at]), blobs[at]
+            pending += _FRAME.pack(
+                len(rank), len(blob), xxhash.xxh3_64_intdigest(blob) ^ xxhash.xxh3_64_intdigest(rank)
+            )
+            pending += rank
+            pending += blob
+            ends.append(ends[-1] + _FRAME.size + len(rank) + len(blob))
+            if len(pending) >= _WRITE_BYTES:
+                host.check()
+                draft.write(bytes(pending))
+                pending.clear()
+        weighted = [(probe, len(ranks) / len(probes)) for probe in probes]
+        summary = Summary(Ledger.total(ledgers), failures, weighted, ends[-1])
+        tail = ends.tobytes(), freeze([ranks[at] for at in order]), freeze(summary)
+        draft.write(b"".join([pending, *tail, _FOOTER.pack(*map(len, tail), _MAGIC)]))
+        if earlier := summary_of(spill):  # another run of this task came first, and may be in use
+            return earlier
+        if quarantine:
+            quarantine.publish(may_exist=True)
+        draft.publish()
+    return summary
+
+
+def in_order(items: Iterable[Any], key: Callable[[Any], Any], order: Order) -> list[Any]:
+    try:
+        return sorted(items, key=key)
+    except TypeError as error:
+        raise SampleError(
+            f"{order} cannot compare its keys: {error}. Give a key of one type for all samples."
+        ) from None
+
+
+def _tail(spill: Location, first: int, count: int) -> list[bytes]:
+    """Some of the three sections after the frames."""
+    end = (spill.stat().size or 0) - _FOOTER.size
+    *sizes, magic = _FOOTER.unpack(spill.read(max(end, 0), end + _FOOTER.size).rjust(_FOOTER.size, b"\0"))
+    if magic != _MAGIC:
+        raise MissingError(f"The spill {spill} is damaged. Run again, and it is made anew.")
+    starts = [end - sum(sizes[at:]) for at in range(4)]
+    return [spill.read(starts[at], starts[at + 1]) for at in range(first, first + count)]
+
+
+def summary_of(spill: Location) -> Summary | None:
+    try:
+        return pickle.loads(_tail(spill, 2, 1)[0])
+    except (MissingError, pickle.UnpicklingError, EOFError):
+        return None
+
+
+def table_of(spill: Location) -> tuple["array[int]", list[tuple[Any, int]]]:
+    """Where each frame starts, with the end of the last, and the frames' ranks."""
+    try:
+        ends, ranks = _tail(spill, 0, 2)
+    except MissingError as error:
+        raise _lost(spill) from error
+    return array("q", ends), pickle.loads(ranks)
+
+
+def find_cuts(boundaries: Parcel[list[Any]], spill: Location, host: Host) -> list[int]:
+    """The offsets in a spill at which each part starts, and the end."""
+    ends, ranks = table_of(spill)
+    return [0, *(ends[bisect_left(ranks, boundary)] for boundary in host.program(boundaries)), ends[-1]]
+
+
+def _lost(spill: Location) -> JobError:
+    return JobError(
+        f"The spill {spill} cannot be found. Every worker must reach the scratch folder: set scratch= (--scratch, "
+        "SHARDMR_SCRATCH) to shared storage, and run again."
+    )
+
+
+@dataclass
+class Bucket(Part):
+    """One part of an exchange's result: a range of each spill, merged."""
+
+    order: Order
+    number: int
+    ranges: Callable[[int], list[tuple[Location, int, int]]] | list[tuple[Location, int, int]]
+    """A function gives them on demand, so that the driver need not hold every part's."""
+    version: str | None
+    size: int = 0
+    rekey: Rekey = False
+    keeps_places: bool = False
+
+    is_merged = True
+
+    def __post_init__(self) -> None:
+        self.name, self.label = numbered_name(self.number), str(self.order)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "ranges": self._ranges()}
+
+    @property
+    def weight(self) -> int:
+        return self.size
+
+    def nbytes(self) -> int:
+        return self.size
+
+    def origin(self, folder: Location) -> Origin:
+        return Origin("an exchange", self.version)
+
+    def samples(self, tally: Tally) -> Samples:
+        ranges = self._ranges()
+        block = min(max(_MERGE_BYTES // max(len(ranges), 1), 2**15), 4 * 2**20)
+        is_remote = any(not spill.is_local for spill, _, _ in ranges)
+        firsts = map_io(
+            lambda span: _read(span[0], span[1], min(span[1] + block, span[2])), ranges, 16 if is_remote else 1
+        )
+        streams = [_entries(*span, first, block, tally) for span, first in zip(ranges, firsts, strict=True)]
+        del firsts
+        entries = (
+            (entry for stream in streams for entry in stream)
+            if isinstance(self.order, Reshard)
+            else heapq.merge(*streams)
+        )
+        for at, (place, sample) in enumerate(self.order.merge(entries, tally)):
+            yield ((place, at), sample) if self.keeps_places else rekeyed(sample, self.rekey, self.number, at)
+
+    def _ranges(self) -> list[tuple[Location, int, int]]:
+        return self.ranges(self.number) if callable(self.ranges) else self.ranges
+
+
+def rekeyed(sample: Any, rekey: Rekey, number: int, at: int) -> Any:
+    if not rekey or not isinstance(sample, dict):
+        return sample
+    return {**sample, "__key__": rekey(sample) if callable(rekey) else f"{number:06d}_{at:07d}"}
+
+
+def _read(spill: Location, start: int, end: int) -> bytes:
+    try:
+        return spill.read(start, end)
+    except MissingError as error:
+        raise _lost(spill) from error
+
+
+def _entries(spill: Location, start: int, end: int, buffer: bytes, block: int, tally: Tally) -> Iterator[Entry]:
+    at, fetched = 0, start + len(buffer)
+    while at < len(buffer) or fetched < end:
+        sizes = _FRAME.unpack_from(buffer, at) if at + _FRAME.size <= len(buffer) else (0, 0, 0)
+        middle = at + _FRAME.size + sizes[0]
+        stop = middle + sizes[1]
+        if stop > len(buffer):
+            more = _read(spill, fetched, min(fetched + max(block, stop - len(buffer)), end)) if fetched < end else b""
+            if more:
+                buffer, at, fetched = buffer[at:] + more, 0, fetched + len(more)
+                continue
+        rank, blob = buffer[at + _FRAME.size : middle], buffer[middle:stop]
+        if xxhash.xxh3_64_intdigest(blob) ^ xxhash.xxh3_64_intdigest(rank) != sizes[2] or not rank:
+            spill.remove()
+            raise JobError(f"The spill {spill} is damaged. Run again, and it is made anew.")
+        tally.consumed += stop - at
+        at = stop
+        value, place = pickle.loads(rank)
+        yield value, place, blob

@@ -1,0 +1,242 @@
+"""Carry out a plan: hand the shard pairs to a runner, and keep the account."""
+
+import os
+import threading
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from dataclasses import replace
+from typing import Any
+
+from shardmr.engine.cluster.config_file import load_early
+from shardmr.engine.cluster.connect import VARIABLE, default_client
+from shardmr.engine.cluster.runners import Batch, Call, InlineRunner, Runner, connect
+from shardmr.engine.cluster.scripts import PARENT_VARIABLE
+from shardmr.engine.cluster.workers import Needs
+from shardmr.engine.jobs.plan import Pair, input_parts, make_plan, target_of
+from shardmr.engine.jobs.state_writer import Books
+from shardmr.engine.jobs.write_task import Task, Write, run_task
+from shardmr.engine.processes.pickling import Parcel
+from shardmr.engine.processes.spawn import cpu_count, stopping_on_sigterm
+from shardmr.engine.tasks import budget
+from shardmr.engine.tasks.options import Options, is_inline
+from shardmr.engine.tasks.part_runner import Work
+from shardmr.engine.tasks.stage_runner import Scratch, first_inputs
+from shardmr.errors import JobError, ShardmrError, UsageError
+from shardmr.monitor import rank_speed
+from shardmr.monitor.progress import Progress
+from shardmr.monitor.status import failure_lines
+from shardmr.monitor.view import JobView, Running
+from shardmr.ops.exchange_ops import Exchanged
+from shardmr.ops.fingerprint import fingerprint
+from shardmr.ops.per_sample import Op
+from shardmr.sources.base import Source
+from shardmr.storage.catalog import Names
+from shardmr.storage.commits import OURS, Commit, Ledger, quarantine_of, short_hash
+from shardmr.storage.job_files import JobFiles
+from shardmr.storage.location import Location
+
+
+class Driver:
+    """Constructing one plans the job and checks it. `open` claims the outputs, and `run` makes them."""
+
+    def __init__(self, source: Source, ops: Sequence[Op], out: Names, options: Options) -> None:
+        self.started = time.monotonic()
+        self.options, self.id = options, uuid.uuid4().hex[:12]
+        write = Write(options.quality)
+        code = (*fingerprint(ops, options.version), *fingerprint([write], None))
+        target = target_of(source, out, options)
+        self._scratch: Scratch | None = None
+        self._upstream_failures: list[str] = []
+        if isinstance(source, Exchanged):
+            from shardmr.engine.jobs.exchange_plan import plan_exchange
+
+            with stopping_on_sigterm():
+                self.plan, self._scratch, self._upstream_failures = plan_exchange(source, target, code, options)
+        else:
+            self.plan = make_plan(input_parts(source, target), target, code, options)
+        self.to_run = self.plan.to_run()
+        self.stop_word: str | None = None
+        """Set this to "cancelled" or "interrupted", from any thread, to stop the job."""
+        self.dashboard_link: str | None = None
+        self.connected = threading.Event()
+        self.is_inline = is_inline(options.client) or self._must_stay_here()
+        self._client = options.client or default_client()
+        load_early(self._client)
+        self._books = Books(self.plan, self.id, self._on_beat)
+        self.files = list(self._books.jobs.values())
+        self._work = Work.of(ops, write, options, len(self.plan.pairs))
+        self._relay = None
+        if self._work.gpus and not self.is_inline:
+            from shardmr.engine.jobs import gpu_tasks
+
+            self._relay = gpu_tasks.Relay.of(ops, write, options, len(self.plan.pairs), self.plan.code)
+            self._scratch = self._scratch or Scratch(options, short_hash(str(target)), target.first_folder() / OURS)
+        works = [self._relay.before, self._relay.after] if self._relay else [self._work]
+        self._work_bytes = 0 if self.is_inline or not self.to_run else sum(work.program.seal() for work in works)
+        reused = len(self.plan.pairs) - len(self.to_run)
+        self.progress = Progress(
+            [pair.part.weight for pair in self.to_run], reused, shown=options.progress is not False
+        )
+        self._view = JobView(
+            {"id": self.id, "kind": "job", "name": self._work.title, "out": self.files[0].folder.label},
+            [pair.output.name for pair in self.to_run],
+            [(pair.output.name, pair.commit) for pair in self.plan.pairs if pair.commit],
+        )
+        self._weight = sum(pair.part.weight or 1 for pair in self.plan.pairs)
+        self._weight_done = sum(pair.part.weight or 1 for pair in self.plan.pairs if pair.commit)
+        self._check_budget()
+
+    @property
+    def ledger(self) -> Ledger:
+        return self.plan.upstream.then(self._view.ledger)
+
+    def failure_lines(self) -> list[str]:
+        lines = failure_lines(self.commits())
+        where = f"Failed samples are kept in {quarantine_of(self.plan.pairs[0].output).parent}"
+        return [*self._upstream_failures, *(lines or [where] * bool(self.plan.upstream.failed))]
+
+    def commits(self) -> dict[Location, Commit | None]:
+        return {pair.output: pair.commit for pair in self.plan.pairs}
+
+    def was_finished(self) -> bool:
+        """Whether an earlier run has left nothing to do, not even in the books."""
+        states = (job.state() for job in self._books.jobs.values())
+        return not (self.to_run or self.plan.leftovers) and all(state and state.state == "done" for state in states)
+
+    def open(self) -> None:
+        self._books.open()
+
+    def run(self) -> None:
+        try:
+            if self.to_run:
+                with self._runner() as runner:
+                    self._run_on(runner)
+            elif PARENT_VARIABLE in os.environ and self._client == os.environ.get(VARIABLE):
+                with self._runner() as runner, runner.showing(self._snapshot, self._cancel):
+                    pass  # a submitted script's job is listed even if nothing was left to do
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt | SystemExit):
+                self.stop_word = self.stop_word or "interrupted"
+            self._save_view(self.stop_word or "failed")
+            with suppress(ShardmrError):
+                self._books.close(self.stop_word or "failed", None if self.stop_word else str(error))
+            raise
+        finally:
+            self.connected.set()
+            self.progress.close()
+        self._save_view("done")
+        self._books.close("done")
+        # Where a task ran twice, the shard that stayed counts.
+        self._view.ledger = Ledger.total(pair.commit.ledger for pair in self.plan.pairs if pair.commit)
+        if self._scratch:
+            self._scratch.clear()
+
+    def _run_on(self, runner: Runner) -> None:
+        self.dashboard_link = runner.dashboard_link
+        self._books.state = replace(self._books.state, dashboard=self.dashboard_link)
+        self.connected.set()
+        if self.dashboard_link:
+            self.progress.say(f"Dask dashboard: {self.dashboard_link}")
+        batch = Batch(
+            run_task,
+            (self._work, self.plan.code),
+            self._work_bytes,
+            self._calls(),
+            len(self.to_run),
+            self._tick,
+            self.progress.report,
+            self._work.title,
+            self._needs(),
+            id=self.id,
+            seconds=self._view.seconds,
+        )
+        if self._relay:
+            from shardmr.engine.jobs import gpu_tasks
+
+            batch = replace(batch, fn=gpu_tasks.finish, first=gpu_tasks.prepare, shared=self._relay)
+        with runner.showing(self._snapshot, self._cancel), closing(runner.run(batch)) as results:
+            for number, commit in results:
+                pair = self.to_run[number]
+                pair.commit = commit.compacted()
+                self._view.finish(number, commit)
+                self._weight_done += pair.part.weight or 1
+                self.progress.finish(number, commit.ledger.read, commit.ledger.failed)
+                self._check_budget()
+
+    def _snapshot(self, running: list[Running], state: str = "running") -> dict[str, Any]:
+        view = self._view.snapshot(self.stop_word or state, self.progress.samples, self.progress.left(), running)
+        return {**view, "ledger": self.ledger._asdict(), "files": [(job.folder.label, job.id) for job in self.files]}
+
+    def _save_view(self, state: str) -> None:
+        if self.to_run and not self._books.lost:
+            with suppress(ShardmrError):  # it is only for show
+                heard = [*self._view.ranks, *rank_speed.collect(self.files[0])]
+                self._view.ranks = list({pulse["rank"]: pulse for pulse in heard}.values())
+                self.files[0].save("view", self._snapshot([], state), durable=False)
+
+    def _cancel(self) -> None:
+        self.stop_word = self.stop_word or "cancelled"
+
+    def _on_beat(self, job: JobFiles) -> None:
+        if job.is_asked_to_stop(self.id):
+            self._cancel()
+        if job is self.files[0]:
+            self._save_view("running")
+
+    def _needs(self) -> Needs:
+        job = self._books.jobs[self.to_run[0].output.parent]
+        readable = [*first_inputs([self.to_run[0].part]), job.file("state")]  # which shows that the folder is the same
+        return Needs(self._work.gpus, self.options.worker_timeout, readable, [job.folder], self.progress.say)
+
+    def _calls(self) -> Iterator[Call]:
+        for pair in self.to_run:
+            allowance = self.options.failure_cap - self.ledger.failed
+            job = self._books.jobs[pair.output.parent]
+            is_redo = bool(self.plan.folders[job.folder][0].jobs)
+            part = Parcel(pair.part)
+            if not self.is_inline:
+                part.seal()
+            task = Task(part, pair.output, pair.origin, job, allowance, is_redo)
+            if self._relay and self._scratch:
+                spill = self._scratch.folder / f"{short_hash(pair.output.label, self._scratch.nonce)}.spill"
+            yield Call(pair.output.name, (task, spill) if self._relay else task)
+
+    def _tick(self) -> None:
+        if self.stop_word:
+            raise JobError(f"The job was {self.stop_word}. Finished shards are kept: run it again to resume.")
+        if self._books.lost:
+            raise self._books.lost
+        if self._books.state.in_progress != self.progress.in_progress:
+            self._books.state = replace(self._books.state, in_progress=self.progress.in_progress)
+        self.progress.draw()
+
+    def _check_budget(self) -> None:
+        # An exchange has read all its input by now, and checked that against the budget.
+        own = self._view.ledger if any(self.plan.upstream) and self._weight_done < self._weight else self.ledger
+        why = budget.overdrawn(self.options, own, self.progress.done, self._weight_done / self._weight)
+        if why:
+            advice = f"{budget.ADVICE} {budget.RETRY_ADVICE}"
+            raise JobError("\n  ".join([why, *self.failure_lines()]) + f"\n{advice}")
+
+    def _runner(self) -> AbstractContextManager[Runner]:
+        if self.is_inline:
+            return nullcontext(InlineRunner(use_cores=not is_inline(self.options.client)))
+        return connect(
+            self._client,
+            min(len(self.to_run), -(-cpu_count() // (self.options.pool or 1))),
+            self._work.gpus,
+            timeout=self.options.worker_timeout,
+        )
+
+    def _must_stay_here(self) -> bool:
+        def is_bound(pair: Pair) -> bool:
+            return not pair.part.is_portable or pair.output.protocol == "memory"
+
+        bound = next(filter(is_bound, self.to_run), None)
+        if bound and self.options.client is not None:
+            raise UsageError(
+                f"Only this process can reach {bound.part.label} or {bound.output}. Leave client out, or use files."
+            )
+        return bound is not None

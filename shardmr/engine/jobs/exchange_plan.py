@@ -1,0 +1,62 @@
+"""Plan a job whose input is an exchange, without running the exchange if its result is already there."""
+
+from contextlib import closing
+from dataclasses import replace
+
+from shardmr.engine.exchange.coordinator import Exchange, Node
+from shardmr.engine.exchange.spills import Bucket
+from shardmr.engine.jobs.outputs import Target
+from shardmr.engine.jobs.plan import Plan, input_parts, make_plan
+from shardmr.engine.tasks.options import Options
+from shardmr.engine.tasks.stage_runner import Scratch, Stages
+from shardmr.ops.exchange_ops import Exchanged
+from shardmr.sources.base import Part
+from shardmr.storage.commits import OURS, Code, Ledger, short_hash
+from shardmr.storage.job_files import Folder
+
+
+def plan_exchange(source: Exchanged, target: Target, code: Code, options: Options) -> tuple[Plan, Scratch, list[str]]:
+    """The plan, the spills that it needs, and lines about samples that failed on the way."""
+    home = target.first_folder()
+    node = Node.of(source, lambda leaf: input_parts(leaf, target), options.version, home)
+    code = (*node.code, *code)
+    scratch = Scratch(options, short_hash(str(target)), home / OURS)
+
+    # Until the exchange has run, the number of shards is that of an earlier run, or a guess.
+    names, upstream = _earlier(target)
+    if options.retry_failed and upstream.failed and options.existing != "overwrite":
+        redo = replace(options, existing="overwrite")  # the samples that now pass would go anywhere
+    else:
+        redo = options
+    guesses: list[Part] = [
+        Bucket(source.order, n, [], node.version) for n in range(len(names or target.names or node.inputs[0].leaves))
+    ]
+    for guess, name in zip(guesses, names, strict=False):
+        guess.name = name
+    plan = make_plan(guesses, target, code, redo)
+    target.check_apart(node.leaves, [pair.output for pair in plan.pairs])
+    plan.upstream = upstream
+    if options.dry_run or not plan.to_run():
+        return plan, scratch, []
+
+    if options.existing == "overwrite":
+        scratch.clear()
+    with closing(Stages(options, scratch, gpus=node.gpus)) as stages:
+        exchange = Exchange(stages, home)
+        ready = exchange.prepare(node)
+    plan = make_plan(ready.parts, target, code, redo)
+    target.check_apart(node.leaves, [pair.output for pair in plan.pairs])
+    plan.upstream = ready.ledger
+    return plan, scratch, [f'{op} failed on "{key}": {error}' for key, op, error in exchange.failures]
+
+
+def _earlier(target: Target) -> tuple[list[str], Ledger]:
+    """The outputs of the last exchange to this target, and its account up to them."""
+    folder = Folder(target.first_folder())
+    for job in folder.jobs:
+        header = job.header
+        if set(header.inputs) == {"an exchange"} and all(
+            target.could_name(folder.location / name) for name in header.outputs
+        ):
+            return header.outputs if not target.names else [], Ledger(**header.upstream or {})
+    return [], Ledger()

@@ -1,0 +1,215 @@
+"""Decide which of a job's shards to make and which to reuse. Planning changes nothing in storage."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import zip_longest
+
+from shardmr.engine.jobs.outputs import Target
+from shardmr.engine.tasks.options import Options
+from shardmr.errors import JobError, MissingError, ShardmrError, StaleError, UsageError
+from shardmr.sources.base import Part, ShardPart, Source, numbered_name
+from shardmr.storage.catalog import Names
+from shardmr.storage.commits import Code, Commit, Ledger, Origin, confirm_commit
+from shardmr.storage.job_files import Folder, shuffled_place
+from shardmr.storage.location import Location
+from shardmr.threads import map_io
+
+_INPUT_CHANGED = "its input changed"
+
+
+@dataclass(slots=True)
+class Pair:
+    part: Part
+    output: Location
+    origin: Origin
+    commit: Commit | None = None
+    reason: str | None = None
+    """Why the output has to be made. None if it is reused."""
+
+
+@dataclass
+class Plan:
+    pairs: list[Pair]
+    folders: dict[Location, tuple[Folder, list[Pair]]]
+    code: Code
+    pattern: str
+    leftovers: list[Location]
+    """Outputs of an earlier, longer run, which would read as part of this one."""
+
+    upstream: Ledger = field(default_factory=Ledger)
+    """The account of the exchanges that come before these pairs."""
+
+    def to_run(self) -> list[Pair]:
+        return sorted((pair for pair in self.pairs if pair.reason), key=lambda pair: shuffled_place(pair.output.name))
+
+
+def target_of(source: Source, out: Names, options: Options) -> Target:
+    out = list(out) if isinstance(out, Iterator) else out
+    target = Target(out, options.storage_options)
+    return (
+        Target(out, source.options)
+        if options.storage_options is None and target.protocol == source.protocol
+        else target
+    )
+
+
+def make_plan(parts: Sequence[Part], target: Target, code: Code, options: Options) -> Plan:
+    outputs = target.outputs(parts)
+    pairs: list[Pair] = []
+    folders: dict[Location, tuple[Folder, list[Pair]]] = {}
+    for part, output in zip(parts, outputs, strict=True):
+        parent = output.parent
+        pairs.append(pair := Pair(part, output, part.origin(parent)))
+        (folders.get(parent) or folders.setdefault(parent, (Folder(parent), [])))[1].append(pair)
+    is_listed = parts[0].name == numbered_name(0) and not isinstance(parts[0], ShardPart)
+    pattern = target.pattern.name if target.pattern else "shard-%06d.tar" if is_listed and target.folder else ""
+    plan = Plan(pairs, folders, code, pattern, [])
+    for folder, its_pairs in folders.values():
+        _Judge(folder, its_pairs, code, options).decide()
+        if pattern and (is_listed or any(pair.reason not in (None, "it is new") for pair in its_pairs)):
+            plan.leftovers += _leftovers(folder, its_pairs, pattern, options)
+        elif folder.location.is_local:
+            _warn_of_orphans(folder, its_pairs)
+    return plan
+
+
+def input_parts(source: Source, target: Target) -> Sequence[Part]:
+    try:
+        parts = source.parts(target.own)
+    except MissingError as error:
+        try:
+            source.parts()
+        except ShardmrError:
+            raise error from None
+        raise UsageError(f"Every shard of {source} is also an output of this job. Write elsewhere.") from None
+    if not parts:
+        raise UsageError(f"{source} has no shards to process yet.")
+    for part in parts:
+        if isinstance(part, ShardPart):
+            part.shard.wait()
+    return parts
+
+
+class _Judge:
+    """Weighs each pair against what one folder holds."""
+
+    def __init__(self, folder: Folder, pairs: list[Pair], code: Code, options: Options) -> None:
+        self.folder, self.pairs, self.code, self.options = folder, pairs, code, options
+        self.inputs = {pair.origin.name for pair in pairs}
+
+    def decide(self) -> None:
+        # Files are listed before records and headers, since another driver writes them in the opposite order.
+        files = self.folder.files
+        commits = self.folder.commits(
+            [pair.output.name for pair in self.pairs if pair.output.name in self.folder.recorded]
+        )
+        named = {name for job in self.folder.jobs for name in job.header.outputs}
+        doubtful = []
+        for pair in self.pairs:
+            stat, commit = files.get(pair.output.name), commits.get(pair.output.name)
+            if stat and stat.is_folder:
+                raise UsageError(f"The output {pair.output} is a folder. Move it away, or write elsewhere.")
+            if stat is None and commit:
+                stat = pair.output.stat_or_none()
+            if stat is None:
+                pair.reason = "it is missing" if commit else "it is new"
+            elif self.options.existing == "overwrite":
+                pair.reason = 'existing="overwrite"'
+            elif commit is None and pair.output.name not in named:
+                raise JobError(
+                    f"{pair.output} exists, and no shardmr job wrote it. Move it away, write elsewhere, or pass "
+                    'existing="overwrite" to replace it.'
+                )
+            elif commit is None:
+                pair.reason = "it was never committed"
+            else:
+                pair.reason = self._reason_to_redo(pair, commit)
+                pair.commit = None if pair.reason else commit
+                if pair.commit and not commit.describes(pair.output, stat):
+                    doubtful.append(pair)
+        map_io(_confirm, doubtful)
+
+    def _reason_to_redo(self, pair: Pair, commit: Commit) -> str | None:
+        if self.options.retry_failed and commit.ledger.failed:
+            return f"{commit.ledger.failed:,} of its samples failed"
+        if pair.part.is_merged and commit.origin.name == pair.origin.name:
+            # One exchange's shards and another's do not add up, so not even existing="keep" can mix them.
+            self._check_code(pair, commit)
+            return None if commit.origin == pair.origin and pair.origin.version else _INPUT_CHANGED
+        if self.options.existing == "keep" and not pair.part.is_merged:
+            return None
+        if commit.origin.name != pair.origin.name and self._is_anothers(commit.origin, pair):
+            raise JobError(
+                f"Output names collide: {pair.output} was made from {commit.origin.name or 'items or loose files'}, and "
+                f'this job would make it from {pair.part.label}. Write elsewhere; or pass existing="keep" if that is '
+                'the same data, or existing="overwrite" to replace it.'
+            )
+        is_shifted = commit.origin.name != pair.origin.name and commit.origin.name in self.inputs
+        if pair.origin.version is None or commit.origin.version != pair.origin.version or is_shifted:
+            return _INPUT_CHANGED if pair.origin.version else "its input is a stream"
+        self._check_code(pair, commit)
+        return None
+
+    def _check_code(self, pair: Pair, commit: Commit) -> None:
+        if self.options.existing == "check" and (change := code_change(commit.code, self.code)):
+            raise StaleError(
+                f'The code has changed since {pair.output} was made: {change}. Pass existing="overwrite" to redo every '
+                'shard, or existing="keep" to keep the finished ones. To say yourself when the code changes, give version=.'
+            )
+
+    def _is_anothers(self, earlier: Origin, pair: Pair) -> bool:
+        """Whether the output's earlier input is a different one, and not this one under its old name."""
+        if earlier.name in self.inputs:
+            return False
+        if earlier.name.startswith("pipe:") or "://" in earlier.name or not self.folder.location.is_local:
+            return earlier.version != pair.origin.version  # a recorded name is never opened, unless it is a local file
+        return os.path.exists(os.path.join(self.folder.location.url, earlier.name))
+
+
+def _confirm(pair: Pair) -> None:
+    assert pair.commit is not None
+    if confirm_commit(pair.output, pair.commit) is None:
+        pair.commit, pair.reason = None, "it no longer matches its record"
+
+
+def code_change(earlier: Code, present: Code) -> str | None:
+    for old, new in zip_longest(earlier, present):
+        if old is None or new is None:
+            return f"{new[0]} is new" if new else f"{old[0]} is gone"
+        if old[1] != new[1]:
+            return f"{new[0]} is different" if old[0] == new[0] else f"{old[0]} is now {new[0]}, and different"
+    return None
+
+
+def _warn_of_orphans(folder: Folder, pairs: list[Pair]) -> None:
+    names = {pair.output.name for pair in pairs}
+    for job in folder.jobs:
+        earlier = (
+            {}
+            if names.isdisjoint(job.header.outputs)
+            else dict(zip(job.header.outputs, job.header.inputs, strict=True))
+        )
+        orphans = [
+            name
+            for name in sorted(earlier.keys() & folder.files.keys() - names)
+            if ":" not in earlier[name] and not os.path.exists(os.path.join(folder.location.url, earlier[name]))
+        ]
+        if orphans:
+            logging.getLogger("shardmr").warning(
+                "%s still holds %d shards, such as %s, whose inputs are gone. Reading the folder includes them; "
+                "report.dataset does not.", folder.location, len(orphans), orphans[0],
+            )  # fmt: skip
+
+
+def _leftovers(folder: Folder, pairs: list[Pair], pattern: str, options: Options) -> list[Location]:
+    earlier = {name for job in folder.jobs if job.header.target == pattern for name in job.header.outputs}
+    names = sorted(earlier.intersection(folder.files) - {pair.output.name for pair in pairs})
+    is_exchange = pairs[0].part.is_merged  # then all shards are redone, and the earlier ones have no part in the result
+    if names and options.existing == "check" and not is_exchange:
+        raise StaleError(
+            f"{folder.location} holds {len(names):,} more shards from an earlier run, from {names[0]} on. They would "
+            'read as part of this one. Pass existing="overwrite" to remove them, or write elsewhere.'
+        )
+    return [folder.location / name for name in names] if options.existing == "overwrite" or is_exchange else []

@@ -1,0 +1,139 @@
+"""Reduce a dataset to one value. Chunks and shards are combined in a fixed order, whoever computed them."""
+
+import functools
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+from shardmr.engine.cluster.runners import Call
+from shardmr.engine.cluster.task_context import Host
+from shardmr.engine.exchange.coordinator import Exchange, Node
+from shardmr.engine.processes.chunk_runner import Program
+from shardmr.engine.processes.pickling import Parcel, pickle_by_value
+from shardmr.engine.processes.spawn import stopping_on_sigterm
+from shardmr.engine.tasks.options import Options
+from shardmr.engine.tasks.part_runner import Pass, Work, with_retries
+from shardmr.engine.tasks.stage_runner import Scratch, Stages
+from shardmr.errors import MissingError
+from shardmr.ops.chain import Chain, Chunk, Outcome
+from shardmr.ops.fingerprint import fingerprint
+from shardmr.ops.per_sample import Op, Shuffle, gpus_of
+from shardmr.ops.reductions import Fold
+from shardmr.sources.base import Part, ShardPart, Source
+from shardmr.storage.commits import short_hash
+from shardmr.storage.location import Location
+
+_ROOT = Location("/")
+
+
+@dataclass(frozen=True)
+class _Folding(Program):
+    """Gives one value for a whole chunk, so that no sample has to come back from the pool."""
+
+    def __call__(self) -> Callable[[Chunk], Outcome]:
+        chain, fold = Chain(self.ops), self.ops[-1]
+        assert isinstance(fold, Fold)
+
+        def run(chunk: Chunk) -> Outcome:
+            with fold.folding() as state:
+                outcome = chain.run(chunk, stop_at_failure=True)
+            outcome.values = state if outcome.values else []
+            return outcome
+
+        return run
+
+
+def settled_parts(source: Source) -> Sequence[Part]:
+    parts = source.parts()
+    for part in parts:
+        if isinstance(part, ShardPart):
+            part.shard.wait()
+    return parts
+
+
+@contextmanager
+def exchanged(source: Source, options: Options) -> Iterator[Sequence[Part]]:
+    """The parts of a source with an exchange, for reading in this process. The spills go when the block ends."""
+    scratch = Scratch(options, None)
+    try:
+        node = Node.of(source, settled_parts, None, _ROOT)
+        with closing(Stages(options, scratch, modest=True, gpus=node.gpus)) as stages:
+            parts = Exchange(stages).prepare(node).parts
+        yield parts
+    finally:
+        scratch.clear()
+
+
+def reduce(source: Source, ops: Sequence[Op], fold: Fold, options: Options, modest: bool = False) -> Any:
+    node = Node.of(source, settled_parts, None, _ROOT)
+    code = [hashed for _, hashed in (*node.code, *fingerprint([*ops, fold], None))]
+    scratch = Scratch(options, node.version and short_hash(node.version, code))
+    try:
+        with (
+            stopping_on_sigterm(),
+            closing(Stages(options, scratch, modest=modest, gpus=max(node.gpus, gpus_of(ops)))) as stages,
+        ):
+            stages.start(node.leaves)
+            parts = Exchange(stages).prepare(node).parts
+            work = Work.of([op for op in ops if not isinstance(op, Shuffle)], fold, options, len(parts), _Folding)
+            work = replace(work, is_steady=True)
+            kept = scratch.folder if scratch.is_lasting else None
+            calls = (
+                Call(part.name, (stages.parcel(part), kept and kept / f"{n}.partial")) for n, part in enumerate(parts)
+            )
+            weights = [part.weight for part in parts]
+            results = stages.run(_reduce_part, work, work.program, calls, weights, str(fold), lambda result: result[0])
+            value = _in_a_tree(((number, pickle.loads(result[1])) for number, result in results), fold)
+    except BaseException:
+        if not scratch.is_lasting:
+            scratch.clear()
+        raise
+    scratch.clear()
+    return value
+
+
+def _reduce_part(work: Work, argument: tuple[Parcel[Part], Location | None], host: Host) -> tuple[int, bytes]:
+    """How many samples a part has, and a pickled list of its value, or of none."""
+    part, kept = argument[0].open(), argument[1]
+    if kept:
+        try:
+            return 0, kept.read()
+        except MissingError:
+            pass
+    fold = host.program(work.program).ops[-1]
+
+    def attempt(in_one_pass: bool) -> tuple[int, bytes]:
+        work_pass = Pass(work, part, host)
+        with closing(work_pass.values(in_one_pass)) as values:
+            partial = [functools.reduce(fold.combined, values, first) for first in islice(values, 1)]
+        return work_pass.ledger().read, pickle_by_value(partial)
+
+    result = with_retries([part], attempt)
+    if kept:
+        kept.write(result[1])
+    return result
+
+
+def _in_a_tree(results: Iterator[tuple[int, list[Any]]], fold: Fold) -> Any:
+    """Combine neighbours pairwise. The tree depends on the number of parts alone, and few values are held at once."""
+    early: dict[int, list[Any]] = {}
+    stack: list[list[Any]] = []
+    taken = 0
+
+    def join_last_two() -> None:
+        both = stack.pop(-2) + stack.pop()
+        stack.append([fold.combined(*both)] if len(both) == 2 else both)
+
+    for number, partial in results:
+        early[number] = partial
+        while taken in early:
+            stack.append(early.pop(taken))
+            taken += 1
+            for _ in range((taken & -taken).bit_length() - 1):
+                join_last_two()
+    while len(stack) > 1:
+        join_last_two()
+    return stack[0][0] if stack and stack[0] else fold.start()

@@ -1,0 +1,153 @@
+"""Keep a job's header, heartbeat and manifest in each folder that it writes to."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+from shardmr.engine.jobs.plan import Pair, Plan
+from shardmr.errors import JobError, StorageError
+from shardmr.storage.commits import (
+    Code,
+    Commit,
+    confirm_commit,
+    load_record,
+    quarantine_of,
+    record_of,
+    save_record,
+    short_hash,
+)
+from shardmr.storage.job_files import HEARTBEAT_SECONDS, Folder, Header, JobFiles, State, io_threads, shuffled_place
+from shardmr.storage.location import Location
+from shardmr.threads import map_io
+
+_LIKELY_UPLOADS = 64
+_RECORD_SECONDS = 15.0  # longer than the retries of one write, and shorter than a silence that means "vanished"
+
+
+def code_id(code: Code) -> str:
+    return short_hash([digest for _, digest in code])
+
+
+def check_still_ours(job: JobFiles, code: str) -> None:
+    state = job.state()
+    if state is None or state.code != code:
+        raise JobError(
+            f"Another job has taken over {job.folder}, or its records were removed, so this one stops. "
+            "Let that job finish, or write elsewhere."
+        )
+
+
+class Books:
+    def __init__(self, plan: Plan, run: str, on_beat: Callable[[JobFiles], None]) -> None:
+        self._plan, self._on_beat = plan, on_beat
+        reused = sum(not pair.reason for pair in plan.pairs)
+        self.state = State("running", code_id(plan.code), time.time(), time.time(), run=run, reused=reused)
+        self.jobs = {
+            location: JobFiles(location, short_hash(sorted(pair.output.name for pair in pairs)))
+            for location, (_, pairs) in plan.folders.items()
+        }
+        self.lost: JobError | None = None
+        """Set by the heartbeat if the folder is no longer this job's."""
+        self._stop = threading.Event()
+        self._heart = threading.Thread(target=self._beat, name="shardmr-heartbeat", daemon=True)
+
+    def open(self) -> None:
+        """Claim the outputs. From here on, any record that one of them has is current."""
+        self._each(self._open)
+        for leftover in self._plan.leftovers:
+            for file in (record_of(leftover), quarantine_of(leftover), leftover):
+                file.remove()
+        self._heart.start()
+
+    def close(self, word: str, error: str | None = None) -> None:
+        self._stop.set()
+        self._heart.join()
+        self.state = replace(self.state, state=word, error=error, heartbeat=time.time(), in_progress=0)
+        self._each(self._close)
+
+    def _each(self, act: Callable[[JobFiles, Folder, list[Pair]], None]) -> None:
+        map_io(lambda location: act(self.jobs[location], *self._plan.folders[location]), self.jobs)
+
+    def _open(self, job: JobFiles, folder: Folder, pairs: list[Pair]) -> None:
+        names = [pair.output.name for pair in pairs]
+        order = sorted(range(len(names)), key=lambda at: shuffled_place(names[at]))
+        redone = [names[at] for at in order if pairs[at].reason]
+        others = [
+            other for other in folder.jobs if other.id != job.id and not set(other.header.outputs).isdisjoint(names)
+        ]
+        if folder.jobs:
+            folder.sweep(set(names), redone[:_LIKELY_UPLOADS])
+        is_first = job is next(iter(self.jobs.values())) and any(self._plan.upstream)
+        upstream = self._plan.upstream._asdict() if is_first else None
+        job.save_state(self.state)
+        job.save_header(Header(self._plan.pattern, names, [pair.origin.name for pair in pairs], order, upstream))
+        for stale in [job, *others] if redone else []:
+            stale.file("manifest").remove()
+        recorded = [record_of(folder.location / name) for name in redone if name in folder.recorded]
+        map_io(Location.remove, recorded, io_threads(folder.location))
+        covered = {*names, *(leftover.name for leftover in self._plan.leftovers)}
+        for other in others:
+            # This job replaces an earlier one if it covers all that the other has made.
+            is_live = (state := other.state()) is not None and state.word == "running"
+            if covered.issuperset(other.header.outputs if is_live else folder.files.keys() & other.header.outputs):
+                other.remove()
+
+    def _close(self, job: JobFiles, _: Folder, pairs: list[Pair]) -> None:
+        try:
+            check_still_ours(job, self.state.code)
+        except JobError:
+            if self.state.state == "done":
+                raise
+            return
+        folder = Folder(job.folder)
+        unfinished = sorted((pair.output.name for pair in pairs if not pair.commit), key=shuffled_place)
+        folder.sweep({pair.output.name for pair in pairs}, unfinished[:_LIKELY_UPLOADS])
+        if self.state.state == "done":
+            try:
+                for pair in pairs:
+                    pair.commit = _final_commit(folder, pair)
+            except JobError as error:
+                job.save_state(replace(self.state, state="failed", error=str(error)))
+                raise
+            job.save_manifest({pair.output.name: pair.commit for pair in pairs if pair.commit})
+        job.save_state(self.state)
+
+    def _beat(self) -> None:
+        def beat(job: JobFiles, *_: object) -> None:
+            check_still_ours(job, self.state.code)
+            job.save_state(replace(self.state, heartbeat=time.time()))
+            self._on_beat(job)
+
+        while not self._stop.wait(HEARTBEAT_SECONDS):
+            try:
+                with suppress(StorageError):  # the tasks will meet the same trouble, and report it
+                    self._each(beat)
+            except JobError as error:
+                self.lost = error
+                return
+
+
+def _final_commit(folder: Folder, pair: Pair) -> Commit:
+    """The commit of the file that is there now, which a second run of the task may have replaced."""
+    assert pair.commit is not None
+    stat = folder.files.get(pair.output.name)
+    if stat and pair.commit.describes(pair.output, stat):
+        return pair.commit
+    # That run publishes its file first and its record next, so the record may still be on its way.
+    deadline = time.monotonic() + (_RECORD_SECONDS if stat else 0)
+    while (commit := _recorded_commit(pair.output)) is None:
+        if time.monotonic() >= deadline:
+            raise JobError(f"{pair.output} was removed or replaced while the job ran. Run the job again to restore it.")
+        time.sleep(0.1)
+    return commit
+
+
+def _recorded_commit(shard: Location) -> Commit | None:
+    """What the record says, if that is true of the file."""
+    record = load_record(shard)
+    commit = confirm_commit(shard, record[0]) if record else None
+    if record and commit and commit != record[0]:
+        save_record(shard, commit, record[1])
+    return commit

@@ -1,0 +1,131 @@
+"""Verify shards in parallel: their format, their records, and the jobs that wrote them."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+import xxhash
+
+from shardmr.engine.cluster.runners import Batch, Call, connect
+from shardmr.engine.cluster.task_context import Host
+from shardmr.engine.tasks.options import is_inline
+from shardmr.errors import ShardmrError
+from shardmr.formats import codecs
+from shardmr.formats.tar.writer import format_digest
+from shardmr.monitor.progress import Progress
+from shardmr.monitor.status import status_of
+from shardmr.storage.catalog import Catalog
+from shardmr.storage.commits import load_commit, record_of
+from shardmr.storage.job_files import Folder
+from shardmr.storage.location import Location
+from shardmr.storage.shard_reader import StoredShard, Tally
+
+_WORTH_A_CLUSTER = 256 * 2**20
+_SHOWN_PER_SHARD = 20
+
+
+@dataclass
+class Findings:
+    shards: int
+    samples: int
+    with_records: int
+    problems: list[str]
+
+
+def verify(catalog: Catalog, client: Any, decode: bool, shown: bool) -> Findings:
+    findings = Findings(0, 0, 0, [])
+    shards = _survey(catalog, findings.problems)
+    progress = Progress([shard.stat.size or 0 for shard in shards], shown=shown)
+    calls = [Call(shard.location.name, shard) for shard in shards]
+    batch = Batch(_verify_shard, decode, 0, calls, len(calls), progress.draw, progress.report, "check")
+    is_small = sum(shard.stat.size or 0 for shard in shards) < _WORTH_A_CLUSTER and len(shards) < 64 and not decode
+    stays = is_inline(client) or any(shard.is_once for shard in shards) or (client is None and is_small)
+    results = {}
+    with closing(progress), connect("inline" if stays else client, len(calls)) as runner:
+        for number, result in runner.run(batch):
+            progress.finish(number, result.samples)
+            results[number] = result
+    for _, result in sorted(results.items()):
+        findings.shards += 1
+        findings.samples += result.samples
+        findings.with_records += result.with_records
+        findings.problems += result.problems
+    return findings
+
+
+def _survey(catalog: Catalog, problems: list[str]) -> list[StoredShard]:
+    """The shards that are there. What is missing or unfinished is a finding, and no reason to stop."""
+    lenient = replace(catalog, partial=True)
+    try:
+        shards = lenient.shards()
+    except ShardmrError:
+        shards = []
+        for item in catalog.items:
+            try:
+                shards += replace(lenient, items=(item,)).shards()
+            except ShardmrError as error:
+                problems.append(str(error))
+    named = {location for location, _ in catalog.items} | {shard.location for shard in shards}
+    whole = {location for location, is_glob in catalog.items if not is_glob} - {shard.location for shard in shards}
+    for location in sorted(whole | {location.parent for location in named if location.can_list}, key=str):
+        problems += _job_problems(Folder(location), None if location in whole else named)
+    return shards
+
+
+def _job_problems(folder: Folder, named: set[Location] | None) -> Iterator[str]:
+    for job in folder.jobs:
+        outputs = [name for name in job.header.outputs if named is None or folder.location / name in named]
+        if outputs and folder.is_unfinished(job):
+            status = status_of(folder, job)
+            yield (
+                f"{folder.location} holds an unfinished job ({status.state}): {status.shards_done:,} of its "
+                f"{status.shards:,} shards are done. Run the job again to finish it."
+            )
+            continue
+        for name in outputs:
+            if name not in folder.files:
+                yield f"{folder.location / name} is missing, though a job wrote it. Run that job again to restore it."
+            elif name not in folder.recorded:
+                yield f"{folder.location / name} has lost its commit record. Run its job again to restore it."
+
+
+def _verify_shard(decode: bool, shard: StoredShard, host: Host) -> Findings:
+    found = Findings(1, 0, 0, [])
+    try:
+        commit = None if shard.is_once else load_commit(shard.location)
+        if (
+            commit is None
+            and shard.location.can_list
+            and not shard.is_once
+            and record_of(shard.location).stat_or_none()
+        ):
+            found.problems.append(f"{shard.location} has a damaged commit record. Run its job again to restore it.")
+        found.with_records = commit is not None
+        state = xxhash.xxh3_128()
+        tally = Tally(check=host.check, watch=state.update)
+        with closing(shard.stream(tally) if commit else shard.samples(tally)) as samples:
+            for sample in samples:
+                found.samples += 1
+                if decode and len(found.problems) < _SHOWN_PER_SHARD:
+                    found.problems += _undecodable(sample)
+                host.check()
+                host.report(found.samples, tally.consumed / (shard.stat.size or float("inf")))
+        if commit and (format_digest(state), found.samples) != (commit.digest, commit.ledger.written):
+            found.problems.append(
+                f"{shard.location} does not match its commit record: it has {found.samples:,} samples in "
+                f"{tally.consumed:,} bytes with the digest {format_digest(state)}, and the record says "
+                f"{commit.ledger.written:,} in {commit.size:,} with {commit.digest}. Remove it, and run its job again."
+            )
+    except ShardmrError as error:
+        found.problems.append(str(error))
+    return found
+
+
+def _undecodable(sample: dict[str, Any]) -> Iterator[str]:
+    for name, value in sample.items():
+        if isinstance(value, bytes) and not codecs.is_pickled(name):
+            try:
+                codecs.decode(name, value, "raw", False)
+            except ShardmrError as error:
+                yield f'{sample["__url__"]}, sample "{sample["__key__"]}": {error}'

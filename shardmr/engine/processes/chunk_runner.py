@@ -1,0 +1,118 @@
+"""Cut a stream of samples into chunks, and run ops on a chunk in a way that survives a crashing sample."""
+
+import functools
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from shardmr.engine.processes.pool import Pool, Raised, weigh
+from shardmr.errors import ChildError, ChildTimeoutError
+from shardmr.ops.chain import Chain, Chunk, Outcome
+from shardmr.ops.failures import Failure
+from shardmr.ops.per_sample import Kind, Op
+from shardmr.spans import Where
+
+_CHUNK_SECONDS = 0.03
+_CHUNK_BYTES = 2 * 2**20
+_CHUNK_SAMPLES = 1024
+_STEADY_SAMPLES = 256
+
+
+@dataclass(frozen=True)
+class Program:
+    """Per-sample ops, as they travel. Calling it gives the function that runs them on a chunk."""
+
+    ops: tuple[Op, ...]
+    stop_at_failure: bool
+    first_draw: int = 0
+
+    def __call__(self) -> Callable[[Chunk], Outcome]:
+        return functools.partial(self._run, Chain(self.ops, self.first_draw))
+
+    def _run(self, chain: Chain, chunk: Chunk) -> Outcome:
+        started, cpu_started = time.perf_counter(), time.thread_time()
+        outcome = chain.run(chunk, self.stop_at_failure)
+        outcome.seconds, outcome.cpu_seconds = time.perf_counter() - started, time.thread_time() - cpu_started
+        probes = outcome.values[:: len(outcome.values) // 8 + 1]
+        outcome.nbytes = weigh(probes, 4) * len(outcome.values) // max(len(probes), 1)
+        return outcome
+
+
+def name_of(ops: Sequence[Op]) -> str:
+    """What to blame when a process dies, and cannot say in which op."""
+    return " or ".join(
+        map(str, [op for op in ops if op.runs_user_code] or [op for op in ops if op.kind is not Kind.STREAM])
+    )
+
+
+class Chunker:
+    """Sizes chunks by how long the last ones took: large enough to hide the cost of sending, small enough to share.
+
+    Results do not depend on the cuts, except under `map_batches`, which gets a `fixed` size, and in a
+    reduction, whose cuts are steady: they depend on the samples alone.
+    """
+
+    def __init__(self, fixed: int | None = None, is_steady: bool = False) -> None:
+        self._fixed, self._adapts = fixed, not fixed and not is_steady
+        self._size = fixed or (_STEADY_SAMPLES if is_steady else 1)
+
+    def cut(self, samples: Iterable[Any], salt: object, where: Where) -> Iterator[Chunk]:
+        held: list[Any] = []
+        first = weight = 0
+        budget = float("inf") if self._fixed else _CHUNK_BYTES
+        for sample in samples:
+            held.append(sample)
+            try:
+                weight += sum(map(len, sample.values()))
+            except (TypeError, AttributeError):
+                weight += weigh(sample)
+            if len(held) >= self._size or weight >= budget:
+                yield Chunk(salt, first, held, weight, where=where)
+                held, first, weight = [], first + len(held), 0
+        if held:
+            yield Chunk(salt, first, held, weight, where=where)
+
+    def timed(self, run: Callable[[Chunk], Outcome]) -> Callable[[Chunk], tuple[Chunk, Outcome]]:
+        def call(chunk: Chunk) -> tuple[Chunk, Outcome]:
+            started = time.perf_counter()
+            outcome = run(chunk)
+            if self._adapts:
+                room = min(
+                    _CHUNK_SECONDS / (time.perf_counter() - started + 1e-6), 2 * _CHUNK_BYTES / (outcome.nbytes + 1), 4
+                )
+                self._size = max(1, min(int(len(chunk.samples) * room), _CHUNK_SAMPLES))
+            return chunk, outcome
+
+        return call
+
+
+@dataclass(frozen=True)
+class Guarded:
+    """Runs chunks in a pool. When a child is lost, it finds the sample to blame, and the rest are not affected."""
+
+    pool: Pool
+    blame: str
+    stop_at_failure: bool
+    timeout: float | None = None
+    check: Callable[[], None] = lambda: None
+
+    def __call__(self, chunk: Chunk) -> Outcome:
+        timeout = self.timeout and self.timeout * len(chunk.samples)
+        for _ in range(2):  # the first death may have had nothing to do with these samples
+            try:
+                return self.pool.call(chunk, timeout, self.check)
+            except Raised as raised:
+                raised.caught.reraise(self.blame)
+            except ChildError as error:
+                death = error.with_traceback(None)
+                if isinstance(error, ChildTimeoutError):
+                    break
+        if len(chunk.samples) == 1:
+            return Outcome(failures=[Failure.of(chunk.first, chunk.samples[0], self.blame, death)])
+        outcome = Outcome()
+        for single in chunk.singles():
+            outcome.absorb(self(single))
+            if self.stop_at_failure and outcome.failures:
+                break
+        return outcome

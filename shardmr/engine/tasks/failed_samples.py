@@ -1,0 +1,75 @@
+"""Keep failed samples, as they were read, in a tar beside the job's records."""
+
+import pickle
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from shardmr.errors import FieldError
+from shardmr.formats import codecs
+from shardmr.formats.names import is_meta
+from shardmr.formats.tar.writer import Archive, pack
+from shardmr.ops.failures import Failure
+from shardmr.storage.commits import quarantine_of, scratch_of
+from shardmr.storage.location import Draft, Location
+
+ERROR_FIELD = "error.json"
+_SHOWN = 5
+
+
+class Quarantine:
+    def __init__(self, output: Location, stack: ExitStack) -> None:
+        self.count = 0
+        self.first: list[Failure] = []
+        self._output, self._stack = output, stack
+        self._open: tuple[Draft, Archive] | None = None
+
+    def add(self, failure: Failure, sample: Any) -> None:
+        if self._open is None:
+            draft = quarantine_of(self._output).create(scratch_of(self._output.parent))
+            self._open = self._stack.enter_context(draft), Archive(draft.write, None)
+        archive = self._open[1]
+        fields = _as_bytes(sample)
+        note = {"key": failure.key, "shard": failure.url, "position": failure.position, "op": failure.op}
+        note |= {"error": failure.caught.summary, "traceback": failure.caught.traceback}
+        name = ERROR_FIELD
+        while name in fields:
+            name = "shardmr." + name
+        # The sample's own key may be what the writer refused.
+        for key in (failure.key, f"failed-{failure.position:09d}-{self.count}"):
+            with suppress(FieldError):
+                packed = pack({"__key__": key, **fields, name: note})
+                if archive.refusal(packed) is None:
+                    archive.extend([packed[2]])
+                    break
+        self.count += 1
+        if len(self.first) < _SHOWN:
+            self.first.append(failure)
+
+    def summary(self) -> tuple[tuple[str, str, str], ...]:
+        return tuple((failure.key, failure.op, failure.caught.summary[:500]) for failure in self.first)
+
+    def publish(self, may_exist: bool) -> None:
+        if self._open:
+            self._open[1].finish()
+            self._open[0].publish()
+        elif may_exist:
+            quarantine_of(self._output).remove()
+
+
+def _as_bytes(sample: Any) -> dict[str, bytes]:
+    """A sample's fields as bytes. Those of stored samples already are; for other values the best form is found."""
+    fields = {}
+    entries = sample.items() if isinstance(sample, Mapping) else [("item.json", sample)]
+    for number, (name, value) in enumerate(entries):
+        if not isinstance(name, str) or not name or "/" in name or "\0" in name or name.lower() in fields:
+            name = f"field{number}.json"
+        if not is_meta(name):
+            try:
+                fields[name.lower()] = codecs.encode(name, value, 100, "")
+            except FieldError:
+                try:
+                    fields[f"{name.lower()}.pkl"] = pickle.dumps(value)
+                except Exception:
+                    fields[f"{name.lower()}.txt"] = repr(value).encode(errors="replace")
+    return fields

@@ -1,0 +1,220 @@
+"""One pass of a dataset's ops over one part, in a pool, with every sample accounted for. Every kind of task uses it."""
+
+import re
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from typing import Any, TypeVar
+
+from shardmr.engine.cluster.task_context import Host
+from shardmr.engine.processes.chunk_runner import Chunker, Guarded, Program, name_of
+from shardmr.engine.processes.pickling import Parcel
+from shardmr.engine.processes.pool import imap
+from shardmr.engine.tasks import budget
+from shardmr.engine.tasks.failed_samples import Quarantine
+from shardmr.engine.tasks.options import Options, is_inline
+from shardmr.errors import DisorderError, SampleError
+from shardmr.ops.chain import Chunk, Outcome
+from shardmr.ops.failures import Failure
+from shardmr.ops.per_sample import Call, Kind, Op, Shuffle, gpus_of
+from shardmr.ops.reductions import Fold
+from shardmr.sources.base import Part, ShardPart
+from shardmr.sources.stream import batch_size_of
+from shardmr.spans import Where
+from shardmr.storage.backends.base import retrying
+from shardmr.storage.commits import Ledger
+from shardmr.storage.shard_reader import Tally
+
+T = TypeVar("T")
+
+_POOL_PAYS_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Work:
+    """What all the tasks of one stage share."""
+
+    program: Parcel[Program]
+    early_shuffles: tuple[Shuffle, ...]
+    shuffles: tuple[Shuffle, ...]
+    blame: str
+    batch_size: int | None
+    pool: int | None
+    ordered: bool
+    timeout: float | None
+    is_small: bool
+    """Whether there are too few shards for the driver to see in time that every sample fails."""
+    gpus: int = 0
+    title: str = "copy"
+    """What Dask's dashboard calls the tasks."""
+    is_steady: bool = False
+    """Whether chunks must be cut the same way in every run."""
+
+    @classmethod
+    def of(
+        cls,
+        ops: Sequence[Op],
+        last: Op,
+        options: Options,
+        parts: int,
+        program: type[Program] = Program,
+        first_draw: int = 0,
+    ) -> "Work":
+        """`last` turns a sample into what the task wants of it, and runs in the pool too."""
+        per_sample = (*(op for op in ops if op.kind is not Kind.STREAM), last)
+        last_batch = max((at for at, op in enumerate(ops) if op.kind is Kind.BATCH), default=0)
+        is_plain = options.pool is None and not ops and not last.runs_user_code
+        return cls(
+            program=Parcel(program(per_sample, options.failure_cap < 1, first_draw)),
+            # Per-sample ops do not care about order, so shuffles move to the end, where samples are plain bytes.
+            # Those before a map_batches decide its batches, and move to the start.
+            early_shuffles=tuple(op for op in ops[:last_batch] if isinstance(op, Shuffle)),
+            shuffles=tuple(op for op in ops[last_batch:] if isinstance(op, Shuffle)),
+            blame=name_of(per_sample),
+            batch_size=batch_size_of(ops),
+            pool=1
+            if gpus_of(ops) and options.pool != 0 and not is_inline(options.client)
+            else 0
+            if is_plain
+            else options.pool,
+            gpus=gpus_of(ops),
+            title=_title(per_sample),
+            ordered=options.ordered,
+            timeout=options.timeout,
+            is_small=parts < budget.HOPELESS_SHARDS,
+        )
+
+
+def _title(ops: Sequence[Op]) -> str:
+    """The name of the function or class that does the most of the work."""
+    doers = [(op, re.findall(r"\w+", str(op))) for op in ops if isinstance(op, Call) or op.runs_user_code]
+    # A lambda or a fold's first argument says less than the op's own name.
+    names = [words[0] if isinstance(op, Fold) or words[1:2] == ["lambda"] else words[:2][-1] for op, words in doers]
+    return "+".join(list(dict.fromkeys(names))[:3]) or re.findall(r"\w+", str(ops[-1]))[0]
+
+
+def with_retries(parts: Sequence[Part], attempt: Callable[[bool], T]) -> T:
+    """Call `attempt(in_one_pass)`, and again in two passes if a shard's members turn out to be out of order."""
+
+    def both() -> T:
+        try:
+            return attempt(True)
+        except DisorderError:
+            if any(isinstance(part, ShardPart) and part.shard.is_once for part in parts):
+                raise
+        return attempt(False)
+
+    # A read resumes by itself, but an upload that fails must start over, which a one-pass input rules out.
+    return retrying(both) if all(part.is_repeatable for part in parts) else both()
+
+
+class Pass:
+    def __init__(
+        self,
+        work: Work,
+        part: Part,
+        host: Host,
+        allowance: float = 0,
+        quarantine: Quarantine | None = None,
+        *,
+        salt: object = None,
+        where: Where | None = None,
+    ) -> None:
+        self._salt, self.where = salt or (0, part.draw_name), where or Where(part.name, 0, "job")
+        self._work, self._part, self._host, self._allowance, self._quarantine = work, part, host, allowance, quarantine
+        self._tally = Tally(check=host.check)
+        self._started, self._children = time.monotonic(), 1
+        self._read = self._added = self._filtered = self._failed = 0
+
+    def values(self, in_one_pass: bool) -> Generator[Any, None, None]:
+        """What the last op made of each sample."""
+        samples = self._part.stream(self._tally) if in_one_pass else self._part.samples(self._tally)
+        try:
+            with closing(self._outcomes(samples)) as outcomes:
+                values = self._account(outcomes)
+                for shuffle in self._work.shuffles:
+                    values = shuffle.function()(values, self._part.name)
+                yield from values
+        except SampleError:
+            if in_one_pass:
+                self._rule_out_disorder()
+            raise
+
+    def ledger(self) -> Ledger:
+        """The account so far, with what the part itself dropped or added as it was read."""
+        tally = self._tally
+        return Ledger(
+            self._read + tally.filtered - tally.added, self._added + tally.added,
+            self._read + self._added - self._filtered - self._failed, self._filtered + tally.filtered, self._failed,
+            tally.skipped, tally.unmatched, tally.unmatched_other,
+        )  # fmt: skip
+
+    def _account(self, outcomes: Generator[tuple[Chunk, Outcome], None, None]) -> Generator[Any, None, None]:
+        for chunk, outcome in outcomes:
+            self._read += len(chunk.samples)
+            self._host.seconds[self._work.title] += outcome.seconds / self._children
+            self._added += outcome.added
+            self._filtered += outcome.filtered
+            for failure in outcome.failures:
+                self._set_aside(replace(failure, url=failure.url or self._part.label), chunk)
+            self._host.check()
+            self._host.report(self._read, self._share_done())
+            yield from outcome.values
+
+    def _set_aside(self, failure: Failure, chunk: Chunk) -> None:
+        self._failed += 1
+        if self._quarantine is None:
+            raise failure.error()
+        if self._quarantine.count >= self._allowance:
+            spent = f"That is failure {self._failed:,} in this shard, and more than max_failures allows. "
+            raise failure.error(spent * (self._failed > 1) + budget.ADVICE)
+        if self._work.is_small and budget.HOPELESS_SAMPLES <= self._failed == self._read and self._share_done() < 0.5:
+            raise failure.error(f"So did all {self._failed:,} samples before it. Fix the op, and run again.")
+        self._quarantine.add(failure, chunk.samples[failure.position - chunk.first])
+
+    def _outcomes(self, samples: Generator[Any, None, None]) -> Generator[tuple[Chunk, Outcome], None, None]:
+        work, host = self._work, self._host
+        chunker = Chunker(work.batch_size or (1 if work.timeout else None), work.is_steady)
+        for shuffle in work.early_shuffles:
+            samples = shuffle.function()(samples, self._part.name)
+        chunks = self._timed(chunker.cut(samples, self._salt, self.where))
+        size = max(host.pool_size(work.pool), work.timeout is not None)
+        if size == 0:
+            run = chunker.timed(host.program(work.program)())
+            for chunk in chunks:
+                yield run(chunk)
+                # Near a job's end cores fall idle, and a shard with much left takes them.
+                if (size := host.pool_size(work.pool)) > 1 and self._seconds_left() > _POOL_PAYS_SECONDS:
+                    break
+            else:
+                return
+        self._children = size
+        guarded = Guarded(host.pool(work.program, work.gpus), work.blame, self._allowance < 1, work.timeout, host.check)
+        first = list(islice(chunks, 2))
+        if len(first) < 2:  # a tiny shard is not worth threads
+            yield from map(chunker.timed(guarded), first)
+            return
+        yield from imap(chunker.timed(guarded), chain(first, chunks), size, ordered=work.ordered, check=host.check)
+
+    def _timed(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+        step, start = "open", time.time()
+        for chunk in chunks:
+            self._host.spent(step, start, self.where, len(chunk.samples))
+            yield chunk
+            step, start = "read", time.time()
+
+    def _share_done(self) -> float:
+        return min(self._tally.consumed / self._part.weight, 1) if self._part.weight else 0
+
+    def _seconds_left(self) -> float:
+        share = self._share_done() or 0.5
+        return (time.monotonic() - self._started) * (1 - share) / share
+
+    def _rule_out_disorder(self) -> None:
+        """A sample may have failed only for lack of a field that comes later in the shard."""
+        part = self._part
+        if isinstance(part, ShardPart) and not part.shard.is_once and not part.shard.record():
+            for _ in part.stream(Tally(check=self._host.check)):
+                self._host.check()

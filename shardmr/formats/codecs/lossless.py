@@ -1,0 +1,124 @@
+"""Any plain value as a sample of bytes, and back without loss. docs/formats.md describes the note. Nothing is pickled."""
+
+import io
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from shardmr.errors import FieldError
+from shardmr.formats import codecs
+from shardmr.formats.names import is_meta
+from shardmr.formats.tar.writer import pack
+
+FORMAT = 1
+NOTE = "shardmr.json"
+
+
+def to_sample(value: Any, spare_key: str) -> dict[str, Any]:
+    is_sample = type(value) is dict and _is_writable(value.get("__key__"), [*value])
+    if is_sample and "__url__" in value and NOTE not in value and len(value) > 2:
+        names = value.keys() - {"__key__", "__url__"}
+        if all(type(value[name]) is bytes and not is_meta(name) and name == name.lower() for name in names):
+            return value
+    fields: dict[str, bytes] = {}
+    note = {"format": FORMAT, "value": _described(value, "value", fields)}
+    return {"__key__": value["__key__"] if is_sample else spare_key, **fields, NOTE: json.dumps(note).encode()}
+
+
+def from_sample(sample: Mapping[str, Any]) -> Any:
+    if NOTE not in sample:
+        return sample
+    note = json.loads(sample[NOTE])
+    if note["format"] > FORMAT:
+        raise FieldError(f"The cache has format {note['format']}, from a newer shardmr. Upgrade shardmr to read it.")
+    return _rebuilt(note["value"], sample)
+
+
+def _is_writable(key: Any, names: list[Any]) -> bool:
+    try:
+        pack({"__key__": key, **{name: b"" for name in names if name != "__key__"}, NOTE: b""})
+    except FieldError:
+        return False
+    return True
+
+
+def _described(value: Any, name: Any, fields: dict[str, bytes]) -> list[Any]:
+    """The value's kind, and the value itself, its parts, or the field that it went to."""
+
+    def stored(kind: str, extension: str, data: bytes) -> list[Any]:
+        field = name.lower() if isinstance(name, str) and name.replace(".", "").replace("_", "").isalnum() else "value"
+        field += f".{extension}" * (bool(extension) and not field.endswith(extension))
+        while field in fields or field == NOTE or is_meta(field):
+            field = f"{len(fields)}.{field}"
+        fields[field] = data
+        return [kind, field]
+
+    named = codecs.extension(name) if isinstance(name, str) and not name.endswith(".gz") else ""
+    module = type(value).__module__.partition(".")[0]
+    if isinstance(value, bytes):
+        return stored("bytes", "", value)
+    if named in ("txt", "text", "cls") and type(value) is (int if named == "cls" else str):
+        return stored(type(value).__name__, "", str(value).encode("utf-8", "surrogatepass"))
+    if module in ("numpy", "torch") and hasattr(value, "shape"):
+        kind = (
+            "tensor"
+            if module == "torch"
+            else "array"
+            if hasattr(value, "__len__") and not hasattr(value, "index")
+            else "scalar"
+        )
+        return stored(kind, "npy", codecs.encode("npy", value, 100, str(name)))
+    if module == "PIL":
+        form = "PNG" if value.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16") else "TIFF"
+        value.save(buffer := io.BytesIO(), form, **({"compress_level": 1} if form == "PNG" else {}))
+        return stored("pil", form.lower(), buffer.getvalue())
+    if value is None or isinstance(value, str | int | float):
+        return ["plain", value]
+    if isinstance(value, Mapping):
+        described = [
+            "dict",
+            [[_described(key, None, fields), _described(part, key, fields)] for key, part in value.items()],
+        ]
+    elif isinstance(value, list | tuple):
+        described = ["list" if isinstance(value, list) else "tuple", [_described(part, name, fields) for part in value]]
+    else:
+        raise FieldError(
+            f"A {type(value).__name__} cannot be cached at a path. Map it to bytes, text, numbers, arrays, tensors or "
+            "images, in dicts, lists and tuples; or use cache() in memory."
+        )
+    if named == "json" and _survives_json(value):
+        return stored("json", "", json.dumps(value).encode())
+    return described
+
+
+def _survives_json(value: Any) -> bool:
+    if type(value) is dict:
+        return all(type(key) is str and _survives_json(part) for key, part in value.items())
+    return (
+        all(map(_survives_json, value)) if type(value) is list else type(value) in (str, int, float, bool, type(None))
+    )
+
+
+def _rebuilt(description: list[Any], sample: Mapping[str, Any]) -> Any:
+    kind, content = description
+    if kind == "plain":
+        return content
+    if kind == "dict":
+        return {_rebuilt(key, sample): _rebuilt(part, sample) for key, part in content}
+    if kind in ("list", "tuple"):
+        return (list if kind == "list" else tuple)(_rebuilt(part, sample) for part in content)
+    data = sample[content]
+    if kind in ("array", "scalar", "tensor"):
+        array = codecs.decode("npy", data, "raw", False)
+        if kind == "tensor":
+            import torch
+
+            return torch.from_numpy(array)
+        return array[()] if kind == "scalar" else array
+    if kind == "pil":
+        from shardmr.formats.codecs.images import open_image
+
+        return open_image(data)
+    if kind == "str":
+        return data.decode("utf-8", "surrogatepass")
+    return data if kind == "bytes" else json.loads(data)

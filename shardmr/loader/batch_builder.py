@@ -1,0 +1,182 @@
+"""Turn tickets into a batch. This runs in the loader's workers, and never imports torch itself."""
+
+import os
+import random
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from shardmr import spans
+from shardmr.errors import ShardError, UsageError
+from shardmr.formats.tar.grouping import stream_samples
+from shardmr.formats.tar.reader import Scanner
+from shardmr.loader.range_reader import FileRange, TarBytes, Ticket, changed, check_unchanged
+from shardmr.ops.chain import Chain, Chunk
+from shardmr.ops.collate import collate
+from shardmr.ops.per_sample import Kind, Op, Shuffle, ToTuple, seed_of
+from shardmr.sources.base import Source
+from shardmr.spans import Where
+from shardmr.storage.backends.base import explain
+from shardmr.streaming.ops.mix import Mixed
+
+Salt = tuple[int, int]
+"""The seed and the epoch."""
+Order = tuple[Salt, list[Ticket]]
+"""What makes one batch."""
+
+
+@dataclass(frozen=True)
+class Built:
+    """A collated batch, and the shard's label, the part's name and the place of each of its samples."""
+
+    batch: Any
+    salt: Salt
+    origins: list[tuple[str, str, int]]
+
+    @classmethod
+    def of(cls, batch: Any, order: Order) -> "Built":
+        return cls(batch, order[0], [(ticket.label, ticket.name, ticket.place) for ticket in order[1]])
+
+    @cached_property
+    def seeds(self) -> Any:
+        return np.array([seed_of(self.salt, name, place) for _, name, place in self.origins], np.uint64)
+
+
+@dataclass(frozen=True)
+class _SeedGlobals(Op):
+    """Makes transforms that draw from global generators, as torchvision's do, repeat sample by sample."""
+
+    kind = Kind.SEEDED
+
+    def __str__(self) -> str:
+        return "seeding"
+
+    def function(self) -> Callable[..., Any]:
+        def seed_globals(sample: Any, seed: int) -> Any:
+            random.seed(seed)
+            np.random.seed((seed >> 32) ^ 1)
+            if torch := sys.modules.get("torch"):
+                torch.default_generator.manual_seed(seed ^ 2)
+            return sample
+
+        return seed_globals
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A loader's ops, as they travel. Calling it gives the function from an order to a batch."""
+
+    branches: tuple[tuple[Op, ...], ...]
+    """All the ops for each dataset of a mix, or for the only one."""
+
+    @classmethod
+    def of(cls, source: Source, ops: Sequence[Op], shuffle: bool) -> "Recipe":
+        def kept(ops: Sequence[Op]) -> Iterator[Op]:
+            for op in ops:
+                if not (shuffle and isinstance(op, Shuffle)):  # the loader shuffles better
+                    if op.kind in (Kind.FILTER, Kind.FLAT, Kind.STREAM):
+                        raise _not_one_to_one(op)
+                    yield op
+
+        own = [branch.ops for branch in source.branches] if isinstance(source, Mixed) else [()]
+        return cls(tuple(tuple(kept([*first, *ops])) for first in own))
+
+    @property
+    def runs_user_code(self) -> bool:
+        return any(op.runs_user_code for ops in self.branches for op in ops)
+
+    def __call__(self) -> Callable[[Order], Any]:
+        make_samples = self.samples()
+        return lambda order: self.collate(make_samples(order))
+
+    def collate(self, samples: list[Any]) -> Any:
+        return collate(samples, next((op.fields for op in reversed(self.branches[0]) if isinstance(op, ToTuple)), None))
+
+    def samples(self) -> Callable[[Order], list[Any]]:
+        chains = [Chain((_SeedGlobals(), *ops), -1) if self.runs_user_code else Chain(ops) for ops in self.branches]
+
+        def make(order: Order) -> list[Any]:
+            salt, tickets = order
+            made = [
+                iter(_through(chain, salt, own) if (own := [t for t in tickets if t.branch == branch]) else ())
+                for branch, chain in enumerate(chains)
+            ]
+            return [next(made[ticket.branch]) for ticket in tickets]
+
+        return make
+
+
+def _through(chain: Chain, salt: Salt, tickets: list[Ticket]) -> list[Any]:
+    where = Where(tickets[0].name, salt[1], "loader")
+    with spans.timing("read", where, 0):
+        samples = _redeem(tickets)
+    chunk = Chunk(None, 0, samples, scattered=[(salt, ticket.name, ticket.place) for ticket in tickets], where=where)
+    had_torch = "torch" in sys.modules
+    outcome = chain.run(chunk, stop_at_failure=True)
+    if not had_torch and "torch" in sys.modules:  # an op imported it, too late for it to be seeded
+        outcome = chain.run(chunk, stop_at_failure=True)
+    if outcome.failures:
+        raise outcome.failures[0].error(
+            "A loader skips nothing, since ranks would fall out of step. Set bad samples aside first, with "
+            "write(folder, max_failures=...)."
+        )
+    if len(outcome.values) != len(tickets):
+        raise _not_one_to_one(next(op for op in chain.ops if op.kind is Kind.BATCH))
+    return outcome.values
+
+
+@contextmanager
+def generators_kept() -> Iterator[None]:
+    """Leave the global generators as they were found."""
+    torch = sys.modules.get("torch")
+    states = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        if torch:
+            torch.set_rng_state(states[2])
+
+
+def _not_one_to_one(op: Op) -> UsageError:
+    return UsageError(
+        f"{op} changes the number or the order of samples, so it cannot sit between stored shards and a loader. Store "
+        "its result first, with write(folder) or cache(path), or use to_torch(), which has no exact resume."
+    )
+
+
+def _redeem(tickets: list[Ticket]) -> list[Any]:
+    samples = []
+    descriptors: dict[str, int] = {}
+    with ExitStack() as stack:
+        for label, *_, content in tickets:
+            if isinstance(content, FileRange):
+                path = content.shard.location.url
+                try:
+                    if path not in descriptors:
+                        descriptors[path] = os.open(path, os.O_RDONLY)
+                        stack.callback(os.close, descriptors[path])
+                        check_unchanged(content.shard, content.digest)
+                    data = os.pread(descriptors[path], content.size, content.offset)
+                except OSError as error:
+                    raise explain(error, "read", label, {}) from None
+                samples.append(_parse(data, label))
+            else:
+                samples.append(_parse(content.data, label) if isinstance(content, TarBytes) else content)
+    return samples
+
+
+def _parse(data: bytes, label: str) -> Any:
+    pieces = [b"", data]
+    scanner = Scanner(lambda size: pieces.pop() if pieces else b"", label, fragment=True)
+    try:
+        (sample,) = stream_samples(scanner, label, once=False)
+    except (ShardError, ValueError) as error:
+        raise changed(label) from error
+    return sample

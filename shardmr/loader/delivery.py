@@ -1,0 +1,34 @@
+"""Hand batches over as NumPy arrays or as tensors, through the device stage if there is one."""
+
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from typing import Any
+
+from shardmr.errors import UsageError
+from shardmr.loader.batch_builder import Built
+from shardmr.ops.collate import deliver, to_numpy, to_tensor
+
+
+class Delivery:
+    def __init__(self, form: str, device: Any, on_device: Sequence[Any]) -> None:
+        if form not in ("torch", "numpy"):
+            raise UsageError(f'format={form!r} must be "torch" or "numpy".')
+        if form == "numpy" and (device is not None or on_device):
+            raise UsageError('NumPy batches stay on the CPU. Leave device and on_device out, or use format="torch".')
+        self._convert = to_numpy if form == "numpy" else to_tensor
+        self._stage = None
+        if device is not None or on_device:
+            from shardmr.loader.device import transfer
+
+            self._stage = transfer.Stage("cpu" if device is None else device, on_device)
+
+    def stream(
+        self, built: Generator[Built, None, None], ahead: bool, check: Callable[[], None]
+    ) -> Generator[Any, None, None]:
+        """The batches as the caller gets them. With `ahead`, `built` may be driven from another thread."""
+        if self._stage:
+            yield from self._stage.stream(built, ahead, check)
+            return
+        with closing(built):
+            for item in built:
+                yield deliver(item.batch, self._convert)

@@ -1,0 +1,204 @@
+"""The loader: exact epochs of batches, on the computed schedule."""
+
+import functools
+import inspect
+import os
+import re
+import threading
+import time
+import warnings
+import weakref
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from typing import Any
+
+from shardmr import spans
+from shardmr.engine.processes.spawn import cpu_count
+from shardmr.engine.tasks.options import checked_count
+from shardmr.errors import JobError, UsageError
+from shardmr.loader import rank_discovery
+from shardmr.loader.batch_builder import Recipe
+from shardmr.loader.dask_workers import Remote
+from shardmr.loader.delivery import Delivery
+from shardmr.loader.local_workers import Children, Workers
+from shardmr.loader.schedule import Row, Share
+from shardmr.loader.shard_set import Shelf
+from shardmr.loader.state import Position
+from shardmr.monitor import rank_speed
+from shardmr.ops.per_sample import Op
+from shardmr.sources.base import Source
+
+_MOST_DEFAULT_WORKERS = 16
+
+
+class Loader:
+    """Batches for training, from `Dataset.loader`.
+
+    Iterating gives the rest of the present epoch. Only finishing it moves on to the next.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        ops: Sequence[Op],
+        *,
+        batch_size: int,
+        shuffle: bool,
+        seed: int,
+        workers: Any,
+        drop_last: bool,
+        rank: int | None,
+        world_size: int | None,
+        delivery: Delivery,
+    ) -> None:
+        if not hasattr(seed, "__index__"):
+            raise UsageError(f"seed={seed!r} must be a whole number, the same on every rank.")
+        self._share = Share(
+            *rank_discovery.resolve(rank, world_size), checked_count("batch_size", batch_size), drop_last
+        )
+        self._position = Position(int(seed), bool(shuffle), self._share.world_size)
+        self._source, self._delivery = source, delivery
+        self._workers = _choose_workers(workers, Recipe.of(source, ops, shuffle))
+        self._active: Callable[[], Generator[Any, None, None] | None] = lambda: None
+        self._waited = self._elapsed = 0.0
+        weakref.finalize(self, self._workers.close)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that iterating goes on with."""
+        return self._position.epoch
+
+    @property
+    def step(self) -> int:
+        """How many batches of this epoch have been handed over."""
+        return self._position.step
+
+    @property
+    def sampler(self) -> "Loader":
+        """The loader itself, for code that calls `loader.sampler.set_epoch`, as Lightning does."""
+        return self
+
+    @property
+    def wait_share(self) -> float:
+        """The share of the time in this loader's loops that training spent waiting for a batch."""
+        return self._waited / self._elapsed if self._elapsed else 0.0
+
+    def __len__(self) -> int:
+        """The number of batches in a whole epoch."""
+        return self._share.length(self._shelf.samples())
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        self._interrupt()
+        batches = self._rest_of_epoch()
+        self._active = weakref.ref(batches)  # weak, so that leaving a loop ends its threads and processes
+        return batches
+
+    def __repr__(self) -> str:
+        share = self._share
+        return (
+            f"Loader of {self._source}: rank {share.rank} of {share.world_size}, batches of {share.batch_size}, "
+            f"epoch {self.epoch}, step {self.step}, {self.wait_share:.0%} of the time waiting for data"
+        )
+
+    def __reduce__(self) -> Any:
+        raise UsageError("A loader cannot be sent to another process. Send its dataset and its state_dict().")
+
+    def __enter__(self) -> "Loader":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of an epoch. Naming the present one changes nothing, so a resumed loop can call this."""
+        if checked_count("epoch", epoch, 0) != self.epoch:
+            self._interrupt()
+            self._position.epoch, self._position.step = int(epoch), 0
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch handed over, as a small dict for JSON. It is the same on every rank."""
+        return self._position.save(self._shelf, self._share)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from a saved position, on any number of ranks that make the same global batch size."""
+        position = self._position.loaded(state, self._shelf, self._share)
+        self._interrupt()
+        self._position = position
+
+    def close(self) -> None:
+        """End the workers, which otherwise stay for the next epoch. The loader can still be used."""
+        self._interrupt()
+        self._workers.close()
+
+    @functools.cached_property
+    def _shelf(self) -> Shelf:
+        return Shelf(self._source, self._position.shuffle)
+
+    def _interrupt(self) -> None:
+        batches = self._active()
+        if (
+            batches and inspect.getgeneratorstate(batches) != inspect.GEN_CREATED
+        ):  # a new one has yet to read the position
+            batches.close()
+
+    def _rest_of_epoch(self) -> Generator[Any, None, None]:
+        position = self._position
+        asked = counted_to = time.perf_counter()
+        stop = threading.Event()
+
+        def check() -> None:
+            if stop.is_set():
+                raise JobError("The loop over the loader has ended.")
+
+        def measure() -> tuple[int, int, int, float]:
+            waiting = 0 if counted_to > asked else time.perf_counter() - asked
+            return self._share.rank, position.epoch, position.step, self._waited + waiting
+
+        with rank_speed.pulsing(self._shelf.jobs(), measure), ExitStack() as on_break:
+            on_break.callback(self._workers.close)
+            salt, where = (position.seed, position.epoch), spans.Where("", position.epoch, "loader")
+            built = self._workers.batches(self._shelf, self._rows(check), salt, position.step, check)
+            batches = self._delivery.stream(built, self._workers.runs_apart, check)
+            on_break.enter_context(closing(batches))
+            on_break.callback(stop.set)
+            for batch in batches:
+                now = time.perf_counter()
+                self._waited += now - asked
+                self._elapsed += now - counted_to
+                position.step, position.world_size, counted_to = position.step + 1, self._share.world_size, now
+                with spans.timing("train", where, self._share.batch_size):
+                    if spans.recording():
+                        spans.record("wait", time.time() - (now - asked), time.time(), where, self._share.batch_size)
+                    yield batch
+                asked = time.perf_counter()
+            self._shelf.check_producers()
+            on_break.pop_all()
+        if not position.step and self._share.drop_last and (samples := self._shelf.samples()):
+            warnings.warn(
+                f"{samples:,} samples fill no batch. Lower batch_size, or pass drop_last=False.", stacklevel=2
+            )
+        position.epoch, position.step = position.epoch + 1, 0
+
+    def _rows(self, check: Callable[[], None]) -> Iterator[Row]:
+        shelf, share, position = self._shelf, self._share, self._position
+        schedule = shelf.schedule(share.batch_size * share.world_size, position.seed, position.shuffle, check)
+        start = position.step
+        rows = share.rows(schedule, position.epoch * position.shuffle, start, position.world_size)
+        return (row for row in rows if row.first_step + len(row.steps) > start)
+
+
+def _choose_workers(workers: Any, recipe: Recipe) -> Workers:
+    if workers is None:
+        workers = (
+            min(max(cpu_count() // rank_discovery.on_this_host(), 1), _MOST_DEFAULT_WORKERS)
+            if any(recipe.branches)
+            else 0
+        )
+    is_named = isinstance(workers, str | os.PathLike) and re.search(r":|\.(json|ya?ml)$", os.fspath(workers))
+    if is_named or hasattr(workers, "scheduler_info"):
+        return Remote(recipe, workers)
+    size = checked_count("workers", workers, 0)
+    return Children(recipe, size) if size else Workers(recipe)

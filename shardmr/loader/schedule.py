@@ -1,0 +1,268 @@
+"""Which samples make each step. Pure arithmetic, so any process can work out any step.
+
+An epoch takes the shards in windows. A window's samples are cut into cells of consecutive samples, and the cells are
+dealt at random into rows of one cell for each place in the global batch. A row is thus a few steps: each takes one
+sample of every cell, in random order. So a batch mixes the whole window, reads stay large, and no two ranks need the
+same bytes. What does not fill a batch moves on to the next window.
+
+Saved loader states name a step of this arithmetic. Changing any of it needs a new state format.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import cycle, pairwise
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardmr.ops.per_sample import seed_of
+
+Refs = NDArray[np.int64]
+"""Samples as pairs, along the last axis, of a shard's number and a place in that shard."""
+
+_WINDOW_SHARDS = 256
+_UNPACKED_BYTES = 4 * 2**30  # of shards in a window that must be unpacked to a temporary file
+_CELL_BYTES, _LEAST_CELL_BYTES, _ROW_BYTES = 2 * 2**20, 2**20, 256 * 2**20
+_CELL_SAMPLES = 64
+
+
+class Run(NamedTuple):
+    """Consecutive samples of a shard."""
+
+    shard: int
+    first: int
+    length: int
+    bytes: int
+    is_direct: bool
+
+    def cut(self, low: int, high: int) -> "Run":
+        return self._replace(first=self.first + low, length=high - low, bytes=self.bytes * (high - low) // self.length)
+
+
+@dataclass(frozen=True)
+class Row:
+    """Consecutive steps that are fetched together."""
+
+    first_step: int
+    steps: Sequence[Refs]
+    open_shards: frozenset[int]
+    """The shards that this row and later ones of its window may need."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    shards: int
+    run: Callable[[int], Run]
+    """A shard's samples. For a followed shard this waits, so it is asked no sooner than needed."""
+    is_from_job: bool
+    """Whether the shards are numbered in the order that a job makes them."""
+    global_batch: int
+    seed: int
+    shuffle: bool
+    is_stratified: ClassVar[bool] = False
+    """Whether each batch takes evenly from all along its window."""
+
+    def rows(self, epoch: int, start: int) -> Iterator[Row]:
+        """The global batches from the row that holds step `start`. The last row is the short remainder, even if empty."""
+        carried: Refs = np.empty((0, 2), np.int64)
+        step = 0
+        for number, runs in enumerate(self._windows(epoch)):
+            window = _Window(self, runs, carried, seed_of(self.seed, epoch, number))
+            if step + window.steps > start:
+                yield from window.rows(step, start)
+            step += window.steps
+            carried = window.remainder()
+        yield Row(step, [carried], frozenset(carried[:, 0].tolist()))
+
+    def _windows(self, epoch: int) -> Iterator[list[Run]]:
+        order = list(range(self.shards))
+        if not self.shuffle:
+            edges = list(range(self.shards + 1))
+        elif self.is_from_job and epoch == 0:
+            edges = _growing_edges(self.shards)
+        else:
+            order = permutation(self.shards, seed_of(self.seed, epoch)).tolist()
+            edges = _even_edges(self.shards, _WINDOW_SHARDS)
+        for low, high in pairwise(edges):
+            window: list[Run] = []
+            unpacked = 0
+            for shard in order[low:high]:
+                window.append(run := self.run(shard))
+                unpacked += 0 if run.is_direct else run.bytes
+                if unpacked >= _UNPACKED_BYTES or shard == order[high - 1]:
+                    yield window
+                    window, unpacked = [], 0
+
+
+@dataclass(frozen=True)
+class MixSchedule(Schedule):
+    """Every window, and every batch, has each dataset's share. A dataset that an epoch does not use up goes on in the next."""
+
+    branches: Sequence[Sequence[int]]
+    """Each dataset's shards."""
+    quotas: Callable[[Sequence[int]], list[int]]
+    is_stratified = True
+
+    def _windows(self, epoch: int) -> Iterator[list[Run]]:
+        datasets = [list(map(self.run, shards)) for shards in self.branches]
+        totals = [sum(run.length for run in runs) for runs in datasets]
+        quotas = self.quotas(totals)
+        whole = [quota == total for quota, total in zip(quotas, totals, strict=True)]
+        orders = [
+            [runs[at] for at in permutation(len(runs), seed_of(self.seed, number, epoch * whole[number])).tolist()]
+            for number, runs in enumerate(datasets)
+        ]
+        used = [
+            (quota / total, run) for quota, total, runs in zip(quotas, totals, datasets, strict=True) for run in runs
+        ]
+        load = (
+            share * max(1 / _WINDOW_SHARDS, (not run.is_direct) * run.bytes / _UNPACKED_BYTES) for share, run in used
+        )
+        count = math.ceil(sum(load))
+        for window in range(count):
+            yield [
+                run
+                for runs, quota in zip(orders, quotas, strict=True)
+                for run in _around(
+                    runs, epoch * quota + quota * window // count, epoch * quota + quota * (window + 1) // count
+                )
+            ]
+
+
+def _around(runs: list[Run], low: int, high: int) -> Iterator[Run]:
+    """The samples from `low` up to `high`, counted round and round the runs."""
+    at = low - low % sum(run.length for run in runs)
+    for run in cycle(runs):
+        if at >= high:
+            return
+        if max(low, at) < min(high, at + run.length):
+            yield run.cut(max(low - at, 0), min(high - at, run.length))
+        at += run.length
+
+
+class _Window:
+    def __init__(self, schedule: Schedule, runs: list[Run], carried: Refs, seed: int) -> None:
+        self._schedule, self._seed = schedule, seed
+        self._runs = np.concatenate([carried, np.array([run[:2] for run in runs], np.int64).reshape(-1, 2)])
+        self._starts = np.cumsum([0, *[1] * len(carried), *(run.length for run in runs)])
+        self._total = int(self._starts[-1])
+        self._sample_bytes = max(sum(run.bytes for run in runs) // max(self._total - len(carried), 1), 1)
+        # Starting at a random sample makes the remainder a different one each time.
+        self._turn = seed % self._total if schedule.shuffle and self._total else 0
+        self.steps = self._total // schedule.global_batch
+
+    def rows(self, first_step: int, start: int) -> Iterator[Row]:
+        width = self._schedule.global_batch
+        cell_bytes = min(_CELL_BYTES, max(_ROW_BYTES // width, _LEAST_CELL_BYTES))
+        edges = _even_edges(self.steps, min(max(cell_bytes // self._sample_bytes, 1), _CELL_SAMPLES))
+        lengths = np.repeat(np.diff(edges), width)
+        dealt = permutation(len(lengths), self._seed)
+        if self._schedule.is_stratified:  # each stretch of the window gives one cell to every row
+            cells = _scramble(len(lengths), self._seed).reshape(-1, width).argsort(axis=1)
+            cells += width * np.arange(len(cells))[:, None]
+            dealt = np.take_along_axis(cells.T, dealt.reshape(width, -1).argsort(axis=1), axis=1).ravel()
+        cell_starts = np.empty_like(lengths)
+        cell_starts[dealt] = np.cumsum(lengths[dealt]) - lengths[dealt]
+        open_shards = frozenset(self._runs[:, 0].tolist())
+        for row, (low, high) in enumerate(pairwise(edges)):
+            if first_step + high <= start:
+                continue
+            if self._schedule.shuffle:
+                draws = _scramble((high - low) * width, seed_of(self._seed, row)).reshape(-1, width)
+                places = cell_starts[row * width : (row + 1) * width] + draws.argsort(axis=0)
+            else:
+                places = np.arange(low * width, high * width).reshape(-1, width)
+            yield Row(first_step + low, list(self._refs(places)), open_shards)
+
+    def remainder(self) -> Refs:
+        return self._refs(np.arange(self.steps * self._schedule.global_batch, self._total))
+
+    def _refs(self, places: NDArray[np.int64]) -> Refs:
+        places = (places + self._turn) % max(self._total, 1)
+        runs = np.searchsorted(self._starts, places, side="right") - 1
+        refs = self._runs[runs]
+        refs[..., 1] += places - self._starts[runs]
+        return refs
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's part of each global batch."""
+
+    rank: int
+    world_size: int
+    batch_size: int
+    drop_last: bool
+
+    def length(self, samples: int) -> int:
+        steps, left = divmod(samples, self.batch_size * self.world_size)
+        return steps + (
+            not self.drop_last and (self.rank < left or (steps > 0 and self._holders(left, self.world_size).size > 0))
+        )
+
+    def rows(self, schedule: Schedule, epoch: int, start: int, earlier_world: int) -> Iterator[Row]:
+        """This rank's rows, from the one that holds step `start`. `earlier_world` ranks took the step before it."""
+        mine = slice(self.rank * self.batch_size, (self.rank + 1) * self.batch_size)
+        looks_ahead = not self.drop_last and max(self.world_size, earlier_world) > 1
+        held: Row | None = None
+        for row in schedule.rows(epoch, max(start - looks_ahead, 0)):
+            if len(row.steps[0]) < schedule.global_batch:
+                yield from self._ending(held, row, mine, earlier_world if start == row.first_step else self.world_size)
+                return
+            if looks_ahead:
+                row, held = held, row  # type: ignore[assignment]
+            if row:
+                yield Row(row.first_step, [step[mine] for step in row.steps], row.open_shards)
+
+    def _ending(self, last_full: Row | None, rest: Row, mine: slice, world: int) -> Iterator[Row]:
+        left = rest.steps[0]
+        if last_full:
+            # With fewer samples left than ranks, the ranks that would go without keep one back from the step before.
+            step = last_full.steps[-1]
+            holders = self._holders(len(left), world)
+            left = np.concatenate([left, step[holders]])
+            kept = np.isin(np.arange(len(step)), holders, invert=True)
+            steps = [*(earlier[mine] for earlier in last_full.steps[:-1]), step[mine][kept[mine]]]
+            yield Row(last_full.first_step, steps, last_full.open_shards)
+        part = np.array_split(left, self.world_size)[self.rank]
+        if len(part) and not self.drop_last:
+            yield Row(rest.first_step, [part], frozenset(part[:, 0].tolist()))
+
+    def _holders(self, left: int, world: int) -> NDArray[np.int64]:
+        """The places in the last full batch that are kept back."""
+        size = self.batch_size * self.world_size // world
+        return (np.arange(left, world) + 1) * size - 1 if left and size > 1 else np.empty(0, np.int64)
+
+
+def permutation(count: int, seed: int) -> NDArray[np.int64]:
+    return _scramble(count, seed).argsort()
+
+
+def _scramble(count: int, seed: int) -> NDArray[np.uint64]:
+    """Distinct random numbers. NumPy does not promise that its own streams stay the same."""
+    return mix(np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed))
+
+
+def mix(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's hash of each number."""
+    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return state ^ (state >> np.uint64(31))
+
+
+def _even_edges(total: int, most: int) -> list[int]:
+    parts = -(-total // most)
+    return [total * part // parts for part in range(parts + 1)] if total else [0]
+
+
+def _growing_edges(total: int) -> list[int]:
+    """A small first window, so that training starts early in a running job, and then larger ones, which mix better."""
+    size = min(max(-(-total // 10), min(4, -(-total // 2))), 16)
+    largest = min(max(total // 3, 8), _WINDOW_SHARDS // 2)
+    edges = [0]
+    while edges[-1] < total:
+        edges.append(total if total - edges[-1] < 1.5 * size else edges[-1] + size)
+        size = min(2 * size, largest)
+    return edges

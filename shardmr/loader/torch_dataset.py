@@ -1,0 +1,81 @@
+"""A dataset for PyTorch's stock `DataLoader`."""
+
+import random
+import sys
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+from shardmr.loader import rank_discovery
+from shardmr.ops.exchange_ops import Branch
+from shardmr.ops.per_sample import Op, Shuffle, seed_of
+from shardmr.sources.base import Part, Source
+from shardmr.sources.stream import Tail
+from shardmr.streaming import planning
+from shardmr.streaming.epochs import Computed
+from shardmr.streaming.iterate import iterate, tail_of
+from shardmr.streaming.ops.basic import Skip, Take
+
+
+class TorchDataset:
+    """An `IterableDataset` that gives each rank and worker distinct shards. It has no exact resume.
+
+    If the dataset shuffles, so does the order of shards. Each pass has new draws.
+    """
+
+    def __init__(self, source: Source, ops: Sequence[Op], share: tuple[int, int] | None) -> None:
+        self._source, self._ops, self._share = source, ops, share
+        self._epoch = 0
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # isinstance asks for this. Registering here, in place of subclassing, keeps torch out of CPU workers.
+        if (data := sys.modules.get("torch.utils.data")) and not issubclass(type(self), data.IterableDataset):
+            data.IterableDataset.register(type(self))
+        return type(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            **vars(self),
+            "_share": self._share or rank_discovery.from_process_group(),
+        }  # a spawned worker has no group
+
+    def __iter__(self) -> Iterator[Any]:
+        return iterate(*self._next_pass())
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's draws. Persistent workers miss this, but count passes by themselves."""
+        self._epoch = epoch
+
+    def _tail(self) -> Tail:
+        return tail_of(*self._next_pass())
+
+    def _next_pass(self) -> tuple[Branch, object]:
+        rank, world_size = self._share or rank_discovery.from_process_group() or (0, 1)
+        data = sys.modules.get("torch.utils.data")
+        worker = data and data.get_worker_info()
+        # A fresh worker has a copy of the first count, so the DataLoader's seed for this pass counts too.
+        epoch = (self._epoch, worker.seed - worker.id) if worker else self._epoch
+        self._epoch += 1
+
+        shares = world_size * (worker.num_workers if worker else 1)
+        sizes = []
+
+        def own_parts(source: Source) -> list[Part]:
+            parts = list(source.parts())
+            sizes.append(len(parts))
+            parts = parts[rank::world_size]
+            if seeds := [op.seed for op in self._ops if isinstance(op, Shuffle)]:
+                random.Random(seed_of(seeds, epoch)).shuffle(parts)
+            return parts[worker.id :: worker.num_workers] if worker else parts
+
+        whole = Branch(self._source, tuple(self._ops))
+        cut = planning.after_last(whole.ops, lambda op: isinstance(op, Take | Skip))
+        branch = whole if cut else planning.with_parts(whole, own_parts)
+        if cut or (len(sizes) > 1 and min(sizes) < shares) or planning.mixes_slices(whole):
+            # Dividing the shards would change the samples. Every reader goes through them all, and keeps its share.
+            first, seed = rank + world_size * (worker.id if worker else 0), 0 if cut else self._epoch
+            shared = Branch(whole.source, whole.ops[:cut])
+            samples = Computed(str(shared), lambda: islice(iterate(shared, seed, "inline"), first, None, shares))
+            branch = Branch(samples, whole.ops[cut:])
+        return branch, (epoch, rank, worker.id) if worker else (epoch, rank) if rank else epoch

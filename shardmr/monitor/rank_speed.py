@@ -1,0 +1,51 @@
+"""How fast each training rank goes. A loader tells the jobs that it follows, through their folders, and `train`."""
+
+import os
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+from shardmr.errors import ShardmrError
+from shardmr.storage.commits import load_json
+from shardmr.storage.job_files import JobFiles, io_threads
+from shardmr.threads import map_io, repeating
+
+_SECONDS = 1.0
+listeners: list[Callable[[dict[str, Any]], None]] = []
+
+
+def pulsing(jobs: Iterable[JobFiles], measure: Callable[[], tuple[int, int, int, float]]) -> Any:
+    """A context in which a thread passes on `measure()`: the rank, the epoch, the step, and the seconds waited."""
+    running = set(jobs)
+    last = [time.perf_counter(), *measure()[2:]]
+
+    def pulse() -> None:
+        rank, epoch, step, waited = measure()
+        seconds = time.perf_counter() - last[0]
+        news = {"rank": rank, "host": os.uname().nodename, "epoch": epoch, "step": step}
+        rates = {"steps_per_second": (step - last[1]) / seconds, "wait_share": min((waited - last[2]) / seconds, 1)}
+        last[:] = last[0] + seconds, step, waited
+        for listener in listeners:
+            listener({**news, **rates})
+        for job in list(running):
+            running.remove(job)
+            with suppress(ShardmrError):  # a reader may have no right to write
+                if (state := job.state()) and state.state == "running":
+                    job.save(f"rank-{rank}", {**news, **rates}, durable=False)
+                    running.add(job)
+
+    return repeating(pulse if running or listeners else None, _SECONDS)
+
+
+def collect(job: JobFiles) -> list[dict[str, Any]]:
+    """The pulses that have come since the last call."""
+    folder = job.file("state").parent
+    files = [folder / name for name in folder.entries() if name.startswith(f"{job.id}.rank-")]
+
+    def take(file: Any) -> dict[str, Any] | None:
+        pulse = load_json(file)
+        file.remove()
+        return pulse
+
+    return [pulse for pulse in map_io(take, files, io_threads(folder)) if pulse]

@@ -1,0 +1,264 @@
+"""The ops that work across shards. Each makes a new source, and is one exchange with its own order.
+
+An exchange puts all samples in the order of their `rank`, and cuts that order into parts. `merge` then sees one part's
+samples. Ties keep the input's order.
+"""
+
+import functools
+import inspect
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, ClassVar, NamedTuple
+
+from shardmr.errors import FieldError, SampleError, UsageError
+from shardmr.formats import codecs
+from shardmr.formats.names import is_meta
+from shardmr.ops import keys
+from shardmr.ops.failures import Failure
+from shardmr.ops.keys import Key
+from shardmr.ops.per_sample import Op, describe, seed_of
+from shardmr.ops.spool import Spool
+from shardmr.sources.base import Part, Source
+from shardmr.storage.catalog import OwnOutputs
+from shardmr.storage.shard_reader import Tally
+
+Entry = tuple[Any, int, bytes]
+"""A sample's rank, its place in the input, and the frozen sample."""
+Rekey = bool | Callable[[Any], str]
+
+_GROUP_BYTES = 64 * 2**20
+
+
+class Branch(NamedTuple):
+    source: Source
+    ops: tuple[Op, ...]
+
+    def __str__(self) -> str:
+        return ".".join(map(str, [self.source, *self.ops]))
+
+
+@dataclass(frozen=True)
+class Order(Op):
+    """What an exchange needs to know. This base keeps the input's order."""
+
+    groups: ClassVar[bool] = False
+    """Whether ranks are (identity, side), and a part must hold all of an identity or none."""
+
+    def rank(self, sample: Any, side: int) -> tuple[Any, Any]:
+        """A sample's rank, and what to keep of it. This runs in the pool."""
+        return 0, sample
+
+    def placed(self, rank: Any, place: int) -> Any:
+        return rank
+
+    def merge(self, entries: Iterable[Entry], tally: Tally) -> Iterator[tuple[int, Any]]:
+        """The resulting samples, each with the place of the input that it stands for."""
+        return ((place, pickle.loads(blob)) for _, place, blob in entries)
+
+
+@dataclass(frozen=True)
+class Reshard(Order):
+    samples: int | None
+    size: int | None
+
+    def __str__(self) -> str:
+        return f"reshard(samples={self.samples})" if self.size is None else f"reshard(size={self.size})"
+
+    def rank(self, sample: Any, side: int) -> tuple[Any, Any]:
+        """The rank is the sample's size in a tar. A reshard cuts by it, and does not sort."""
+        from shardmr.formats.tar.writer import pack
+
+        return len(pack(sample)[2]) if self.size else 0, sample
+
+
+@dataclass(frozen=True)
+class ShuffleAll(Order):
+    seed: int
+
+    def __str__(self) -> str:
+        return f"shuffle_all(seed={self.seed})"
+
+    def placed(self, rank: Any, place: int) -> Any:
+        return seed_of(self.seed, place)
+
+
+@functools.total_ordering
+@dataclass(frozen=True, slots=True)
+class _Descending:
+    value: Any
+
+    def __lt__(self, other: "_Descending") -> bool:
+        return other.value < self.value
+
+
+@dataclass(frozen=True)
+class Sort(Order):
+    key: Key
+    reverse: bool = False
+
+    def __str__(self) -> str:
+        return f"sort({keys.name_of(self.key)}{', reverse=True' * self.reverse})"
+
+    def rank(self, sample: Any, side: int) -> tuple[Any, Any]:
+        value = keys.sortable(keys.value_of(self.key, sample))
+        return _Descending(value) if self.reverse else value, sample
+
+
+@dataclass(frozen=True)
+class Restore(Order):
+    """Follows a grouping exchange, to bring its results back into the input's order."""
+
+    def __str__(self) -> str:
+        return "restoring the order"
+
+    def rank(self, sample: Any, side: int) -> tuple[Any, Any]:
+        return sample
+
+
+def _groups(entries: Iterable[Entry]) -> Iterator[Iterator[Entry]]:
+    return (group for _, group in groupby(entries, lambda entry: entry[0][0]))
+
+
+@dataclass(frozen=True)
+class Distinct(Order):
+    key: Key
+
+    groups = True
+
+    def __str__(self) -> str:
+        return f"distinct({keys.name_of(self.key)})"
+
+    def rank(self, sample: Any, side: int) -> tuple[Any, Any]:
+        return (keys.identity(keys.content_of(self.key, sample)), 0), sample
+
+    def merge(self, entries: Iterable[Entry], tally: Tally) -> Iterator[tuple[int, Any]]:
+        for group in _groups(entries):
+            _, place, blob = next(group)
+            yield place, pickle.loads(blob)
+            tally.filtered += sum(1 for _ in group)
+
+
+@dataclass(frozen=True)
+class GroupBy(Order):
+    key: Key
+    fn: Callable[..., Any]
+
+    groups = True
+
+    def __str__(self) -> str:
+        return f"group_by({keys.name_of(self.key)}, {describe(self.fn)})"
+
+    def rank(self, sample: Any, side: int) -> tuple[Any, Any]:
+        return (keys.identity(keys.value_of(self.key, sample)), 0), sample
+
+    def merge(self, entries: Iterable[Entry], tally: Tally) -> Iterator[tuple[int, Any]]:
+        wants_key = _takes_two(self.fn)
+        for group in _groups(entries):
+            spool, size, first_place = Spool(_GROUP_BYTES), 0, -1
+            for _, place, blob in group:
+                spool.blobs.append(blob)
+                size, first_place = size + len(blob), place if first_place < 0 else first_place
+            first = spool[0]
+            value = keys.value_of(self.key, first)
+            samples = spool if size > _GROUP_BYTES else list(spool)
+            made = 0
+            try:
+                result = self.fn(value, samples) if wants_key else self.fn(samples)
+                several = isinstance(result, list | Iterator | Spool)
+                for sample in result if several else [] if result is None else [result]:
+                    if isinstance(sample, dict) and "__key__" not in sample and isinstance(first, Mapping):
+                        sample = {"__key__": f"{first.get('__key__')}{f'_{made}' if several else ''}", **sample}
+                    made += 1
+                    yield first_place, sample
+            except Exception as error:
+                op = f"{self}, on the {len(spool):,} samples with the key {value!r:.200},"
+                raise Failure.of(0, first, op, error).error("Fix the function, and run again.") from error
+            tally.added += max(made - len(spool), 0)
+            tally.filtered += max(len(spool) - made, 0)
+
+
+def _takes_two(fn: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(fn).bind(None)
+    except TypeError:
+        return True
+    except ValueError:  # a built-in, such as list
+        pass
+    return False
+
+
+@dataclass(frozen=True)
+class Join(Order):
+    how: str
+    key: Key
+    other_key: Key
+
+    groups = True
+
+    def __str__(self) -> str:
+        return f"join(how={self.how!r}, key={keys.name_of(self.key)})"
+
+    def rank(self, sample: Any, side: int) -> tuple[Any, Any]:
+        key = self.other_key if side else self.key
+        if not isinstance(sample, Mapping):
+            raise FieldError(f"Only dicts can be joined, and this is a {type(sample).__name__}. Join before to_tuple.")
+        return (keys.identity(keys.as_text(keys.value_of(key, sample))), -side), sample  # the other side comes first
+
+    def merge(self, entries: Iterable[Entry], tally: Tally) -> Iterator[tuple[int, Any]]:
+        for group in _groups(entries):
+            others, is_used = Spool(_GROUP_BYTES), False
+            for (_, side), place, blob in group:
+                if side:
+                    others.blobs.append(blob)
+                    continue
+                sample, is_used = pickle.loads(blob), True
+                tally.added += max(len(others) - 1, 0)
+                yield from ((place, self.joined(sample, other)) for other in others)
+                if not others:
+                    tally.unmatched += 1
+                    tally.filtered += self.how == "inner"
+                    yield from [] if self.how == "inner" else [(place, sample)]
+            tally.unmatched_other += 0 if is_used else len(others)
+
+    def joined(self, sample: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
+        new = {name: value for name, value in other.items() if not is_meta(name)}
+        for name in new.keys() & sample.keys():
+            ours, theirs = (codecs.comparable(name, value) for value in (sample[name], new.pop(name)))
+            if not (name == self.key == self.other_key) and keys.identity(ours) != keys.identity(theirs):
+                raise SampleError(
+                    f'{self}: both sides of sample "{sample.get("__key__")}" of {sample.get("__url__", "the input")} have '
+                    f'a field "{name}", with different values. Use rename or select on one side first.'
+                )
+        return {**sample, **new}
+
+
+@dataclass(frozen=True)
+class Exchanged(Source):
+    """The result of an exchange. It has parts only once the engine has run the first half."""
+
+    branches: tuple[Branch, ...]
+    order: Order
+    rekey: Rekey = False
+    ordered: bool = True
+
+    def __str__(self) -> str:
+        others = "".join(f" with {branch}" for branch in self.branches[1:])
+        return f"{self.branches[0]}.{self.order}{others}"
+
+    @property
+    def options(self) -> Mapping[str, Any]:  # type: ignore[override]
+        return self.branches[0].source.options
+
+    @property
+    def protocol(self) -> str:  # type: ignore[override]
+        return self.branches[0].source.protocol
+
+    def parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
+        raise UsageError(
+            f"{self.order} moves samples between shards, so its result has to be stored first: write(folder)."
+        )
+
+    def count(self) -> int | None:
+        return None

@@ -1,1 +1,0 @@
-"""The tar format, compression, sample grouping and codecs. Nothing here opens a shard."""

@@ -1,0 +1,123 @@
+"""HTTP and WebDAV.
+
+Requests go through the session of fsspec's HTTP file system, but not through its files, which report every status as
+"not found", need Range support, and time out under a slow consumer.
+"""
+
+import base64
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import quote, unquote, urlsplit
+
+import fsspec
+from fsspec.asyn import sync
+
+from shardmr.errors import StorageError, UsageError, needs_extra
+from shardmr.storage.backends.base import CHUNK, Stat, StatusError, Store, Upload, scrub
+from shardmr.storage.backends.object_store import RemoteStore
+
+_SILENCE_SECONDS = 60
+
+
+class HttpStore(Store):
+    can_list = False
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self.options = options
+
+    def stat(self, url: str) -> Stat:
+        # A GET of one byte, since a URL signed for GET refuses HEAD, and HEAD does not prove Range support.
+        with self._get(url, "bytes=0-0") as (response, _):
+            version = response.headers.get("ETag") or response.headers.get("Last-Modified")
+            if response.status == 200:
+                return Stat(response.content_length, version, ranges=False)
+            total = response.headers.get("Content-Range", "/0").rpartition("/")[2]
+            return Stat(int(total) if total.isdigit() else None, version)
+
+    def chunks(self, url: str, start: int, end: int | None) -> Iterator[bytes]:
+        span = f"bytes={start}-{'' if end is None else end - 1}" if start or end is not None else None
+        with self._get(url, span) as (response, loop):
+            if response.status == 416:
+                return
+            stated = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
+            at = int(stated[1]) if stated and response.status == 206 else 0  # a server may ignore the range
+            if at > start:
+                raise StorageError(f"{scrub(url)} was asked for byte {start:,} and sent byte {at:,}. Check the server.")
+            while (end is None or at < end) and (chunk := sync(loop, _read_some, response)):
+                wanted = chunk[max(start - at, 0) : None if end is None else end - at]
+                at += len(chunk)
+                if wanted:
+                    yield wanted
+
+    def create(self, url: str, scratch: str | None, durable: bool) -> Upload:
+        raise UsageError(f"{scrub(url)} is read-only. To write to a WebDAV server, use webdav:// or webdavs://.")
+
+    @contextmanager
+    def _get(self, url: str, span: str | None) -> Iterator[tuple[Any, Any]]:
+        try:
+            import aiohttp
+            from yarl import URL
+        except ImportError:
+            raise needs_extra("http", "Reading over HTTP") from None
+        options = dict(self.options)
+        headers = {"Accept-Encoding": "identity", **options.pop("headers", {}), **({"Range": span} if span else {})}
+        if isinstance(options.get("auth"), tuple | list) and not isinstance(options["auth"], aiohttp.BasicAuth):
+            headers["Authorization"] = "Basic " + base64.b64encode(":".join(options.pop("auth")).encode()).decode()
+        client = {
+            "auto_decompress": False,
+            "read_bufsize": 4 * CHUNK,
+            "trust_env": True,
+            **options.pop("client_kwargs", {}),
+        }
+        fs = fsspec.filesystem("http", client_kwargs=client)
+        options.setdefault("timeout", aiohttp.ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS))
+
+        async def get() -> Any:
+            # A signature covers the query's exact spelling, so a URL with one is sent as it is.
+            return await (await fs.set_session()).get(URL(url, encoded="?" in url), headers=headers, **options)
+
+        response = sync(fs.loop, get)
+        try:
+            if response.status not in (200, 206, 416):
+                raise StatusError(response.status)
+            yield response, fs.loop
+        finally:
+            fs.loop.call_soon_threadsafe(response.release)
+
+
+async def _read_some(response: Any) -> bytes:
+    # Once a connection breaks, aiohttp withholds what came before. On a link that always breaks, that is all progress.
+    if response.content.exception() and (held := getattr(response.content, "_read_nowait", lambda _: b"")(-1)):
+        return held
+    return await response.content.read(8 * CHUNK)
+
+
+class WebdavStore(RemoteStore):
+    """`webdav://host/path` over HTTP and `webdavs://` over HTTPS, or a path below the option `base_url`."""
+
+    def open(self, url: str) -> tuple[Any, str]:
+        try:
+            from webdav4.fsspec import WebdavFileSystem
+        except ImportError:
+            raise needs_extra("webdav", "WebDAV") from None
+        path, options = self._split(url)
+        return WebdavFileSystem(**{"retry": False, "timeout": _SILENCE_SECONDS, **options}), path
+
+    def chunks(self, url: str, start: int, end: int | None) -> Iterator[bytes]:
+        path, options = self._split(url)
+        passed: dict[str, Any] = {name: options[name] for name in ("auth", "headers") if name in options}
+        if options.get("verify") is False:
+            passed["ssl"] = False
+        return HttpStore(passed).chunks(f"{options['base_url'].rstrip('/')}/{quote(path)}", start, end)
+
+    def _split(self, url: str) -> tuple[str, dict[str, Any]]:
+        scheme, _, rest = url.partition("://")
+        if "base_url" in self.options:
+            return rest.strip("/"), dict(self.options)
+        authority, _, path = rest.partition("/")
+        user = urlsplit(f"//{authority}")
+        login = {"auth": (unquote(user.username), unquote(user.password or ""))} if user.username else {}
+        base_url = f"{'https' if scheme.endswith('s') else 'http'}://{authority.rpartition('@')[2]}"
+        return path.strip("/"), {"base_url": base_url, **login, **self.options}

@@ -1,0 +1,185 @@
+"""Commit records: what is known about each output shard. docs/formats.md describes the files."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import xxhash
+
+from shardmr.errors import MissingError, RefusedError, ShardmrError
+from shardmr.formats.tar.writer import digest_of
+from shardmr.storage.backends.base import Stat
+from shardmr.storage.location import Location
+
+FORMAT = 1
+OURS = ".shardmr"
+
+
+class Ledger(NamedTuple):
+    """The account of samples: `read + added == written + filtered + failed`."""
+
+    read: int = 0
+    added: int = 0
+    written: int = 0
+    filtered: int = 0
+    failed: int = 0
+    skipped: int = 0
+    """Tar members that belong to no sample, such as folders. They stand outside the equation."""
+    unmatched: int = 0
+    """Samples that a join found no partner for. An inner join also counts them as filtered."""
+    unmatched_other: int = 0
+    """Rows or samples of a join's other side that no sample matched."""
+
+    def then(self, later: "Ledger") -> "Ledger":
+        """The account of two stages as one. The later reads what this one wrote."""
+        both = Ledger.total([self, later])
+        return both._replace(read=both.read - self.written, written=later.written)
+
+    @classmethod
+    def total(cls, ledgers: Iterable["Ledger"]) -> "Ledger":
+        return cls(*map(sum, zip(*ledgers, strict=True)))
+
+
+class Origin(NamedTuple):
+    """Where a shard's samples came from, and a token that changes when they do (None if nothing can tell)."""
+
+    name: str
+    version: str | None
+
+
+Code = tuple[tuple[str, str], ...]
+"""What produced a shard: a description and a hash for each op."""
+
+
+@dataclass(frozen=True, slots=True)
+class Commit:
+    size: int
+    digest: str
+    version: str | None
+    """The store's version of the file, which holds only in the folder that `home` stands for."""
+    home: str
+    ledger: Ledger
+    tar_bytes: int
+    """The samples' size before compression."""
+    origin: Origin
+    code: Code
+    seconds: float
+    failures: tuple[tuple[str, str, str], ...] = ()
+    """The key, op and error of the first few quarantined samples."""
+
+    def describes(self, shard: Location, stat: Stat) -> bool:
+        """Whether the file is still the one recorded. A copy has lost its version, so there the size must do."""
+        return stat.size == self.size and (stat.version == self.version or self.home != home_of(shard))
+
+    def compacted(self) -> "Commit":
+        """With one copy of what all of a job's commits repeat."""
+        return replace(self, code=shared_code(self.code), home=sys.intern(self.home))
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "size": self.size, "digest": self.digest, "version": self.version, "home": self.home,
+            "ledger": self.ledger._asdict(), "tar_bytes": self.tar_bytes, "input": self.origin._asdict(),
+            "code": self.code, "seconds": round(self.seconds, 3), "failures": self.failures,
+        }  # fmt: skip
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Commit":
+        return cls(
+            data["size"], data["digest"], data["version"], sys.intern(data["home"]), Ledger(**data["ledger"]), data["tar_bytes"],
+            Origin(**data["input"]), shared_code(tuple(map(tuple, data["code"]))), data["seconds"],
+            tuple(map(tuple, data["failures"])),
+        )  # fmt: skip
+
+
+@lru_cache(maxsize=64)
+def shared_code(code: Code) -> Code:
+    """One copy of what a whole job's records repeat."""
+    return code
+
+
+def short_hash(*parts: object) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(parts).encode())
+
+
+def home_of(shard: Location) -> str:
+    return _hash_of(shard.parent.label)
+
+
+_hash_of = lru_cache(maxsize=256)(short_hash)
+
+
+def record_of(shard: Location) -> Location:
+    return shard.parent / OURS / f"{shard.url.rpartition('/')[2]}.json"
+
+
+def quarantine_of(shard: Location) -> Location:
+    return shard.parent / OURS / "failed" / f"{shard.name}.failed.tar"
+
+
+def scratch_of(folder: Location) -> Location:
+    return folder / OURS / "tmp"
+
+
+def load_json(file: Location, convert: Callable[[dict[str, Any]], Any] | None = None) -> dict[str, Any] | None:
+    """One of our JSON files, or None if it is absent or unreadable, which a rerun repairs."""
+    if file.is_local and not os.path.lexists(file.url) and os.access(os.path.dirname(file.url), os.X_OK):
+        return None  # the usual case for a task, and an exception costs more
+    try:
+        content = bytearray()
+        for chunk in file.chunks():
+            content += chunk
+            if not content.startswith(b"{"):
+                return None
+        data = json.loads(content, object_hook=convert)
+    except ValueError:
+        return None
+    except ShardmrError as error:
+        # A web server may refuse a file that is not there in any way.
+        if isinstance(error, MissingError) or (not file.can_list and isinstance(error, RefusedError)):
+            return None
+        raise
+    if not isinstance(data.get("format"), int):
+        return None
+    if data["format"] > FORMAT:
+        raise ShardmrError(f"{file} has format {data['format']}, from a newer shardmr. Upgrade shardmr to read it.")
+    return data
+
+
+def save_json(file: Location, data: Mapping[str, Any], scratch: Location | None = None, durable: bool = True) -> None:
+    file.write(
+        json.dumps({"format": FORMAT, **data}, separators=(",", ":"), default=Commit.to_json).encode(), scratch, durable
+    )
+
+
+def load_record(shard: Location) -> tuple[Commit, list[int]] | None:
+    """A shard's commit, and the length of each of its samples in tar blocks."""
+    data = None if shard.is_stream or shard.is_signed else load_json(record_of(shard))
+    try:
+        return (Commit.from_json(data), data["blocks"]) if data else None
+    except (KeyError, TypeError):
+        return None
+
+
+def load_commit(shard: Location) -> Commit | None:
+    record = load_record(shard)
+    return record[0] if record else None
+
+
+def save_record(shard: Location, commit: Commit, blocks: list[int]) -> None:
+    # Not synced: the shard is, and a record lost to a power cut only means that its shard is made again.
+    data = {"shard": shard.name, **commit.to_json(), "blocks": blocks}
+    save_json(record_of(shard), data, scratch_of(shard.parent), durable=False)
+
+
+def confirm_commit(shard: Location, commit: Commit) -> Commit | None:
+    """The commit, with the file's present version, if the file has the recorded content. May read it all."""
+    stat = shard.stat_or_none()
+    if stat is None or stat.size != commit.size:
+        return None
+    if stat.version != commit.version and digest_of(shard.chunks(stat=stat)) != commit.digest:
+        return None
+    return replace(commit, version=stat.version)

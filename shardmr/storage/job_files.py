@@ -1,0 +1,178 @@
+"""What a folder knows about the jobs that write into it: their headers, states and manifests."""
+
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from typing import Any
+
+from shardmr.storage.backends.base import Stat, final_name
+from shardmr.storage.commits import OURS, Commit, load_commit, load_json, save_json, scratch_of, short_hash
+from shardmr.storage.location import Location
+from shardmr.threads import map_io
+
+HEARTBEAT_SECONDS = 2.0
+SILENT_SECONDS = 30.0
+_FEW = 16
+
+
+def shuffled_place(name: str) -> str:
+    """Sorting by this gives the order in which a job makes its shards, and a loader first takes them."""
+    return short_hash(name)
+
+
+@dataclass(frozen=True)
+class Header:
+    """What a job set out to write in one folder."""
+
+    target: str
+    """The numbered pattern that names the outputs, or "" if they are named one by one."""
+    outputs: list[str]
+    inputs: list[str]
+    order: list[int]
+    upstream: dict[str, int] | None = None
+    """For the second half of an exchange, the ledger of what came before."""
+
+
+@dataclass(frozen=True)
+class State:
+    """What a job's driver last said. `state` is running, done, failed, cancelled or interrupted."""
+
+    state: str
+    code: str
+    heartbeat: float
+    started: float
+    error: str | None = None
+    dashboard: str | None = None
+    in_progress: int = 0
+    """Samples read so far of shards that are not committed yet."""
+    run: str | None = None
+    """The id of this run of the job."""
+    reused: int = 0
+
+    @property
+    def word(self) -> str:
+        """The state, allowing for a driver that died without saying so."""
+        return "vanished" if self.state == "running" and time.time() - self.heartbeat > SILENT_SECONDS else self.state
+
+
+@dataclass(frozen=True)
+class JobFiles:
+    folder: Location
+    id: str
+
+    def file(self, kind: str) -> Location:
+        return self.folder / OURS / "jobs" / f"{self.id}.{kind}.json"
+
+    @cached_property
+    def header(self) -> Header:
+        return self._load("header", Header) or Header("", [], [], [])
+
+    def state(self) -> State | None:
+        return self._load("state", State)
+
+    def manifest(self) -> dict[str, Commit]:
+        # Each entry becomes a commit as it is parsed, since 100,000 of them are large as dicts.
+        data = load_json(
+            self.file("manifest"),
+            lambda entry: Commit.from_json(entry) if "tar_bytes" in entry and "ledger" in entry else entry,
+        )
+        return data["shards"] if data else {}
+
+    def save_header(self, header: Header) -> None:
+        self.save("header", vars(header))
+
+    def save_state(self, state: State) -> None:
+        self.save("state", asdict(state), durable=state.state != "running")
+
+    def save_manifest(self, commits: Mapping[str, Commit]) -> None:
+        self.save("manifest", {"shards": commits})
+
+    def ask_to_stop(self) -> None:
+        """The request names the run, so it cannot stop a later one."""
+        if (state := self.state()) and state.state == "running":
+            self.save("cancel", {"run": state.run}, durable=False)
+
+    def is_asked_to_stop(self, run: str | None) -> bool:
+        request = load_json(self.file("cancel"))
+        return request is not None and request["run"] == run
+
+    def remove(self) -> None:
+        for kind in ("manifest", "view", "cancel", "header", "state"):
+            self.file(kind).remove()
+
+    def _load(self, kind: str, record: Any) -> Any:
+        data = load_json(self.file(kind))
+        return record(**{name: data[name] for name in record.__dataclass_fields__ if name in data}) if data else None
+
+    def save(self, kind: str, data: Mapping[str, Any], durable: bool = True) -> None:
+        save_json(self.file(kind), data, scratch_of(self.folder), durable)
+
+
+@dataclass
+class Folder:
+    """One look at a folder: each listing is made once, on first use."""
+
+    location: Location
+    _commits: dict[str, Commit | None] = field(default_factory=dict)
+
+    @cached_property
+    def files(self) -> dict[str, Stat]:
+        return self.location.entries()
+
+    @cached_property
+    def jobs(self) -> list[JobFiles]:
+        names = (self.location / OURS / "jobs").entries() if self.location.can_list else {}
+        return [JobFiles(self.location, name.split(".")[0]) for name in sorted(names) if name.endswith(".header.json")]
+
+    @cached_property
+    def recorded(self) -> set[str]:
+        """The names of the shards that have a record."""
+        return {name.removesuffix(".json") for name in (self.location / OURS).entries() if name.endswith(".json")}
+
+    def commits(self, names: Collection[str]) -> dict[str, Commit]:
+        """The commits that these shards have. Many are read from manifests, in place of one read each."""
+        wanted = [name for name in names if name not in self._commits]
+        if len(wanted) > _FEW and self.location.can_list:
+            merged = {name: commit for job in self.jobs for name, commit in job.manifest().items()}
+            for name in wanted:
+                commit, stat = merged.get(name), self.files.get(name)
+                if name not in self.recorded:
+                    self._commits[name] = None
+                elif commit and stat and commit.describes(self.location / name, stat):
+                    self._commits[name] = commit
+            wanted = [name for name in wanted if name not in self._commits]
+        found = map_io(lambda name: load_commit(self.location / name), wanted, io_threads(self.location))
+        self._commits.update(zip(wanted, found, strict=True))
+        return {name: commit for name in names if (commit := self._commits[name])}
+
+    def missing(self, job: JobFiles) -> list[str]:
+        """A job's outputs that have no commit yet."""
+        return [name for name in job.header.outputs if name not in self.recorded]
+
+    def is_unfinished(self, job: JobFiles) -> bool:
+        """A driver that died after its last commit has finished its job. One that found too many failures has not."""
+        word = state.state if (state := job.state()) else None
+        if word == "done" or self.missing(job):
+            return word != "done"
+        others = (
+            other
+            for other in self.jobs
+            if (later := other.state()) and later.state == "done" and state and later.started > state.started
+        )
+        return word == "failed" and all(set(other.header.outputs).isdisjoint(job.header.outputs) for other in others)
+
+    def sweep(self, names: Collection[str], likely: Collection[str] = ()) -> None:
+        """Remove what killed attempts at these outputs left behind."""
+        scratch = scratch_of(self.location)
+        for temporary in scratch.entries():
+            name = final_name(temporary).removesuffix(".json").removesuffix(".failed.tar")
+            if name in names or name.endswith((".header", ".state", ".manifest", ".view")):
+                (scratch / temporary).remove()
+        quarantines = [f"{OURS}/failed/{name}.failed.tar" for name in names]
+        self.location.abort_uploads({*names, *quarantines}, likely)
+
+
+def io_threads(location: Location) -> int:
+    """Threads hide a remote store's latency, and only cost time on a local disk."""
+    return 1 if location.is_local else 16

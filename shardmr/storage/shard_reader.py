@@ -1,0 +1,185 @@
+"""Read one stored shard, in the cheapest way that gives exactly its samples."""
+
+import os
+import tempfile
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import BinaryIO
+
+from shardmr.errors import DisorderError, ShardError, TruncatedError
+from shardmr.formats import compression
+from shardmr.formats.compression import ChunkReader
+from shardmr.formats.tar.grouping import Sample, Table, stream_samples
+from shardmr.formats.tar.headers import BLOCK
+from shardmr.formats.tar.reader import Scanner
+from shardmr.storage.backends.base import CHUNK, Stat, explain
+from shardmr.storage.cache import ShardCache
+from shardmr.storage.commits import Commit, confirm_commit, load_commit, load_record
+from shardmr.storage.follow import Producer
+from shardmr.storage.location import Location
+from shardmr.threads import read_ahead
+
+_CHUNKS_AHEAD = 8
+
+
+@dataclass
+class Tally:
+    """What a reader has seen besides samples."""
+
+    consumed: int = 0
+    """How much of the input has been read, in bytes for a shard."""
+    skipped: int = 0
+    added: int = 0
+    filtered: int = 0
+    unmatched: int = 0
+    unmatched_other: int = 0
+    check: Callable[[], None] = lambda: None
+    """Called while waiting for the store. It may raise, to stop."""
+    watch: Callable[[bytes], None] = lambda chunk: None
+    """Gets the stored bytes of a shard that is streamed."""
+
+
+@dataclass(slots=True)
+class StoredShard:
+    location: Location
+    stat: Stat = Stat()  # noqa: RUF009 - immutable
+    cache: ShardCache | None = None
+    producer: Producer | None = None
+    """Set while a job has yet to commit the shard."""
+
+    @property
+    def is_once(self) -> bool:
+        """Whether the shard can be read only once: a pipe, named or not."""
+        return self.location.is_stream or (self.location.is_local and not self.stat.ranges)
+
+    def wait(self, check: Callable[[], None] = lambda: None) -> None:
+        """Return once the shard is there."""
+        if producer := self.producer:
+            producer.wait_for(self.location, check)
+            self.stat, self.producer = self.location.stat(), None
+
+    def record(self) -> tuple[Commit, list[int]] | None:
+        """The shard's record, if it has one that describes it."""
+        record = None if self.is_once else load_record(self.location)
+        return record if record and record[0].describes(self.location, self.stat) else None
+
+    def is_unchanged(self, digest: str) -> bool:
+        """Whether the file is as it was found, or was only written again with the content that `digest` names."""
+        stat = self.location.stat()
+        if (stat.size, stat.version) == (self.stat.size, self.stat.version):
+            return True
+        commit = load_commit(self.location)
+        return commit is not None and commit.digest == digest and confirm_commit(self.location, commit) is not None
+
+    def samples(self, tally: Tally | None = None) -> Generator[Sample, None, None]:
+        """The shard's samples, whole, whatever the order of its members."""
+        tally = tally or Tally()
+        self.wait(tally.check)
+        if self.is_once or self.record():
+            return self.stream(tally)
+        return self.regrouped(tally)
+
+    def keys(self, tally: Tally) -> list[str]:
+        """The samples' keys. Of a local plain tar, only the headers are read."""
+        if not self.location.is_local:
+            return [sample["__key__"] for sample in self.samples(tally)]
+        with self.table(tally) as (table, _, _):
+            return table.keys()
+
+    def stream(self, tally: Tally) -> Generator[Sample, None, None]:
+        """The samples in one pass. Some may be incomplete if a `DisorderError` follows."""
+        with self._forgetting_damage(), self.chunks(tally) as chunks:
+            kind, stored = compression.sniff(chunks)
+            label = self.location.label
+            scanner = Scanner(ChunkReader(compression.decompress(stored, kind, label)).read, label)
+            yield from stream_samples(scanner, label, once=self.is_once)
+            tally.skipped += scanner.skipped
+
+    @contextmanager
+    def chunks(self, tally: Tally) -> Iterator[Iterator[bytes]]:
+        """The stored bytes. A remote store is read ahead, to hide its latency."""
+
+        def counted(chunks: Iterable[bytes]) -> Iterator[bytes]:
+            for chunk in chunks:
+                tally.consumed += len(chunk)
+                tally.watch(chunk)
+                yield chunk
+
+        if copy := self.cached():
+            with copy:
+                yield counted(iter(partial(copy.read, CHUNK), b""))
+            return
+        chunks = self.location.chunks(stat=self.stat)
+        if not self.location.is_local and not self.location.is_stream:
+            chunks = read_ahead(chunks, _CHUNKS_AHEAD, tally.check)
+        with closing(chunks):
+            yield counted(chunks)
+
+    @contextmanager
+    def table(self, tally: Tally) -> Iterator[tuple[Table, BinaryIO, bool]]:
+        """The shard's table, a plain local file that it refers to, and whether the shard itself is plain."""
+        label = self.location.label
+        with self._forgetting_damage(), ExitStack() as stack:
+            file = self.cached() or self._open_local()
+            if file:
+                stack.enter_context(file)
+            is_plain = file is not None and compression.by_content(os.pread(file.fileno(), BLOCK, 0)) is None
+            cut = None
+            if file is None or not is_plain:
+                file = stack.enter_context(tempfile.TemporaryFile(prefix="shardmr-"))
+                is_plain, cut = self._unpack(file, tally)
+            size = os.fstat(file.fileno()).st_size
+
+            def skip(count: int) -> int:
+                start = file.tell()
+                return file.seek(min(start + count, size)) - start
+
+            table = Table(Scanner(file.read, label, skip=skip))
+            table.error = cut or table.error
+            tally.skipped += table.skipped
+            yield table, file, is_plain
+
+    def cached(self) -> BinaryIO | None:
+        return self.cache.open(self.location, self.stat) if self.cache and not self.is_once else None
+
+    def regrouped(self, tally: Tally | None = None) -> Generator[Sample, None, None]:
+        """The samples by way of the table. A stream is saved to a temporary file first."""
+        with self.table(tally or Tally()) as (table, file, _):
+            try:
+                yield from table.samples(partial(os.pread, file.fileno()), self.location.label)
+            except OSError as error:
+                raise explain(error, "read", self.location.label, {}) from None
+
+    def _open_local(self) -> BinaryIO | None:
+        try:
+            return open(self.location.url, "rb", buffering=0) if self.location.is_local and not self.is_once else None
+        except OSError as error:
+            raise explain(error, "read", self.location.label, {}) from None
+
+    def _unpack(self, file: BinaryIO, tally: Tally) -> tuple[bool, TruncatedError | None]:
+        cut = None
+        with self.chunks(tally) as chunks:
+            kind, stored = compression.sniff(chunks)
+            try:
+                try:
+                    for piece in compression.decompress(stored, kind, self.location.label):
+                        file.write(piece)
+                        tally.check()
+                except TruncatedError as error:
+                    cut = error
+                file.seek(0)
+            except OSError as error:
+                where = f"{self.location} in {tempfile.gettempdir()} (set TMPDIR to use another folder)"
+                raise explain(error, "unpack", where, {}) from None
+        return kind is None, cut
+
+    @contextmanager
+    def _forgetting_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except ShardError as error:
+            if self.cache and not isinstance(error, DisorderError):
+                self.cache.forget(self.location, self.stat)
+            raise

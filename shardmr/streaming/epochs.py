@@ -1,0 +1,96 @@
+"""Take a loop apart into its epochs or windows, or compute all of it now."""
+
+import functools
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from itertools import groupby, islice
+from typing import Any
+
+from shardmr.errors import UsageError
+from shardmr.ops.exchange_ops import Branch
+from shardmr.ops.spool import Blobs, Kept, freeze
+from shardmr.sources.base import Generated, Part, Samples, numbered_name
+from shardmr.storage.commits import Origin
+from shardmr.storage.location import Location
+from shardmr.storage.shard_reader import Tally
+from shardmr.streaming.blocks import Mark, Unread
+from shardmr.streaming.iterate import walking
+from shardmr.streaming.ops.memory_cache import KEPT_BYTES
+
+Blocks = Iterable[tuple[Mark, Iterable[Any]]]
+
+
+def apart(branch: Branch, by_window: bool) -> Generator["Stretch", None, None]:
+    """Each epoch's samples, or each window's."""
+    with closing(_groups(branch, by_window)) as groups:
+        for number, blocks in enumerate(groups):
+            stretch = Stretch(blocks)
+            try:
+                yield stretch
+                stretch.move_on(lambda: [(mark, Unread(part, mark.where())) for mark, part in kept(blocks)])  # noqa: B023
+            except BaseException:
+                # The loop ends here, with its threads. If this stretch is wanted after all, a new loop gets to it.
+                stretch.move_on(functools.partial(_again, branch, by_window, number))
+                raise
+
+
+def _groups(branch: Branch, by_window: bool) -> Generator[Blocks, None, None]:
+    with walking(branch, by_epoch=not by_window) as flow:
+        for _, blocks in groupby(flow, lambda entry: entry[0].scope if by_window else entry[0].epoch):
+            yield blocks
+
+
+def _again(branch: Branch, by_window: bool, number: int) -> Blocks:
+    with closing(_groups(branch, by_window)) as groups:
+        yield from next(islice(groups, number, None), ())
+
+
+class Stretch:
+    """Some consecutive blocks of a loop, to be iterated once."""
+
+    def __init__(self, blocks: Blocks) -> None:
+        self._blocks, self._is_begun, self._is_passed = blocks, False, False
+
+    def move_on(self, replacement: Callable[[], Blocks]) -> None:
+        self._is_passed = self._is_begun
+        self._blocks = () if self._is_begun else replacement()
+
+    def __call__(self) -> Samples:
+        if self._is_begun:
+            raise UsageError("An epoch or a window can be iterated only once. To keep its samples, make a list of it.")
+        self._is_begun = True
+        for _, block in self._blocks:
+            for sample in block:
+                yield sample
+                if self._is_passed:
+                    raise UsageError("The loop has moved on from this epoch or window. Finish one before the next.")
+
+
+class Computed(Generated):
+    """The samples of another loop in this process."""
+
+    is_portable = is_repeatable = False
+
+    def origin(self, folder: Location) -> Origin:
+        return Origin("", None)
+
+    def samples(self, tally: Tally) -> Samples:
+        yield from self._make()
+
+
+def kept(blocks: Blocks) -> Iterator[tuple[Mark, Part]]:
+    blobs = Blobs(KEPT_BYTES)
+    for mark, block in blocks:
+        start = len(blobs)
+        blobs.extend(map(freeze, block))
+        (part := Kept(mark.block, blobs, start)).epoch = mark.epoch
+        yield mark, part
+
+
+def executed(branch: Branch) -> list[Part]:
+    """All the samples, computed now."""
+    with walking(branch) as flow:
+        parts = [part for _, part in kept(flow)] or [Kept("", Blobs(0))]
+    for number, part in enumerate(parts):
+        part.name = numbered_name(number)
+    return parts

@@ -1,0 +1,89 @@
+"""`cache(path)`: a job writes the samples as ordinary shards, from which they come back exactly as they were."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from shardmr.engine.tasks.options import Options
+from shardmr.errors import StaleError
+from shardmr.formats.codecs import lossless
+from shardmr.ops.exchange_ops import Branch, Exchanged
+from shardmr.ops.per_sample import Kind, Op
+from shardmr.sources.base import Part, Shards, Source
+from shardmr.storage.catalog import Catalog, OwnOutputs
+from shardmr.storage.location import Location
+
+
+@dataclass(frozen=True)
+class Store(Op):
+    kind = Kind.SEEDED  # for a key, where a value has none
+
+    def __str__(self) -> str:
+        return "storing the cache"
+
+    def function(self) -> Callable[..., Any]:
+        return lambda value, seed: lossless.to_sample(value, f"{seed:016x}")
+
+
+@dataclass(frozen=True)
+class Load(Op):
+    passes_key = False
+
+    def __str__(self) -> str:
+        return "loading the cache"
+
+    def function(self) -> Callable[..., Any]:
+        return lossless.from_sample
+
+
+@dataclass(frozen=True)
+class Cached(Source):
+    branch: Branch
+    folder: Location
+    _complete: list[Shards] = field(default_factory=list, init=False, compare=False, repr=False)
+
+    def __str__(self) -> str:
+        return f"{self.branch}.cache({self.folder})"
+
+    @property
+    def options(self) -> Mapping[str, Any]:  # type: ignore[override]
+        return self.folder.options
+
+    @property
+    def protocol(self) -> str:  # type: ignore[override]
+        return self.folder.protocol
+
+    def parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
+        return self._shards().parts()
+
+    def count(self) -> int | None:
+        return self._shards().count()
+
+    def _shards(self) -> Shards:
+        if not self._complete:
+            try:
+                self._complete.append(self._write(Options()))
+            except StaleError:
+                logging.getLogger("shardmr").warning("The cache in %s is out of date, and is made anew.", self.folder)
+                self._complete.append(self._write(Options(existing="overwrite")))
+        return self._complete[0]
+
+    def _write(self, options: Options) -> Shards:
+        from shardmr.engine.cluster.connect import default_client
+        from shardmr.engine.cluster.session import is_on_worker
+        from shardmr.engine.jobs.driver import Driver
+        from shardmr.engine.processes.spawn import stopping_on_sigterm
+        from shardmr.engine.tasks.stage_runner import is_small
+
+        source, ops = self.branch
+        is_light = not isinstance(source, Exchanged) and not any(getattr(op, "parallel", None) for op in ops)
+        if is_on_worker() or (default_client() is None and is_light and is_small(source.parts())):
+            options = replace(options, client="inline", progress=False)
+        out = f"{self.folder.url}/shard-%06d.tar"
+        driver = Driver(source, (*ops, Store()), out, replace(options, storage_options=self.folder.options))
+        if not driver.was_finished():
+            driver.open()
+            with stopping_on_sigterm():
+                driver.run()
+        return Shards(Catalog(tuple((pair.output, False) for pair in driver.plan.pairs)))

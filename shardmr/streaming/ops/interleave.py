@@ -1,0 +1,113 @@
+"""Read several inner datasets at once, and take from them in turn."""
+
+import queue
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
+from itertools import groupby, islice
+from typing import Any
+
+from shardmr.engine.processes.pool import weigh
+from shardmr.errors import ShardmrError, UsageError
+from shardmr.ops.exchange_ops import Branch
+from shardmr.ops.failures import Failure
+from shardmr.ops.per_sample import AUTOTUNE, Parallel, describe
+from shardmr.sources.base import Samples
+from shardmr.spans import Where
+from shardmr.streaming.autotune import TunedCalls
+from shardmr.streaming.blocks import LINGER_SECONDS, Flow, Make, Mark, Step, Walk, flattened, reading
+from shardmr.threads import Pace, bounded_map
+
+_Turn = tuple[Samples, list[Any], Exception | None]
+
+
+@dataclass(frozen=True)
+class Interleave(Step):
+    fn: Callable[[Any], Iterable[Any]]
+    cycle_length: int
+    block_length: int = 1
+    parallel: Parallel | None = field(default=None, compare=False)
+    runs_user_code = True
+
+    def __str__(self) -> str:
+        return f"interleave({describe(self.fn)}, cycle_length={self.cycle_length})"
+
+    def flow(self, upstream: Make, before: Branch, walk: Walk, epoch: int) -> Flow:
+        with closing(flattened(upstream(epoch))) as pairs:
+            for (its_epoch, window), group in groupby(pairs, lambda pair: pair[0][:2]):
+                inners = (self._inner(sample, n, walk, mark) for n, (mark, sample) in enumerate(group))
+                with closing(self._in_turn(inners, walk)) as samples:
+                    yield Mark(its_epoch, window, "interleaved" + f" {window}" * (window is not None)), samples
+
+    def _inner(self, sample: Any, number: int, walk: Walk, mark: Mark) -> Samples:
+        try:
+            made = self.fn(sample)
+            if isinstance(made, Mapping | str | bytes) or not isinstance(made, Iterable):
+                raise UsageError(f"It returned a {type(made).__name__}. Return a Dataset or a list, or yield samples.")
+            if hasattr(made, "_branch"):
+                yield from walk.samples(
+                    made._branch(), replace(walk, seed=(walk.seed, mark.window, number)), mark.epoch
+                )
+            else:
+                yield from reading(made, Where(f"input {number}", mark.epoch))
+        except Exception as error:
+            if isinstance(error, ShardmrError) and not isinstance(error, UsageError):
+                raise
+            raise Failure.of(number, sample, str(self), error).error() from error
+
+    def _in_turn(self, inners: Iterator[Samples], walk: Walk) -> Samples:
+        """An open input waits in line for its turn, and rejoins the line once its samples are taken."""
+        line: queue.SimpleQueue[Samples | None] = queue.SimpleQueue()
+        opened = set()
+        for inner in islice(inners, self.cycle_length):
+            opened.add(inner)
+            line.put(inner)
+        try:
+            with closing(self._turns(iter(line.get, None), walk)) as turns:
+                try:
+                    while opened:
+                        inner, samples, error = next(turns)
+                        if error:
+                            yield from samples
+                            raise error
+                        if len(samples) == self.block_length:
+                            line.put(inner)
+                        else:
+                            opened.remove(inner)
+                            for inner in islice(inners, 1):
+                                opened.add(inner)
+                                line.put(inner)
+                        yield from samples
+                finally:
+                    line.put(None)
+        finally:
+            for inner in opened:
+                with suppress(ValueError):  # a thread is still inside it
+                    inner.close()
+
+    def _turn(self, inner: Samples) -> _Turn:
+        samples: list[Any] = []
+        try:
+            samples.extend(islice(inner, self.block_length))
+        except Exception as error:
+            return inner, samples, error
+        return inner, samples, None
+
+    def _turns(self, line: Iterator[Samples], walk: Walk) -> Generator[_Turn, None, None]:
+        if self.parallel is None:
+            return (self._turn(inner) for inner in line)
+        calls, most = self.parallel.calls, self.cycle_length
+        pace = TunedCalls(str(self), min(2, most), most, walk.budget) if calls == AUTOTUNE else Pace(calls, most)
+
+        def turn(inner: Samples) -> _Turn:
+            started, cpu_started = time.perf_counter(), time.thread_time()
+            taken = self._turn(inner)
+            if isinstance(pace, TunedCalls):
+                pace.worked(started, 1, time.perf_counter() - started, time.thread_time() - cpu_started)
+            return taken
+
+        return bounded_map(
+            turn, line, pace, ordered=self.parallel.ordered, weigh=lambda turn: weigh(turn, 4), check=walk.check,
+            linger=LINGER_SECONDS,
+        )  # fmt: skip

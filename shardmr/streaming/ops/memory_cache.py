@@ -1,0 +1,91 @@
+"""Keep what a pass computed, for later passes and later epochs."""
+
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import chain, count, islice
+from typing import Any
+
+from shardmr.ops.exchange_ops import Branch
+from shardmr.ops.spool import Blobs, Kept, freeze
+from shardmr.sources.base import Chosen, counts_of
+from shardmr.streaming.blocks import Flow, Make, Mark, Step, Unread, Walk
+
+KEPT_BYTES = 10**9
+
+
+@dataclass(frozen=True)
+class Cache(Step):
+    """Holds `max_bytes` in memory, and the rest in a temporary file."""
+
+    max_bytes: float = field(default=KEPT_BYTES, compare=False, kw_only=True)
+    _kept: dict[object, list[tuple[Mark, Kept]]] = field(default_factory=dict, init=False, compare=False, repr=False)
+    is_hint = is_local = True
+
+    def __str__(self) -> str:
+        return "cache()"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_kept": {}}
+
+    def flow(self, upstream: Make, before: Branch, walk: Walk, epoch: int) -> Flow:
+        # A DataLoader's worker may get other shards in its next pass.
+        share = frozenset(part.label for part in before.source.chosen) if isinstance(before.source, Chosen) else None
+        if share not in self._kept:
+            yield from self._first_pass(upstream(epoch), epoch, share)
+            return
+        for (later, window, block), part in self._kept[share]:
+            mark = Mark(epoch + later, None if window is None else (epoch, window), block)
+            yield mark, Unread(part, mark.where())
+
+    def _first_pass(self, flow: Flow, epoch: int, share: object) -> Flow:
+        blobs, kept = Blobs(self.max_bytes), []
+
+        def keeping(block: Any) -> Any:
+            for sample in block:
+                blobs.append(freeze(sample))
+                yield sample
+
+        with closing(flow):
+            for mark, block in flow:
+                start = len(blobs)
+                yield mark, (samples := keeping(block))
+                for _ in samples:  # what the consumer passed over
+                    pass
+                kept.append((mark._replace(epoch=mark.epoch - epoch), Kept(mark.block, blobs, start)))
+        self._kept.clear()
+        self._kept[share] = kept  # only now, so that a pass that was left early counts for nothing
+
+
+@dataclass(frozen=True)
+class Repeat(Cache):
+    times: int | None
+    keeps: bool
+    """False if the input is cheap to make again, or is kept already."""
+    is_hint = False
+
+    def __str__(self) -> str:
+        return f"repeat({'' if self.times is None else self.times})"
+
+    def is_endless(self, is_input_endless: bool) -> bool:
+        return self.times is None or (is_input_endless and self.times > 0)
+
+    def flow(self, upstream: Make, before: Branch, walk: Walk, epoch: int) -> Flow:
+        for _ in count() if self.times is None else range(self.times):
+            has_samples = self.times is not None
+            with closing(super().flow(upstream, before, walk, epoch) if self.keeps else upstream(epoch)) as flow:
+                for mark, block in flow:
+                    epoch = max(epoch, mark.epoch)
+                    if not has_samples:  # an endless repeat of nothing must end
+                        block, has_samples = _peeked(block)
+                    yield mark, block
+            if not has_samples:
+                return
+            epoch += 1
+
+
+def _peeked(block: Any) -> tuple[Any, bool]:
+    """The block, and whether it has any samples."""
+    if isinstance(block, Unread) and (counts := counts_of([block.part])):
+        return block, counts[0] > 0
+    first = list(islice(rest := iter(block), 1))
+    return chain(first, rest), bool(first)

@@ -1,0 +1,69 @@
+"""Draw from several datasets by weight."""
+
+import random
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from itertools import accumulate, islice
+
+from shardmr.errors import UsageError
+from shardmr.ops.exchange_ops import Branch
+from shardmr.ops.per_sample import seed_of
+from shardmr.sources.base import Part, Samples, Source
+from shardmr.storage.catalog import OwnOutputs
+from shardmr.streaming.blocks import Walk
+
+
+@dataclass(frozen=True)
+class Mixed(Source):
+    branches: tuple[Branch, ...]
+    weights: tuple[float, ...]
+    seed: int
+    until_all: bool
+    """Whether the datasets that run out start again, until every one has. Otherwise the first ends the mix."""
+
+    def __str__(self) -> str:
+        return f"mix({', '.join(f'{weight:g} of {branch}' for branch, weight in zip(self.branches, self.weights, strict=True))})"
+
+    def parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
+        raise UsageError("A mix within a mix cannot be loaded. Put all the datasets in one mix.")
+
+    def samples(self, walk: Walk, epoch: int) -> Samples:
+        rng = random.Random(seed_of(self.seed, walk.salt(epoch)))
+        numbers, bounds = range(len(self.branches)), list(accumulate(self.weights))
+        rounds = [0] * len(numbers)
+
+        def start(at: int) -> Samples:
+            return walk.samples(self.branches[at], replace(walk, seed=(walk.seed, at, rounds[at])), epoch)
+
+        with ExitStack() as stack:
+            streams = [start(at) for at in numbers]
+            for at in numbers:
+                stack.callback(lambda at: streams[at].close(), at)
+            # One sample is read ahead, so that a dataset counts as finished with its last sample.
+            heads = [list(islice(stream, 1)) for stream in streams]
+            self._check_none_empty(list(map(len, heads)))
+            while all(heads):
+                (at,) = rng.choices(numbers, cum_weights=bounds)
+                yield heads[at][0]
+                heads[at] = list(islice(streams[at], 1))
+                if not heads[at] and self.until_all:
+                    rounds[at] += 1
+                    if all(rounds):
+                        return
+                    streams[at] = start(at)
+                    heads[at] = list(islice(streams[at], 1))
+
+    def quotas(self, counts: Sequence[int]) -> list[int]:
+        """How many samples of each dataset make an epoch of a loader."""
+        self._check_none_empty(counts)
+        scale = (max if self.until_all else min)(
+            count / weight for count, weight in zip(counts, self.weights, strict=True)
+        )
+        return [round(scale * weight) for weight in self.weights]
+
+    def _check_none_empty(self, counts: Sequence[int]) -> None:
+        if 0 in counts:
+            raise UsageError(
+                f"{self.branches[counts.index(0)]} has no samples to mix. Leave it out, or give it the weight 0."
+            )

@@ -1,0 +1,112 @@
+"""Cut a loop's blocks into windows."""
+
+import logging
+import sys
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import count, islice
+from typing import Any
+
+from shardmr.engine.processes.pool import weigh
+from shardmr.monitor.progress import counted, size
+from shardmr.ops.exchange_ops import Branch
+from shardmr.ops.spool import Blobs, Kept, freeze
+from shardmr.sources.base import Generated, Listed, Part
+from shardmr.streaming.blocks import Flow, Make, Mark, Step, Unread, Walk
+
+_BLOCK_SAMPLES = 1000
+logger = logging.getLogger("shardmr")
+
+
+@dataclass(frozen=True)
+class Window(Step):
+    blocks: int | None
+    bytes: float | None
+    preserve_epoch: bool = True
+    client: Any = field(default=None, compare=False, repr=False)
+    is_logged: bool = field(default=False, compare=False)
+    is_hint = is_local = True
+
+    def __str__(self) -> str:
+        limit = f"blocks_per_window={self.blocks}" if self.blocks else f"bytes_per_window={self.bytes:,.0f}"
+        return f"window({limit}{', preserve_epoch=False' * (not self.preserve_epoch)})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "client": "inline"}  # whoever it is sent to does the work
+
+    def flow(self, upstream: Make, before: Branch, walk: Walk, epoch: int) -> Flow:
+        cutter = _Cutter(self)
+        with closing(held(upstream(epoch))) as blocks:
+            for mark, block in blocks:
+                yield mark._replace(window=cutter.place(mark.epoch, _size_of(block.part))), block
+        if not self.is_logged and not epoch:
+            cutter.log()
+
+    def log(self, epochs: Sequence[Sequence[Part]]) -> None:
+        cutter = _Cutter(self)
+        for epoch, parts in enumerate(epochs):
+            for part in parts:
+                cutter.place(epoch, _size_of(part))
+        cutter.log()
+
+
+class _Cutter:
+    def __init__(self, window: Window) -> None:
+        self._window = window
+        self._sizes: list[int] = []
+        self._epoch = self._blocks = 0
+
+    def place(self, epoch: int, weight: int) -> object:
+        """What stands for the next block's window."""
+        limit = self._window
+        if (
+            not self._sizes
+            or (limit.preserve_epoch and epoch != self._epoch)
+            or self._blocks == limit.blocks
+            or (limit.bytes and self._sizes[-1] + weight > limit.bytes)
+        ):
+            self._sizes.append(0)
+            self._epoch, self._blocks = epoch, 0
+        self._sizes[-1] += weight
+        self._blocks += 1
+        return self._epoch, len(self._sizes)
+
+    def log(self) -> None:
+        sizes, limit = self._sizes or [0], self._window.bytes
+        line = (
+            f"Created {counted(len(self._sizes), 'window')}: {size(min(sizes))} min, {size(max(sizes))} max, "
+            f"{size(sum(sizes) / len(sizes))} mean"
+        )
+        if limit and max(sizes) > limit:
+            line += ". Some shards alone are larger than bytes_per_window; reshard makes smaller ones"
+        if logger.isEnabledFor(logging.INFO) and logger.hasHandlers():
+            logger.info(line)
+        elif logger.level <= logging.INFO:
+            print(f"shardmr: {line}", file=sys.stderr)
+
+
+def held(flow: Flow) -> Generator[tuple[Mark, Unread], None, None]:
+    """Blocks that can wait their turn, and travel. A stream is cut into blocks here."""
+    with closing(flow):
+        for mark, block in flow:
+            if isinstance(block, Unread) and block.part.is_portable and not isinstance(block.part, Generated):
+                yield mark, block
+                continue
+            rest = iter(block)
+            most = _BLOCK_SAMPLES if isinstance(block, Unread) or mark.window is None else None
+            for number in count():
+                blobs = Blobs(float("inf"))
+                blobs.extend(map(freeze, islice(rest, most)))
+                if not len(blobs):
+                    break
+                piece = mark._replace(block=f"{mark.block} +{number * _BLOCK_SAMPLES}") if number else mark
+                yield piece, Unread(Kept(piece.block, blobs), piece.where())
+
+
+def _size_of(part: Part) -> int:
+    """As stored, or for values in memory an estimate."""
+    if part.nbytes() or not isinstance(part, Listed) or not len(part):
+        return part.nbytes()
+    probes = part.entries[:: len(part) // 64 + 1]
+    return sum(weigh(entry) or 8 for entry in probes) * len(part) // len(probes)

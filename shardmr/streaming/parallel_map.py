@@ -1,0 +1,104 @@
+"""Per-sample ops within a loop: in its own thread, on threads, or in child processes."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from operator import attrgetter
+
+from shardmr.engine.processes.spawn import cpu_count
+from shardmr.ops.chain import Chain, Chunk, Outcome
+from shardmr.ops.per_sample import AUTOTUNE, Op, Parallel
+from shardmr.sources.stream import batch_size_of, run_chain
+from shardmr.streaming.autotune import TunedCalls
+from shardmr.streaming.blocks import LINGER_SECONDS, Flow, Mark, Walk, rejoined
+from shardmr.threads import Pace, bounded_map
+
+_MOST_THREADS = 256
+_MOST_CHILDREN_A_CORE = 8
+
+
+def in_turn(ops: Sequence[Op], first_draw: int, flow: Flow, walk: Walk) -> Flow:
+    with closing(flow):
+        chain = Chain(ops, first_draw)
+        for mark, block in flow:
+            yield mark, run_chain(chain, block, (walk.salt(mark.epoch), mark.block), mark.where())
+
+
+def in_parallel(ops: Sequence[Op], first_draw: int, parallel: Parallel, flow: Flow, walk: Walk) -> Flow:
+    return rejoined(_results(tuple(ops), first_draw, parallel, flow, walk))
+
+
+def _results(ops: tuple[Op, ...], first_draw: int, parallel: Parallel, flow: Flow, walk: Walk) -> Flow:
+    from shardmr.engine.processes.chunk_runner import Chunker, Guarded, Program, name_of
+    from shardmr.engine.processes.pickling import Parcel
+    from shardmr.engine.processes.pool import Pool
+
+    program = Program(ops, True, first_draw)
+    chunker = Chunker(batch_size_of(ops) or (None if parallel.processes else 1))
+    pace = _pace(str(ops[-1]), parallel, walk.budget)
+    marks: deque[Mark] = deque()  # results take the marks in turn, so that blocks stay whole in any order
+    settled = threading.Condition()
+
+    def chunks() -> Iterator[Chunk]:
+        with closing(flow):
+            for mark, block in flow:
+                with settled:  # but no result may stray into another epoch or window
+                    while not parallel.ordered and marks and marks[-1][:2] != mark[:2] and not has_left:
+                        settled.wait()
+                for chunk in chunker.cut(block, (walk.salt(mark.epoch), mark.block), mark.where()):
+                    marks.append(mark)
+                    yield chunk
+
+    has_left = False
+    with ExitStack() as stack:
+        if parallel.processes:
+            pool = stack.enter_context(closing(Pool(Parcel(program))))
+            run = chunker.timed(Guarded(pool, name_of(ops), True, check=walk.check))
+        else:
+            run = chunker.timed(_one_for_each_thread(program))
+
+        def call(chunk: Chunk) -> Outcome:
+            started = time.perf_counter()
+            _, outcome = run(chunk)
+            if isinstance(pace, TunedCalls):
+                pace.worked(started, len(chunk.samples), outcome.seconds, outcome.cpu_seconds)
+            return outcome
+
+        results = bounded_map(
+            call, chunks(), pace, ordered=parallel.ordered, weigh=attrgetter("nbytes"), check=walk.check,
+            linger=LINGER_SECONDS,
+        )  # fmt: skip
+        stack.enter_context(closing(results))
+        try:
+            for outcome in results:
+                with settled:
+                    mark = marks.popleft()
+                    settled.notify()
+                yield mark, outcome.values
+                if outcome.failures:
+                    raise outcome.failures[0].error()
+        finally:
+            with settled:
+                has_left = True
+                settled.notify()
+
+
+def _pace(name: str, parallel: Parallel, budget: float) -> Pace:
+    if parallel.calls != AUTOTUNE:
+        return Pace(parallel.calls, 3 * parallel.calls + 1)
+    cores = cpu_count()
+    first, most = (cores, _MOST_CHILDREN_A_CORE * cores) if parallel.processes else (1, _MOST_THREADS)
+    return TunedCalls(name, first, most, budget)
+
+
+def _one_for_each_thread(make: Callable[[], Callable[[Chunk], Outcome]]) -> Callable[[Chunk], Outcome]:
+    own = threading.local()
+
+    def run(chunk: Chunk) -> Outcome:
+        if not hasattr(own, "run"):
+            own.run = make()
+        return own.run(chunk)
+
+    return run

@@ -1,0 +1,80 @@
+"""Divide a dataset into pieces that do their own share of the work."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate, groupby, pairwise
+
+from shardmr.errors import UsageError
+from shardmr.ops.exchange_ops import Branch, Exchanged
+from shardmr.ops.per_sample import Op
+from shardmr.ops.spool import Blobs, Kept
+from shardmr.sources.base import Chosen, Part, Sliced, counts_of
+from shardmr.streaming import planning
+from shardmr.streaming.blocks import Step
+from shardmr.streaming.epochs import executed
+from shardmr.streaming.ops.basic import Unbatch
+from shardmr.streaming.ops.memory_cache import Cache
+from shardmr.streaming.ops.mix import Mixed
+from shardmr.streaming.ops.windows import Window
+
+
+def split(branch: Branch, pieces: int, equal: bool) -> list[Branch]:
+    """The ops that a piece cannot do alone run here, once, and each piece holds its share of their results."""
+    source, ops = branch
+
+    def needs_all(op: Op) -> bool:
+        if isinstance(op, Step):
+            return not op.is_local or (equal and isinstance(op, Unbatch))
+        return equal and not planning.keeps_count(op)
+
+    cut = max((at + 1 for at, op in enumerate(ops) if needs_all(op)), default=0)
+    parts = None if cut or isinstance(source, Mixed | Exchanged) else source.parts()
+    by_part = (
+        parts is not None
+        and not equal
+        and len(parts) >= pieces
+        and not parts[-1].epoch
+        and all(part.is_portable for part in parts)
+    )
+    counts = None if parts is None or by_part else counts_of(parts)
+    if parts is None or (counts is None and not by_part):
+        whole = Branch(source, ops[:cut])
+        if planning.is_endless(whole):
+            raise UsageError(
+                f"split would first have to run all of {whole}, which is endless. Split before the repeat."
+            )
+        parts = executed(whole)
+        counts = counts_of(parts)
+        ops = (*[op for op in ops[:cut] if isinstance(op, Window)][-1:], *ops[cut:])
+    shares = _by_part(parts, pieces) if counts is None else _by_epoch(parts, counts, pieces, equal)
+    return [
+        Branch(
+            Chosen(f"piece {number + 1} of {pieces} of {source}", share, source.options, source.protocol),
+            tuple(replace(op) if isinstance(op, Cache) else op for op in ops),  # each keeps its own samples
+        )
+        for number, share in enumerate(shares)
+    ]
+
+
+def _by_part(parts: Sequence[Part], pieces: int) -> Iterator[Sequence[Part]]:
+    edges = [len(parts) * piece // pieces for piece in range(pieces + 1)]
+    return (parts[low:high] for low, high in pairwise(edges))
+
+
+def _by_epoch(parts: Sequence[Part], counts: list[int], pieces: int, equal: bool) -> Iterator[Sequence[Part]]:
+    epochs = [list(group) for _, group in groupby(range(len(parts)), lambda at: parts[at].epoch)]
+    divided = (_by_sample([parts[at] for at in own], [counts[at] for at in own], pieces, equal) for own in epochs)
+    for shares in zip(*divided, strict=True):
+        yield [part for share in shares for part in share] or [Kept(parts[0].name, Blobs(0))]
+
+
+def _by_sample(parts: Sequence[Part], counts: list[int], pieces: int, equal: bool) -> Iterator[Sequence[Part]]:
+    starts = list(accumulate(counts, initial=0))
+    total = starts[-1] - starts[-1] % pieces * equal
+    for low, high in pairwise(-(-total * piece // pieces) for piece in range(pieces + 1)):
+        ranges = (range(max(low - start, 0), min(high, end) - start) for start, end in pairwise(starts))
+        yield [
+            part if len(places) == count else part.sliced(places) if isinstance(part, Kept) else Sliced(part, places)
+            for part, count, places in zip(parts, counts, ranges, strict=True)
+            if places
+        ]
