@@ -26,15 +26,14 @@ from shardmr.api import (
 from shardmr.api import range as range
 from shardmr.dataset import Dataset
 from shardmr.errors import ShardmrError
-from shardmr.ops.per_sample import AUTOTUNE
+from shardmr.ops.base import AUTOTUNE
 from shardmr.ops.reductions import ChannelStats
 from shardmr.settings import limits
 from shardmr.storage.writers import ShardWriter, TarWriter
 
 if TYPE_CHECKING:
     from shardmr import device as device
-    from shardmr.engine.jobs.handle import Job
-    from shardmr.engine.jobs.report import Report
+    from shardmr.engine.jobs.handle import Job, Report
     from shardmr.loader.loader import Loader
     from shardmr.monitor.profiles import Profile, profile
     from shardmr.monitor.status import Status
@@ -80,7 +79,7 @@ _LAZY = {
     "Loader": "loader.loader",
     "Profile": "monitor.profiles",
     "profile": "monitor.profiles",
-    "Report": "engine.jobs.report",
+    "Report": "engine.jobs.handle",
     "Status": "monitor.status",
     "TrainContext": "training.context",
     "TrainReport": "training.trainer",

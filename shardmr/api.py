@@ -11,13 +11,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal
 
-from shardmr.dataset import Dataset, Fields, _fields
-from shardmr.engine.tasks.options import Existing, Options, checked_count
+from shardmr.arguments import Fields, checked_count, checked_fields
+from shardmr.dataset import Dataset
+from shardmr.engine.tasks.options import Existing, Options
 from shardmr.errors import UsageError
 from shardmr.loader.torch_dataset import TorchDataset
-from shardmr.ops.per_sample import describe
-from shardmr.sources.base import Generated, Items, Shards
+from shardmr.ops.base import describe
 from shardmr.sources.files import Files
+from shardmr.sources.memory import Generated, Items
+from shardmr.sources.shards import Shards
 from shardmr.sources.tables import Dialect, Tables
 from shardmr.sources.torch_items import TorchItems
 from shardmr.storage.cache import ShardCache
@@ -29,8 +31,7 @@ from shardmr.streaming.iterate import tail_of
 from shardmr.streaming.ops.mix import Mixed
 
 if TYPE_CHECKING:
-    from shardmr.engine.jobs.handle import Job
-    from shardmr.engine.jobs.report import Report
+    from shardmr.engine.jobs.handle import Job, Report
 
 _MOST_RANGE_SHARDS = 100_000
 
@@ -159,7 +160,7 @@ def from_torch(dataset: Any, fields: Fields | None = None, *, samples_per_shard:
 
         shardmr.from_torch(torchvision.datasets.CIFAR10("data"), "png cls").write("cifar/")
     """
-    items = TorchItems(dataset, None if fields is None else _fields([fields]))
+    items = TorchItems(dataset, None if fields is None else checked_fields([fields]))
     is_iterable = any(base.__name__ == "IterableDataset" for base in type(dataset).__mro__)
     if is_iterable or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         if not isinstance(dataset, Iterable):

@@ -8,36 +8,37 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, Literal
 
-from shardmr.engine.tasks.options import Existing, Options, checked_count
+from shardmr.arguments import Fields, checked_count, checked_fields
+from shardmr.engine.tasks.options import Existing, Options
 from shardmr.errors import UsageError
 from shardmr.formats import codecs
 from shardmr.image.transforms import ImageOp, RandomImageOp
 from shardmr.loader import rank_discovery
 from shardmr.loader.torch_dataset import TorchDataset
 from shardmr.ops import exchange_ops, per_sample, reductions
+from shardmr.ops.base import AUTOTUNE, Op, Parallel
 from shardmr.ops.exchange_ops import Rekey
 from shardmr.ops.keys import Key, checked_key
-from shardmr.ops.per_sample import AUTOTUNE, Op, Parallel
 from shardmr.sources import tables
-from shardmr.sources.base import Chosen, Shards, Source
+from shardmr.sources.base import Branch, Source
+from shardmr.sources.exchanged import Exchanged
+from shardmr.sources.shards import Shards
+from shardmr.sources.subsets import Chosen
 from shardmr.storage.catalog import Catalog, Names, locate
 from shardmr.storage.location import Location, PathLike
 from shardmr.streaming import planning
 from shardmr.streaming.epochs import Computed, apart, executed
-from shardmr.streaming.explain import explain
 from shardmr.streaming.iterate import iterate
 from shardmr.streaming.ops import basic, disk_cache
 from shardmr.streaming.ops.interleave import Interleave
 from shardmr.streaming.ops.memory_cache import KEPT_BYTES, Cache
 from shardmr.streaming.ops.windows import Window
+from shardmr.streaming.planning import explain
 from shardmr.streaming.split import split
 
 if TYPE_CHECKING:
-    from shardmr.engine.jobs.handle import Job
-    from shardmr.engine.jobs.report import Report
+    from shardmr.engine.jobs.handle import Job, Report
     from shardmr.loader.loader import Loader
-
-Fields = str | Iterable[str]
 
 
 class Dataset:
@@ -68,7 +69,7 @@ class Dataset:
             dataset.decode("pil", only="jpg cls")
         """
         codecs.check_kind(kind)
-        names = None if only is None else tuple(name for names in _fields([only]) for name in names.split(";"))
+        names = None if only is None else tuple(name for names in checked_fields([only]) for name in names.split(";"))
         return self._then(per_sample.Decode(kind, names, allow_pickle))
 
     def map(
@@ -170,7 +171,7 @@ class Dataset:
 
         dataset.select("jpg;png cls")
         """
-        return self._then(per_sample.Select(_fields(fields)))
+        return self._then(per_sample.Select(checked_fields(fields)))
 
     def rename(self, old_to_new: Mapping[str, str] | None = None, /, **new_from_old: str) -> Dataset:
         """Rename fields, given as `{"old": "new"}` or as `new="old"`; `;` gives alternatives for the old name.
@@ -186,7 +187,7 @@ class Dataset:
 
         dataset.to_tuple("jpg;png cls")
         """
-        return self._then(per_sample.ToTuple(_fields(fields)))
+        return self._then(per_sample.ToTuple(checked_fields(fields)))
 
     def map_tuple(self, *fns: Callable[[Any], Any] | None) -> Dataset:
         """Apply one function to each slot of a tuple. `None` leaves its slot alone."""
@@ -255,17 +256,15 @@ class Dataset:
             is_table = bool(items) and tables.is_table(items[0][0].name)
             other = Dataset(tables.Tables(items, tables.Dialect()) if is_table else Shards(Catalog(items)))
         order = exchange_ops.Join(how, checked_key(key), checked_key(other_key or key))
-        return Dataset(
-            exchange_ops.Exchanged((self._for_tasks("join"), other._for_tasks("join")), order, rekey, ordered)
-        )
+        return Dataset(Exchanged((self._for_tasks("join"), other._for_tasks("join")), order, rekey, ordered))
 
     def _across(self, order: exchange_ops.Order, rekey: Rekey, ordered: bool = True) -> Dataset:
-        return Dataset(exchange_ops.Exchanged((self._for_tasks(str(order)),), order, rekey, ordered))
+        return Dataset(Exchanged((self._for_tasks(str(order)),), order, rekey, ordered))
 
-    def _branch(self) -> exchange_ops.Branch:
-        return exchange_ops.Branch(self._source, self._ops)
+    def _branch(self) -> Branch:
+        return Branch(self._source, self._ops)
 
-    def _for_tasks(self, terminal: str) -> exchange_ops.Branch:
+    def _for_tasks(self, terminal: str) -> Branch:
         return planning.for_tasks(self._branch(), terminal)
 
     # Streaming
@@ -625,16 +624,3 @@ def _parallel(calls: int | None, processes: bool, ordered: bool) -> Parallel | N
     if calls is None and not processes:
         return None
     return Parallel(AUTOTUNE if calls is None else _tunable("num_parallel_calls", calls), processes, ordered)
-
-
-def _fields(groups: Iterable[Fields]) -> tuple[str, ...]:
-    """Field names, given as words of one string, as separate arguments or as a list."""
-    try:
-        names = tuple(
-            name for group in groups for text in ([group] if isinstance(group, str) else group) for name in text.split()
-        )
-    except (TypeError, AttributeError):
-        names = ()
-    if not names:
-        raise UsageError('Name at least one field, as in "jpg cls". To keep samples by a function, use filter.')
-    return names

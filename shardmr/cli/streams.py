@@ -13,7 +13,8 @@ import shardmr
 from shardmr.cli import options
 from shardmr.errors import UsageError
 from shardmr.monitor.progress import counted
-from shardmr.sources.base import Chosen, Part
+from shardmr.sources.base import Part
+from shardmr.sources.subsets import Chosen
 from shardmr.sources.tables import encoding_of
 from shardmr.storage.location import Location
 from shardmr.storage.patterns import expand

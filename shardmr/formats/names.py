@@ -39,3 +39,7 @@ def text(name: bytes) -> str:
 
 def raw(name: str) -> bytes:
     return name.encode("utf-8", "surrogateescape")
+
+
+def numbered_key(number: int) -> str:
+    return f"{number:09d}"

@@ -16,12 +16,14 @@ from shardmr.errors import ShardError, UsageError
 from shardmr.formats.tar.grouping import stream_samples
 from shardmr.formats.tar.reader import Scanner
 from shardmr.loader.range_reader import FileRange, TarBytes, Ticket, changed, check_unchanged
+from shardmr.ops.base import Kind, Op
 from shardmr.ops.chain import Chain, Chunk
 from shardmr.ops.collate import collate
-from shardmr.ops.per_sample import Kind, Op, Shuffle, ToTuple, seed_of
+from shardmr.ops.per_sample import Shuffle, ToTuple
+from shardmr.seeds import seed_of
 from shardmr.sources.base import Source
 from shardmr.spans import Where
-from shardmr.storage.backends.base import explain
+from shardmr.storage.backends.errors import storage_error
 from shardmr.streaming.ops.mix import Mixed
 
 Salt = tuple[int, int]
@@ -165,7 +167,7 @@ def _redeem(tickets: list[Ticket]) -> list[Any]:
                         check_unchanged(content.shard, content.digest)
                     data = os.pread(descriptors[path], content.size, content.offset)
                 except OSError as error:
-                    raise explain(error, "read", label, {}) from None
+                    raise storage_error(error, "read", label, {}) from None
                 samples.append(_parse(data, label))
             else:
                 samples.append(_parse(content.data, label) if isinstance(content, TarBytes) else content)

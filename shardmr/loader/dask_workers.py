@@ -13,18 +13,17 @@ from typing import Any
 
 import cloudpickle
 
-from shardmr.engine.cluster.census import threads_of
 from shardmr.engine.cluster.runners import DaskRunner, connect
 from shardmr.engine.cluster.session import Session
 from shardmr.engine.cluster.task_context import Host
-from shardmr.engine.cluster.workers import Needs
+from shardmr.engine.cluster.workers import Needs, threads_of
 from shardmr.engine.processes.pickling import Parcel
 from shardmr.loader.batch_builder import Built, Recipe, Salt
 from shardmr.loader.local_workers import Check, Workers, build_in
 from shardmr.loader.range_reader import Fetcher
 from shardmr.loader.schedule import Row
 from shardmr.loader.shard_set import Shelf
-from shardmr.ops.per_sample import Kind
+from shardmr.ops.base import Kind
 from shardmr.sources.base import Part
 from shardmr.threads import Pace, bounded_map
 

@@ -13,8 +13,8 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from shardmr import spans
+from shardmr.arguments import checked_count
 from shardmr.engine.processes.spawn import cpu_count
-from shardmr.engine.tasks.options import checked_count
 from shardmr.errors import JobError, UsageError
 from shardmr.loader import rank_discovery
 from shardmr.loader.batch_builder import Recipe
@@ -25,7 +25,7 @@ from shardmr.loader.schedule import Row, Share
 from shardmr.loader.shard_set import Shelf
 from shardmr.loader.state import Position
 from shardmr.monitor import rank_speed
-from shardmr.ops.per_sample import Op
+from shardmr.ops.base import Op
 from shardmr.sources.base import Source
 
 _MOST_DEFAULT_WORKERS = 16

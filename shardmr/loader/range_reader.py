@@ -16,10 +16,11 @@ from shardmr import spans
 from shardmr.errors import ShardError
 from shardmr.formats.tar.headers import BLOCK
 from shardmr.loader.schedule import Row
-from shardmr.sources.base import Listed, Part, ShardPart
+from shardmr.sources.base import Listed, Part
+from shardmr.sources.shards import ShardPart
 from shardmr.spans import Where
 from shardmr.storage import index
-from shardmr.storage.backends.base import explain
+from shardmr.storage.backends.errors import storage_error
 from shardmr.storage.shard_reader import StoredShard, Tally
 from shardmr.threads import map_io
 
@@ -117,7 +118,7 @@ class _Unpacked(_Ranges):
             self.file.flush()
         except OSError as error:
             where = f"{shard.location} in {tempfile.gettempdir()} (set TMPDIR to use another folder)"
-            raise explain(error, "unpack", where, {}) from None
+            raise storage_error(error, "unpack", where, {}) from None
         super().__init__(part, shard, accumulate(sizes, initial=0))
 
     def __del__(self) -> None:

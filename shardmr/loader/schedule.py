@@ -17,7 +17,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmr.ops.per_sample import seed_of
+from shardmr.seeds import seed_of, split_mix
 
 Refs = NDArray[np.int64]
 """Samples as pairs, along the last axis, of a shard's number and a place in that shard."""
@@ -242,14 +242,7 @@ def permutation(count: int, seed: int) -> NDArray[np.int64]:
 
 def _scramble(count: int, seed: int) -> NDArray[np.uint64]:
     """Distinct random numbers. NumPy does not promise that its own streams stay the same."""
-    return mix(np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed))
-
-
-def mix(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's hash of each number."""
-    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return state ^ (state >> np.uint64(31))
+    return split_mix(np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed))
 
 
 def _even_edges(total: int, most: int) -> list[int]:

@@ -7,8 +7,10 @@ from itertools import groupby
 
 from shardmr.errors import UnknownLengthError, UsageError
 from shardmr.loader.schedule import MixSchedule, Run, Schedule
-from shardmr.ops.per_sample import seed_of
-from shardmr.sources.base import Listed, Part, ShardPart, Sliced, Source
+from shardmr.seeds import seed_of
+from shardmr.sources.base import Listed, Part, Source
+from shardmr.sources.shards import ShardPart
+from shardmr.sources.subsets import Sliced
 from shardmr.storage import index
 from shardmr.storage.commits import load_commit, short_hash
 from shardmr.storage.index import Summary

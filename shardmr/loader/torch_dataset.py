@@ -7,11 +7,12 @@ from itertools import islice
 from typing import Any
 
 from shardmr.loader import rank_discovery
-from shardmr.ops.exchange_ops import Branch
-from shardmr.ops.per_sample import Op, Shuffle, seed_of
-from shardmr.sources.base import Part, Source
-from shardmr.sources.stream import Tail
+from shardmr.ops.base import Op
+from shardmr.ops.per_sample import Shuffle
+from shardmr.seeds import seed_of
+from shardmr.sources.base import Branch, Part, Source
 from shardmr.streaming import planning
+from shardmr.streaming.blocks import Tail
 from shardmr.streaming.epochs import Computed
 from shardmr.streaming.iterate import iterate, tail_of
 from shardmr.streaming.ops.basic import Skip, Take

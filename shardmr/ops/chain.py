@@ -2,15 +2,17 @@
 
 import functools
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, count, islice, repeat
 from typing import Any
 
 from shardmr import spans
 from shardmr.errors import FieldError, SampleError, UsageError
+from shardmr.ops.base import Kind, Op
 from shardmr.ops.failures import Caught, Failure
-from shardmr.ops.per_sample import Kind, Op, seed_of
+from shardmr.ops.per_sample import batch_size_of
+from shardmr.seeds import seed_of
 from shardmr.spans import Where
 
 _MAP, _SEEDED, _FILTER = Kind.MAP, Kind.SEEDED, Kind.FILTER
@@ -210,3 +212,26 @@ def _inherit(result: Any, parent: Any, number: int | None) -> Any:
     if type(result) is not dict or "__key__" in result or not isinstance(parent, Mapping) or "__key__" not in parent:
         return result
     return {"__key__": parent["__key__"] if number is None else f"{parent['__key__']}_{number}", **result}
+
+
+def run_chain(chain: Chain, samples: Iterable[Any], salt: object, where: Where) -> Iterator[Any]:
+    """What the chain makes of each sample. The first failure is raised."""
+    fixed = batch_size_of(chain.ops)
+    rest, first, size = iter(samples), 0, fixed or 1
+    adapts = not fixed and spans.recording()
+    while True:
+        started, error = adapts and time.time(), None
+        held: list[Any] = []
+        try:
+            held.extend(islice(rest, size))
+        except Exception as caught:  # what came before the damage is still delivered
+            error = caught
+        outcome = chain.run(Chunk(salt, first, held, where=where), stop_at_failure=True)
+        yield from outcome.values
+        if outcome.failures or error:
+            raise outcome.failures[0].error() if outcome.failures else error  # type: ignore[misc]
+        if len(held) < size:
+            return
+        first += size
+        if adapts:
+            size = spans.group_size(size, time.time() - started)

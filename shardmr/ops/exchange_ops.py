@@ -7,21 +7,20 @@ samples. Ties keep the input's order.
 import functools
 import inspect
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
-from shardmr.errors import FieldError, SampleError, UsageError
+from shardmr.errors import FieldError, SampleError
 from shardmr.formats import codecs
 from shardmr.formats.names import is_meta
 from shardmr.ops import keys
+from shardmr.ops.base import Op, describe
 from shardmr.ops.failures import Failure
 from shardmr.ops.keys import Key
-from shardmr.ops.per_sample import Op, describe, seed_of
 from shardmr.ops.spool import Spool
-from shardmr.sources.base import Part, Source
-from shardmr.storage.catalog import OwnOutputs
+from shardmr.seeds import seed_of
 from shardmr.storage.shard_reader import Tally
 
 Entry = tuple[Any, int, bytes]
@@ -29,14 +28,6 @@ Entry = tuple[Any, int, bytes]
 Rekey = bool | Callable[[Any], str]
 
 _GROUP_BYTES = 64 * 2**20
-
-
-class Branch(NamedTuple):
-    source: Source
-    ops: tuple[Op, ...]
-
-    def __str__(self) -> str:
-        return ".".join(map(str, [self.source, *self.ops]))
 
 
 @dataclass(frozen=True)
@@ -232,33 +223,3 @@ class Join(Order):
                     f'a field "{name}", with different values. Use rename or select on one side first.'
                 )
         return {**sample, **new}
-
-
-@dataclass(frozen=True)
-class Exchanged(Source):
-    """The result of an exchange. It has parts only once the engine has run the first half."""
-
-    branches: tuple[Branch, ...]
-    order: Order
-    rekey: Rekey = False
-    ordered: bool = True
-
-    def __str__(self) -> str:
-        others = "".join(f" with {branch}" for branch in self.branches[1:])
-        return f"{self.branches[0]}.{self.order}{others}"
-
-    @property
-    def options(self) -> Mapping[str, Any]:  # type: ignore[override]
-        return self.branches[0].source.options
-
-    @property
-    def protocol(self) -> str:  # type: ignore[override]
-        return self.branches[0].source.protocol
-
-    def parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
-        raise UsageError(
-            f"{self.order} moves samples between shards, so its result has to be stored first: write(folder)."
-        )
-
-    def count(self) -> int | None:
-        return None

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from shardmr.errors import SampleError, ShardmrError, StorageError, Terminated
-from shardmr.storage.backends.base import FULL_ERRNOS, explain, scrub
+from shardmr.storage.backends.errors import FULL_ERRNOS, scrub, storage_error
 
 _IO_ERRNOS = {*FULL_ERRNOS, errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENFILE}
 
@@ -92,7 +92,7 @@ class Failure:
         known = sample if isinstance(sample, Mapping) else {}
         key, url = str(known.get("__key__", position)), str(known.get("__url__", ""))
         if isinstance(error, OSError) and error.errno in _IO_ERRNOS:
-            raise explain(error, f"run {op} on", f'sample "{key}"', {}) from error
+            raise storage_error(error, f"run {op} on", f'sample "{key}"', {}) from error
         return cls(position, key, url, op, Caught.of(error))
 
     def __str__(self) -> str:

@@ -16,7 +16,7 @@ from typing import Any
 
 import xxhash
 
-from shardmr.ops.per_sample import Op
+from shardmr.ops.base import Op
 from shardmr.storage.commits import Code
 
 _INSTALLED = tuple(

@@ -7,8 +7,8 @@ from typing import Any
 from shardmr.errors import FieldError, UsageError
 from shardmr.formats import codecs
 from shardmr.formats.names import raw
+from shardmr.ops.base import describe
 from shardmr.ops.fingerprint import content_hash
-from shardmr.ops.per_sample import describe
 
 Key = str | Callable[[Any], Any]
 

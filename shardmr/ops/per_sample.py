@@ -2,71 +2,19 @@
 
 import functools
 import inspect
-import os
 import random
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum
-from typing import Any, ClassVar, NamedTuple
-
-import xxhash
+from typing import Any, ClassVar
 
 from shardmr.errors import FieldError, UsageError
 from shardmr.formats import codecs
 from shardmr.formats.names import is_meta
+from shardmr.ops.base import Kind, Op, Parallel, describe
+from shardmr.seeds import seed_of
 
 _BUILDING = threading.RLock()
-
-
-class Kind(Enum):
-    MAP = "one sample to one"
-    SEEDED = "one sample and a seed to one"
-    FILTER = "one sample to whether it stays"
-    FLAT = "one sample to any number"
-    BATCH = "a list of samples to a list"
-    STREAM = "an iterator to an iterator"
-
-
-@dataclass(frozen=True)
-class Op:
-    kind: ClassVar[Kind] = Kind.MAP
-    runs_user_code: ClassVar[bool] = False
-    passes_key: ClassVar[bool] = True
-    """Whether a dict that it returns without a key gets the sample's."""
-
-    def __str__(self) -> str:
-        raise NotImplementedError
-
-    @property
-    def span_name(self) -> str:
-        """The op's name in a profile."""
-        return str(self)
-
-    def function(self) -> Callable[..., Any]:
-        """What does the op's work, with the arguments that its kind says."""
-        raise NotImplementedError
-
-
-def describe(fn: Any) -> str:
-    """A function's name, with its file and line."""
-    while isinstance(fn, functools.partial):
-        fn = fn.func
-    if code := getattr(fn, "__code__", None):
-        return f"{fn.__name__} at {os.path.basename(code.co_filename)}:{code.co_firstlineno}"
-    return repr(fn) if type(fn).__module__.startswith("shardmr.") else getattr(fn, "__name__", type(fn).__name__)
-
-
-AUTOTUNE = -1
-"""In place of a number of calls or a buffer's depth: choose it while running."""
-
-
-class Parallel(NamedTuple):
-    """How a loop over a dataset runs an op. It has no bearing on the results, but for their order."""
-
-    calls: int
-    processes: bool = False
-    ordered: bool = True
 
 
 @dataclass(frozen=True)
@@ -288,12 +236,11 @@ def gpus_of(ops: Iterable[Op]) -> int:
     return max((op.gpus for op in ops if isinstance(op, MapBatches)), default=0)
 
 
-def seed_of(*parts: object) -> int:
-    """A 64-bit seed that stands for its parts, the same in every process."""
-    return xxhash.xxh3_64_intdigest(repr(parts).encode())
-
-
 def _as_dict(sample: Any) -> Mapping[str, Any]:
     if not isinstance(sample, Mapping):
         raise FieldError(f"The sample is a {type(sample).__name__}, not a dict. Put this op before to_tuple.")
     return sample
+
+
+def batch_size_of(ops: Sequence[Op]) -> int | None:
+    return max((op.batch_size for op in ops if isinstance(op, MapBatches)), default=None)

@@ -10,9 +10,9 @@ from typing import Any
 from shardmr.errors import FieldError, SampleError, UsageError
 from shardmr.image.transforms import image_fields
 from shardmr.ops import keys
+from shardmr.ops.base import Op, describe
 from shardmr.ops.failures import Caught
 from shardmr.ops.keys import Key
-from shardmr.ops.per_sample import Op, describe
 
 _folding = threading.local()
 

@@ -18,9 +18,8 @@ from typing import IO, Any
 
 from shardmr.errors import FieldError, JobError, SampleError
 from shardmr.formats import codecs
-from shardmr.formats.names import is_meta, raw, text
-from shardmr.ops.per_sample import Kind, Op, Parallel
-from shardmr.sources.base import numbered_key
+from shardmr.formats.names import is_meta, numbered_key, raw, text
+from shardmr.ops.base import Kind, Op, Parallel
 from shardmr.threads import is_abandoned
 
 DROP_STATUS = 77

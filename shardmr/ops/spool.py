@@ -8,11 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from shardmr.errors import FieldError
-from shardmr.ops.fingerprint import digest
-from shardmr.sources.base import Listed
-from shardmr.storage.backends.base import explain
-from shardmr.storage.commits import Origin
-from shardmr.storage.location import Location
+from shardmr.storage.backends.errors import storage_error
 
 
 def freeze(value: Any) -> bytes:
@@ -77,7 +73,7 @@ class Blobs:
 
     def _explain(self, error: OSError) -> Exception:
         where = self._folder or f"{tempfile.gettempdir()} (set TMPDIR to use another folder)"
-        return explain(error, "spill to", where, {})
+        return storage_error(error, "spill to", where, {})
 
 
 class Spool(Sequence[Any]):
@@ -92,35 +88,3 @@ class Spool(Sequence[Any]):
     def __getitem__(self, at: Any) -> Any:
         chosen = range(len(self))[at]
         return [self[number] for number in chosen] if isinstance(chosen, range) else pickle.loads(self.blobs[chosen])
-
-
-class Kept(Listed):
-    """A part whose samples have been computed. Sent to another process, it takes its own samples along, and no others."""
-
-    def __init__(self, name: str, blobs: Blobs, start: int = 0) -> None:
-        """The blobs from `start` to their present end."""
-        self.name = self.label = name
-        self._blobs: Any = blobs
-        self.entries, self._bytes = range(start, len(blobs)), blobs.bytes_from(start)
-
-    def __copy__(self) -> "Kept":
-        vars(part := object.__new__(Kept)).update(vars(self))
-        return part
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_blobs": [self._blobs[at] for at in self.entries], "entries": range(len(self))}
-
-    def sliced(self, places: range) -> "Kept":
-        part = self.__copy__()
-        part.entries = self.entries[places.start : places.stop]
-        part._bytes = self._bytes * len(places) // len(self)
-        return part
-
-    def nbytes(self) -> int:
-        return self._bytes
-
-    def origin(self, folder: Location) -> Origin:
-        return Origin("", digest([digest(self._blobs[at]) for at in self.entries]))
-
-    def sample(self, at: int) -> Any:
-        return pickle.loads(self._blobs[self.entries[at]])

@@ -12,9 +12,10 @@ from typing import Any
 from shardmr.errors import MissingError, TableError, needs_extra
 from shardmr.formats import compression
 from shardmr.formats.codecs.registry import writable
+from shardmr.formats.names import numbered_key
 from shardmr.ops.fingerprint import digest
 from shardmr.sources import csv_dialect
-from shardmr.sources.base import Part, Samples, Source, numbered_key, numbered_name
+from shardmr.sources.base import Part, Samples, Source, numbered_name
 from shardmr.sources.csv_dialect import column_name
 from shardmr.storage.catalog import OwnOutputs
 from shardmr.storage.commits import Origin

@@ -7,8 +7,7 @@ from typing import Any
 
 from shardmr.errors import FieldError
 from shardmr.formats import codecs
-from shardmr.formats.names import is_meta
-from shardmr.sources.base import numbered_key
+from shardmr.formats.names import is_meta, numbered_key
 
 
 @dataclass(frozen=True, repr=False)

@@ -9,7 +9,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from shardmr.storage.backends.base import Stat, explain
+from shardmr.storage.backends.base import Stat
+from shardmr.storage.backends.errors import storage_error
 from shardmr.storage.location import Location
 
 _ENTRY = re.compile(r"[0-9a-f]{40}\.(shard|part)")
@@ -51,7 +52,7 @@ class ShardCache:
                         return open(stem + ".shard", "rb", buffering=0)
                 return self._fetch(shard, stat, stem)
         except OSError as error:
-            raise explain(error, "use the cache in", self.folder, {}) from None
+            raise storage_error(error, "use the cache in", self.folder, {}) from None
 
     def forget(self, shard: Location, stat: Stat) -> None:
         with suppress(FileNotFoundError):

@@ -10,9 +10,11 @@ from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from shardmr.errors import MissingError, ShardmrError, StorageError, TransientError, UsageError
-from shardmr.storage.backends.base import Stat, Store, Upload, back_off, explain, retrying, scrub
+from shardmr.storage.backends.base import Stat, Store, Upload
+from shardmr.storage.backends.errors import scrub, storage_error
 from shardmr.storage.backends.local import LocalStore
 from shardmr.storage.backends.pipes import PipeStore, pipe_label
+from shardmr.storage.backends.retry import back_off, retrying
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
@@ -217,7 +219,7 @@ class Location:
             if isinstance(error, BrokenPipeError) and self.url == "-":
                 raise  # the reader has gone, which commands take quietly
             label = "stdout" if (self.url, verb) == ("-", "write") else self.label
-            raise explain(error, verb, label, self.options) from None
+            raise storage_error(error, verb, label, self.options) from None
 
 
 @functools.lru_cache(maxsize=256)

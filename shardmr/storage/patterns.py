@@ -7,7 +7,7 @@ from itertools import product
 
 from shardmr.errors import UsageError
 from shardmr.settings import limits, past_limit
-from shardmr.storage.backends.base import scrub
+from shardmr.storage.backends.errors import scrub
 
 _RANGE = re.compile(r"(\d+)\.\.(\d+)(?:\.\.(\d+))?|([a-zA-Z])\.\.([a-zA-Z])")
 _NUMBERED = re.compile(r"%(0\d+|)d|\{shard(?::(0\d+|)d?)?\}")

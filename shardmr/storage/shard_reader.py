@@ -14,7 +14,8 @@ from shardmr.formats.compression import ChunkReader
 from shardmr.formats.tar.grouping import Sample, Table, stream_samples
 from shardmr.formats.tar.headers import BLOCK
 from shardmr.formats.tar.reader import Scanner
-from shardmr.storage.backends.base import CHUNK, Stat, explain
+from shardmr.storage.backends.base import CHUNK, Stat
+from shardmr.storage.backends.errors import storage_error
 from shardmr.storage.cache import ShardCache
 from shardmr.storage.commits import Commit, confirm_commit, load_commit, load_record
 from shardmr.storage.follow import Producer
@@ -150,13 +151,13 @@ class StoredShard:
             try:
                 yield from table.samples(partial(os.pread, file.fileno()), self.location.label)
             except OSError as error:
-                raise explain(error, "read", self.location.label, {}) from None
+                raise storage_error(error, "read", self.location.label, {}) from None
 
     def _open_local(self) -> BinaryIO | None:
         try:
             return open(self.location.url, "rb", buffering=0) if self.location.is_local and not self.is_once else None
         except OSError as error:
-            raise explain(error, "read", self.location.label, {}) from None
+            raise storage_error(error, "read", self.location.label, {}) from None
 
     def _unpack(self, file: BinaryIO, tally: Tally) -> tuple[bool, TruncatedError | None]:
         cut = None
@@ -172,7 +173,7 @@ class StoredShard:
                 file.seek(0)
             except OSError as error:
                 where = f"{self.location} in {tempfile.gettempdir()} (set TMPDIR to use another folder)"
-                raise explain(error, "unpack", where, {}) from None
+                raise storage_error(error, "unpack", where, {}) from None
         return kind is None, cut
 
     @contextmanager

@@ -5,18 +5,13 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import IO, Any
 
+from shardmr.arguments import checked_quality
 from shardmr.errors import ShardmrError, UsageError
 from shardmr.formats import compression
 from shardmr.formats.tar.writer import Archive, Packed, pack
 from shardmr.storage import patterns
 from shardmr.storage.backends.pipes import StreamUpload
 from shardmr.storage.location import Draft, Location, PathLike
-
-
-def checked_quality(quality: int) -> int:
-    if not isinstance(quality, int) or not 1 <= quality <= 100:
-        raise UsageError(f"quality={quality!r} must be a whole number from 1 to 100.")
-    return quality
 
 
 class TarWriter:

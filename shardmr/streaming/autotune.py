@@ -5,7 +5,7 @@ import threading
 import time
 
 from shardmr.engine.processes.spawn import cpu_count
-from shardmr.ops.per_sample import AUTOTUNE
+from shardmr.ops.base import AUTOTUNE
 from shardmr.threads import Pace
 
 _MOST_AHEAD = 4096

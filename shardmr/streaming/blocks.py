@@ -5,21 +5,22 @@ A block must be used up, or dropped, before the next is asked for. Only an `Unre
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from itertools import chain, groupby
+from itertools import chain, groupby, islice
 from operator import itemgetter
 from typing import Any, ClassVar, NamedTuple
 
 from shardmr import spans
 from shardmr.errors import JobError
-from shardmr.ops.exchange_ops import Branch
-from shardmr.ops.per_sample import Kind, Op
-from shardmr.ops.spool import Kept
-from shardmr.sources.base import Part, Samples
+from shardmr.ops.base import Kind, Op
+from shardmr.sources.base import Branch, Part, Samples
+from shardmr.sources.memory import Kept
+from shardmr.sources.shards import ShardPart
 from shardmr.spans import Where
 from shardmr.storage.shard_reader import Tally
+from shardmr.threads import Pace, bounded_map
 
 LINGER_SECONDS = 2.0
 """How long leaving a loop waits for a call that is under way."""
@@ -141,3 +142,43 @@ def _noting(pairs: Iterable[tuple[Mark, Any]], marks: deque[Mark]) -> Iterator[A
     for mark, sample in pairs:
         marks.append(mark)
         yield sample
+
+
+def opened_ahead(parts: Sequence[Part]) -> Generator[Samples, None, None]:
+    """Each part's samples. While one is read, the next is opened on a thread if that takes a download."""
+
+    def is_slow(part: Part) -> bool:
+        return isinstance(part, ShardPart) and not (part.is_nearby or part.shard.is_once or part.shard.producer)
+
+    if len(parts) < 2 or not all(map(is_slow, parts)):
+        yield from (part.samples(Tally()) for part in parts)
+        return
+    stop = threading.Event()
+
+    def check() -> None:
+        if stop.is_set():
+            raise JobError("The reader has left.")
+
+    def start(part: Part) -> Samples:
+        samples = part.samples(Tally(check=check))
+        return _resume(list(islice(samples, 1)), samples)
+
+    with closing(bounded_map(start, parts, Pace(1, 1))) as opened:
+        try:
+            yield from (samples for samples in opened)
+        finally:
+            stop.set()
+
+
+def _resume(first: list[Any], rest: Samples) -> Samples:
+    yield from first
+    yield from rest
+
+
+@dataclass(frozen=True)
+class Tail:
+    """The per-sample ops at the end of a dataset, and the runs of samples that enter them, each with its salt."""
+
+    ops: tuple[Op, ...]
+    first_draw: int
+    runs: Generator[tuple[object, Where, Iterable[Any]], None, None]

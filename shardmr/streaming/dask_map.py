@@ -9,19 +9,20 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from shardmr.engine.cluster.census import threads_of
-from shardmr.engine.cluster.connect import default_client
+from shardmr.engine.cluster.connect import default_client, is_inline
 from shardmr.engine.cluster.runners import DaskRunner, connect
 from shardmr.engine.cluster.session import Session, is_on_worker
 from shardmr.engine.cluster.task_context import Host
-from shardmr.engine.cluster.workers import Needs
+from shardmr.engine.cluster.workers import Needs, threads_of
 from shardmr.engine.processes.pickling import Parcel
-from shardmr.engine.tasks.options import Options, is_inline
+from shardmr.engine.tasks.options import Options
 from shardmr.engine.tasks.part_runner import Pass, Work, with_retries
 from shardmr.errors import JobError
-from shardmr.ops.per_sample import Op, gpus_of
-from shardmr.ops.spool import Blobs, Kept, freeze
+from shardmr.ops.base import Op
+from shardmr.ops.per_sample import gpus_of
+from shardmr.ops.spool import Blobs, freeze
 from shardmr.sources.base import Part
+from shardmr.sources.memory import Kept
 from shardmr.streaming.blocks import LINGER_SECONDS, Flow, Mark, Unread, Walk
 from shardmr.streaming.ops.windows import held
 from shardmr.streaming.parallel_map import in_turn

@@ -7,9 +7,9 @@ from itertools import groupby, islice
 from typing import Any
 
 from shardmr.errors import UsageError
-from shardmr.ops.exchange_ops import Branch
-from shardmr.ops.spool import Blobs, Kept, freeze
-from shardmr.sources.base import Generated, Part, Samples, numbered_name
+from shardmr.ops.spool import Blobs, freeze
+from shardmr.sources.base import Branch, Part, Samples, numbered_name
+from shardmr.sources.memory import Generated, Kept
 from shardmr.storage.commits import Origin
 from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import Tally

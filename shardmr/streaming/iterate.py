@@ -9,12 +9,25 @@ from typing import Any
 
 from shardmr import spans
 from shardmr.engine.tasks.options import Options
-from shardmr.ops.exchange_ops import Branch, Exchanged
-from shardmr.ops.per_sample import AUTOTUNE, Kind, Op, Shuffle
+from shardmr.ops.base import AUTOTUNE, Kind, Op
+from shardmr.ops.per_sample import Shuffle
 from shardmr.settings import limits
-from shardmr.sources.base import Generated, Samples, Source
-from shardmr.sources.stream import Tail, opened_ahead
-from shardmr.streaming.blocks import Flow, Make, Mark, Step, Unread, Walk, reading, regrouped, within_scopes
+from shardmr.sources.base import Branch, Samples, Source
+from shardmr.sources.exchanged import Exchanged
+from shardmr.sources.memory import Generated
+from shardmr.streaming.blocks import (
+    Flow,
+    Make,
+    Mark,
+    Step,
+    Tail,
+    Unread,
+    Walk,
+    opened_ahead,
+    reading,
+    regrouped,
+    within_scopes,
+)
 from shardmr.streaming.ops.basic import Prefetch
 from shardmr.streaming.ops.mix import Mixed
 from shardmr.streaming.ops.windows import Window

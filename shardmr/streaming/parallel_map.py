@@ -8,9 +8,9 @@ from contextlib import ExitStack, closing
 from operator import attrgetter
 
 from shardmr.engine.processes.spawn import cpu_count
-from shardmr.ops.chain import Chain, Chunk, Outcome
-from shardmr.ops.per_sample import AUTOTUNE, Op, Parallel
-from shardmr.sources.stream import batch_size_of, run_chain
+from shardmr.ops.base import AUTOTUNE, Op, Parallel
+from shardmr.ops.chain import Chain, Chunk, Outcome, run_chain
+from shardmr.ops.per_sample import batch_size_of
 from shardmr.streaming.autotune import TunedCalls
 from shardmr.streaming.blocks import LINGER_SECONDS, Flow, Mark, Walk, rejoined
 from shardmr.threads import Pace, bounded_map

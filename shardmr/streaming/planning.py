@@ -8,14 +8,19 @@ from dataclasses import replace
 
 from shardmr.errors import ShardmrError, UsageError
 from shardmr.formats.compression import shard_suffix
-from shardmr.ops.exchange_ops import Branch, Exchanged
+from shardmr.ops.base import Kind, Op
 from shardmr.ops.fingerprint import digest
-from shardmr.ops.per_sample import Kind, Op, Shuffle
-from shardmr.sources.base import Chosen, Generated, Listed, Part, Samples, Shards, Source, numbered_name
+from shardmr.ops.per_sample import Shuffle, gpus_of
+from shardmr.sources.base import Branch, Listed, Part, Samples, Source, numbered_name
+from shardmr.sources.exchanged import Exchanged
+from shardmr.sources.memory import Generated
+from shardmr.sources.shards import Shards
+from shardmr.sources.subsets import Chosen
 from shardmr.storage.catalog import OwnOutputs
 from shardmr.storage.commits import Origin
 from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import Tally
+from shardmr.streaming.autotune import shown
 from shardmr.streaming.blocks import Step
 from shardmr.streaming.iterate import iterate
 from shardmr.streaming.ops.basic import Batch, Skip, Take, Unbatch
@@ -188,3 +193,64 @@ class _Stream(Part):
 
     def samples(self, tally: Tally) -> Samples:
         return iterate(self._branch, client="inline")
+
+
+_NOTES = {
+    Kind.SEEDED: "random draws repeat",
+    Kind.FILTER: "drops samples",
+    Kind.FLAT: "changes the number of samples",
+    Kind.BATCH: "runs on batches within a shard",
+}
+
+
+class _Text(str):
+    """Shows as itself in a notebook or at a prompt."""
+
+    __repr__ = str.__str__
+
+
+def explain(branch: Branch) -> str:
+    lines = [str(branch.source)]
+    if isinstance(branch.source, Exchanged):
+        lines.append("  [an exchange: one Dask task a shard spills to scratch, and what follows reads the spills]")
+    lines += [f"  {n}. {op}" + (f"  [{note}]" if (note := _note(op)) else "") for n, op in enumerate(branch.ops, 1)]
+    return _Text(
+        "\n".join([*lines, f"write: {_or_refusal(_writing, branch)}", f"loader: {_or_refusal(_loading, branch)}"])
+    )
+
+
+def _note(op: Op) -> str | None:
+    if parallel := getattr(op, "parallel", None):
+        return f"in a loop, on {shown(parallel.calls)} {'processes' if parallel.processes else 'threads'}"
+    if isinstance(op, Repeat) and op.keeps:
+        return "what comes before runs once, and is kept"
+    return "in a loop, later per-sample ops run on Dask" if isinstance(op, Window) else _NOTES.get(op.kind)
+
+
+def _or_refusal(describe: Callable[[Branch], str], branch: Branch) -> str:
+    try:
+        return describe(branch)
+    except UsageError as error:
+        return f"refused. {error}"
+
+
+def _writing(branch: Branch) -> str:
+    source, ops = for_writing(branch)
+    numbers = [
+        str(n) for n, op in enumerate(branch.ops, 1) if op.kind is not Kind.STREAM and any(op is own for own in ops)
+    ]
+    work = (
+        f"runs {', '.join(numbers)} and the encoding together in its pool" if numbers else "copies the fields untouched"
+    )
+    shuffles = ", then shuffles the shard" * any(isinstance(op, Shuffle) for op in ops)
+    if gpus_of(ops):
+        return "two Dask tasks a shard: one prepares the samples, and one on a GPU worker runs map_batches and writes"
+    tasks = "one Dask task for the whole stream" if isinstance(source, Streamed) else "one Dask task a shard"
+    return f"{tasks}, which {work}{shuffles}"
+
+
+def _loading(branch: Branch) -> str:
+    source, ops = for_loader(branch)
+    obstacles = [op for op in ops if not keeps_count(op) and op.kind is not Kind.BATCH]
+    obstacle = source.order if isinstance(source, Exchanged) else next(iter(obstacles), None)
+    return f"not past {obstacle}; write its result first" if obstacle else "exact and resumable"

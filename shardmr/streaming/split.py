@@ -5,10 +5,12 @@ from dataclasses import replace
 from itertools import accumulate, groupby, pairwise
 
 from shardmr.errors import UsageError
-from shardmr.ops.exchange_ops import Branch, Exchanged
-from shardmr.ops.per_sample import Op
-from shardmr.ops.spool import Blobs, Kept
-from shardmr.sources.base import Chosen, Part, Sliced, counts_of
+from shardmr.ops.base import Op
+from shardmr.ops.spool import Blobs
+from shardmr.sources.base import Branch, Part
+from shardmr.sources.exchanged import Exchanged
+from shardmr.sources.memory import Kept
+from shardmr.sources.subsets import Chosen, Sliced, counts_of
 from shardmr.streaming import planning
 from shardmr.streaming.blocks import Step
 from shardmr.streaming.epochs import executed

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from shardmr.errors import MissingError, ShardmrError, UsageError
-from shardmr.storage.backends.base import retrying
+from shardmr.storage.backends.retry import retrying
 from shardmr.storage.commits import scratch_of
 from shardmr.storage.job_files import Folder
 from shardmr.storage.location import Draft, Location

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from shardmr.engine.tasks.options import checked_count
+from shardmr.arguments import checked_count
 from shardmr.errors import UsageError
 from shardmr.loader.loader import Loader
 from shardmr.storage.location import Location

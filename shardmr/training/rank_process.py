@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from shardmr.engine.cluster.process_group import Member
-from shardmr.engine.cluster.session import host_of
+from shardmr.engine.cluster.workers import host_of
 from shardmr.engine.processes import child
 from shardmr.engine.processes.pickling import pickle_by_value
 from shardmr.errors import UsageError

@@ -8,17 +8,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from shardmr.engine.cluster.connect import default_client
+from shardmr.arguments import checked_count
+from shardmr.engine.cluster.connect import default_client, is_inline
 from shardmr.engine.cluster.process_group import MemberFailedError, Places, run_gang
 from shardmr.engine.cluster.runners import DaskRunner, connect
 from shardmr.engine.cluster.workers import Needs, is_fixed, patience
 from shardmr.engine.processes.pickling import Parcel
 from shardmr.engine.processes.spawn import stopping_on_sigterm
-from shardmr.engine.tasks.options import checked_count, is_inline
 from shardmr.errors import JobError, SampleError, UsageError
 from shardmr.monitor.progress import Progress, counted, duration
+from shardmr.ops.base import describe
 from shardmr.ops.failures import Caught
-from shardmr.ops.per_sample import describe
 from shardmr.storage.location import Location, PathLike
 from shardmr.training.rank_process import RankProgram
 

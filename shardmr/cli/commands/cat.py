@@ -7,7 +7,7 @@ import shardmr
 from shardmr.cli import options, streams
 from shardmr.errors import ShardError
 from shardmr.monitor.progress import counted
-from shardmr.sources.base import ShardPart
+from shardmr.sources.shards import ShardPart
 
 
 @click.command("cat")

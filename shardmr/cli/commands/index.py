@@ -5,7 +5,7 @@ import click
 from shardmr.cli import index_exports, options
 from shardmr.errors import UsageError
 from shardmr.monitor.progress import counted
-from shardmr.sources.base import ShardPart
+from shardmr.sources.shards import ShardPart
 from shardmr.storage import index
 from shardmr.storage.location import Location
 

@@ -9,7 +9,7 @@ import click
 from shardmr.cli import options
 from shardmr.formats.names import is_meta
 from shardmr.monitor.progress import counted, size
-from shardmr.sources.base import ShardPart
+from shardmr.sources.shards import ShardPart
 from shardmr.storage import index
 
 _LOOKED_AT = 1000

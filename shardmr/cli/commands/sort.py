@@ -12,8 +12,8 @@ from shardmr.errors import FieldError, SampleError
 from shardmr.formats import codecs
 from shardmr.formats.names import raw
 from shardmr.ops.failures import Failure
-from shardmr.ops.per_sample import seed_of
-from shardmr.sources.base import ShardPart
+from shardmr.seeds import seed_of
+from shardmr.sources.shards import ShardPart
 
 
 @click.command("sort")

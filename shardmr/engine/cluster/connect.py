@@ -121,3 +121,7 @@ def _address_in(path: str, timeout: float) -> str:
         if not has_said and (has_said := time.monotonic() - started > 1):
             print(f"shardmr: waiting up to {timeout:g} s for the scheduler file {path}", file=sys.stderr)
         time.sleep(0.1)
+
+
+def is_inline(client: Any) -> bool:
+    return isinstance(client, str) and client == "inline"

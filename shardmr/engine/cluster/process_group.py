@@ -9,9 +9,9 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from shardmr.engine.cluster.census import census, threads_of
-from shardmr.engine.cluster.session import NotReadyError, Session, WorkerDiedError, host_of
+from shardmr.engine.cluster.session import NotReadyError, Session, WorkerDiedError
 from shardmr.engine.cluster.task_context import Host
+from shardmr.engine.cluster.workers import census, host_of, threads_of
 from shardmr.engine.processes.pickling import Parcel
 from shardmr.engine.processes.pool import Child, Raised
 from shardmr.engine.processes.spawn import cpu_count

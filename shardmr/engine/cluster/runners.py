@@ -11,8 +11,7 @@ from itertools import islice
 from typing import Any
 
 from shardmr.engine.cluster import task_context
-from shardmr.engine.cluster.census import census, check_connection, threads_of
-from shardmr.engine.cluster.connect import dask_client, default_client
+from shardmr.engine.cluster.connect import dask_client, default_client, is_inline
 from shardmr.engine.cluster.scheduler_client import Desk, Snapshot
 from shardmr.engine.cluster.session import (
     WORKER_DEATHS,
@@ -22,12 +21,10 @@ from shardmr.engine.cluster.session import (
     TaskFunction,
     WorkerDiedError,
     add_seconds,
-    host_of,
 )
 from shardmr.engine.cluster.task_context import Host, Load
-from shardmr.engine.cluster.workers import Needs, prepare
+from shardmr.engine.cluster.workers import Needs, census, check_connection, host_of, prepare, threads_of
 from shardmr.engine.processes.spawn import cpu_count
-from shardmr.engine.tasks.options import is_inline
 from shardmr.ops.failures import Caught
 
 _TICK_SECONDS = 0.1

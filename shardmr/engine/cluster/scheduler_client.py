@@ -10,12 +10,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from shardmr.engine.cluster.census import asking
 from shardmr.engine.cluster.config_file import would_start
-from shardmr.engine.cluster.connect import VARIABLE, dask_client, default_client, is_local
+from shardmr.engine.cluster.connect import VARIABLE, dask_client, default_client, is_inline, is_local
 from shardmr.engine.cluster.scripts import PARENT_VARIABLE
-from shardmr.engine.cluster.workers import TIMEOUT_VARIABLE, WAIT_SECONDS, check_scheduler, patience
-from shardmr.engine.tasks.options import is_inline
+from shardmr.engine.cluster.workers import TIMEOUT_VARIABLE, WAIT_SECONDS, asking, check_scheduler, patience
 from shardmr.errors import JobError, UsageError
 from shardmr.monitor.view import Running
 from shardmr.threads import repeating

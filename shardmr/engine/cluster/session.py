@@ -15,11 +15,11 @@ from isal import isal_zlib
 
 from shardmr import spans
 from shardmr.engine.cluster import task_context
-from shardmr.engine.cluster.census import asking, check_connection, is_paused
 from shardmr.engine.cluster.task_context import Host, Load
+from shardmr.engine.cluster.workers import asking, check_connection, host_of, is_paused
 from shardmr.errors import JobError
 from shardmr.ops.failures import Caught
-from shardmr.storage.backends.base import scrub
+from shardmr.storage.backends.errors import scrub
 from shardmr.threads import repeating
 
 TaskFunction = Callable[[Any, Any, Host], Any]
@@ -288,7 +288,3 @@ def is_on_worker() -> bool:
     """Whether this is a task on a Dask worker, or a DataLoader's worker. Neither should start a cluster."""
     data, worker = sys.modules.get("torch.utils.data"), sys.modules.get("distributed.worker")
     return bool((data and data.get_worker_info()) or (worker and hasattr(worker.thread_state, "execution_state")))
-
-
-def host_of(address: str) -> str:
-    return address.partition("://")[2].partition("/")[0].rsplit(":", 1)[0]

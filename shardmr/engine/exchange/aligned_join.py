@@ -11,11 +11,12 @@ from shardmr.engine.exchange.spills import rekeyed
 from shardmr.engine.processes.pickling import Parcel
 from shardmr.engine.tasks.stage_runner import Stages
 from shardmr.errors import ShardError
-from shardmr.ops.chain import Chain
-from shardmr.ops.exchange_ops import Exchanged, Join
+from shardmr.ops.chain import Chain, run_chain
+from shardmr.ops.exchange_ops import Join
 from shardmr.ops.per_sample import Decode, Rename, Select
-from shardmr.sources.base import Part, Samples, ShardPart
-from shardmr.sources.stream import run_chain
+from shardmr.sources.base import Part, Samples
+from shardmr.sources.exchanged import Exchanged
+from shardmr.sources.shards import ShardPart
 from shardmr.spans import Where
 from shardmr.storage.commits import Origin
 from shardmr.storage.location import Location

@@ -10,14 +10,16 @@ from shardmr.engine.cluster.runners import Call
 from shardmr.engine.exchange import aligned_join, spills
 from shardmr.engine.exchange.boundaries import by_count, by_size, quantiles
 from shardmr.engine.exchange.spills import Bucket, Mapper, Rank, Summary
-from shardmr.engine.tasks import budget
+from shardmr.engine.tasks.failed_samples import ADVICE, RETRY_ADVICE, overdrawn
 from shardmr.engine.tasks.part_runner import Work
 from shardmr.engine.tasks.stage_runner import Stages
 from shardmr.errors import JobError
-from shardmr.ops.exchange_ops import Exchanged, Join, Order, Reshard, Restore
+from shardmr.ops.base import Op
+from shardmr.ops.exchange_ops import Join, Order, Reshard, Restore
 from shardmr.ops.fingerprint import digest, fingerprint
-from shardmr.ops.per_sample import Op, gpus_of
+from shardmr.ops.per_sample import gpus_of
 from shardmr.sources.base import Part, Source
+from shardmr.sources.exchanged import Exchanged
 from shardmr.storage.commits import Code, Ledger, short_hash
 from shardmr.storage.job_files import io_threads
 from shardmr.storage.location import Location
@@ -180,11 +182,9 @@ class Exchange:
     def _count(self, done: list[Summary], before: int, total: int) -> None:
         ledger = Ledger.total(summary.ledger for summary in done)
         self.failed = before + ledger.failed
-        if why := budget.overdrawn(
-            self._stages.options, ledger._replace(failed=self.failed), len(done), len(done) / total
-        ):
+        if why := overdrawn(self._stages.options, ledger._replace(failed=self.failed), len(done), len(done) / total):
             shown = [f'{op} failed on "{key}": {error}' for summary in done for key, op, error in summary.failures]
-            raise JobError("\n  ".join([why, *shown[:5]]) + f"\n{budget.ADVICE} {budget.RETRY_ADVICE}")
+            raise JobError("\n  ".join([why, *shown[:5]]) + f"\n{ADVICE} {RETRY_ADVICE}")
 
     def _cut_by_rank(self, order: Order, found: dict[Location, Summary], count: int) -> Any:
         """The offset in each spill (rows) of each boundary between parts (columns)."""

@@ -21,8 +21,8 @@ from shardmr.engine.processes.pickling import Parcel
 from shardmr.engine.tasks.failed_samples import Quarantine
 from shardmr.engine.tasks.part_runner import Pass, Work, with_retries
 from shardmr.errors import JobError, MissingError, SampleError
+from shardmr.ops.base import Op
 from shardmr.ops.exchange_ops import Entry, Order, Rekey, Reshard
-from shardmr.ops.per_sample import Op
 from shardmr.ops.spool import Blobs, freeze
 from shardmr.sources.base import Part, Samples, numbered_name
 from shardmr.storage.commits import Ledger, Origin

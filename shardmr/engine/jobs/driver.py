@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from shardmr.engine.cluster.config_file import load_early
-from shardmr.engine.cluster.connect import VARIABLE, default_client
+from shardmr.engine.cluster.connect import VARIABLE, default_client, is_inline
 from shardmr.engine.cluster.runners import Batch, Call, InlineRunner, Runner, connect
 from shardmr.engine.cluster.scripts import PARENT_VARIABLE
 from shardmr.engine.cluster.workers import Needs
@@ -19,19 +19,20 @@ from shardmr.engine.jobs.state_writer import Books
 from shardmr.engine.jobs.write_task import Task, Write, run_task
 from shardmr.engine.processes.pickling import Parcel
 from shardmr.engine.processes.spawn import cpu_count, stopping_on_sigterm
-from shardmr.engine.tasks import budget
-from shardmr.engine.tasks.options import Options, is_inline
+from shardmr.engine.tasks.failed_samples import ADVICE, RETRY_ADVICE, overdrawn
+from shardmr.engine.tasks.options import Options
 from shardmr.engine.tasks.part_runner import Work
-from shardmr.engine.tasks.stage_runner import Scratch, first_inputs
+from shardmr.engine.tasks.scratch import Scratch
+from shardmr.engine.tasks.stage_runner import first_inputs
 from shardmr.errors import JobError, ShardmrError, UsageError
 from shardmr.monitor import rank_speed
 from shardmr.monitor.progress import Progress
 from shardmr.monitor.status import failure_lines
 from shardmr.monitor.view import JobView, Running
-from shardmr.ops.exchange_ops import Exchanged
+from shardmr.ops.base import Op
 from shardmr.ops.fingerprint import fingerprint
-from shardmr.ops.per_sample import Op
 from shardmr.sources.base import Source
+from shardmr.sources.exchanged import Exchanged
 from shardmr.storage.catalog import Names
 from shardmr.storage.commits import OURS, Commit, Ledger, quarantine_of, short_hash
 from shardmr.storage.job_files import JobFiles
@@ -215,9 +216,9 @@ class Driver:
     def _check_budget(self) -> None:
         # An exchange has read all its input by now, and checked that against the budget.
         own = self._view.ledger if any(self.plan.upstream) and self._weight_done < self._weight else self.ledger
-        why = budget.overdrawn(self.options, own, self.progress.done, self._weight_done / self._weight)
+        why = overdrawn(self.options, own, self.progress.done, self._weight_done / self._weight)
         if why:
-            advice = f"{budget.ADVICE} {budget.RETRY_ADVICE}"
+            advice = f"{ADVICE} {RETRY_ADVICE}"
             raise JobError("\n  ".join([why, *self.failure_lines()]) + f"\n{advice}")
 
     def _runner(self) -> AbstractContextManager[Runner]:

@@ -8,9 +8,10 @@ from shardmr.engine.exchange.spills import Bucket
 from shardmr.engine.jobs.outputs import Target
 from shardmr.engine.jobs.plan import Plan, input_parts, make_plan
 from shardmr.engine.tasks.options import Options
-from shardmr.engine.tasks.stage_runner import Scratch, Stages
-from shardmr.ops.exchange_ops import Exchanged
+from shardmr.engine.tasks.scratch import Scratch
+from shardmr.engine.tasks.stage_runner import Stages
 from shardmr.sources.base import Part
+from shardmr.sources.exchanged import Exchanged
 from shardmr.storage.commits import OURS, Code, Ledger, short_hash
 from shardmr.storage.job_files import Folder
 

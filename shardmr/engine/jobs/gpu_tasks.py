@@ -10,8 +10,9 @@ from shardmr.engine.jobs.write_task import Task, run_task
 from shardmr.engine.processes.pickling import Parcel
 from shardmr.engine.tasks.options import Options
 from shardmr.engine.tasks.part_runner import Work
+from shardmr.ops.base import Kind, Op
 from shardmr.ops.exchange_ops import Reshard
-from shardmr.ops.per_sample import Kind, Op, gpus_of
+from shardmr.ops.per_sample import gpus_of
 from shardmr.sources.base import Part
 from shardmr.storage.commits import Code, Commit
 from shardmr.storage.location import Location

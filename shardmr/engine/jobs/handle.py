@@ -5,15 +5,16 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from shardmr.engine.cluster.scripts import PARENT_VARIABLE
 from shardmr.engine.jobs.driver import Driver
-from shardmr.engine.jobs.report import Report
 from shardmr.engine.processes.spawn import stop_on_sigterm, stopping_on_sigterm
 from shardmr.errors import JobError
 from shardmr.monitor import pages
-from shardmr.monitor.status import Status, failure_lines, status_of, view_of
+from shardmr.monitor.progress import counted, duration
+from shardmr.monitor.status import Status, failure_lines, ledger_line, status_of, view_of
 from shardmr.storage.catalog import Catalog
 from shardmr.storage.commits import Ledger
 from shardmr.storage.job_files import Folder, JobFiles, State
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from shardmr.dataset import Dataset
 
 _STOP_SECONDS = 15.0
+
+_SHOWN = 50
 AsDataset = Callable[[Catalog], "Dataset"]
 
 
@@ -31,6 +34,51 @@ class WaitTimeoutError(JobError, TimeoutError):
 
     def __init__(self, seconds: float | None) -> None:
         super().__init__(f"The job is still running after {seconds} s. Wait again, or cancel it.")
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """A job's ledger, over reused shards too: `read + added == written + filtered + failed`."""
+
+    read: int
+    added: int
+    written: int
+    filtered: int
+    failed: int
+    skipped: int
+    """Tar members that belong to no sample, such as folders."""
+    unmatched: int
+    """Samples that a join found no partner for."""
+    unmatched_other: int
+    """Rows or samples of a join's other side that nothing matched."""
+    shards_run: int
+    shards_reused: int
+    seconds: float
+    dataset: "Dataset" = field(compare=False)
+    """The output."""
+    reasons: dict[str, str]
+    """Why each output had to be made. After `dry_run=True`, these are the outputs that would be."""
+    _is_dry: bool = False
+    _lines: tuple[str, ...] = ()
+
+    def _repr_html_(self) -> str:
+        return pages.card(
+            repr(self),
+            self.shards_run + self.shards_reused,
+            len(self.reasons) * self._is_dry + self.shards_run + self.shards_reused,
+        )
+
+    def __repr__(self) -> str:
+        if self._is_dry:
+            head = (
+                f"Dry run: {counted(len(self.reasons), 'shard')} would run, and {self.shards_reused:,} would be reused"
+            )
+            lines = [f"{name}: {reason}" for name, reason in self.reasons.items()]
+            lines[_SHOWN:] = [f"and {len(lines) - _SHOWN:,} more"] if len(lines) > _SHOWN else []
+        else:
+            head = f"{counted(self.shards_run, 'shard')} run and {self.shards_reused:,} reused, in {duration(self.seconds)}"
+            lines = [ledger_line(Ledger(*(getattr(self, name) for name in Ledger._fields)))]
+        return "\n  ".join([head, *lines, *self._lines])
 
 
 class Job:

@@ -9,6 +9,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
+from shardmr.engine.cluster.connect import is_inline
 from shardmr.engine.cluster.runners import Batch, Call, connect
 from shardmr.engine.cluster.task_context import Host
 from shardmr.engine.cluster.workers import Needs
@@ -16,14 +17,14 @@ from shardmr.engine.processes.chunk_runner import Chunker, Guarded, Program, nam
 from shardmr.engine.processes.pickling import Parcel, pickle_by_value
 from shardmr.engine.processes.pool import Pool, Raised, imap
 from shardmr.engine.processes.spawn import stopping_on_sigterm
-from shardmr.engine.tasks.options import is_inline
 from shardmr.errors import ChildError, SampleError, ShardmrError
 from shardmr.monitor.progress import Progress
+from shardmr.ops.base import describe
 from shardmr.ops.failures import Caught
-from shardmr.ops.per_sample import Map, describe
-from shardmr.sources.stream import Tail, batch_size_of
-from shardmr.storage.backends.base import scrub
+from shardmr.ops.per_sample import Map, batch_size_of
+from shardmr.storage.backends.errors import scrub
 from shardmr.storage.location import Location
+from shardmr.streaming.blocks import Tail
 
 
 def pooled(fn: Callable[[Any], Any], items: Iterable[Any], size: int) -> Generator[Any, None, None]:

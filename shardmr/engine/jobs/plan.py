@@ -9,7 +9,8 @@ from itertools import zip_longest
 from shardmr.engine.jobs.outputs import Target
 from shardmr.engine.tasks.options import Options
 from shardmr.errors import JobError, MissingError, ShardmrError, StaleError, UsageError
-from shardmr.sources.base import Part, ShardPart, Source, numbered_name
+from shardmr.sources.base import Part, Source, numbered_name
+from shardmr.sources.shards import ShardPart
 from shardmr.storage.catalog import Names
 from shardmr.storage.commits import Code, Commit, Ledger, Origin, confirm_commit
 from shardmr.storage.job_files import Folder, shuffled_place

@@ -16,13 +16,16 @@ from shardmr.engine.processes.pickling import Parcel, pickle_by_value
 from shardmr.engine.processes.spawn import stopping_on_sigterm
 from shardmr.engine.tasks.options import Options
 from shardmr.engine.tasks.part_runner import Pass, Work, with_retries
-from shardmr.engine.tasks.stage_runner import Scratch, Stages
+from shardmr.engine.tasks.scratch import Scratch
+from shardmr.engine.tasks.stage_runner import Stages
 from shardmr.errors import MissingError
+from shardmr.ops.base import Op
 from shardmr.ops.chain import Chain, Chunk, Outcome
 from shardmr.ops.fingerprint import fingerprint
-from shardmr.ops.per_sample import Op, Shuffle, gpus_of
+from shardmr.ops.per_sample import Shuffle, gpus_of
 from shardmr.ops.reductions import Fold
-from shardmr.sources.base import Part, ShardPart, Source
+from shardmr.sources.base import Part, Source
+from shardmr.sources.shards import ShardPart
 from shardmr.storage.commits import short_hash
 from shardmr.storage.location import Location
 

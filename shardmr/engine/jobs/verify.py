@@ -7,9 +7,9 @@ from typing import Any
 
 import xxhash
 
+from shardmr.engine.cluster.connect import is_inline
 from shardmr.engine.cluster.runners import Batch, Call, connect
 from shardmr.engine.cluster.task_context import Host
-from shardmr.engine.tasks.options import is_inline
 from shardmr.errors import ShardmrError
 from shardmr.formats import codecs
 from shardmr.formats.tar.writer import format_digest

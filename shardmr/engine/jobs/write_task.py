@@ -16,7 +16,7 @@ from shardmr.errors import SampleError, TransientError
 from shardmr.formats import compression
 from shardmr.formats.tar.headers import BLOCK
 from shardmr.formats.tar.writer import Archive, Packed, pack
-from shardmr.ops.per_sample import Op
+from shardmr.ops.base import Op
 from shardmr.sources.base import Part
 from shardmr.storage.commits import (
     Code,

@@ -8,9 +8,9 @@ from typing import Any
 
 from shardmr.engine.processes.pool import Pool, Raised, weigh
 from shardmr.errors import ChildError, ChildTimeoutError
+from shardmr.ops.base import Kind, Op
 from shardmr.ops.chain import Chain, Chunk, Outcome
 from shardmr.ops.failures import Failure
-from shardmr.ops.per_sample import Kind, Op
 from shardmr.spans import Where
 
 _CHUNK_SECONDS = 0.03

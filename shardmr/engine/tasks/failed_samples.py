@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
+from shardmr.engine.tasks.options import Options
 from shardmr.errors import FieldError
 from shardmr.formats import codecs
 from shardmr.formats.names import is_meta
 from shardmr.formats.tar.writer import Archive, pack
 from shardmr.ops.failures import Failure
-from shardmr.storage.commits import quarantine_of, scratch_of
+from shardmr.storage.commits import Ledger, quarantine_of, scratch_of
 from shardmr.storage.location import Draft, Location
 
 ERROR_FIELD = "error.json"
@@ -73,3 +74,29 @@ def _as_bytes(sample: Any) -> dict[str, bytes]:
                 except Exception:
                     fields[f"{name.lower()}.txt"] = repr(value).encode(errors="replace")
     return fields
+
+
+HOPELESS_SAMPLES, HOPELESS_SHARDS = 200, 3
+"""A job stops, whatever its budget, once this many samples in this many shards have failed and none has passed."""
+
+ADVICE = (
+    "Finished shards are kept. Fix the op or the data and run again, or set such samples aside with a higher "
+    "max_failures (--max-failures)."
+)
+RETRY_ADVICE = "retry_failed=True (--retry-failed) redoes the shards that had failures."
+_MARGIN = 1.5
+
+
+def overdrawn(options: Options, ledger: Ledger, shards: int, share_done: float) -> str | None:
+    """Why the job must stop, given the ledger of its committed shards and their share of the work; else None."""
+    failed, rate = ledger.failed, options.max_failure_rate
+    if failed > options.failure_cap:
+        return f"{failed:,} of {ledger.read:,} samples have failed, more than max_failures={options.max_failures}."
+    if rate is not None and failed:
+        # Until the end the total is an estimate, so the job gets the benefit of the doubt.
+        total = ledger.read if share_done >= 1 else _MARGIN * ledger.read / max(share_done, 1e-9)
+        if failed > rate * total:
+            return f"{failed:,} of {ledger.read:,} samples have failed, more than max_failure_rate={rate:g} allows."
+    if shards >= HOPELESS_SHARDS and HOPELESS_SAMPLES <= failed == ledger.read and share_done < 1:
+        return f"All {failed:,} samples so far have failed."
+    return None

@@ -6,20 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
+from shardmr.arguments import checked_count, checked_quality
 from shardmr.errors import UsageError
-from shardmr.storage.writers import checked_quality
 
 Existing = Literal["check", "keep", "overwrite"]
-
-
-def is_inline(client: Any) -> bool:
-    return isinstance(client, str) and client == "inline"
-
-
-def checked_count(name: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise UsageError(f"{name}={value!r} must be a whole number, {least} or more.")
-    return int(value)
 
 
 @dataclass(frozen=True)

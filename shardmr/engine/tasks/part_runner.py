@@ -8,22 +8,23 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any, TypeVar
 
+from shardmr.engine.cluster.connect import is_inline
 from shardmr.engine.cluster.task_context import Host
 from shardmr.engine.processes.chunk_runner import Chunker, Guarded, Program, name_of
 from shardmr.engine.processes.pickling import Parcel
 from shardmr.engine.processes.pool import imap
-from shardmr.engine.tasks import budget
-from shardmr.engine.tasks.failed_samples import Quarantine
-from shardmr.engine.tasks.options import Options, is_inline
+from shardmr.engine.tasks.failed_samples import ADVICE, HOPELESS_SAMPLES, HOPELESS_SHARDS, Quarantine
+from shardmr.engine.tasks.options import Options
 from shardmr.errors import DisorderError, SampleError
+from shardmr.ops.base import Kind, Op
 from shardmr.ops.chain import Chunk, Outcome
 from shardmr.ops.failures import Failure
-from shardmr.ops.per_sample import Call, Kind, Op, Shuffle, gpus_of
+from shardmr.ops.per_sample import Call, Shuffle, batch_size_of, gpus_of
 from shardmr.ops.reductions import Fold
-from shardmr.sources.base import Part, ShardPart
-from shardmr.sources.stream import batch_size_of
+from shardmr.sources.base import Part
+from shardmr.sources.shards import ShardPart
 from shardmr.spans import Where
-from shardmr.storage.backends.base import retrying
+from shardmr.storage.backends.retry import retrying
 from shardmr.storage.commits import Ledger
 from shardmr.storage.shard_reader import Tally
 
@@ -83,7 +84,7 @@ class Work:
             title=_title(per_sample),
             ordered=options.ordered,
             timeout=options.timeout,
-            is_small=parts < budget.HOPELESS_SHARDS,
+            is_small=parts < HOPELESS_SHARDS,
         )
 
 
@@ -169,8 +170,8 @@ class Pass:
             raise failure.error()
         if self._quarantine.count >= self._allowance:
             spent = f"That is failure {self._failed:,} in this shard, and more than max_failures allows. "
-            raise failure.error(spent * (self._failed > 1) + budget.ADVICE)
-        if self._work.is_small and budget.HOPELESS_SAMPLES <= self._failed == self._read and self._share_done() < 0.5:
+            raise failure.error(spent * (self._failed > 1) + ADVICE)
+        if self._work.is_small and HOPELESS_SAMPLES <= self._failed == self._read and self._share_done() < 0.5:
             raise failure.error(f"So did all {self._failed:,} samples before it. Fix the op, and run again.")
         self._quarantine.add(failure, chunk.samples[failure.position - chunk.first])
 

@@ -1,27 +1,24 @@
 """Run the stages that come before a terminal's own, on one cluster, with one scratch folder and one failure budget."""
 
-import os
-import tempfile
 import threading
-import uuid
 from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import ExitStack, closing, nullcontext, suppress
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from typing import Any
 
-from shardmr.engine.cluster.connect import default_client, is_local
+from shardmr.engine.cluster.connect import default_client, is_inline, is_local
 from shardmr.engine.cluster.runners import Batch, Call, InlineRunner, Runner, connect
 from shardmr.engine.cluster.session import TaskFunction
 from shardmr.engine.cluster.workers import Needs
 from shardmr.engine.processes.pickling import Parcel
-from shardmr.engine.tasks.options import Options, is_inline
-from shardmr.errors import JobError, StorageError
+from shardmr.engine.tasks.options import Options
+from shardmr.engine.tasks.scratch import Scratch
+from shardmr.errors import JobError
 from shardmr.monitor.progress import Progress
 from shardmr.monitor.view import JobView, Running
-from shardmr.sources.base import Part, ShardPart
-from shardmr.storage.job_files import io_threads
+from shardmr.sources.base import Part
+from shardmr.sources.shards import ShardPart
 from shardmr.storage.location import Location
-from shardmr.threads import map_io
 
 _SMALL_BYTES = 32 * 2**20
 
@@ -39,43 +36,6 @@ def first_inputs(parts: Sequence[Part]) -> list[Location]:
         for location in part.locations()[:1]
         if not location.is_stream and not (isinstance(part, ShardPart) and part.shard.producer)
     ]
-
-
-class Scratch:
-    """A folder for spills. One that the user named, or that lies with a job's output, is kept until the work succeeds."""
-
-    def __init__(self, options: Options, name: str | None, beside: Location | None = None) -> None:
-        chosen = options.scratch or os.environ.get("SHARDMR_SCRATCH")
-        root = (
-            Location.of(chosen, options.storage_options or (beside.options if beside else None)) if chosen else beside
-        )
-        self.is_lasting = root is not None and name is not None
-        self._root, self._name = root, f"shardmr-{name or uuid.uuid4().hex}"
-        self._folder: Location | None = None
-        self.nonce = uuid.uuid4().hex
-        """Names the spills of a stream, which no later run may reuse."""
-
-    @property
-    def folder(self) -> Location:
-        if self._folder is None:
-            self._folder = self._root / self._name if self._root else Location.of(tempfile.mkdtemp(prefix="shardmr-"))
-        return self._folder
-
-    def clear(self) -> None:
-        if self._folder is None and self._root is None:
-            return
-        with suppress(StorageError):
-            names = self.folder.entries()
-            map_io(lambda name: (self.folder / name).remove(), names, io_threads(self.folder))
-            self.folder.abort_uploads(_Anything(), ())
-        if self.folder.is_local:
-            with suppress(OSError):
-                os.rmdir(self.folder.url)
-
-
-class _Anything(set[str]):
-    def __contains__(self, name: object) -> bool:
-        return True
 
 
 class Stages:

@@ -16,8 +16,7 @@ from shardmr.errors import FieldError, UsageError, needs_extra
 from shardmr.formats.codecs import jpeg
 from shardmr.formats.codecs.images import decode_array
 from shardmr.image.transforms import RandomResizedCrop, Size, checked_size, pair, random_box
-from shardmr.loader.schedule import mix
-from shardmr.ops.per_sample import seed_of
+from shardmr.seeds import seed_of, split_mix
 
 _LUMA = (0.299, 0.587, 0.114)
 _RGB_TO_YIQ = np.array([_LUMA, (0.596, -0.274, -0.322), (0.211, -0.523, 0.312)])
@@ -32,7 +31,7 @@ class Draws:
 
     def uniform(self, number: int) -> Any:
         """The `number`th draw of each sample, from 0 up to 1."""
-        return (mix(self.seeds + np.uint64(seed_of(self.op, number))) >> np.uint64(11)) / 2**53
+        return (split_mix(self.seeds + np.uint64(seed_of(self.op, number))) >> np.uint64(11)) / 2**53
 
 
 class DeviceOp:

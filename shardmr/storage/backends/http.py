@@ -15,7 +15,8 @@ import fsspec
 from fsspec.asyn import sync
 
 from shardmr.errors import StorageError, UsageError, needs_extra
-from shardmr.storage.backends.base import CHUNK, Stat, StatusError, Store, Upload, scrub
+from shardmr.storage.backends.base import CHUNK, Stat, Store, Upload
+from shardmr.storage.backends.errors import StatusError, scrub
 from shardmr.storage.backends.object_store import RemoteStore
 
 _SILENCE_SECONDS = 60

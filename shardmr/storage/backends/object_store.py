@@ -10,7 +10,8 @@ from typing import Any
 import fsspec
 
 from shardmr.errors import UsageError, needs_extra
-from shardmr.storage.backends.base import Stat, Store, Upload, scrub, temporary_name
+from shardmr.storage.backends.base import Stat, Store, Upload, temporary_name
+from shardmr.storage.backends.errors import scrub
 from shardmr.threads import Pace, bounded_map, map_io
 
 _EXTRAS = {"s3": "s3", "gs": "gcs"}
@@ -20,7 +21,7 @@ _BLOCKS_AHEAD = 4
 _PART = 16 * 2**20  # with 10,000 parts at most, a shard can reach 160 GB
 
 
-def describe(info: Mapping[str, Any]) -> Stat:
+def stat_from_info(info: Mapping[str, Any]) -> Stat:
     if info.get("type") == "directory":
         return Stat(is_folder=True)
     version = next((str(info[key]).strip('"') for key in _VERSION_KEYS if info.get(key)), None)
@@ -51,7 +52,7 @@ class RemoteStore(Store):
 
     def stat(self, url: str) -> Stat:
         fs, path = self.open(url)
-        return describe(fs.info(path))
+        return stat_from_info(fs.info(path))
 
     def chunks(self, url: str, start: int, end: int | None) -> Iterator[bytes]:
         fs, path = self.open(url)
@@ -76,7 +77,7 @@ class RemoteStore(Store):
     def entries(self, url: str) -> dict[str, Stat]:
         fs, path = self.open(url)
         return {
-            posixpath.basename(name): describe(info)
+            posixpath.basename(name): stat_from_info(info)
             for info in fs.ls(path, detail=True)
             if (name := info["name"].strip("/")) != path.strip("/")
         }
@@ -146,7 +147,7 @@ class _ObjectUpload:
         else:
             info = self._fs.info(self._path)
         tags = {name.lower(): value for name, value in (info.get("Metadata") or info.get("metadata") or {}).items()}
-        return describe(info).version if self._tag.items() <= tags.items() else None
+        return stat_from_info(info).version if self._tag.items() <= tags.items() else None
 
     def discard(self) -> None:
         with suppress(Exception):
@@ -181,7 +182,7 @@ class _RenamedUpload:
     def publish(self) -> str | None:
         self._file.close()
         try:
-            version = describe(self._fs.info(self._temporary)).version
+            version = stat_from_info(self._fs.info(self._temporary)).version
             self._move()
         except FileNotFoundError:
             raise OSError(errno.ESTALE, "another run cleaned up its temporary file") from None

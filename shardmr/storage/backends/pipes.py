@@ -13,7 +13,8 @@ from typing import IO, Any
 
 from shardmr.errors import StorageError
 from shardmr.formats.compression import shard_suffix
-from shardmr.storage.backends.base import CHUNK, Stat, Store, scrub
+from shardmr.storage.backends.base import CHUNK, Stat, Store
+from shardmr.storage.backends.errors import scrub
 
 
 def pipe_label(url: str) -> str:

@@ -9,8 +9,8 @@ from typing import Any
 from shardmr import spans
 from shardmr.engine.processes.pool import weigh
 from shardmr.errors import FieldError
-from shardmr.ops.exchange_ops import Branch
-from shardmr.ops.per_sample import AUTOTUNE
+from shardmr.ops.base import AUTOTUNE
+from shardmr.sources.base import Branch
 from shardmr.streaming.autotune import TunedDepth, shown
 from shardmr.streaming.blocks import LINGER_SECONDS, Flow, Make, Mark, Pairs, Step, Walk, flattened, regrouped
 from shardmr.threads import Pace, bounded_map

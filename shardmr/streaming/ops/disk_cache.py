@@ -8,9 +8,10 @@ from typing import Any
 from shardmr.engine.tasks.options import Options
 from shardmr.errors import StaleError
 from shardmr.formats.codecs import lossless
-from shardmr.ops.exchange_ops import Branch, Exchanged
-from shardmr.ops.per_sample import Kind, Op
-from shardmr.sources.base import Part, Shards, Source
+from shardmr.ops.base import Kind, Op
+from shardmr.sources.base import Branch, Part, Source
+from shardmr.sources.exchanged import Exchanged
+from shardmr.sources.shards import Shards
 from shardmr.storage.catalog import Catalog, OwnOutputs
 from shardmr.storage.location import Location
 

@@ -10,10 +10,9 @@ from typing import Any
 
 from shardmr.engine.processes.pool import weigh
 from shardmr.errors import ShardmrError, UsageError
-from shardmr.ops.exchange_ops import Branch
+from shardmr.ops.base import AUTOTUNE, Parallel, describe
 from shardmr.ops.failures import Failure
-from shardmr.ops.per_sample import AUTOTUNE, Parallel, describe
-from shardmr.sources.base import Samples
+from shardmr.sources.base import Branch, Samples
 from shardmr.spans import Where
 from shardmr.streaming.autotune import TunedCalls
 from shardmr.streaming.blocks import LINGER_SECONDS, Flow, Make, Mark, Step, Walk, flattened, reading

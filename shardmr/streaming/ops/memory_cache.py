@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from itertools import chain, count, islice
 from typing import Any
 
-from shardmr.ops.exchange_ops import Branch
-from shardmr.ops.spool import Blobs, Kept, freeze
-from shardmr.sources.base import Chosen, counts_of
+from shardmr.ops.spool import Blobs, freeze
+from shardmr.sources.base import Branch
+from shardmr.sources.memory import Kept
+from shardmr.sources.subsets import Chosen, counts_of
 from shardmr.streaming.blocks import Flow, Make, Mark, Step, Unread, Walk
 
 KEPT_BYTES = 10**9

@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, islice
 
 from shardmr.errors import UsageError
-from shardmr.ops.exchange_ops import Branch
-from shardmr.ops.per_sample import seed_of
-from shardmr.sources.base import Part, Samples, Source
+from shardmr.seeds import seed_of
+from shardmr.sources.base import Branch, Part, Samples, Source
 from shardmr.storage.catalog import OwnOutputs
 from shardmr.streaming.blocks import Walk
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from shardmr.engine.processes.pool import weigh
 from shardmr.monitor.progress import counted, size
-from shardmr.ops.exchange_ops import Branch
-from shardmr.ops.spool import Blobs, Kept, freeze
-from shardmr.sources.base import Generated, Listed, Part
+from shardmr.ops.spool import Blobs, freeze
+from shardmr.sources.base import Branch, Listed, Part
+from shardmr.sources.memory import Generated, Kept
 from shardmr.streaming.blocks import Flow, Make, Mark, Step, Unread, Walk
 
 _BLOCK_SAMPLES = 1000

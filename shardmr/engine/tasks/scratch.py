@@ -1,0 +1,51 @@
+"""The folder for the temporary files that tasks pass to each other."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import uuid
+from contextlib import suppress
+
+from shardmr.engine.tasks.options import Options
+from shardmr.errors import StorageError
+from shardmr.storage.job_files import io_threads
+from shardmr.storage.location import Location
+from shardmr.threads import map_io
+
+
+class Scratch:
+    """A folder for spills. One that the user named, or that lies with a job's output, is kept until the work succeeds."""
+
+    def __init__(self, options: Options, name: str | None, beside: Location | None = None) -> None:
+        chosen = options.scratch or os.environ.get("SHARDMR_SCRATCH")
+        root = (
+            Location.of(chosen, options.storage_options or (beside.options if beside else None)) if chosen else beside
+        )
+        self.is_lasting = root is not None and name is not None
+        self._root, self._name = root, f"shardmr-{name or uuid.uuid4().hex}"
+        self._folder: Location | None = None
+        self.nonce = uuid.uuid4().hex
+        """Names the spills of a stream, which no later run may reuse."""
+
+    @property
+    def folder(self) -> Location:
+        if self._folder is None:
+            self._folder = self._root / self._name if self._root else Location.of(tempfile.mkdtemp(prefix="shardmr-"))
+        return self._folder
+
+    def clear(self) -> None:
+        if self._folder is None and self._root is None:
+            return
+        with suppress(StorageError):
+            names = self.folder.entries()
+            map_io(lambda name: (self.folder / name).remove(), names, io_threads(self.folder))
+            self.folder.abort_uploads(_Anything(), ())
+        if self.folder.is_local:
+            with suppress(OSError):
+                os.rmdir(self.folder.url)
+
+
+class _Anything(set[str]):
+    def __contains__(self, name: object) -> bool:
+        return True

@@ -1,0 +1,60 @@
+"""What every op is: a frozen record that says how it acts on samples."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, ClassVar, NamedTuple
+
+
+class Kind(Enum):
+    MAP = "one sample to one"
+    SEEDED = "one sample and a seed to one"
+    FILTER = "one sample to whether it stays"
+    FLAT = "one sample to any number"
+    BATCH = "a list of samples to a list"
+    STREAM = "an iterator to an iterator"
+
+
+@dataclass(frozen=True)
+class Op:
+    kind: ClassVar[Kind] = Kind.MAP
+    runs_user_code: ClassVar[bool] = False
+    passes_key: ClassVar[bool] = True
+    """Whether a dict that it returns without a key gets the sample's."""
+
+    def __str__(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def span_name(self) -> str:
+        """The op's name in a profile."""
+        return str(self)
+
+    def function(self) -> Callable[..., Any]:
+        """What does the op's work, with the arguments that its kind says."""
+        raise NotImplementedError
+
+
+def describe(fn: Any) -> str:
+    """A function's name, with its file and line."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    if code := getattr(fn, "__code__", None):
+        return f"{fn.__name__} at {os.path.basename(code.co_filename)}:{code.co_firstlineno}"
+    return repr(fn) if type(fn).__module__.startswith("shardmr.") else getattr(fn, "__name__", type(fn).__name__)
+
+
+AUTOTUNE = -1
+"""In place of a number of calls or a buffer's depth: choose it while running."""
+
+
+class Parallel(NamedTuple):
+    """How a loop over a dataset runs an op. It has no bearing on the results, but for their order."""
+
+    calls: int
+    processes: bool = False
+    ordered: bool = True

@@ -1,0 +1,42 @@
+"""The result of an exchange as a source."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from shardmr.errors import UsageError
+from shardmr.ops.exchange_ops import Order, Rekey
+from shardmr.sources.base import Branch, Part, Source
+from shardmr.storage.catalog import OwnOutputs
+
+
+@dataclass(frozen=True)
+class Exchanged(Source):
+    """The result of an exchange. It has parts only once the engine has run the first half."""
+
+    branches: tuple[Branch, ...]
+    order: Order
+    rekey: Rekey = False
+    ordered: bool = True
+
+    def __str__(self) -> str:
+        others = "".join(f" with {branch}" for branch in self.branches[1:])
+        return f"{self.branches[0]}.{self.order}{others}"
+
+    @property
+    def options(self) -> Mapping[str, Any]:  # type: ignore[override]
+        return self.branches[0].source.options
+
+    @property
+    def protocol(self) -> str:  # type: ignore[override]
+        return self.branches[0].source.protocol
+
+    def parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
+        raise UsageError(
+            f"{self.order} moves samples between shards, so its result has to be stored first: write(folder)."
+        )
+
+    def count(self) -> int | None:
+        return None

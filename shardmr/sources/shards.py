@@ -1,0 +1,80 @@
+"""Stored tar shards as a source."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from shardmr.formats.compression import shard_suffix
+from shardmr.sources.base import Part, Samples, Source, numbered_name
+from shardmr.storage import index
+from shardmr.storage.catalog import Catalog, OwnOutputs
+from shardmr.storage.commits import Origin, short_hash
+from shardmr.storage.location import Location
+from shardmr.storage.shard_reader import StoredShard, Tally
+
+
+class ShardPart(Part):
+    digest: str | None = None
+    """What a loader took the shard's content to be."""
+
+    def __init__(self, shard: StoredShard, number: int) -> None:
+        self.shard, self.location, self.label = shard, shard.location, shard.location.label
+        name = shard.location.name
+        suffix = shard_suffix(name)
+        is_nameless = shard.location.is_stream and not suffix
+        self.name = numbered_name(number) if is_nameless else name[: len(name) - len(suffix)] + ".tar"
+        self.is_nearby = shard.location.is_local
+        self.is_repeatable = not shard.is_once or shard.location.url.startswith("pipe:")
+        self.is_portable = self.is_repeatable and shard.location.protocol != "memory"
+
+    @property
+    def weight(self) -> int:
+        return self.nbytes()
+
+    def nbytes(self) -> int:
+        return self.shard.stat.size or 0
+
+    def origin(self, folder: Location) -> Origin:
+        location, stat = self.shard.location, self.shard.stat
+        if location.url.startswith("pipe:"):
+            return Origin(self.label, short_hash(location.url))
+        version = None if self.shard.is_once else f"{stat.size}:{stat.version}"
+        if version and (query := location.unsigned_query):
+            version += f":{short_hash(query)}"
+        return Origin(location.relative_to(folder), version)
+
+    def samples(self, tally: Tally) -> Samples:
+        return self.shard.samples(tally)
+
+    def stream(self, tally: Tally) -> Samples:
+        return self.shard.stream(tally)
+
+
+@dataclass(frozen=True)
+class Shards(Source):
+    catalog: Catalog
+
+    def __str__(self) -> str:
+        return f"read({self.catalog.label}{', follow=True' if self.catalog.follow else ''})"
+
+    @property
+    def options(self) -> Mapping[str, Any]:  # type: ignore[override]
+        return self.catalog.items[0][0].options if self.catalog.items else {}
+
+    @property
+    def protocol(self) -> str:  # type: ignore[override]
+        return self.catalog.items[0][0].protocol if self.catalog.items else "file"
+
+    def parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
+        parts = [ShardPart(shard, number) for number, shard in enumerate(self.catalog.shards(own))]
+        seen: Counter[str] = Counter()
+        for part in parts:
+            part.namesakes = seen[part.name]
+            seen[part.name] += 1
+        return parts
+
+    def count(self) -> int | None:
+        return sum(summary.count for summary in index.summarise(self.catalog.shards()))

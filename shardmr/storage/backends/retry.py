@@ -1,0 +1,30 @@
+"""Try again after a failure that may pass, with longer and longer pauses."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from shardmr.errors import StorageError, TransientError
+from shardmr.settings import limits
+
+T = TypeVar("T")
+
+
+def back_off(error: TransientError, failures: int) -> None:
+    """Wait before another try, or raise if there have been enough."""
+    if failures > limits.io_retries:
+        raise StorageError(f"{error}, in {failures} tries. Run again when it is back; a job resumes.") from None
+    time.sleep(min(0.1 * 2 ** (failures - 1), 30) * random.SystemRandom().uniform(0.75, 1))
+
+
+def retrying(call: Callable[[], T]) -> T:
+    failures = 0
+    while True:
+        try:
+            return call()
+        except TransientError as error:
+            failures += 1
+            back_off(error, failures)
