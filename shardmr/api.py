@@ -124,7 +124,7 @@ def mix(
         raise UsageError(
             f"mix needs a weight of 0 or more for each of its {len(listed)} datasets, not all 0: got {shares}."
         )
-    branches = tuple(dataset._branch() for dataset, share in zip(listed, shares, strict=True) if share)
+    branches = tuple(dataset._pipeline() for dataset, share in zip(listed, shares, strict=True) if share)
     return Dataset(
         Mixed(branches, tuple(float(share / sum(shares)) for share in shares if share), seed, until == "all")
     )
@@ -211,14 +211,14 @@ def attach(job: PathLike, *, client: Any = None, storage_options: Mapping[str, A
 
         report = shardmr.attach("s3://bucket/small/").result()
     """
-    from shardmr.engine.cluster.scheduler_client import desk_of
+    from shardmr.engine.cluster.scheduler_client import scheduler_client
     from shardmr.engine.jobs.handle import Job
     from shardmr.monitor.status import jobs_in
 
     run = None
     if is_id(job, client):
-        with desk_of(client) as desk:
-            found = desk.writer(str(job))
+        with scheduler_client(client) as scheduler:
+            found = scheduler.writer(str(job))
         run, files = found["id"], [JobFiles(Location.of(folder, storage_options), id) for folder, id in found["files"]]
         files[0].file("state").stat()
     else:
@@ -255,7 +255,7 @@ def imap_unordered(fn: Callable[[Any], Any], items: Iterable[Any], pool: int | N
 
     size = task_context.default_pool_size() if pool is None else checked_count("pool", pool, 0)
     if size and isinstance(items, Dataset):
-        return maps.pooled_over_dataset(fn, tail_of(items._branch()), size)
+        return maps.pooled_over_dataset(fn, tail_of(items._pipeline()), size)
     if size and isinstance(items, TorchDataset):
         return maps.pooled_over_dataset(fn, items._tail(), size)
     return maps.pooled(fn, items, size)

@@ -20,14 +20,14 @@ from shardmr.ops.base import AUTOTUNE, Op, Parallel
 from shardmr.ops.exchange_ops import Rekey
 from shardmr.ops.keys import Key, checked_key
 from shardmr.sources import tables
-from shardmr.sources.base import Branch, Source
+from shardmr.sources.base import Pipeline, Source
 from shardmr.sources.exchanged import Exchanged
 from shardmr.sources.shards import Shards
 from shardmr.sources.subsets import Chosen
 from shardmr.storage.catalog import Catalog, Names, locate
 from shardmr.storage.location import Location, PathLike
 from shardmr.streaming import planning
-from shardmr.streaming.epochs import Computed, apart, executed
+from shardmr.streaming.epochs import LoopSamples, epochs_or_windows, executed
 from shardmr.streaming.iterate import iterate
 from shardmr.streaming.ops import basic, disk_cache
 from shardmr.streaming.ops.interleave import Interleave
@@ -258,14 +258,14 @@ class Dataset:
         order = exchange_ops.Join(how, checked_key(key), checked_key(other_key or key))
         return Dataset(Exchanged((self._for_tasks("join"), other._for_tasks("join")), order, rekey, ordered))
 
-    def _across(self, order: exchange_ops.Order, rekey: Rekey, ordered: bool = True) -> Dataset:
+    def _across(self, order: exchange_ops.ExchangeOp, rekey: Rekey, ordered: bool = True) -> Dataset:
         return Dataset(Exchanged((self._for_tasks(str(order)),), order, rekey, ordered))
 
-    def _branch(self) -> Branch:
-        return Branch(self._source, self._ops)
+    def _pipeline(self) -> Pipeline:
+        return Pipeline(self._source, self._ops)
 
-    def _for_tasks(self, terminal: str) -> Branch:
-        return planning.for_tasks(self._branch(), terminal)
+    def _for_tasks(self, terminal: str) -> Pipeline:
+        return planning.for_tasks(self._pipeline(), terminal)
 
     # Streaming
 
@@ -337,10 +337,11 @@ class Dataset:
         if path is None:
             if not isinstance(max_bytes, int | float) or max_bytes < 0:
                 raise UsageError(f"max_bytes={max_bytes!r} must be a number of bytes, such as 4e9.")
-            planning.check_ends(self._branch(), "cache")
+            planning.check_ends(self._pipeline(), "cache")
             return self._then(Cache(max_bytes=max_bytes))
         return Dataset(
-            disk_cache.Cached(self._for_tasks("cache"), Location.of(path, storage_options)), (disk_cache.Load(),)
+            disk_cache.Cached(self._for_tasks("cache"), Location.of(path, storage_options)),
+            (disk_cache.LoadFromCache(),),
         )
 
     def repeat(self, n: int | None = None) -> Dataset:
@@ -348,12 +349,12 @@ class Dataset:
 
         A bare read is read again, unless `fully_executed()` precedes this.
         """
-        return Dataset(*planning.repeated(self._branch(), None if n is None else checked_count("n", n, 0)))
+        return Dataset(*planning.repeated(self._pipeline(), None if n is None else checked_count("n", n, 0)))
 
     def fully_executed(self) -> Dataset:
         """Compute all the samples now, and keep them as `cache()` does."""
-        planning.check_ends(self._branch(), "fully_executed")
-        return Dataset(Chosen(f"{self}.fully_executed()", executed(self._branch())))
+        planning.check_ends(self._pipeline(), "fully_executed")
+        return Dataset(Chosen(f"{self}.fully_executed()", executed(self._pipeline())))
 
     def window(
         self, blocks_per_window: int | None = None, bytes_per_window: float | None = None, *, client: Any = None
@@ -386,7 +387,7 @@ class Dataset:
         elif blocks_per_window is not None or not (isinstance(bytes_per_window, int | float) and bytes_per_window >= 1):
             raise UsageError("Give either blocks_per_window, or bytes_per_window as a number such as 1e9.")
         return Dataset(
-            *planning.windowed(self._branch(), Window(blocks_per_window, bytes_per_window, preserve_epoch, client))
+            *planning.windowed(self._pipeline(), Window(blocks_per_window, bytes_per_window, preserve_epoch, client))
         )
 
     def split(self, n: int, equal: bool = False) -> list[Dataset]:
@@ -394,13 +395,13 @@ class Dataset:
 
         With `equal` they have exactly as many samples each, and fewer than `n` are left out.
         """
-        return [Dataset(*piece) for piece in split(self._branch(), checked_count("n", n), equal)]
+        return [Dataset(*piece) for piece in split(self._pipeline(), checked_count("n", n), equal)]
 
     # Running it
 
     def __iter__(self) -> Iterator[Any]:
         """The samples, in order. Leaving the loop ends every thread, process and task that it started."""
-        return iterate(self._branch())
+        return iterate(self._pipeline())
 
     def iter_epochs(self) -> Iterator[Dataset]:
         """Each epoch of a `repeat`, as a dataset to iterate once. Batches then end with their epoch."""
@@ -411,9 +412,9 @@ class Dataset:
         return self._apart("window")
 
     def _apart(self, unit: str) -> Iterator[Dataset]:
-        with closing(apart(self._branch(), unit == "window")) as found:
-            for number, stretch in enumerate(found):
-                yield Dataset(Computed(f"{unit} {number} of {self}", stretch))
+        with closing(epochs_or_windows(self._pipeline(), unit == "window")) as found:
+            for number, run in enumerate(found):
+                yield Dataset(LoopSamples(f"{unit} {number} of {self}", run))
 
     def count(self, *, client: Any = None, scratch: PathLike | None = None, progress: bool | None = None) -> int:
         """The number of samples. If no op changes it, this comes from records and indexes, and no op runs."""
@@ -485,7 +486,7 @@ class Dataset:
 
     def explain(self) -> str:
         """The source and the ops, one a line, and how they would run. No sample is read."""
-        return explain(self._branch())
+        return explain(self._pipeline())
 
     def write(
         self,
@@ -567,7 +568,7 @@ class Dataset:
         from shardmr.engine.jobs.handle import OwnJob
 
         return OwnJob(
-            Driver(*planning.for_writing(self._branch()), out, options), lambda catalog: Dataset(Shards(catalog))
+            Driver(*planning.for_writing(self._pipeline()), out, options), lambda catalog: Dataset(Shards(catalog))
         )
 
     def loader(
@@ -604,7 +605,7 @@ class Dataset:
         from shardmr.loader.loader import Loader
 
         return Loader(
-            *planning.for_loader(self._branch()), batch_size=batch_size, shuffle=shuffle, seed=seed, workers=workers,
+            *planning.for_loader(self._pipeline()), batch_size=batch_size, shuffle=shuffle, seed=seed, workers=workers,
             drop_last=drop_last, rank=rank, world_size=world_size, delivery=Delivery(format, device, on_device),
         )  # fmt: skip
 

@@ -19,11 +19,11 @@ _IO_THREADS = 16
 _TICK = 0.1
 _JOIN_SECONDS = 10.0
 _EXIT_SECONDS = 5.0
-_flows: "weakref.WeakValueDictionary[int, _Flow[Any, Any]]" = weakref.WeakValueDictionary()
-_serving: contextvars.ContextVar["_Flow[Any, Any] | None"] = contextvars.ContextVar("shardmr_flow", default=None)
+_maps: "weakref.WeakValueDictionary[int, _BoundedMap[Any, Any]]" = weakref.WeakValueDictionary()
+_serving: contextvars.ContextVar["_BoundedMap[Any, Any] | None"] = contextvars.ContextVar("shardmr_flow", default=None)
 
 
-class Pace:
+class Concurrency:
     """How many calls of a bounded map run at once, and how many items it holds. A subclass may change both as it goes."""
 
     def __init__(self, threads: int, ahead: int, max_bytes: float = float("inf")) -> None:
@@ -33,33 +33,35 @@ class Pace:
         """The consumer took a result of this weight, after waiting so long for it."""
 
 
-class _Flow(Generic[T, R]):
+class _BoundedMap(Generic[T, R]):
     """A feeder thread, some worker threads, and the account of what lies between them and the consumer."""
 
-    def __init__(self, fn: Callable[[T], R], pace: Pace, weigh: Callable[[Any], int]) -> None:
-        self.fn, self.pace, self.weigh = fn, pace, weigh
-        self.todo: queue.SimpleQueue[tuple[int, T, int] | None] = queue.SimpleQueue()
+    def __init__(self, fn: Callable[[T], R], concurrency: Concurrency, weigh: Callable[[Any], int]) -> None:
+        self.fn, self.concurrency, self.weigh = fn, concurrency, weigh
+        self.pending: queue.SimpleQueue[tuple[int, T, int] | None] = queue.SimpleQueue()
         self.changed = threading.Condition()
         self.done: dict[int, tuple[Any, BaseException | None, int]] = {}
-        self.crew: list[threading.Thread] = []
+        self.threads: list[threading.Thread] = []
         self.fed = self.taken = self.bytes = self.workers = 0
         self.exhausted = self.stopped = False
         self.input_error: BaseException | None = None
-        _flows[id(self)] = self
+        _maps[id(self)] = self
 
     def start(self, name: str, *call: Any) -> None:
         thread = threading.Thread(target=contextvars.copy_context().run, args=call, name=f"shardmr-{name}", daemon=True)
-        self.crew = [*filter(threading.Thread.is_alive, self.crew), thread]
+        self.threads = [*filter(threading.Thread.is_alive, self.threads), thread]
         thread.start()
 
-    def hire(self) -> None:
-        while not self.stopped and self.workers < min(self.pace.threads, self.fed - self.taken - len(self.done)):
+    def add_workers(self) -> None:
+        while not self.stopped and self.workers < min(self.concurrency.threads, self.fed - self.taken - len(self.done)):
             self.workers += 1
             self.start("work", self.work)
 
     def has_room(self) -> bool:
-        held, pace = self.fed - self.taken, self.pace
-        return self.stopped or (held < pace.ahead and (self.bytes < pace.max_bytes or held < min(pace.threads, 2)))
+        held, concurrency = self.fed - self.taken, self.concurrency
+        return self.stopped or (
+            held < concurrency.ahead and (self.bytes < concurrency.max_bytes or held < min(concurrency.threads, 2))
+        )
 
     def feed(self, items: Iterable[T]) -> None:
         iterator = None
@@ -68,10 +70,10 @@ class _Flow(Generic[T, R]):
             for item in iterator:
                 weight = self.weigh(item)
                 with self.changed:
-                    self.todo.put((self.fed, item, weight))
+                    self.pending.put((self.fed, item, weight))
                     self.fed += 1
                     self.bytes += weight
-                    self.hire()
+                    self.add_workers()
                     self.changed.wait_for(self.has_room)
                 if self.stopped:
                     break
@@ -86,7 +88,7 @@ class _Flow(Generic[T, R]):
 
     def work(self) -> None:
         _serving.set(self)
-        while (entry := self.todo.get()) is not None and not self.stopped:
+        while (entry := self.pending.get()) is not None and not self.stopped:
             number, item, weight = entry
             outcome: tuple[Any, BaseException | None, int]
             try:
@@ -98,7 +100,7 @@ class _Flow(Generic[T, R]):
                 self.done[number] = outcome
                 self.bytes += outcome[2] - weight
                 self.changed.notify_all()
-                if self.workers > self.pace.threads:
+                if self.workers > self.concurrency.threads:
                     self.workers -= 1
                     return
             entry = item = result = outcome = None  # type: ignore[assignment]  # an idle thread holds no data
@@ -113,12 +115,12 @@ class _Flow(Generic[T, R]):
             self.changed.wait_for(lambda: ready() or self.finished(), _TICK)
             if not ready():
                 return None
-            was_full = len(self.done) >= self.pace.ahead
+            was_full = len(self.done) >= self.concurrency.ahead
             result, error, weight = self.done.pop(self.taken if ordered else next(iter(self.done)))
             self.taken += 1
             self.bytes -= weight
-            self.pace.observe(time.perf_counter() - asked, was_full, weight)
-            self.hire()
+            self.concurrency.observe(time.perf_counter() - asked, was_full, weight)
+            self.add_workers()
             self.changed.notify_all()
             return result, error
 
@@ -131,10 +133,10 @@ class _Flow(Generic[T, R]):
             self.done.clear()
             self.changed.notify_all()
             for _ in range(self.workers):
-                self.todo.put(None)
+                self.pending.put(None)
         # A thread that is inside a slow call ends when the call does.
         deadline = time.monotonic() + (0 if sys.is_finalizing() else linger)
-        for thread in self.crew:
+        for thread in self.threads:
             if thread is not threading.current_thread():
                 thread.join(max(deadline - time.monotonic(), 0))
 
@@ -142,7 +144,7 @@ class _Flow(Generic[T, R]):
 def bounded_map(
     fn: Callable[[T], R],
     items: Iterable[T],
-    pace: Pace,
+    concurrency: Concurrency,
     *,
     ordered: bool = True,
     weigh: Callable[[Any], int] = lambda _: 0,
@@ -151,19 +153,19 @@ def bounded_map(
 ) -> Generator[R, None, None]:
     """Yield `fn(item)` for each item, computed on threads.
 
-    At most `pace.ahead` items, and about `pace.max_bytes` by `weigh`, lie between the input and the consumer. The input
-    is read on a thread of its own, so a slow input never holds back a finished result; its error arrives after the
-    results before it. `check` is called while waiting, and may raise. Closing the generator ends the threads, and waits
-    `linger` seconds for them at most.
+    At most `concurrency.ahead` items, and about `concurrency.max_bytes` by `weigh`, lie between the input and the
+    consumer. The input is read on a thread of its own, so a slow input never holds back a finished result; its error
+    arrives after the results before it. `check` is called while waiting, and may raise. Closing the generator ends the
+    threads, and waits `linger` seconds for them at most.
     """
-    flow = _Flow(fn, pace, weigh)
-    with flow.changed:
-        flow.start("feed", flow.feed, items)
+    state = _BoundedMap(fn, concurrency, weigh)
+    with state.changed:
+        state.start("feed", state.feed, items)
     try:
         asked = time.perf_counter()
-        while not flow.finished():
-            outcome = flow.take(ordered, asked)
-            if flow.stopped:
+        while not state.finished():
+            outcome = state.take(ordered, asked)
+            if state.stopped:
                 break
             if outcome is None:
                 check()
@@ -172,12 +174,12 @@ def bounded_map(
             else:
                 yield outcome[0]
                 asked = time.perf_counter()
-        if flow.stopped:  # by `_at_exit`, which must not look like the end of the input
+        if state.stopped:  # by `_at_exit`, which must not look like the end of the input
             raise SystemExit
-        if flow.input_error is not None:
-            raise flow.input_error
+        if state.input_error is not None:
+            raise state.input_error
     finally:
-        flow.stop(linger)
+        state.stop(linger)
 
 
 @atexit.register
@@ -185,23 +187,23 @@ def _at_exit() -> None:
     """A thread that is inside PyTorch when Python shuts down aborts the process, so calls get some time to end."""
     if "torch" not in sys.modules:
         return
-    flows = [flow for ref in _flows.valuerefs() if (flow := ref()) and any(each.is_alive() for each in flow.crew)]
+    states = [state for ref in _maps.valuerefs() if (state := ref()) and any(each.is_alive() for each in state.threads)]
     deadline = time.monotonic() + _EXIT_SECONDS
-    for flow in flows:
-        flow.stop(0)
-    for flow in flows:
-        flow.stop(deadline - time.monotonic())
+    for state in states:
+        state.stop(0)
+    for state in states:
+        state.stop(deadline - time.monotonic())
 
 
 def is_abandoned() -> bool:
     """Whether this thread works for a bounded map whose consumer has left."""
-    flow = _serving.get()
-    return flow is not None and flow.stopped
+    state = _serving.get()
+    return state is not None and state.stopped
 
 
 def read_ahead(items: Iterable[T], ahead: int, check: Callable[[], None] = lambda: None) -> Generator[T, None, None]:
     """Yield the items, while a thread fetches up to `ahead` more."""
-    return bounded_map(lambda item: item, items, Pace(1, ahead), check=check)
+    return bounded_map(lambda item: item, items, Concurrency(1, ahead), check=check)
 
 
 @contextmanager
@@ -229,5 +231,5 @@ def map_io(fn: Callable[[T], R], items: Iterable[T], threads: int = _IO_THREADS)
     pending = deque(items)
     if len(pending) < 2 or threads < 2:
         return [fn(item) for item in pending]
-    with closing(bounded_map(fn, pending, Pace(threads, 4 * threads))) as results:
+    with closing(bounded_map(fn, pending, Concurrency(threads, 4 * threads))) as results:
         return list(results)

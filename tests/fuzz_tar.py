@@ -14,7 +14,7 @@ import atheris
 with atheris.instrument_imports(include=["shardmr.formats"]):
     from shardmr.errors import ShardmrError
     from shardmr.formats import compression
-    from shardmr.formats.tar.grouping import Table, stream_samples
+    from shardmr.formats.tar.grouping import MemberTable, stream_samples
     from shardmr.formats.tar.reader import Scanner
 
 
@@ -37,7 +37,7 @@ def one_pass(data, once):
 
 def two_pass(data):
     file = io.BytesIO(data)
-    table = Table(Scanner(file.read, "fuzz", skip=lambda count: len(file.read(min(count, len(data))))))
+    table = MemberTable(Scanner(file.read, "fuzz", skip=lambda count: len(file.read(min(count, len(data))))))
     return list(table.samples(lambda size, offset: data[offset : offset + size], ""))
 
 

@@ -8,13 +8,13 @@ from operator import itemgetter
 
 from shardmr.errors import UsageError
 from shardmr.formats.names import raw
-from shardmr.storage.index import Summary
+from shardmr.storage.index import ShardSummary
 from shardmr.storage.location import Location
-from shardmr.storage.shard_reader import StoredShard, Tally
+from shardmr.storage.shard_reader import ReadContext, StoredShard
 from shardmr.threads import map_io
 
 
-def check_direct(shards: Sequence[StoredShard], summaries: Sequence[Summary]) -> None:
+def check_direct(shards: Sequence[StoredShard], summaries: Sequence[ShardSummary]) -> None:
     for shard, summary in zip(shards, summaries, strict=True):
         if not summary.is_direct:
             raise UsageError(
@@ -23,10 +23,10 @@ def check_direct(shards: Sequence[StoredShard], summaries: Sequence[Summary]) ->
             )
 
 
-def write_wids(shards: Sequence[StoredShard], summaries: Sequence[Summary], file: Location) -> None:
+def write_wids(shards: Sequence[StoredShard], summaries: Sequence[ShardSummary], file: Location) -> None:
     def entry(at: int) -> dict[str, object]:
         state, size = hashlib.md5(usedforsecurity=False), 0
-        with shards[at].chunks(Tally()) as chunks:
+        with shards[at].chunks(ReadContext()) as chunks:
             for chunk in chunks:
                 state.update(chunk)
                 size += len(chunk)
@@ -48,7 +48,7 @@ def write_dali(shards: Sequence[StoredShard], folder: Location) -> None:
 
 def _dali(shard: StoredShard) -> bytes:
     lines = []
-    with shard.table(Tally()) as (table, _, _):
+    with shard.table(ReadContext()) as (table, _, _):
         for key, members in groupby(table.members(), itemgetter(0)):
             words = [
                 word

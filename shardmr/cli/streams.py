@@ -77,9 +77,9 @@ def printing(given: dict[str, Any], source: shardmr.Dataset) -> Iterator[Callabl
         yield sys.stdout.buffer.write
         return
     check_apart(source, (os.path.realpath(out.url) if out.is_local else out.url).__eq__)
-    with out.create(durable=False) as draft:
-        yield draft.write
-        draft.publish()
+    with out.create(durable=False) as file:
+        yield file.write
+        file.publish()
 
 
 def pour(samples: Iterable[Any], writer: Any, quiet: bool) -> None:

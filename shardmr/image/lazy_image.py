@@ -22,7 +22,7 @@ _OVERSAMPLING = 2  # a scaled decode keeps at least this many pixels for each on
 _local = threading.local()
 
 
-class Picture:
+class LazyImage:
     def __init__(self, value: Any) -> None:
         self._value = bytes(value) if isinstance(value, bytearray | memoryview) else value
         self._jpeg = jpeg.probe(self._value) if isinstance(self._value, bytes) else None

@@ -15,7 +15,7 @@ from shardmr.formats.names import is_meta
 
 if TYPE_CHECKING:
     from shardmr.formats.codecs.arrays import Array
-    from shardmr.image.lazy_image import Picture
+    from shardmr.image.lazy_image import LazyImage
 
 Size = int | tuple[int, int]
 
@@ -66,16 +66,16 @@ class ImageOp:
         }
 
     def _run(self, name: str, value: Any, seed: int) -> Array:
-        from shardmr.image.lazy_image import Picture
+        from shardmr.image.lazy_image import LazyImage
 
         try:
             if name.endswith(".gz") and isinstance(value, bytes):
                 value = codecs.gunzip(name, value)
-            return self._apply(Picture(value), seed)
+            return self._apply(LazyImage(value), seed)
         except (ShardmrError, OSError, SyntaxError, ValueError) as error:
             raise FieldError(f'Field "{name}" does not work as an image: {error}') from error
 
-    def _apply(self, picture: Picture, seed: int) -> Array:
+    def _apply(self, picture: LazyImage, seed: int) -> Array:
         raise NotImplementedError
 
 
@@ -96,7 +96,7 @@ class Resize(ImageOp):
     size: Size
     interpolation: str = "bicubic"
 
-    def _apply(self, picture: Picture, seed: int) -> Array:
+    def _apply(self, picture: LazyImage, seed: int) -> Array:
         height, width = picture.height, picture.width
         size = self.size
         if isinstance(size, int):
@@ -110,7 +110,7 @@ class CenterCrop(ImageOp):
 
     size: Size
 
-    def _apply(self, picture: Picture, seed: int) -> Array:
+    def _apply(self, picture: LazyImage, seed: int) -> Array:
         height, width = pair(self.size)
         return picture.crop(_centred(picture.height - height), _centred(picture.width - width), height, width)
 
@@ -122,7 +122,7 @@ class RandomCrop(RandomImageOp):
     size: Size
     padding: int = 0
 
-    def _apply(self, picture: Picture, seed: int) -> Array:
+    def _apply(self, picture: LazyImage, seed: int) -> Array:
         rng = random.Random(seed)
         height, width = pair(self.size)
         top, left = (
@@ -147,7 +147,7 @@ class RandomResizedCrop(RandomImageOp):
             if not 0 < low <= high:
                 raise UsageError(f"{name}={(low, high)} must be (least, greatest), both above 0.")
 
-    def _apply(self, picture: Picture, seed: int) -> Array:
+    def _apply(self, picture: LazyImage, seed: int) -> Array:
         box = random_box(picture.height, picture.width, self.scale, self.ratio, random.Random(seed))
         return picture.resize(*box, pair(self.size), self.interpolation)
 
@@ -158,7 +158,7 @@ class RandomHorizontalFlip(RandomImageOp):
 
     p: float = 0.5
 
-    def _apply(self, picture: Picture, seed: int) -> Array:
+    def _apply(self, picture: LazyImage, seed: int) -> Array:
         return picture.mirror() if seed / 2**64 < self.p else picture.pixels()
 
 

@@ -15,8 +15,8 @@ from shardmr import spans
 from shardmr.errors import ShardError, UsageError
 from shardmr.formats.tar.grouping import stream_samples
 from shardmr.formats.tar.reader import Scanner
-from shardmr.loader.range_reader import FileRange, TarBytes, Ticket, changed, check_unchanged
-from shardmr.ops.base import Kind, Op
+from shardmr.loader.range_reader import FileRange, SampleRef, TarBytes, check_unchanged, shard_changed_error
+from shardmr.ops.base import Op, OpKind
 from shardmr.ops.chain import Chain, Chunk
 from shardmr.ops.collate import collate
 from shardmr.ops.per_sample import Shuffle, ToTuple
@@ -28,12 +28,12 @@ from shardmr.streaming.ops.mix import Mixed
 
 Salt = tuple[int, int]
 """The seed and the epoch."""
-Order = tuple[Salt, list[Ticket]]
+BatchRequest = tuple[Salt, list[SampleRef]]
 """What makes one batch."""
 
 
 @dataclass(frozen=True)
-class Built:
+class BuiltBatch:
     """A collated batch, and the shard's label, the part's name and the place of each of its samples."""
 
     batch: Any
@@ -41,8 +41,8 @@ class Built:
     origins: list[tuple[str, str, int]]
 
     @classmethod
-    def of(cls, batch: Any, order: Order) -> "Built":
-        return cls(batch, order[0], [(ticket.label, ticket.name, ticket.place) for ticket in order[1]])
+    def of(cls, batch: Any, request: BatchRequest) -> "BuiltBatch":
+        return cls(batch, request[0], [(ref.label, ref.name, ref.place) for ref in request[1]])
 
     @cached_property
     def seeds(self) -> Any:
@@ -50,10 +50,10 @@ class Built:
 
 
 @dataclass(frozen=True)
-class _SeedGlobals(Op):
+class _SeedGlobals(Op, id="_SeedGlobals"):
     """Makes transforms that draw from global generators, as torchvision's do, repeat sample by sample."""
 
-    kind = Kind.SEEDED
+    kind = OpKind.SEEDED
 
     def __str__(self) -> str:
         return "seeding"
@@ -70,18 +70,18 @@ class _SeedGlobals(Op):
 
 
 @dataclass(frozen=True)
-class Recipe:
+class BatchBuilder:
     """A loader's ops, as they travel. Calling it gives the function from an order to a batch."""
 
     branches: tuple[tuple[Op, ...], ...]
     """All the ops for each dataset of a mix, or for the only one."""
 
     @classmethod
-    def of(cls, source: Source, ops: Sequence[Op], shuffle: bool) -> "Recipe":
+    def of(cls, source: Source, ops: Sequence[Op], shuffle: bool) -> "BatchBuilder":
         def kept(ops: Sequence[Op]) -> Iterator[Op]:
             for op in ops:
                 if not (shuffle and isinstance(op, Shuffle)):  # the loader shuffles better
-                    if op.kind in (Kind.FILTER, Kind.FLAT, Kind.STREAM):
+                    if op.kind in (OpKind.FILTER, OpKind.FLAT, OpKind.STREAM):
                         raise _not_one_to_one(op)
                     yield op
 
@@ -92,32 +92,32 @@ class Recipe:
     def runs_user_code(self) -> bool:
         return any(op.runs_user_code for ops in self.branches for op in ops)
 
-    def __call__(self) -> Callable[[Order], Any]:
+    def __call__(self) -> Callable[[BatchRequest], Any]:
         make_samples = self.samples()
-        return lambda order: self.collate(make_samples(order))
+        return lambda request: self.collate(make_samples(request))
 
     def collate(self, samples: list[Any]) -> Any:
         return collate(samples, next((op.fields for op in reversed(self.branches[0]) if isinstance(op, ToTuple)), None))
 
-    def samples(self) -> Callable[[Order], list[Any]]:
+    def samples(self) -> Callable[[BatchRequest], list[Any]]:
         chains = [Chain((_SeedGlobals(), *ops), -1) if self.runs_user_code else Chain(ops) for ops in self.branches]
 
-        def make(order: Order) -> list[Any]:
-            salt, tickets = order
+        def make(request: BatchRequest) -> list[Any]:
+            salt, refs = request
             made = [
-                iter(_through(chain, salt, own) if (own := [t for t in tickets if t.branch == branch]) else ())
+                iter(_run_ops(chain, salt, own) if (own := [t for t in refs if t.branch == branch]) else ())
                 for branch, chain in enumerate(chains)
             ]
-            return [next(made[ticket.branch]) for ticket in tickets]
+            return [next(made[ref.branch]) for ref in refs]
 
         return make
 
 
-def _through(chain: Chain, salt: Salt, tickets: list[Ticket]) -> list[Any]:
-    where = Where(tickets[0].name, salt[1], "loader")
+def _run_ops(chain: Chain, salt: Salt, refs: list[SampleRef]) -> list[Any]:
+    where = Where(refs[0].name, salt[1], "loader")
     with spans.timing("read", where, 0):
-        samples = _redeem(tickets)
-    chunk = Chunk(None, 0, samples, scattered=[(salt, ticket.name, ticket.place) for ticket in tickets], where=where)
+        samples = _read_samples(refs)
+    chunk = Chunk(None, 0, samples, scattered=[(salt, ref.name, ref.place) for ref in refs], where=where)
     had_torch = "torch" in sys.modules
     outcome = chain.run(chunk, stop_at_failure=True)
     if not had_torch and "torch" in sys.modules:  # an op imported it, too late for it to be seeded
@@ -127,13 +127,13 @@ def _through(chain: Chain, salt: Salt, tickets: list[Ticket]) -> list[Any]:
             "A loader skips nothing, since ranks would fall out of step. Set bad samples aside first, with "
             "write(folder, max_failures=...)."
         )
-    if len(outcome.values) != len(tickets):
-        raise _not_one_to_one(next(op for op in chain.ops if op.kind is Kind.BATCH))
+    if len(outcome.values) != len(refs):
+        raise _not_one_to_one(next(op for op in chain.ops if op.kind is OpKind.BATCH))
     return outcome.values
 
 
 @contextmanager
-def generators_kept() -> Iterator[None]:
+def restoring_generators() -> Iterator[None]:
     """Leave the global generators as they were found."""
     torch = sys.modules.get("torch")
     states = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
@@ -153,11 +153,11 @@ def _not_one_to_one(op: Op) -> UsageError:
     )
 
 
-def _redeem(tickets: list[Ticket]) -> list[Any]:
+def _read_samples(refs: list[SampleRef]) -> list[Any]:
     samples = []
     descriptors: dict[str, int] = {}
     with ExitStack() as stack:
-        for label, *_, content in tickets:
+        for label, *_, content in refs:
             if isinstance(content, FileRange):
                 path = content.shard.location.url
                 try:
@@ -180,5 +180,5 @@ def _parse(data: bytes, label: str) -> Any:
     try:
         (sample,) = stream_samples(scanner, label, once=False)
     except (ShardError, ValueError) as error:
-        raise changed(label) from error
+        raise shard_changed_error(label) from error
     return sample

@@ -5,7 +5,7 @@ from contextlib import closing
 from typing import Any
 
 from shardmr.errors import UsageError
-from shardmr.loader.batch_builder import Built
+from shardmr.loader.batch_builder import BuiltBatch
 from shardmr.ops.collate import deliver, to_numpy, to_tensor
 
 
@@ -20,10 +20,10 @@ class Delivery:
         if device is not None or on_device:
             from shardmr.loader.device import transfer
 
-            self._stage = transfer.Stage("cpu" if device is None else device, on_device)
+            self._stage = transfer.DeviceTransfer("cpu" if device is None else device, on_device)
 
     def stream(
-        self, built: Generator[Built, None, None], ahead: bool, check: Callable[[], None]
+        self, built: Generator[BuiltBatch, None, None], ahead: bool, check: Callable[[], None]
     ) -> Generator[Any, None, None]:
         """The batches as the caller gets them. With `ahead`, `built` may be driven from another thread."""
         if self._stage:

@@ -17,13 +17,13 @@ from shardmr.arguments import checked_count
 from shardmr.engine.processes.spawn import cpu_count
 from shardmr.errors import JobError, UsageError
 from shardmr.loader import rank_discovery
-from shardmr.loader.batch_builder import Recipe
-from shardmr.loader.dask_workers import Remote
+from shardmr.loader.batch_builder import BatchBuilder
+from shardmr.loader.dask_workers import DaskWorkers
 from shardmr.loader.delivery import Delivery
-from shardmr.loader.local_workers import Children, Workers
-from shardmr.loader.schedule import Row, Share
-from shardmr.loader.shard_set import Shelf
-from shardmr.loader.state import Position
+from shardmr.loader.local_workers import ChildWorkers, InProcessWorkers
+from shardmr.loader.schedule import FetchGroup, RankSlice
+from shardmr.loader.shard_set import ShardSet
+from shardmr.loader.state import LoaderState
 from shardmr.monitor import rank_speed
 from shardmr.ops.base import Op
 from shardmr.sources.base import Source
@@ -53,12 +53,12 @@ class Loader:
     ) -> None:
         if not hasattr(seed, "__index__"):
             raise UsageError(f"seed={seed!r} must be a whole number, the same on every rank.")
-        self._share = Share(
+        self._rank_slice = RankSlice(
             *rank_discovery.resolve(rank, world_size), checked_count("batch_size", batch_size), drop_last
         )
-        self._position = Position(int(seed), bool(shuffle), self._share.world_size)
+        self._position = LoaderState(int(seed), bool(shuffle), self._rank_slice.world_size)
         self._source, self._delivery = source, delivery
-        self._workers = _choose_workers(workers, Recipe.of(source, ops, shuffle))
+        self._workers = _choose_workers(workers, BatchBuilder.of(source, ops, shuffle))
         self._active: Callable[[], Generator[Any, None, None] | None] = lambda: None
         self._waited = self._elapsed = 0.0
         weakref.finalize(self, self._workers.close)
@@ -85,7 +85,7 @@ class Loader:
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch."""
-        return self._share.length(self._shelf.samples())
+        return self._rank_slice.length(self._shard_set.samples())
 
     def __bool__(self) -> bool:
         return True
@@ -97,9 +97,9 @@ class Loader:
         return batches
 
     def __repr__(self) -> str:
-        share = self._share
+        rank_slice = self._rank_slice
         return (
-            f"Loader of {self._source}: rank {share.rank} of {share.world_size}, batches of {share.batch_size}, "
+            f"Loader of {self._source}: rank {rank_slice.rank} of {rank_slice.world_size}, batches of {rank_slice.batch_size}, "
             f"epoch {self.epoch}, step {self.step}, {self.wait_share:.0%} of the time waiting for data"
         )
 
@@ -120,11 +120,11 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed over, as a small dict for JSON. It is the same on every rank."""
-        return self._position.save(self._shelf, self._share)
+        return self._position.save(self._shard_set, self._rank_slice)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from a saved position, on any number of ranks that make the same global batch size."""
-        position = self._position.loaded(state, self._shelf, self._share)
+        position = self._position.loaded(state, self._shard_set, self._rank_slice)
         self._interrupt()
         self._position = position
 
@@ -134,8 +134,8 @@ class Loader:
         self._workers.close()
 
     @functools.cached_property
-    def _shelf(self) -> Shelf:
-        return Shelf(self._source, self._position.shuffle)
+    def _shard_set(self) -> ShardSet:
+        return ShardSet(self._source, self._position.shuffle)
 
     def _interrupt(self) -> None:
         batches = self._active()
@@ -155,12 +155,12 @@ class Loader:
 
         def measure() -> tuple[int, int, int, float]:
             waiting = 0 if counted_to > asked else time.perf_counter() - asked
-            return self._share.rank, position.epoch, position.step, self._waited + waiting
+            return self._rank_slice.rank, position.epoch, position.step, self._waited + waiting
 
-        with rank_speed.pulsing(self._shelf.jobs(), measure), ExitStack() as on_break:
+        with rank_speed.reporting_speed(self._shard_set.jobs(), measure), ExitStack() as on_break:
             on_break.callback(self._workers.close)
             salt, where = (position.seed, position.epoch), spans.Where("", position.epoch, "loader")
-            built = self._workers.batches(self._shelf, self._rows(check), salt, position.step, check)
+            built = self._workers.batches(self._shard_set, self._groups(check), salt, position.step, check)
             batches = self._delivery.stream(built, self._workers.runs_apart, check)
             on_break.enter_context(closing(batches))
             on_break.callback(stop.set)
@@ -168,37 +168,41 @@ class Loader:
                 now = time.perf_counter()
                 self._waited += now - asked
                 self._elapsed += now - counted_to
-                position.step, position.world_size, counted_to = position.step + 1, self._share.world_size, now
-                with spans.timing("train", where, self._share.batch_size):
+                position.step, position.world_size, counted_to = position.step + 1, self._rank_slice.world_size, now
+                with spans.timing("train", where, self._rank_slice.batch_size):
                     if spans.recording():
-                        spans.record("wait", time.time() - (now - asked), time.time(), where, self._share.batch_size)
+                        spans.record(
+                            "wait", time.time() - (now - asked), time.time(), where, self._rank_slice.batch_size
+                        )
                     yield batch
                 asked = time.perf_counter()
-            self._shelf.check_producers()
+            self._shard_set.check_producers()
             on_break.pop_all()
-        if not position.step and self._share.drop_last and (samples := self._shelf.samples()):
+        if not position.step and self._rank_slice.drop_last and (samples := self._shard_set.samples()):
             warnings.warn(
                 f"{samples:,} samples fill no batch. Lower batch_size, or pass drop_last=False.", stacklevel=2
             )
         position.epoch, position.step = position.epoch + 1, 0
 
-    def _rows(self, check: Callable[[], None]) -> Iterator[Row]:
-        shelf, share, position = self._shelf, self._share, self._position
-        schedule = shelf.schedule(share.batch_size * share.world_size, position.seed, position.shuffle, check)
+    def _groups(self, check: Callable[[], None]) -> Iterator[FetchGroup]:
+        shard_set, rank_slice, position = self._shard_set, self._rank_slice, self._position
+        schedule = shard_set.schedule(
+            rank_slice.batch_size * rank_slice.world_size, position.seed, position.shuffle, check
+        )
         start = position.step
-        rows = share.rows(schedule, position.epoch * position.shuffle, start, position.world_size)
-        return (row for row in rows if row.first_step + len(row.steps) > start)
+        groups = rank_slice.groups(schedule, position.epoch * position.shuffle, start, position.world_size)
+        return (group for group in groups if group.first_step + len(group.steps) > start)
 
 
-def _choose_workers(workers: Any, recipe: Recipe) -> Workers:
+def _choose_workers(workers: Any, builder: BatchBuilder) -> InProcessWorkers:
     if workers is None:
         workers = (
             min(max(cpu_count() // rank_discovery.on_this_host(), 1), _MOST_DEFAULT_WORKERS)
-            if any(recipe.branches)
+            if any(builder.branches)
             else 0
         )
     is_named = isinstance(workers, str | os.PathLike) and re.search(r":|\.(json|ya?ml)$", os.fspath(workers))
     if is_named or hasattr(workers, "scheduler_info"):
-        return Remote(recipe, workers)
+        return DaskWorkers(builder, workers)
     size = checked_count("workers", workers, 0)
-    return Children(recipe, size) if size else Workers(recipe)
+    return ChildWorkers(builder, size) if size else InProcessWorkers(builder)

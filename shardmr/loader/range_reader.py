@@ -15,13 +15,13 @@ import numpy as np
 from shardmr import spans
 from shardmr.errors import ShardError
 from shardmr.formats.tar.headers import BLOCK
-from shardmr.loader.schedule import Row
-from shardmr.sources.base import Listed, Part
+from shardmr.loader.schedule import FetchGroup
+from shardmr.sources.base import Part, RandomAccessPart
 from shardmr.sources.shards import ShardPart
 from shardmr.spans import Where
 from shardmr.storage import index
 from shardmr.storage.backends.errors import storage_error
-from shardmr.storage.shard_reader import StoredShard, Tally
+from shardmr.storage.shard_reader import ReadContext, StoredShard
 from shardmr.threads import map_io
 
 _RANGE_BYTES = 16 * 2**20
@@ -43,7 +43,7 @@ class TarBytes(NamedTuple):
     data: bytes
 
 
-class Ticket(NamedTuple):
+class SampleRef(NamedTuple):
     """All that a worker needs to make one sample. `content` is a `FileRange`, `TarBytes`, or the sample itself."""
 
     label: str
@@ -53,7 +53,7 @@ class Ticket(NamedTuple):
     content: Any
 
 
-class _Reader:
+class _PartReader:
     """Fetches runs of consecutive samples from one part."""
 
     def __init__(self, part: Part) -> None:
@@ -63,11 +63,11 @@ class _Reader:
         return (range(place, place + 1) for place in places)
 
     def fetch(self, run: range) -> list[Any]:
-        assert isinstance(self.part, Listed)
+        assert isinstance(self.part, RandomAccessPart)
         return [self.part.sample(place) for place in run]
 
 
-class _Ranges(_Reader):
+class _Ranges(_PartReader):
     def __init__(self, part: Part, shard: StoredShard, offsets: Iterable[int], digest: str | None = None) -> None:
         super().__init__(part)
         self.digest, self.checked = digest, time.monotonic()
@@ -84,7 +84,7 @@ class _Ranges(_Reader):
         edges = self.offsets[run.start : run.stop + 1].tolist()
         data = self.read(edges[0], edges[-1])
         if len(data) != edges[-1] - edges[0]:
-            raise changed(self.part.label)
+            raise shard_changed_error(self.part.label)
         if self.digest and time.monotonic() - self.checked > _RECHECK_SECONDS:
             self.checked = time.monotonic()
             check_unchanged(self.shard, self.digest)
@@ -114,7 +114,7 @@ class _Unpacked(_Ranges):
     def __init__(self, part: Part, shard: StoredShard, check: Callable[[], None]) -> None:
         try:
             self.file = tempfile.TemporaryFile(prefix="shardmr-")  # noqa: SIM115 - closed with this object
-            sizes = [self.file.write(marshal.dumps(sample)) for sample in shard.samples(Tally(check=check))]
+            sizes = [self.file.write(marshal.dumps(sample)) for sample in shard.samples(ReadContext(check=check))]
             self.file.flush()
         except OSError as error:
             where = f"{shard.location} in {tempfile.gettempdir()} (set TMPDIR to use another folder)"
@@ -132,23 +132,23 @@ class _Unpacked(_Ranges):
         return marshal.loads(data)
 
 
-class Fetcher:
+class RangeReader:
     """Keeps a reader for each shard of the present window. Several threads may use it."""
 
     def __init__(self, use_cache: bool) -> None:
         self._use_cache = use_cache
-        self._readers: dict[int, _Reader] = {}
+        self._readers: dict[int, _PartReader] = {}
 
     def fetch(
-        self, row: Row, parts: Mapping[int, Part] | Sequence[Part], epoch: int, check: Callable[[], None]
-    ) -> list[list[Ticket]]:
+        self, group: FetchGroup, parts: Mapping[int, Part] | Sequence[Part], epoch: int, check: Callable[[], None]
+    ) -> list[list[SampleRef]]:
         """The tickets of each step."""
-        readers = {number: reader for number, reader in list(self._readers.items()) if number in row.open_shards}
+        readers = {number: reader for number, reader in list(self._readers.items()) if number in group.open_shards}
         wanted: dict[int, list[int]] = {}
-        for number, place in np.unique(np.concatenate(row.steps), axis=0).tolist():
+        for number, place in np.unique(np.concatenate(group.steps), axis=0).tolist():
             wanted.setdefault(number, []).append(place)
 
-        def open_part(number: int) -> _Reader:
+        def open_part(number: int) -> _PartReader:
             with spans.timing("open", Where(parts[number].name, epoch, "loader")):
                 return self._open(parts[number], check)
 
@@ -163,16 +163,18 @@ class Fetcher:
 
         runs = [(number, run) for number, places in wanted.items() for run in readers[number].runs(places)]
         fetched = map_io(fetch_run, runs, 1 if all(parts[number].is_nearby for number in wanted) else 16)
-        tickets = {
-            (number, place): Ticket(parts[number].label, parts[number].draw_name, place, parts[number].branch, content)
+        refs = {
+            (number, place): SampleRef(
+                parts[number].label, parts[number].draw_name, place, parts[number].branch, content
+            )
             for (number, run), contents in zip(runs, fetched, strict=True)
             for place, content in zip(run, contents, strict=True)
         }
-        return [[tickets[number, place] for number, place in step.tolist()] for step in row.steps]
+        return [[refs[number, place] for number, place in step.tolist()] for step in group.steps]
 
-    def _open(self, part: Part, check: Callable[[], None]) -> _Reader:
+    def _open(self, part: Part, check: Callable[[], None]) -> _PartReader:
         if not isinstance(part, ShardPart):
-            return _Reader(part)
+            return _PartReader(part)
         shard = part.shard if self._use_cache else replace(part.shard, cache=None)
         digest = part.digest or ""
         check_unchanged(part.shard, digest)
@@ -185,10 +187,10 @@ class Fetcher:
 
 def check_unchanged(shard: StoredShard, digest: str) -> None:
     if not shard.is_unchanged(digest):
-        raise changed(shard.location.label)
+        raise shard_changed_error(shard.location.label)
 
 
-def changed(label: str) -> ShardError:
+def shard_changed_error(label: str) -> ShardError:
     return ShardError(
         f"{label} no longer has its samples where its record or index says: it was changed or damaged. "
         "Run `shardmr check` on it, and make a new loader."

@@ -19,12 +19,12 @@ from numpy.typing import NDArray
 
 from shardmr.seeds import seed_of, split_mix
 
-Refs = NDArray[np.int64]
+Places = NDArray[np.int64]
 """Samples as pairs, along the last axis, of a shard's number and a place in that shard."""
 
 _WINDOW_SHARDS = 256
 _UNPACKED_BYTES = 4 * 2**30  # of shards in a window that must be unpacked to a temporary file
-_CELL_BYTES, _LEAST_CELL_BYTES, _ROW_BYTES = 2 * 2**20, 2**20, 256 * 2**20
+_CELL_BYTES, _LEAST_CELL_BYTES, _GROUP_BYTES = 2 * 2**20, 2**20, 256 * 2**20
 _CELL_SAMPLES = 64
 
 
@@ -42,11 +42,11 @@ class Run(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Row:
+class FetchGroup:
     """Consecutive steps that are fetched together."""
 
     first_step: int
-    steps: Sequence[Refs]
+    steps: Sequence[Places]
     open_shards: frozenset[int]
     """The shards that this row and later ones of its window may need."""
 
@@ -64,17 +64,17 @@ class Schedule:
     is_stratified: ClassVar[bool] = False
     """Whether each batch takes evenly from all along its window."""
 
-    def rows(self, epoch: int, start: int) -> Iterator[Row]:
+    def groups(self, epoch: int, start: int) -> Iterator[FetchGroup]:
         """The global batches from the row that holds step `start`. The last row is the short remainder, even if empty."""
-        carried: Refs = np.empty((0, 2), np.int64)
+        carried: Places = np.empty((0, 2), np.int64)
         step = 0
         for number, runs in enumerate(self._windows(epoch)):
-            window = _Window(self, runs, carried, seed_of(self.seed, epoch, number))
+            window = _WindowOrder(self, runs, carried, seed_of(self.seed, epoch, number))
             if step + window.steps > start:
-                yield from window.rows(step, start)
+                yield from window.groups(step, start)
             step += window.steps
             carried = window.remainder()
-        yield Row(step, [carried], frozenset(carried[:, 0].tolist()))
+        yield FetchGroup(step, [carried], frozenset(carried[:, 0].tolist()))
 
     def _windows(self, epoch: int) -> Iterator[list[Run]]:
         order = list(range(self.shards))
@@ -142,20 +142,20 @@ def _around(runs: list[Run], low: int, high: int) -> Iterator[Run]:
         at += run.length
 
 
-class _Window:
-    def __init__(self, schedule: Schedule, runs: list[Run], carried: Refs, seed: int) -> None:
+class _WindowOrder:
+    def __init__(self, schedule: Schedule, runs: list[Run], carried: Places, seed: int) -> None:
         self._schedule, self._seed = schedule, seed
         self._runs = np.concatenate([carried, np.array([run[:2] for run in runs], np.int64).reshape(-1, 2)])
         self._starts = np.cumsum([0, *[1] * len(carried), *(run.length for run in runs)])
         self._total = int(self._starts[-1])
         self._sample_bytes = max(sum(run.bytes for run in runs) // max(self._total - len(carried), 1), 1)
         # Starting at a random sample makes the remainder a different one each time.
-        self._turn = seed % self._total if schedule.shuffle and self._total else 0
+        self._offset = seed % self._total if schedule.shuffle and self._total else 0
         self.steps = self._total // schedule.global_batch
 
-    def rows(self, first_step: int, start: int) -> Iterator[Row]:
+    def groups(self, first_step: int, start: int) -> Iterator[FetchGroup]:
         width = self._schedule.global_batch
-        cell_bytes = min(_CELL_BYTES, max(_ROW_BYTES // width, _LEAST_CELL_BYTES))
+        cell_bytes = min(_CELL_BYTES, max(_GROUP_BYTES // width, _LEAST_CELL_BYTES))
         edges = _even_edges(self.steps, min(max(cell_bytes // self._sample_bytes, 1), _CELL_SAMPLES))
         lengths = np.repeat(np.diff(edges), width)
         dealt = permutation(len(lengths), self._seed)
@@ -166,21 +166,21 @@ class _Window:
         cell_starts = np.empty_like(lengths)
         cell_starts[dealt] = np.cumsum(lengths[dealt]) - lengths[dealt]
         open_shards = frozenset(self._runs[:, 0].tolist())
-        for row, (low, high) in enumerate(pairwise(edges)):
+        for group, (low, high) in enumerate(pairwise(edges)):
             if first_step + high <= start:
                 continue
             if self._schedule.shuffle:
-                draws = _scramble((high - low) * width, seed_of(self._seed, row)).reshape(-1, width)
-                places = cell_starts[row * width : (row + 1) * width] + draws.argsort(axis=0)
+                draws = _scramble((high - low) * width, seed_of(self._seed, group)).reshape(-1, width)
+                places = cell_starts[group * width : (group + 1) * width] + draws.argsort(axis=0)
             else:
                 places = np.arange(low * width, high * width).reshape(-1, width)
-            yield Row(first_step + low, list(self._refs(places)), open_shards)
+            yield FetchGroup(first_step + low, list(self._refs(places)), open_shards)
 
-    def remainder(self) -> Refs:
+    def remainder(self) -> Places:
         return self._refs(np.arange(self.steps * self._schedule.global_batch, self._total))
 
-    def _refs(self, places: NDArray[np.int64]) -> Refs:
-        places = (places + self._turn) % max(self._total, 1)
+    def _refs(self, places: NDArray[np.int64]) -> Places:
+        places = (places + self._offset) % max(self._total, 1)
         runs = np.searchsorted(self._starts, places, side="right") - 1
         refs = self._runs[runs]
         refs[..., 1] += places - self._starts[runs]
@@ -188,7 +188,7 @@ class _Window:
 
 
 @dataclass(frozen=True)
-class Share:
+class RankSlice:
     """One rank's part of each global batch."""
 
     rank: int
@@ -199,38 +199,40 @@ class Share:
     def length(self, samples: int) -> int:
         steps, left = divmod(samples, self.batch_size * self.world_size)
         return steps + (
-            not self.drop_last and (self.rank < left or (steps > 0 and self._holders(left, self.world_size).size > 0))
+            not self.drop_last and (self.rank < left or (steps > 0 and self._held_back(left, self.world_size).size > 0))
         )
 
-    def rows(self, schedule: Schedule, epoch: int, start: int, earlier_world: int) -> Iterator[Row]:
+    def groups(self, schedule: Schedule, epoch: int, start: int, earlier_world: int) -> Iterator[FetchGroup]:
         """This rank's rows, from the one that holds step `start`. `earlier_world` ranks took the step before it."""
         mine = slice(self.rank * self.batch_size, (self.rank + 1) * self.batch_size)
         looks_ahead = not self.drop_last and max(self.world_size, earlier_world) > 1
-        held: Row | None = None
-        for row in schedule.rows(epoch, max(start - looks_ahead, 0)):
-            if len(row.steps[0]) < schedule.global_batch:
-                yield from self._ending(held, row, mine, earlier_world if start == row.first_step else self.world_size)
+        held: FetchGroup | None = None
+        for group in schedule.groups(epoch, max(start - looks_ahead, 0)):
+            if len(group.steps[0]) < schedule.global_batch:
+                yield from self._ending(
+                    held, group, mine, earlier_world if start == group.first_step else self.world_size
+                )
                 return
             if looks_ahead:
-                row, held = held, row  # type: ignore[assignment]
-            if row:
-                yield Row(row.first_step, [step[mine] for step in row.steps], row.open_shards)
+                group, held = held, group  # type: ignore[assignment]
+            if group:
+                yield FetchGroup(group.first_step, [step[mine] for step in group.steps], group.open_shards)
 
-    def _ending(self, last_full: Row | None, rest: Row, mine: slice, world: int) -> Iterator[Row]:
+    def _ending(self, last_full: FetchGroup | None, rest: FetchGroup, mine: slice, world: int) -> Iterator[FetchGroup]:
         left = rest.steps[0]
         if last_full:
             # With fewer samples left than ranks, the ranks that would go without keep one back from the step before.
             step = last_full.steps[-1]
-            holders = self._holders(len(left), world)
-            left = np.concatenate([left, step[holders]])
-            kept = np.isin(np.arange(len(step)), holders, invert=True)
+            held_back = self._held_back(len(left), world)
+            left = np.concatenate([left, step[held_back]])
+            kept = np.isin(np.arange(len(step)), held_back, invert=True)
             steps = [*(earlier[mine] for earlier in last_full.steps[:-1]), step[mine][kept[mine]]]
-            yield Row(last_full.first_step, steps, last_full.open_shards)
+            yield FetchGroup(last_full.first_step, steps, last_full.open_shards)
         part = np.array_split(left, self.world_size)[self.rank]
         if len(part) and not self.drop_last:
-            yield Row(rest.first_step, [part], frozenset(part[:, 0].tolist()))
+            yield FetchGroup(rest.first_step, [part], frozenset(part[:, 0].tolist()))
 
-    def _holders(self, left: int, world: int) -> NDArray[np.int64]:
+    def _held_back(self, left: int, world: int) -> NDArray[np.int64]:
         """The places in the last full batch that are kept back."""
         size = self.batch_size * self.world_size // world
         return (np.arange(left, world) + 1) * size - 1 if left and size > 1 else np.empty(0, np.int64)

@@ -8,18 +8,18 @@ from itertools import groupby
 from shardmr.errors import UnknownLengthError, UsageError
 from shardmr.loader.schedule import MixSchedule, Run, Schedule
 from shardmr.seeds import seed_of
-from shardmr.sources.base import Listed, Part, Source
+from shardmr.sources.base import Part, RandomAccessPart, Source
 from shardmr.sources.shards import ShardPart
 from shardmr.sources.subsets import Sliced
 from shardmr.storage import index
 from shardmr.storage.commits import load_commit, short_hash
-from shardmr.storage.index import Summary
+from shardmr.storage.index import ShardSummary
 from shardmr.storage.job_files import JobFiles, shuffled_place
 from shardmr.storage.location import Location
 from shardmr.streaming.ops.mix import Mixed
 
 
-class Shelf:
+class ShardSet:
     def __init__(self, source: Source, shuffle: bool) -> None:
         self._mix = source if isinstance(source, Mixed) else None
         self.parts: list[Part] = []
@@ -31,7 +31,7 @@ class Shelf:
                 self.parts.append(part := copy.copy(part))
                 part.branch = branch
         for part in self.parts:
-            if not isinstance(part, Listed) and (not isinstance(part, ShardPart) or part.shard.is_once):
+            if not isinstance(part, RandomAccessPart) and (not isinstance(part, ShardPart) or part.shard.is_once):
                 raise UsageError(
                     f"A loader needs samples that it can fetch in any order, and {part.label} can only be read from "
                     "start to end. Store it first with write(folder), or use to_torch(), which has no exact resume."
@@ -44,7 +44,7 @@ class Shelf:
             and not (self._mix or self._places)
             and all(commit or shard.producer for shard, commit in zip(stored, commits, strict=True))
         )
-        self._summaries: list[Summary | None] = [None] * len(self.parts)
+        self._summaries: list[ShardSummary | None] = [None] * len(self.parts)
         unindexed = []
         for at, shard, commit in zip(numbers, stored, commits, strict=True):
             self._summaries[at] = index.from_commit(shard, commit)
@@ -76,7 +76,7 @@ class Shelf:
         run = Run(number, 0, summary.count, summary.bytes, summary.is_direct)
         return run.cut(places.start, places.stop) if places else run
 
-    def summary(self, number: int, check: Callable[[], None] = lambda: None) -> Summary:
+    def summary(self, number: int, check: Callable[[], None] = lambda: None) -> ShardSummary:
         """A part's summary, waiting for its commit if need be."""
         summary = self._summaries[number]
         if summary is None:
@@ -86,8 +86,8 @@ class Shelf:
                 summary = index.index_of(part.shard).summary
                 part.digest = summary.digest
             else:
-                assert isinstance(part, Listed)
-                summary = Summary(len(part), part.nbytes(), part.origin(Location("/")).version or "", True)
+                assert isinstance(part, RandomAccessPart)
+                summary = ShardSummary(len(part), part.nbytes(), part.origin(Location("/")).version or "", True)
             self._summaries[number] = summary
         return summary
 

@@ -10,10 +10,10 @@ from shardmr.loader import rank_discovery
 from shardmr.ops.base import Op
 from shardmr.ops.per_sample import Shuffle
 from shardmr.seeds import seed_of
-from shardmr.sources.base import Branch, Part, Source
+from shardmr.sources.base import Part, Pipeline, Source
 from shardmr.streaming import planning
 from shardmr.streaming.blocks import Tail
-from shardmr.streaming.epochs import Computed
+from shardmr.streaming.epochs import LoopSamples
 from shardmr.streaming.iterate import iterate, tail_of
 from shardmr.streaming.ops.basic import Skip, Take
 
@@ -51,7 +51,7 @@ class TorchDataset:
     def _tail(self) -> Tail:
         return tail_of(*self._next_pass())
 
-    def _next_pass(self) -> tuple[Branch, object]:
+    def _next_pass(self) -> tuple[Pipeline, object]:
         rank, world_size = self._share or rank_discovery.from_process_group() or (0, 1)
         data = sys.modules.get("torch.utils.data")
         worker = data and data.get_worker_info()
@@ -70,13 +70,13 @@ class TorchDataset:
                 random.Random(seed_of(seeds, epoch)).shuffle(parts)
             return parts[worker.id :: worker.num_workers] if worker else parts
 
-        whole = Branch(self._source, tuple(self._ops))
+        whole = Pipeline(self._source, tuple(self._ops))
         cut = planning.after_last(whole.ops, lambda op: isinstance(op, Take | Skip))
-        branch = whole if cut else planning.with_parts(whole, own_parts)
+        pipeline = whole if cut else planning.with_parts(whole, own_parts)
         if cut or (len(sizes) > 1 and min(sizes) < shares) or planning.mixes_slices(whole):
             # Dividing the shards would change the samples. Every reader goes through them all, and keeps its share.
             first, seed = rank + world_size * (worker.id if worker else 0), 0 if cut else self._epoch
-            shared = Branch(whole.source, whole.ops[:cut])
-            samples = Computed(str(shared), lambda: islice(iterate(shared, seed, "inline"), first, None, shares))
-            branch = Branch(samples, whole.ops[cut:])
-        return branch, (epoch, rank, worker.id) if worker else (epoch, rank) if rank else epoch
+            shared = Pipeline(whole.source, whole.ops[:cut])
+            samples = LoopSamples(str(shared), lambda: islice(iterate(shared, seed, "inline"), first, None, shares))
+            pipeline = Pipeline(samples, whole.ops[cut:])
+        return pipeline, (epoch, rank, worker.id) if worker else (epoch, rank) if rank else epoch

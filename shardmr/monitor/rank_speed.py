@@ -15,12 +15,12 @@ _SECONDS = 1.0
 listeners: list[Callable[[dict[str, Any]], None]] = []
 
 
-def pulsing(jobs: Iterable[JobFiles], measure: Callable[[], tuple[int, int, int, float]]) -> Any:
+def reporting_speed(jobs: Iterable[JobFiles], measure: Callable[[], tuple[int, int, int, float]]) -> Any:
     """A context in which a thread passes on `measure()`: the rank, the epoch, the step, and the seconds waited."""
     running = set(jobs)
     last = [time.perf_counter(), *measure()[2:]]
 
-    def pulse() -> None:
+    def speed() -> None:
         rank, epoch, step, waited = measure()
         seconds = time.perf_counter() - last[0]
         news = {"rank": rank, "host": os.uname().nodename, "epoch": epoch, "step": step}
@@ -35,7 +35,7 @@ def pulsing(jobs: Iterable[JobFiles], measure: Callable[[], tuple[int, int, int,
                     job.save(f"rank-{rank}", {**news, **rates}, durable=False)
                     running.add(job)
 
-    return repeating(pulse if running or listeners else None, _SECONDS)
+    return repeating(speed if running or listeners else None, _SECONDS)
 
 
 def collect(job: JobFiles) -> list[dict[str, Any]]:
@@ -44,8 +44,8 @@ def collect(job: JobFiles) -> list[dict[str, Any]]:
     files = [folder / name for name in folder.entries() if name.startswith(f"{job.id}.rank-")]
 
     def take(file: Any) -> dict[str, Any] | None:
-        pulse = load_json(file)
+        speed = load_json(file)
         file.remove()
-        return pulse
+        return speed
 
-    return [pulse for pulse in map_io(take, files, io_threads(folder)) if pulse]
+    return [speed for speed in map_io(take, files, io_threads(folder)) if speed]

@@ -10,7 +10,7 @@ from enum import Enum
 from typing import Any, ClassVar, NamedTuple
 
 
-class Kind(Enum):
+class OpKind(Enum):
     MAP = "one sample to one"
     SEEDED = "one sample and a seed to one"
     FILTER = "one sample to whether it stays"
@@ -21,10 +21,16 @@ class Kind(Enum):
 
 @dataclass(frozen=True)
 class Op:
-    kind: ClassVar[Kind] = Kind.MAP
+    """A subclass states an `id`, which stands for it in the hashes of commit records and so must never change."""
+
+    stable_id: ClassVar[str]
+    kind: ClassVar[OpKind] = OpKind.MAP
     runs_user_code: ClassVar[bool] = False
     passes_key: ClassVar[bool] = True
     """Whether a dict that it returns without a key gets the sample's."""
+
+    def __init_subclass__(cls, id: str) -> None:
+        cls.stable_id = id
 
     def __str__(self) -> str:
         raise NotImplementedError

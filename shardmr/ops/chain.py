@@ -9,13 +9,13 @@ from typing import Any
 
 from shardmr import spans
 from shardmr.errors import FieldError, SampleError, UsageError
-from shardmr.ops.base import Kind, Op
+from shardmr.ops.base import Op, OpKind
 from shardmr.ops.failures import Caught, Failure
 from shardmr.ops.per_sample import batch_size_of
 from shardmr.seeds import seed_of
 from shardmr.spans import Where
 
-_MAP, _SEEDED, _FILTER = Kind.MAP, Kind.SEEDED, Kind.FILTER
+_MAP, _SEEDED, _FILTER = OpKind.MAP, OpKind.SEEDED, OpKind.FILTER
 _QUICK_SECONDS, _QUICK_CHUNKS = 1e-4, 16  # where a sample takes under this, ops are timed in one chunk of so many
 
 
@@ -68,14 +68,14 @@ class Chain:
 
     def __init__(self, ops: Sequence[Op], first_draw: int = 0) -> None:
         self.ops = ops
-        self._steps: list[tuple[Kind, Callable[..., Any], int]] = []
+        self._steps: list[tuple[OpKind, Callable[..., Any], int]] = []
         for op in ops:
             try:
                 self._steps.append((op.kind, op.function(), first_draw))
             except Exception as error:
                 raise SampleError(f"{op} could not be set up: {Caught.of(error).summary}") from error
-            first_draw += op.kind is Kind.SEEDED
-        self._barriers = [at for at, op in enumerate(ops) if op.kind is Kind.BATCH]
+            first_draw += op.kind is OpKind.SEEDED
+        self._barriers = [at for at, op in enumerate(ops) if op.kind is OpKind.BATCH]
         self._at = self._untimed = 0
         self._seconds = [0.0] * len(ops)
 
@@ -106,12 +106,12 @@ class Chain:
         names = [op.span_name for op in self.ops]
         return [f"{name} #{n + 1}" if (n := names[:at].count(name)) else name for at, name in enumerate(names)]
 
-    def _timed(self, at: int, kind: Kind, fn: Callable[..., Any]) -> Callable[..., Any]:
+    def _timed(self, at: int, kind: OpKind, fn: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
             start = time.perf_counter()
             try:
                 result = fn(*arguments)
-                if kind is Kind.FLAT:
+                if kind is OpKind.FLAT:
                     return [value.copy() if type(value) is dict else value for value in _several(result)]
                 return result
             finally:

@@ -21,7 +21,7 @@ from shardmr.ops.failures import Failure
 from shardmr.ops.keys import Key
 from shardmr.ops.spool import Spool
 from shardmr.seeds import seed_of
-from shardmr.storage.shard_reader import Tally
+from shardmr.storage.shard_reader import ReadContext
 
 Entry = tuple[Any, int, bytes]
 """A sample's rank, its place in the input, and the frozen sample."""
@@ -31,7 +31,7 @@ _GROUP_BYTES = 64 * 2**20
 
 
 @dataclass(frozen=True)
-class Order(Op):
+class ExchangeOp(Op, id="Order"):
     """What an exchange needs to know. This base keeps the input's order."""
 
     groups: ClassVar[bool] = False
@@ -44,13 +44,13 @@ class Order(Op):
     def placed(self, rank: Any, place: int) -> Any:
         return rank
 
-    def merge(self, entries: Iterable[Entry], tally: Tally) -> Iterator[tuple[int, Any]]:
+    def merge(self, entries: Iterable[Entry], context: ReadContext) -> Iterator[tuple[int, Any]]:
         """The resulting samples, each with the place of the input that it stands for."""
         return ((place, pickle.loads(blob)) for _, place, blob in entries)
 
 
 @dataclass(frozen=True)
-class Reshard(Order):
+class Reshard(ExchangeOp, id="Reshard"):
     samples: int | None
     size: int | None
 
@@ -65,7 +65,7 @@ class Reshard(Order):
 
 
 @dataclass(frozen=True)
-class ShuffleAll(Order):
+class ShuffleAll(ExchangeOp, id="ShuffleAll"):
     seed: int
 
     def __str__(self) -> str:
@@ -85,7 +85,7 @@ class _Descending:
 
 
 @dataclass(frozen=True)
-class Sort(Order):
+class Sort(ExchangeOp, id="Sort"):
     key: Key
     reverse: bool = False
 
@@ -98,7 +98,7 @@ class Sort(Order):
 
 
 @dataclass(frozen=True)
-class Restore(Order):
+class Restore(ExchangeOp, id="Restore"):
     """Follows a grouping exchange, to bring its results back into the input's order."""
 
     def __str__(self) -> str:
@@ -113,7 +113,7 @@ def _groups(entries: Iterable[Entry]) -> Iterator[Iterator[Entry]]:
 
 
 @dataclass(frozen=True)
-class Distinct(Order):
+class Distinct(ExchangeOp, id="Distinct"):
     key: Key
 
     groups = True
@@ -124,15 +124,15 @@ class Distinct(Order):
     def rank(self, sample: Any, side: int) -> tuple[Any, Any]:
         return (keys.identity(keys.content_of(self.key, sample)), 0), sample
 
-    def merge(self, entries: Iterable[Entry], tally: Tally) -> Iterator[tuple[int, Any]]:
+    def merge(self, entries: Iterable[Entry], context: ReadContext) -> Iterator[tuple[int, Any]]:
         for group in _groups(entries):
             _, place, blob = next(group)
             yield place, pickle.loads(blob)
-            tally.filtered += sum(1 for _ in group)
+            context.filtered += sum(1 for _ in group)
 
 
 @dataclass(frozen=True)
-class GroupBy(Order):
+class GroupBy(ExchangeOp, id="GroupBy"):
     key: Key
     fn: Callable[..., Any]
 
@@ -144,7 +144,7 @@ class GroupBy(Order):
     def rank(self, sample: Any, side: int) -> tuple[Any, Any]:
         return (keys.identity(keys.value_of(self.key, sample)), 0), sample
 
-    def merge(self, entries: Iterable[Entry], tally: Tally) -> Iterator[tuple[int, Any]]:
+    def merge(self, entries: Iterable[Entry], context: ReadContext) -> Iterator[tuple[int, Any]]:
         wants_key = _takes_two(self.fn)
         for group in _groups(entries):
             spool, size, first_place = Spool(_GROUP_BYTES), 0, -1
@@ -166,8 +166,8 @@ class GroupBy(Order):
             except Exception as error:
                 op = f"{self}, on the {len(spool):,} samples with the key {value!r:.200},"
                 raise Failure.of(0, first, op, error).error("Fix the function, and run again.") from error
-            tally.added += max(made - len(spool), 0)
-            tally.filtered += max(len(spool) - made, 0)
+            context.added += max(made - len(spool), 0)
+            context.filtered += max(len(spool) - made, 0)
 
 
 def _takes_two(fn: Callable[..., Any]) -> bool:
@@ -181,7 +181,7 @@ def _takes_two(fn: Callable[..., Any]) -> bool:
 
 
 @dataclass(frozen=True)
-class Join(Order):
+class Join(ExchangeOp, id="Join"):
     how: str
     key: Key
     other_key: Key
@@ -197,7 +197,7 @@ class Join(Order):
             raise FieldError(f"Only dicts can be joined, and this is a {type(sample).__name__}. Join before to_tuple.")
         return (keys.identity(keys.as_text(keys.value_of(key, sample))), -side), sample  # the other side comes first
 
-    def merge(self, entries: Iterable[Entry], tally: Tally) -> Iterator[tuple[int, Any]]:
+    def merge(self, entries: Iterable[Entry], context: ReadContext) -> Iterator[tuple[int, Any]]:
         for group in _groups(entries):
             others, is_used = Spool(_GROUP_BYTES), False
             for (_, side), place, blob in group:
@@ -205,13 +205,13 @@ class Join(Order):
                     others.blobs.append(blob)
                     continue
                 sample, is_used = pickle.loads(blob), True
-                tally.added += max(len(others) - 1, 0)
+                context.added += max(len(others) - 1, 0)
                 yield from ((place, self.joined(sample, other)) for other in others)
                 if not others:
-                    tally.unmatched += 1
-                    tally.filtered += self.how == "inner"
+                    context.unmatched += 1
+                    context.filtered += self.how == "inner"
                     yield from [] if self.how == "inner" else [(place, sample)]
-            tally.unmatched_other += 0 if is_used else len(others)
+            context.unmatched_other += 0 if is_used else len(others)
 
     def joined(self, sample: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
         new = {name: value for name, value in other.items() if not is_meta(name)}

@@ -24,6 +24,15 @@ _INSTALLED = tuple(
 )
 _CLASS_NOISE = {"__dict__", "__weakref__", "__doc__", "__module__", "__firstlineno__", "__slotnames__", "_abc_impl"}
 _MAX_DEPTH = 100
+# Our own code is hashed by name. An op states its id, and whatever else was renamed keeps its released name here.
+_RELEASED_NAMES = {
+    "Pipeline": "Branch",
+    "RandomAccessPart": "Listed",
+    "MemoryPart": "Kept",
+    "duplicate_index": "namesakes",
+    "shardmr.sources.torch_items": "shardmr.ops.torch_items",
+    "shardmr.cli.commands.demo": "shardmr.cli.demo",
+}
 
 
 def is_users(module_name: str | None) -> bool:
@@ -62,6 +71,12 @@ def content_hash(value: Any) -> bytes:
     return hasher.state.digest()
 
 
+def _stable_id(code: Any, name: str) -> str:
+    """What stands for a class or a function in a hash. `name` is its present one."""
+    is_ours = str(code.__module__).startswith("shardmr.")
+    return getattr(code, "stable_id", _RELEASED_NAMES.get(name, name)) if is_ours else name
+
+
 class _Hasher:
     def __init__(self, state: Any) -> None:
         self.state = state
@@ -75,7 +90,8 @@ class _Hasher:
         elif value is None or type(value) in (str, int, float, bool, complex):
             self.state.update(ascii(value).encode() + b",")
         elif id(value) in self._path or id(value) in self._code_seen or depth > _MAX_DEPTH:
-            self.add(str(getattr(value, "__qualname__", "again")), depth)
+            name = str(getattr(value, "__qualname__", "again"))
+            self.add(_stable_id(value, name) if isinstance(value, type) else name, depth)
         else:
             if isinstance(value, types.FunctionType | type):
                 self._code_seen[id(value)] = value
@@ -103,7 +119,7 @@ def _parts(value: Any) -> Iterator[Any]:
     elif isinstance(value, types.FunctionType):
         yield from _function_parts(value)
     elif isinstance(value, type):
-        yield value.__qualname__
+        yield _stable_id(value, value.__qualname__)
         if is_users(value.__module__):
             yield value.__bases__
             yield {name: member for name, member in vars(value).items() if name not in _CLASS_NOISE}
@@ -119,7 +135,7 @@ def _parts(value: Any) -> Iterator[Any]:
         yield value.__wrapped__
     elif kind.__module__.startswith("shardmr.") and hasattr(value, "__dataclass_fields__"):
         # Arguments left at their defaults do not count, so a release can add one without disturbing reruns.
-        yield kind.__name__
+        yield _stable_id(kind, kind.__name__)
         for name, spec in value.__dataclass_fields__.items():
             if spec.compare and name in vars(value) and vars(value)[name] is not spec.default:
                 yield from () if _equal(vars(value)[name], spec.default) else (name, vars(value)[name])
@@ -138,7 +154,7 @@ def _function_parts(fn: types.FunctionType) -> Iterator[Any]:
         with suppress(ValueError):  # an empty cell
             closure.append(cell.cell_contents)
     if not is_users(fn.__globals__.get("__name__")):
-        yield from (fn.__module__, fn.__qualname__, closure)
+        yield from (_stable_id(fn, fn.__module__), fn.__qualname__, closure)
         return
     yield from _code_parts(fn.__code__)
     yield from (fn.__defaults__, fn.__kwdefaults__, closure)
@@ -201,6 +217,8 @@ def _object_parts(value: Any) -> list[Any]:
         reduced = value.__reduce_ex__(4)
         if isinstance(reduced, str):
             return [reduced]
+        if type(value).__module__.startswith("shardmr.") and isinstance(state := reduced[2], dict):
+            return [reduced[1], {_RELEASED_NAMES.get(name, name): state[name] for name in state}, *reduced[3:]]
         return [list(part) if isinstance(part, Iterator) else part for part in reduced[1:]]
     with suppress(Exception):
         return [value.pattern, value.flags]  # a regular expression

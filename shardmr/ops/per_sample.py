@@ -11,14 +11,14 @@ from typing import Any, ClassVar
 from shardmr.errors import FieldError, UsageError
 from shardmr.formats import codecs
 from shardmr.formats.names import is_meta
-from shardmr.ops.base import Kind, Op, Parallel, describe
+from shardmr.ops.base import Op, OpKind, Parallel, describe
 from shardmr.seeds import seed_of
 
 _BUILDING = threading.RLock()
 
 
 @dataclass(frozen=True)
-class Call(Op):
+class FunctionOp(Op, id="Call"):
     """An op around the user's function, or around a class that is constructed once a process."""
 
     fn: Any
@@ -58,28 +58,28 @@ class Call(Op):
 
 
 @dataclass(frozen=True)
-class Map(Call):
+class Map(FunctionOp, id="Map"):
     name = "map"
 
 
 @dataclass(frozen=True)
-class Filter(Call):
+class Filter(FunctionOp, id="Filter"):
     name = "filter"
-    kind = Kind.FILTER
+    kind = OpKind.FILTER
 
 
 @dataclass(frozen=True)
-class FlatMap(Call):
+class FlatMap(FunctionOp, id="FlatMap"):
     name = "flat_map"
-    kind = Kind.FLAT
+    kind = OpKind.FLAT
 
 
 @dataclass(frozen=True)
-class RandomMap(Call):
+class RandomMap(FunctionOp, id="RandomMap"):
     seed: int = 0
 
     name = "random_map"
-    kind = Kind.SEEDED
+    kind = OpKind.SEEDED
 
     def function(self) -> Callable[..., Any]:
         from numpy.random import default_rng
@@ -89,26 +89,26 @@ class RandomMap(Call):
 
 
 @dataclass(frozen=True)
-class MapImage(Map):
+class MapImage(Map, id="MapImage"):
     runs_user_code = False
 
 
 @dataclass(frozen=True)
-class MapRandomImage(MapImage):
-    kind = Kind.SEEDED
+class MapRandomImage(MapImage, id="MapRandomImage"):
+    kind = OpKind.SEEDED
 
     def function(self) -> Callable[..., Any]:
         return lambda sample, seed: self.fn._seeded(sample, seed_of(seed, self.fn.seed))
 
 
 @dataclass(frozen=True)
-class MapBatches(Call):
+class MapBatches(FunctionOp, id="MapBatches"):
     batch_size: int = 1
     format: str = "numpy"
     gpus: int = field(default=0, compare=False)
 
     name = "map_batches"
-    kind = Kind.BATCH
+    kind = OpKind.BATCH
 
     def function(self) -> Callable[..., Any]:
         from shardmr.ops.collate import call_on_batch
@@ -118,7 +118,7 @@ class MapBatches(Call):
 
 
 @dataclass(frozen=True)
-class Decode(Op):
+class Decode(Op, id="Decode"):
     decoder: str
     only: tuple[str, ...] | None
     allow_pickle: bool
@@ -144,7 +144,7 @@ class Decode(Op):
 
 
 @dataclass(frozen=True)
-class Select(Op):
+class Select(Op, id="Select"):
     fields: tuple[str, ...]
 
     def __str__(self) -> str:
@@ -159,7 +159,7 @@ class Select(Op):
 
 
 @dataclass(frozen=True)
-class Rename(Op):
+class Rename(Op, id="Rename"):
     new_from_old: tuple[tuple[str, str], ...]
 
     def __str__(self) -> str:
@@ -177,7 +177,7 @@ class Rename(Op):
 
 
 @dataclass(frozen=True)
-class ToTuple(Op):
+class ToTuple(Op, id="ToTuple"):
     fields: tuple[str, ...]
 
     def __str__(self) -> str:
@@ -188,7 +188,7 @@ class ToTuple(Op):
 
 
 @dataclass(frozen=True)
-class MapTuple(Op):
+class MapTuple(Op, id="MapTuple"):
     fns: tuple[Callable[[Any], Any] | None, ...]
 
     runs_user_code = True
@@ -207,11 +207,11 @@ class MapTuple(Op):
 
 
 @dataclass(frozen=True)
-class Shuffle(Op):
+class Shuffle(Op, id="Shuffle"):
     buffer: int | None
     seed: int
 
-    kind = Kind.STREAM
+    kind = OpKind.STREAM
 
     def __str__(self) -> str:
         return f"shuffle({self.buffer}, seed={self.seed})"

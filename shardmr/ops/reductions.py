@@ -18,7 +18,7 @@ _folding = threading.local()
 
 
 @dataclass(frozen=True)
-class Fold(Op):
+class Fold(Op, id="Fold"):
     init: Callable[[], Any]
     step: Callable[[Any, Any], Any]
     combine: Callable[[Any, Any], Any]
@@ -71,7 +71,7 @@ def _returned(value: Any, name: str, before: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class FoldBy(Fold):
+class FoldBy(Fold, id="FoldBy"):
     """Keeps a value for each key, so that only those travel."""
 
     key: Key = ""

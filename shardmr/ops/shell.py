@@ -19,7 +19,7 @@ from typing import IO, Any
 from shardmr.errors import FieldError, JobError, SampleError
 from shardmr.formats import codecs
 from shardmr.formats.names import is_meta, numbered_key, raw, text
-from shardmr.ops.base import Kind, Op, Parallel
+from shardmr.ops.base import Op, OpKind, Parallel
 from shardmr.threads import is_abandoned
 
 DROP_STATUS = 77
@@ -30,14 +30,14 @@ _running: set["subprocess.Popen[bytes]"] = set()
 
 
 @dataclass(frozen=True)
-class Shell(Op):
+class Shell(Op, id="Shell"):
     command: str
     base: str = "sample"
     subdirs: bool = False
     on_error: str = "abort"
     timeout: float | None = field(default=None, compare=False)
     parallel: Parallel | None = field(default=None, compare=False)
-    kind = Kind.FLAT
+    kind = OpKind.FLAT
     runs_user_code = True
 
     def __str__(self) -> str:

@@ -9,7 +9,7 @@ from shardmr.ops.fingerprint import digest
 from shardmr.storage.catalog import OwnOutputs
 from shardmr.storage.commits import Origin
 from shardmr.storage.location import Location
-from shardmr.storage.shard_reader import Tally
+from shardmr.storage.shard_reader import ReadContext
 
 Samples = Generator[Any, None, None]
 
@@ -19,7 +19,7 @@ class Part:
 
     name: str
     """The part's output in a folder."""
-    namesakes = 0
+    duplicate_index = 0
     """How many earlier parts of its source have the same name."""
     epoch = 0
     """Which epoch of a repeat it was computed in."""
@@ -38,12 +38,12 @@ class Part:
     @property
     def draw_name(self) -> str:
         """Seeds the random draws of the part's samples, wherever it is stored."""
-        name = f"{self.name}/{self.namesakes}" if self.namesakes else self.name
+        name = f"{self.name}/{self.duplicate_index}" if self.duplicate_index else self.name
         return f"{self.branch}:{name}" if self.branch else name
 
     @property
     def weight(self) -> int:
-        """The amount of work, in the unit that `Tally.consumed` counts as the part is read. 0 if unknown."""
+        """The amount of work, in the unit that `ReadContext.consumed` counts as the part is read. 0 if unknown."""
         return 0
 
     def nbytes(self) -> int:
@@ -58,12 +58,12 @@ class Part:
         """What a commit in `folder` records of this part."""
         raise NotImplementedError
 
-    def samples(self, tally: Tally) -> Samples:
+    def samples(self, context: ReadContext) -> Samples:
         raise NotImplementedError
 
-    def stream(self, tally: Tally) -> Samples:
+    def stream(self, context: ReadContext) -> Samples:
         """The samples by the quickest way, which may end in a `DisorderError`."""
-        return self.samples(tally)
+        return self.samples(context)
 
 
 class Source:
@@ -79,11 +79,11 @@ class Source:
     def count(self) -> int | None:
         """The number of samples, if it is known without reading them."""
         parts = self.parts()
-        listed = [len(part) for part in parts if isinstance(part, Listed)]
+        listed = [len(part) for part in parts if isinstance(part, RandomAccessPart)]
         return sum(listed) if len(listed) == len(parts) else None
 
 
-class Listed(Part):
+class RandomAccessPart(Part):
     """A part whose samples can be had by their number."""
 
     def __init__(self, kind: str, number: int, entries: Sequence[Any], first: int) -> None:
@@ -103,9 +103,9 @@ class Listed(Part):
     def sample(self, at: int) -> Any:
         return keyed(self.entries[at], self.first + at)
 
-    def samples(self, tally: Tally) -> Samples:
+    def samples(self, context: ReadContext) -> Samples:
         for at in range(len(self.entries)):
-            tally.consumed += 1
+            context.consumed += 1
             yield self.sample(at)
 
 
@@ -118,7 +118,9 @@ def keyed(item: Any, number: int) -> Any:
     return {"__key__": numbered_key(number), **item} if isinstance(item, Mapping) else item
 
 
-class Branch(NamedTuple):
+class Pipeline(NamedTuple):
+    """A source, and the ops that follow it."""
+
     source: Source
     ops: tuple[Op, ...]
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardmr.errors import UsageError
-from shardmr.ops.exchange_ops import Order, Rekey
-from shardmr.sources.base import Branch, Part, Source
+from shardmr.ops.exchange_ops import ExchangeOp, Rekey
+from shardmr.sources.base import Part, Pipeline, Source
 from shardmr.storage.catalog import OwnOutputs
 
 
@@ -16,8 +16,8 @@ from shardmr.storage.catalog import OwnOutputs
 class Exchanged(Source):
     """The result of an exchange. It has parts only once the engine has run the first half."""
 
-    branches: tuple[Branch, ...]
-    order: Order
+    branches: tuple[Pipeline, ...]
+    order: ExchangeOp
     rekey: Rekey = False
     ordered: bool = True
 

@@ -10,14 +10,14 @@ from shardmr.errors import MissingError, UsageError
 from shardmr.formats import codecs
 from shardmr.formats.names import is_litter, is_meta, raw
 from shardmr.ops.fingerprint import digest
-from shardmr.sources.base import Listed, Part, Samples, Source
+from shardmr.sources.base import Part, RandomAccessPart, Samples, Source
 from shardmr.storage.backends.base import Stat
 from shardmr.storage.catalog import OwnOutputs
 from shardmr.storage.commits import Origin
 from shardmr.storage.job_files import Folder, io_threads
 from shardmr.storage.location import Location
-from shardmr.storage.shard_reader import Tally
-from shardmr.threads import Pace, bounded_map
+from shardmr.storage.shard_reader import ReadContext
+from shardmr.threads import Concurrency, bounded_map
 
 NAME_FIELD = "name.txt"
 _SHARD_BYTES = 10**9
@@ -32,7 +32,7 @@ class _Entry(NamedTuple):
     extra: dict[str, bytes]
 
 
-class FilesPart(Listed):
+class FilesPart(RandomAccessPart):
     def __init__(self, folder: Location, number: int, entries: Sequence[_Entry], first: int) -> None:
         super().__init__(f"{folder}, samples", number, entries, first)
         self._folder, self.is_nearby = folder, folder.is_local
@@ -56,13 +56,15 @@ class FilesPart(Listed):
         fields = {field: (self._folder / path).read() for field, (path, _) in files.items()}
         return {"__key__": key, "__url__": self._folder.label, **fields, **extra}
 
-    def samples(self, tally: Tally) -> Samples:
+    def samples(self, context: ReadContext) -> Samples:
         if self._folder.is_local:
-            yield from super().samples(tally)
+            yield from super().samples(context)
             return
         threads = io_threads(self._folder)
-        for sample in bounded_map(self.sample, range(len(self)), Pace(threads, 2 * threads), check=tally.check):
-            tally.consumed += 1
+        for sample in bounded_map(
+            self.sample, range(len(self)), Concurrency(threads, 2 * threads), check=context.check
+        ):
+            context.consumed += 1
             yield sample
 
 

@@ -11,11 +11,11 @@ from shardmr.errors import SampleError, ShardmrError
 from shardmr.ops.failures import Caught
 from shardmr.ops.fingerprint import digest
 from shardmr.ops.spool import Blobs
-from shardmr.sources.base import Listed, Part, Samples, Source, keyed, numbered_name
+from shardmr.sources.base import Part, RandomAccessPart, Samples, Source, keyed, numbered_name
 from shardmr.storage.catalog import OwnOutputs
 from shardmr.storage.commits import Origin
 from shardmr.storage.location import Location
-from shardmr.storage.shard_reader import Tally
+from shardmr.storage.shard_reader import ReadContext
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,10 @@ class Items(Source):
 
     def parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
         firsts = range(0, len(self.items) or 1, self.per_shard)
-        return [Listed("items", n, self.items[first : first + self.per_shard], first) for n, first in enumerate(firsts)]
+        return [
+            RandomAccessPart("items", n, self.items[first : first + self.per_shard], first)
+            for n, first in enumerate(firsts)
+        ]
 
 
 class Generated(Part, Source):
@@ -47,7 +50,7 @@ class Generated(Part, Source):
     def origin(self, folder: Location) -> Origin:
         return Origin("", digest(self._make))
 
-    def samples(self, tally: Tally) -> Samples:
+    def samples(self, context: ReadContext) -> Samples:
         try:
             for number, item in enumerate(self._make()):
                 yield keyed(item, number)
@@ -57,7 +60,7 @@ class Generated(Part, Source):
             raise SampleError(f"{self.label} failed: {Caught.of(error).summary}") from error
 
 
-class Kept(Listed):
+class MemoryPart(RandomAccessPart):
     """A part whose samples have been computed. Sent to another process, it takes its own samples along, and no others."""
 
     def __init__(self, name: str, blobs: Blobs, start: int = 0) -> None:
@@ -66,14 +69,14 @@ class Kept(Listed):
         self._blobs: Any = blobs
         self.entries, self._bytes = range(start, len(blobs)), blobs.bytes_from(start)
 
-    def __copy__(self) -> Kept:
-        vars(part := object.__new__(Kept)).update(vars(self))
+    def __copy__(self) -> MemoryPart:
+        vars(part := object.__new__(MemoryPart)).update(vars(self))
         return part
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_blobs": [self._blobs[at] for at in self.entries], "entries": range(len(self))}
 
-    def sliced(self, places: range) -> Kept:
+    def sliced(self, places: range) -> MemoryPart:
         part = self.__copy__()
         part.entries = self.entries[places.start : places.stop]
         part._bytes = self._bytes * len(places) // len(self)

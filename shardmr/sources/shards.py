@@ -13,7 +13,7 @@ from shardmr.storage import index
 from shardmr.storage.catalog import Catalog, OwnOutputs
 from shardmr.storage.commits import Origin, short_hash
 from shardmr.storage.location import Location
-from shardmr.storage.shard_reader import StoredShard, Tally
+from shardmr.storage.shard_reader import ReadContext, StoredShard
 
 
 class ShardPart(Part):
@@ -46,11 +46,11 @@ class ShardPart(Part):
             version += f":{short_hash(query)}"
         return Origin(location.relative_to(folder), version)
 
-    def samples(self, tally: Tally) -> Samples:
-        return self.shard.samples(tally)
+    def samples(self, context: ReadContext) -> Samples:
+        return self.shard.samples(context)
 
-    def stream(self, tally: Tally) -> Samples:
-        return self.shard.stream(tally)
+    def stream(self, context: ReadContext) -> Samples:
+        return self.shard.stream(context)
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Shards(Source):
         parts = [ShardPart(shard, number) for number, shard in enumerate(self.catalog.shards(own))]
         seen: Counter[str] = Counter()
         for part in parts:
-            part.namesakes = seen[part.name]
+            part.duplicate_index = seen[part.name]
             seen[part.name] += 1
         return parts
 

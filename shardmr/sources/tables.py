@@ -20,7 +20,7 @@ from shardmr.sources.csv_dialect import column_name
 from shardmr.storage.catalog import OwnOutputs
 from shardmr.storage.commits import Origin
 from shardmr.storage.location import Location
-from shardmr.storage.shard_reader import StoredShard, Tally
+from shardmr.storage.shard_reader import ReadContext, StoredShard
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".parquet", ".pq")
 _KEY_COLUMNS = ("__key__", "key")
@@ -63,10 +63,10 @@ class TablePart(Part):
         version = None if self._file.is_once else digest((self._file.stat[:2], self._dialect))
         return Origin(self._file.location.relative_to(folder), version)
 
-    def samples(self, tally: Tally) -> Samples:
+    def samples(self, context: ReadContext) -> Samples:
         wanted = (column_name(self._dialect.key),) if self._dialect.key else _KEY_COLUMNS
         column = None
-        with closing(self._rows(tally, wanted)) as rows:
+        with closing(self._rows(context, wanted)) as rows:
             for number, (where, row) in enumerate(rows):
                 if number == 0:
                     column = next((name for name in wanted if name in row), None)
@@ -79,8 +79,10 @@ class TablePart(Part):
                     raise TableError(f'{self.label}, {where}: the column "{column}" is empty. Give every row its key.')
                 yield {"__key__": key, "__url__": self.label, **row}
 
-    def _rows(self, tally: Tally, key_columns: Sequence[str]) -> Generator[tuple[str, dict[str, Any]], None, None]:
-        with self._file.chunks(tally) as stored:
+    def _rows(
+        self, context: ReadContext, key_columns: Sequence[str]
+    ) -> Generator[tuple[str, dict[str, Any]], None, None]:
+        with self._file.chunks(context) as stored:
             kind, rest = compression.sniff(stored)
             _, chunks = compression.sniff(compression.decompress(rest, kind, self.label))
             start = next(chunks)

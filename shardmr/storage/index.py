@@ -16,13 +16,13 @@ from shardmr.storage.cache import cache_key, locked
 from shardmr.storage.commits import Commit, load_json, save_json
 from shardmr.storage.job_files import Folder
 from shardmr.storage.location import Location
-from shardmr.storage.shard_reader import StoredShard, Tally
+from shardmr.storage.shard_reader import ReadContext, StoredShard
 from shardmr.threads import map_io
 
 _PROBES, _PROBE_BYTES = 16, 4096
 
 
-class Summary(NamedTuple):
+class ShardSummary(NamedTuple):
     count: int  # type: ignore[assignment]  # shadows tuple.count
     bytes: int
     digest: str
@@ -33,7 +33,7 @@ class Summary(NamedTuple):
 
 @dataclass(frozen=True)
 class Index:
-    summary: Summary
+    summary: ShardSummary
     blocks: list[int]
     """The length of each sample's range in tar blocks, if the shard is direct."""
 
@@ -49,16 +49,18 @@ def find_commits(shards: Sequence[StoredShard]) -> list[Commit | None]:
     return [found.get(folder, {}).get(name) for folder, name in keys]
 
 
-def from_commit(shard: StoredShard, commit: Commit | None) -> Summary | None:
+def from_commit(shard: StoredShard, commit: Commit | None) -> ShardSummary | None:
     if commit is None or not commit.describes(shard.location, shard.stat):
         return None
-    return Summary(commit.ledger.written, commit.tar_bytes, commit.digest, not compression.by_name(shard.location.name))
+    return ShardSummary(
+        commit.ledger.written, commit.tar_bytes, commit.digest, not compression.by_name(shard.location.name)
+    )
 
 
-def summarise(shards: Sequence[StoredShard]) -> list[Summary]:
+def summarise(shards: Sequence[StoredShard]) -> list[ShardSummary]:
     """Each shard's summary. Those without one are indexed in parallel."""
 
-    def complete(pair: tuple[StoredShard, Commit | None]) -> Summary:
+    def complete(pair: tuple[StoredShard, Commit | None]) -> ShardSummary:
         return from_commit(*pair) or index_of(pair[0]).summary
 
     for shard in shards:
@@ -77,7 +79,7 @@ def cached_index(shard: StoredShard) -> Index | None:
     file = _index_file(shard)
     with suppress(StorageError, KeyError, TypeError):
         if file and (data := load_json(file)):
-            return Index(Summary(data["count"], data["bytes"], data["digest"], data["is_direct"]), data["blocks"])
+            return Index(ShardSummary(data["count"], data["bytes"], data["digest"], data["is_direct"]), data["blocks"])
     return None
 
 
@@ -101,8 +103,8 @@ def _scan_once(shard: StoredShard) -> Index:
 def _scan(shard: StoredShard) -> Index:
     if shard.is_once:
         count = sum(1 for _ in shard.samples())
-        return Index(Summary(count, 0, "", False), [])
-    with shard.table(Tally()) as (table, file, is_plain):
+        return Index(ShardSummary(count, 0, "", False), [])
+    with shard.table(ReadContext()) as (table, file, is_plain):
         ends = [padded(end) // BLOCK for end in table.ends()]
         size = os.fstat(file.fileno()).st_size
         # The layout and some probes of the content tell datasets apart, without reading all of a local one.
@@ -111,7 +113,7 @@ def _scan(shard: StoredShard) -> Index:
             state.update(os.pread(file.fileno(), _PROBE_BYTES, size * probe // _PROBES))
     is_direct = is_plain and table.contiguous
     blocks = [end - start for start, end in pairwise([0, *ends])] if is_direct else []
-    return Index(Summary(len(ends), size, f"probes:{state.hexdigest()}", is_direct), blocks)
+    return Index(ShardSummary(len(ends), size, f"probes:{state.hexdigest()}", is_direct), blocks)
 
 
 def _index_file(shard: StoredShard) -> Location | None:

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from shardmr.errors import MissingError, ShardmrError, StorageError, TransientError, UsageError
-from shardmr.storage.backends.base import Stat, Store, Upload
+from shardmr.storage.backends.base import Backend, Stat, Upload
 from shardmr.storage.backends.errors import scrub, storage_error
-from shardmr.storage.backends.local import LocalStore
-from shardmr.storage.backends.pipes import PipeStore, pipe_label
+from shardmr.storage.backends.local import LocalBackend
+from shardmr.storage.backends.pipes import PipeBackend, pipe_label
 from shardmr.storage.backends.retry import back_off, retrying
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ _ALIASES = {
     "file://": "",
     "local://": "",
 }
-_LOCAL, _PIPES = LocalStore(), PipeStore()
+_LOCAL, _PIPES = LocalBackend(), PipeBackend()
 
 
 @dataclass(frozen=True, repr=False, slots=True)
@@ -164,8 +164,8 @@ class Location:
     def read(self, start: int = 0, end: int | None = None) -> bytes:
         return b"".join(self.chunks(start, end))
 
-    def create(self, scratch: "Location | None" = None, durable: bool = True) -> "Draft":
-        return Draft(
+    def create(self, scratch: "Location | None" = None, durable: bool = True) -> "PendingFile":
+        return PendingFile(
             self, self._call("write", lambda: self._store.create(self.url, scratch.url if scratch else None, durable))
         )
 
@@ -173,9 +173,9 @@ class Location:
         """Publish a small file whole."""
 
         def attempt() -> None:
-            with self.create(scratch, durable) as draft:
-                draft.write(data)
-                draft.publish()
+            with self.create(scratch, durable) as file:
+                file.write(data)
+                file.publish()
 
         if not self._call("write", lambda: self._store.put(self.url, data)):
             retrying(attempt)
@@ -189,18 +189,18 @@ class Location:
             self._call("clean", lambda: self._store.abort_uploads(self.url, names, likely))
 
     @property
-    def _store(self) -> Store:
+    def _store(self) -> Backend:
         if self.is_local:
             return _LOCAL
         if self.is_stream:
             return _PIPES
-        from shardmr.storage.backends.http import HttpStore, WebdavStore
-        from shardmr.storage.backends.object_store import RemoteStore
+        from shardmr.storage.backends.http import HttpBackend, WebdavBackend
+        from shardmr.storage.backends.object_store import FsspecBackend
 
         if self.protocol in ("http", "https"):
-            return HttpStore(self.options)
+            return HttpBackend(self.options)
         is_dav = self.protocol in ("webdav", "webdavs")
-        return (WebdavStore if is_dav else RemoteStore)(self.options)
+        return (WebdavBackend if is_dav else FsspecBackend)(self.options)
 
     def _call(self, verb: str, call: Callable[[], T]) -> T:
         def attempt() -> T:
@@ -227,14 +227,14 @@ def _way(to: str, start: str) -> str:
     return "" if to == start else os.path.relpath(to, start) + "/"
 
 
-class Draft:
+class PendingFile:
     """A file being written. Leaving its `with` block before `publish` discards it."""
 
     def __init__(self, location: Location, upload: Upload) -> None:
         self._location, self._upload = location, upload
         self._open = True
 
-    def __enter__(self) -> "Draft":
+    def __enter__(self) -> "PendingFile":
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -11,7 +11,7 @@ from typing import BinaryIO
 from shardmr.errors import DisorderError, ShardError, TruncatedError
 from shardmr.formats import compression
 from shardmr.formats.compression import ChunkReader
-from shardmr.formats.tar.grouping import Sample, Table, stream_samples
+from shardmr.formats.tar.grouping import MemberTable, Sample, stream_samples
 from shardmr.formats.tar.headers import BLOCK
 from shardmr.formats.tar.reader import Scanner
 from shardmr.storage.backends.base import CHUNK, Stat
@@ -26,7 +26,7 @@ _CHUNKS_AHEAD = 8
 
 
 @dataclass
-class Tally:
+class ReadContext:
     """What a reader has seen besides samples."""
 
     consumed: int = 0
@@ -74,38 +74,38 @@ class StoredShard:
         commit = load_commit(self.location)
         return commit is not None and commit.digest == digest and confirm_commit(self.location, commit) is not None
 
-    def samples(self, tally: Tally | None = None) -> Generator[Sample, None, None]:
+    def samples(self, context: ReadContext | None = None) -> Generator[Sample, None, None]:
         """The shard's samples, whole, whatever the order of its members."""
-        tally = tally or Tally()
-        self.wait(tally.check)
+        context = context or ReadContext()
+        self.wait(context.check)
         if self.is_once or self.record():
-            return self.stream(tally)
-        return self.regrouped(tally)
+            return self.stream(context)
+        return self.regrouped(context)
 
-    def keys(self, tally: Tally) -> list[str]:
+    def keys(self, context: ReadContext) -> list[str]:
         """The samples' keys. Of a local plain tar, only the headers are read."""
         if not self.location.is_local:
-            return [sample["__key__"] for sample in self.samples(tally)]
-        with self.table(tally) as (table, _, _):
+            return [sample["__key__"] for sample in self.samples(context)]
+        with self.table(context) as (table, _, _):
             return table.keys()
 
-    def stream(self, tally: Tally) -> Generator[Sample, None, None]:
+    def stream(self, context: ReadContext) -> Generator[Sample, None, None]:
         """The samples in one pass. Some may be incomplete if a `DisorderError` follows."""
-        with self._forgetting_damage(), self.chunks(tally) as chunks:
+        with self._forgetting_damage(), self.chunks(context) as chunks:
             kind, stored = compression.sniff(chunks)
             label = self.location.label
             scanner = Scanner(ChunkReader(compression.decompress(stored, kind, label)).read, label)
             yield from stream_samples(scanner, label, once=self.is_once)
-            tally.skipped += scanner.skipped
+            context.skipped += scanner.skipped
 
     @contextmanager
-    def chunks(self, tally: Tally) -> Iterator[Iterator[bytes]]:
+    def chunks(self, context: ReadContext) -> Iterator[Iterator[bytes]]:
         """The stored bytes. A remote store is read ahead, to hide its latency."""
 
         def counted(chunks: Iterable[bytes]) -> Iterator[bytes]:
             for chunk in chunks:
-                tally.consumed += len(chunk)
-                tally.watch(chunk)
+                context.consumed += len(chunk)
+                context.watch(chunk)
                 yield chunk
 
         if copy := self.cached():
@@ -114,12 +114,12 @@ class StoredShard:
             return
         chunks = self.location.chunks(stat=self.stat)
         if not self.location.is_local and not self.location.is_stream:
-            chunks = read_ahead(chunks, _CHUNKS_AHEAD, tally.check)
+            chunks = read_ahead(chunks, _CHUNKS_AHEAD, context.check)
         with closing(chunks):
             yield counted(chunks)
 
     @contextmanager
-    def table(self, tally: Tally) -> Iterator[tuple[Table, BinaryIO, bool]]:
+    def table(self, context: ReadContext) -> Iterator[tuple[MemberTable, BinaryIO, bool]]:
         """The shard's table, a plain local file that it refers to, and whether the shard itself is plain."""
         label = self.location.label
         with self._forgetting_damage(), ExitStack() as stack:
@@ -130,24 +130,24 @@ class StoredShard:
             cut = None
             if file is None or not is_plain:
                 file = stack.enter_context(tempfile.TemporaryFile(prefix="shardmr-"))
-                is_plain, cut = self._unpack(file, tally)
+                is_plain, cut = self._unpack(file, context)
             size = os.fstat(file.fileno()).st_size
 
             def skip(count: int) -> int:
                 start = file.tell()
                 return file.seek(min(start + count, size)) - start
 
-            table = Table(Scanner(file.read, label, skip=skip))
+            table = MemberTable(Scanner(file.read, label, skip=skip))
             table.error = cut or table.error
-            tally.skipped += table.skipped
+            context.skipped += table.skipped
             yield table, file, is_plain
 
     def cached(self) -> BinaryIO | None:
         return self.cache.open(self.location, self.stat) if self.cache and not self.is_once else None
 
-    def regrouped(self, tally: Tally | None = None) -> Generator[Sample, None, None]:
+    def regrouped(self, context: ReadContext | None = None) -> Generator[Sample, None, None]:
         """The samples by way of the table. A stream is saved to a temporary file first."""
-        with self.table(tally or Tally()) as (table, file, _):
+        with self.table(context or ReadContext()) as (table, file, _):
             try:
                 yield from table.samples(partial(os.pread, file.fileno()), self.location.label)
             except OSError as error:
@@ -159,15 +159,15 @@ class StoredShard:
         except OSError as error:
             raise storage_error(error, "read", self.location.label, {}) from None
 
-    def _unpack(self, file: BinaryIO, tally: Tally) -> tuple[bool, TruncatedError | None]:
+    def _unpack(self, file: BinaryIO, context: ReadContext) -> tuple[bool, TruncatedError | None]:
         cut = None
-        with self.chunks(tally) as chunks:
+        with self.chunks(context) as chunks:
             kind, stored = compression.sniff(chunks)
             try:
                 try:
                     for piece in compression.decompress(stored, kind, self.location.label):
                         file.write(piece)
-                        tally.check()
+                        context.check()
                 except TruncatedError as error:
                     cut = error
                 file.seek(0)

@@ -11,7 +11,7 @@ from shardmr.formats import compression
 from shardmr.formats.tar.writer import Archive, Packed, pack
 from shardmr.storage import patterns
 from shardmr.storage.backends.pipes import StreamUpload
-from shardmr.storage.location import Draft, Location, PathLike
+from shardmr.storage.location import Location, PathLike, PendingFile
 
 
 class TarWriter:
@@ -29,17 +29,17 @@ class TarWriter:
     def __init__(
         self, url: PathLike | IO[bytes], *, quality: int = 90, storage_options: Mapping[str, Any] | None = None
     ) -> None:
-        self._draft: Draft | None = None
+        self._file: PendingFile | None = None
         self._quality = checked_quality(quality)
         if isinstance(url, str | os.PathLike):
             location = Location.of(url, storage_options)
             self._label = "stdout" if location.url == "-" else location.label
             kind = None if location.is_stream else compression.by_name(location.name)
-            self._draft = location.create(durable=self._is_durable)
+            self._file = location.create(durable=self._is_durable)
         else:
             self._label, kind = "the stream", None
-            self._draft = Draft(Location("-"), StreamUpload(url))
-        self._archive = Archive(self._draft.write, kind, is_recorded=False)
+            self._file = PendingFile(Location("-"), StreamUpload(url))
+        self._archive = Archive(self._file.write, kind, is_recorded=False)
 
     def write(self, sample: Mapping[str, Any]) -> None:
         """Add a sample. One that is refused leaves the shard as it was."""
@@ -47,17 +47,17 @@ class TarWriter:
 
     def close(self) -> None:
         """Finish the shard and publish it."""
-        if self._draft is not None:
-            draft, self._draft = self._draft, None
-            with draft:
+        if self._file is not None:
+            file, self._file = self._file, None
+            with file:
                 self._archive.finish()
-                draft.publish()
+                file.publish()
 
     def abort(self) -> None:
         """Drop the shard."""
-        if self._draft is not None:
-            draft, self._draft = self._draft, None
-            draft.discard()
+        if self._file is not None:
+            file, self._file = self._file, None
+            file.discard()
 
     def __enter__(self) -> "TarWriter":
         return self
@@ -66,12 +66,12 @@ class TarWriter:
         self.abort() if kind else self.close()
 
     def __del__(self) -> None:
-        if self._draft is not None:
+        if self._file is not None:
             self.abort()
             warnings.warn(f"{self._label} was not written: its TarWriter was never closed.", stacklevel=1)
 
     def _append(self, packed: Packed) -> None:
-        if self._draft is None:
+        if self._file is None:
             raise UsageError(f'Cannot write "{packed[0]}": the writer of {self._label} is closed.')
         if refusal := self._archive.refusal(packed):
             raise type(refusal)(f"{self._label}: {refusal}")

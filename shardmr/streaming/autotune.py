@@ -6,7 +6,7 @@ import time
 
 from shardmr.engine.processes.spawn import cpu_count
 from shardmr.ops.base import AUTOTUNE
-from shardmr.threads import Pace
+from shardmr.threads import Concurrency
 
 _MOST_AHEAD = 4096
 _PERIOD_SECONDS = 0.01
@@ -21,7 +21,7 @@ def shown(number: int) -> str:
     return "AUTOTUNE" if number == AUTOTUNE else str(number)
 
 
-class TunedDepth(Pace):
+class TunedDepth(Concurrency):
     """Doubles a buffer that has been full and then runs dry. A deeper one is no help if the producer is just slow."""
 
     def __init__(self, budget: float) -> None:
@@ -35,7 +35,7 @@ class TunedDepth(Pace):
             logger.debug("AUTOTUNE: prefetch holds up to %d", self.ahead)
 
 
-class TunedCalls(Pace):
+class TunedCalls(Concurrency):
     """Runs more calls at once while the consumer waits and cores are free, and goes back if that did not pay."""
 
     def __init__(self, name: str, first: int, most: int, budget: float) -> None:

@@ -1,6 +1,6 @@
 """What passes between the steps of a loop: blocks of samples, each with its epoch and its window.
 
-A block must be used up, or dropped, before the next is asked for. Only an `Unread` one may be held.
+A block must be used up, or dropped, before the next is asked for. Only an `LazyBlock` one may be held.
 """
 
 import threading
@@ -14,19 +14,19 @@ from typing import Any, ClassVar, NamedTuple
 
 from shardmr import spans
 from shardmr.errors import JobError
-from shardmr.ops.base import Kind, Op
-from shardmr.sources.base import Branch, Part, Samples
-from shardmr.sources.memory import Kept
+from shardmr.ops.base import Op, OpKind
+from shardmr.sources.base import Part, Pipeline, Samples
+from shardmr.sources.memory import MemoryPart
 from shardmr.sources.shards import ShardPart
 from shardmr.spans import Where
-from shardmr.storage.shard_reader import Tally
-from shardmr.threads import Pace, bounded_map
+from shardmr.storage.shard_reader import ReadContext
+from shardmr.threads import Concurrency, bounded_map
 
 LINGER_SECONDS = 2.0
 """How long leaving a loop waits for a call that is under way."""
 
 
-class Mark(NamedTuple):
+class BlockId(NamedTuple):
     epoch: int
     window: object
     block: str
@@ -40,22 +40,22 @@ class Mark(NamedTuple):
         return Where(self.block, self.epoch, runner)
 
 
-Flow = Generator[tuple[Mark, Iterable[Any]], None, None]
-Pairs = Generator[tuple[Mark, Any], None, None]
-Make = Callable[[int], Flow]
+Blocks = Generator[tuple[BlockId, Iterable[Any]], None, None]
+Pairs = Generator[tuple[BlockId, Any], None, None]
+MakeBlocks = Callable[[int], Blocks]
 """Starts a flow, given the number of its first epoch."""
 
 
 @dataclass(frozen=True)
-class Unread:
+class LazyBlock:
     """A block that can be read later, or elsewhere."""
 
     part: Part
     where: Where
 
     def __iter__(self) -> Samples:
-        samples = self.part.samples(Tally())
-        is_kept = isinstance(self.part, Kept)
+        samples = self.part.samples(ReadContext())
+        is_kept = isinstance(self.part, MemoryPart)
         return (
             spans.timed(samples, self.where, "cache") if is_kept and spans.recording() else reading(samples, self.where)
         )
@@ -66,10 +66,10 @@ def reading(samples: Any, where: Where) -> Any:
 
 
 @dataclass
-class Walk:
+class IterationContext:
     """What the steps of one loop share."""
 
-    samples: Callable[[Branch, "Walk", int], Samples]
+    samples: Callable[[Pipeline, "IterationContext", int], Samples]
     """Runs a dataset within this loop."""
     seed: object = 0
     by_epoch: bool = False
@@ -92,55 +92,55 @@ class Walk:
 
 
 @dataclass(frozen=True)
-class Step(Op):
+class StreamOp(Op, id="Step"):
     """An op on the stream of samples."""
 
-    kind = Kind.STREAM
+    kind = OpKind.STREAM
     is_hint: ClassVar[bool] = False
     """Whether it changes only how a loop runs, so that other terminals can leave it out."""
     is_local: ClassVar[bool] = False
     """Whether it may as well be done to each piece of a split."""
 
-    def flow(self, upstream: Make, before: Branch, walk: Walk, epoch: int) -> Flow:
+    def flow(self, upstream: MakeBlocks, before: Pipeline, context: IterationContext, epoch: int) -> Blocks:
         raise NotImplementedError
 
     def is_endless(self, is_input_endless: bool) -> bool:
         return is_input_endless
 
 
-def flattened(flow: Flow) -> Pairs:
+def flattened(flow: Blocks) -> Pairs:
     with closing(flow):
-        for mark, block in flow:
+        for block_id, block in flow:
             for sample in block:
-                yield mark, sample
+                yield block_id, sample
 
 
-def regrouped(pairs: Generator[tuple[Mark, Any], None, None]) -> Flow:
+def regrouped(pairs: Generator[tuple[BlockId, Any], None, None]) -> Blocks:
     with closing(pairs):
-        for mark, group in groupby(pairs, itemgetter(0)):
-            yield mark, map(itemgetter(1), group)
+        for block_id, group in groupby(pairs, itemgetter(0)):
+            yield block_id, map(itemgetter(1), group)
 
 
-def rejoined(pieces: Flow) -> Flow:
+def rejoined(pieces: Blocks) -> Blocks:
     """One block of each run of pieces with the same mark."""
     with closing(regrouped(pieces)) as groups:
-        for mark, lists in groups:
-            yield mark, chain.from_iterable(lists)
+        for block_id, lists in groups:
+            yield block_id, chain.from_iterable(lists)
 
 
-def within_scopes(flow: Flow, reorder: Callable[[Iterator[Any], Mark], Iterable[Any]]) -> Pairs:
+def within_scopes(flow: Blocks, reorder: Callable[[Iterator[Any], BlockId], Iterable[Any]]) -> Pairs:
     """Reorder the samples of each window, or of each epoch. The blocks keep their sizes."""
     with closing(flattened(flow)) as pairs:
         for _, group in groupby(pairs, lambda pair: pair[0].scope):
-            marks: deque[Mark] = deque()
+            block_ids: deque[BlockId] = deque()
             first = next(group)
-            for sample in reorder(_noting(chain([first], group), marks), first[0]):
-                yield marks.popleft(), sample
+            for sample in reorder(_noting(chain([first], group), block_ids), first[0]):
+                yield block_ids.popleft(), sample
 
 
-def _noting(pairs: Iterable[tuple[Mark, Any]], marks: deque[Mark]) -> Iterator[Any]:
-    for mark, sample in pairs:
-        marks.append(mark)
+def _noting(pairs: Iterable[tuple[BlockId, Any]], block_ids: deque[BlockId]) -> Iterator[Any]:
+    for block_id, sample in pairs:
+        block_ids.append(block_id)
         yield sample
 
 
@@ -151,7 +151,7 @@ def opened_ahead(parts: Sequence[Part]) -> Generator[Samples, None, None]:
         return isinstance(part, ShardPart) and not (part.is_nearby or part.shard.is_once or part.shard.producer)
 
     if len(parts) < 2 or not all(map(is_slow, parts)):
-        yield from (part.samples(Tally()) for part in parts)
+        yield from (part.samples(ReadContext()) for part in parts)
         return
     stop = threading.Event()
 
@@ -160,10 +160,10 @@ def opened_ahead(parts: Sequence[Part]) -> Generator[Samples, None, None]:
             raise JobError("The reader has left.")
 
     def start(part: Part) -> Samples:
-        samples = part.samples(Tally(check=check))
+        samples = part.samples(ReadContext(check=check))
         return _resume(list(islice(samples, 1)), samples)
 
-    with closing(bounded_map(start, parts, Pace(1, 1))) as opened:
+    with closing(bounded_map(start, parts, Concurrency(1, 1))) as opened:
         try:
             yield from (samples for samples in opened)
         finally:

@@ -10,29 +10,29 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardmr.engine.cluster.connect import default_client, is_inline
-from shardmr.engine.cluster.runners import DaskRunner, connect
+from shardmr.engine.cluster.runners import DaskRunner, open_runner
 from shardmr.engine.cluster.session import Session, is_on_worker
-from shardmr.engine.cluster.task_context import Host
-from shardmr.engine.cluster.workers import Needs, threads_of
-from shardmr.engine.processes.pickling import Parcel
+from shardmr.engine.cluster.task_context import TaskContext
+from shardmr.engine.cluster.workers import Requirements, threads_of
+from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.tasks.options import Options
-from shardmr.engine.tasks.part_runner import Pass, Work, with_retries
+from shardmr.engine.tasks.part_runner import PartRunner, StageConfig, with_retries
 from shardmr.errors import JobError
 from shardmr.ops.base import Op
 from shardmr.ops.per_sample import gpus_of
 from shardmr.ops.spool import Blobs, freeze
 from shardmr.sources.base import Part
-from shardmr.sources.memory import Kept
-from shardmr.streaming.blocks import LINGER_SECONDS, Flow, Mark, Unread, Walk
+from shardmr.sources.memory import MemoryPart
+from shardmr.streaming.blocks import LINGER_SECONDS, BlockId, Blocks, IterationContext, LazyBlock
 from shardmr.streaming.ops.windows import held
 from shardmr.streaming.parallel_map import in_turn
-from shardmr.threads import Pace, bounded_map
+from shardmr.threads import Concurrency, bounded_map
 
 _MOST_TASKS = 256
 
 
 @dataclass(frozen=True)
-class _Freeze(Op):
+class _Freeze(Op, id="_Freeze"):
     def __str__(self) -> str:
         return "sending"
 
@@ -40,70 +40,74 @@ class _Freeze(Op):
         return freeze
 
 
-def on_cluster(ops: Sequence[Op], first_draw: int, client: Any, flow: Flow, walk: Walk) -> Flow:
+def on_cluster(ops: Sequence[Op], first_draw: int, client: Any, flow: Blocks, context: IterationContext) -> Blocks:
     """One task a block. There is one window under way for each of the user's ops, besides the one being consumed."""
 
-    client, gpus = walk.client or client, gpus_of(ops)
+    client, gpus = context.client or client, gpus_of(ops)
     if is_inline(client or ("inline" if is_on_worker() else default_client())):
-        yield from in_turn(ops, first_draw, flow, walk)
+        yield from in_turn(ops, first_draw, flow, context)
         return
-    work = Work.of(ops, _Freeze(), Options(pool=None if gpus else 0), 1, first_draw=first_draw)
-    code_bytes = work.program.seal()
-    with walk.lock:
-        if id(client) not in walk.runners:
-            walk.runners[id(client)] = walk.resources.enter_context(connect(client, gpus=gpus))
-    runner = walk.runners[id(client)]
+    config = StageConfig.of(ops, _Freeze(), Options(pool=None if gpus else 0), 1, first_draw=first_draw)
+    code_bytes = config.program.seal()
+    with context.lock:
+        if id(client) not in context.runners:
+            context.runners[id(client)] = context.resources.enter_context(open_runner(client, gpus=gpus))
+    runner = context.runners[id(client)]
     assert isinstance(runner, DaskRunner)
-    runner.prepare(Needs(gpus), walk.check)
-    session = Session(runner.client, _run_block, work, code_bytes, work.title, is_our_cluster=bool(runner.own_workers))
+    runner.prepare(Requirements(gpus), context.check)
+    session = Session(
+        runner.client, _run_block, config, code_bytes, config.title, is_our_cluster=bool(runner.own_workers)
+    )
     session.keep_warm()
     most = max(sum(op.runs_user_code for op in ops), 1) + 1
-    pace = Pace(1, sys.maxsize)
+    concurrency = Concurrency(1, sys.maxsize)
     under_way: Counter[object] = Counter()
     room, ended = threading.Condition(), threading.Event()
 
     def check() -> None:
-        walk.check()
+        context.check()
         if ended.is_set():
             raise JobError("The loop has ended.")
 
-    def admitted() -> Iterator[tuple[int, Mark, Part]]:
+    def admitted() -> Iterator[tuple[int, BlockId, Part]]:
         counted = -1.0
         with closing(held(flow)) as blocks:
-            for number, (mark, block) in enumerate(blocks):
+            for number, (block_id, block) in enumerate(blocks):
                 if time.monotonic() - counted > 1:
                     # With more tasks than threads, Dask may queue one behind another while a worker idles.
                     threads = runner.own_workers or sum(threads_of(runner.client).values())
-                    pace.threads, counted = min(max(threads, 1), _MOST_TASKS), time.monotonic()
+                    concurrency.threads, counted = min(max(threads, 1), _MOST_TASKS), time.monotonic()
                 with room:
-                    while mark.window not in under_way and len(under_way) >= most:
+                    while block_id.window not in under_way and len(under_way) >= most:
                         room.wait(0.05)
                         check()
-                    under_way[mark.window] += 1
-                yield number, mark, block.part
+                    under_way[block_id.window] += 1
+                yield number, block_id, block.part
 
-    def run(entry: tuple[int, Mark, Part]) -> tuple[Mark, Kept]:
-        number, mark, part = entry
-        (parcel := Parcel(part)).seal()
-        argument = parcel, (walk.salt(mark.epoch), mark.block), mark.where("window")
+    def run(entry: tuple[int, BlockId, Part]) -> tuple[BlockId, MemoryPart]:
+        number, block_id, part = entry
+        (pickled := Pickled(part)).seal()
+        argument = pickled, (context.salt(block_id.epoch), block_id.block), block_id.where("window")
         resources = {"GPU": gpus} if gpus else None
         blobs = Blobs(float("inf"))
         blobs.extend(session.call(part.name, argument, check, priority=-number, resources=resources))
-        return mark, Kept(mark.block, blobs)
+        return block_id, MemoryPart(block_id.block, blobs)
 
-    results = bounded_map(run, admitted(), pace, check=check, linger=LINGER_SECONDS)
+    results = bounded_map(run, admitted(), concurrency, check=check, linger=LINGER_SECONDS)
     with closing(session), closing(results):
         try:
-            for mark, part in results:
-                yield mark, Unread(part, mark.where())
+            for block_id, part in results:
+                yield block_id, LazyBlock(part, block_id.where())
                 with room:
-                    under_way -= Counter([mark.window])
+                    under_way -= Counter([block_id.window])
                     room.notify()
         finally:
             ended.set()
 
 
-def _run_block(work: Work, argument: tuple[Parcel[Part], object, Any], host: Host) -> list[bytes]:
+def _run_block(config: StageConfig, argument: tuple[Pickled[Part], object, Any], context: TaskContext) -> list[bytes]:
 
     part, salt, where = argument[0].open(), *argument[1:]
-    return with_retries([part], lambda once: list(Pass(work, part, host, salt=salt, where=where).values(once)))
+    return with_retries(
+        [part], lambda once: list(PartRunner(config, part, context, salt=salt, where=where).values(once))
+    )

@@ -8,44 +8,44 @@ from typing import Any
 
 from shardmr.errors import UsageError
 from shardmr.ops.spool import Blobs, freeze
-from shardmr.sources.base import Branch, Part, Samples, numbered_name
-from shardmr.sources.memory import Generated, Kept
+from shardmr.sources.base import Part, Pipeline, Samples, numbered_name
+from shardmr.sources.memory import Generated, MemoryPart
 from shardmr.storage.commits import Origin
 from shardmr.storage.location import Location
-from shardmr.storage.shard_reader import Tally
-from shardmr.streaming.blocks import Mark, Unread
-from shardmr.streaming.iterate import walking
+from shardmr.storage.shard_reader import ReadContext
+from shardmr.streaming.blocks import BlockId, LazyBlock
+from shardmr.streaming.iterate import open_blocks
 from shardmr.streaming.ops.memory_cache import KEPT_BYTES
 
-Blocks = Iterable[tuple[Mark, Iterable[Any]]]
+Blocks = Iterable[tuple[BlockId, Iterable[Any]]]
 
 
-def apart(branch: Branch, by_window: bool) -> Generator["Stretch", None, None]:
+def epochs_or_windows(pipeline: Pipeline, by_window: bool) -> Generator["BlockRun", None, None]:
     """Each epoch's samples, or each window's."""
-    with closing(_groups(branch, by_window)) as groups:
+    with closing(_groups(pipeline, by_window)) as groups:
         for number, blocks in enumerate(groups):
-            stretch = Stretch(blocks)
+            run = BlockRun(blocks)
             try:
-                yield stretch
-                stretch.move_on(lambda: [(mark, Unread(part, mark.where())) for mark, part in kept(blocks)])  # noqa: B023
+                yield run
+                run.move_on(lambda: [(block_id, LazyBlock(part, block_id.where())) for block_id, part in kept(blocks)])  # noqa: B023
             except BaseException:
                 # The loop ends here, with its threads. If this stretch is wanted after all, a new loop gets to it.
-                stretch.move_on(functools.partial(_again, branch, by_window, number))
+                run.move_on(functools.partial(_again, pipeline, by_window, number))
                 raise
 
 
-def _groups(branch: Branch, by_window: bool) -> Generator[Blocks, None, None]:
-    with walking(branch, by_epoch=not by_window) as flow:
+def _groups(pipeline: Pipeline, by_window: bool) -> Generator[Blocks, None, None]:
+    with open_blocks(pipeline, by_epoch=not by_window) as flow:
         for _, blocks in groupby(flow, lambda entry: entry[0].scope if by_window else entry[0].epoch):
             yield blocks
 
 
-def _again(branch: Branch, by_window: bool, number: int) -> Blocks:
-    with closing(_groups(branch, by_window)) as groups:
+def _again(pipeline: Pipeline, by_window: bool, number: int) -> Blocks:
+    with closing(_groups(pipeline, by_window)) as groups:
         yield from next(islice(groups, number, None), ())
 
 
-class Stretch:
+class BlockRun:
     """Some consecutive blocks of a loop, to be iterated once."""
 
     def __init__(self, blocks: Blocks) -> None:
@@ -66,7 +66,7 @@ class Stretch:
                     raise UsageError("The loop has moved on from this epoch or window. Finish one before the next.")
 
 
-class Computed(Generated):
+class LoopSamples(Generated):
     """The samples of another loop in this process."""
 
     is_portable = is_repeatable = False
@@ -74,23 +74,23 @@ class Computed(Generated):
     def origin(self, folder: Location) -> Origin:
         return Origin("", None)
 
-    def samples(self, tally: Tally) -> Samples:
+    def samples(self, context: ReadContext) -> Samples:
         yield from self._make()
 
 
-def kept(blocks: Blocks) -> Iterator[tuple[Mark, Part]]:
+def kept(blocks: Blocks) -> Iterator[tuple[BlockId, Part]]:
     blobs = Blobs(KEPT_BYTES)
-    for mark, block in blocks:
+    for block_id, block in blocks:
         start = len(blobs)
         blobs.extend(map(freeze, block))
-        (part := Kept(mark.block, blobs, start)).epoch = mark.epoch
-        yield mark, part
+        (part := MemoryPart(block_id.block, blobs, start)).epoch = block_id.epoch
+        yield block_id, part
 
 
-def executed(branch: Branch) -> list[Part]:
+def executed(pipeline: Pipeline) -> list[Part]:
     """All the samples, computed now."""
-    with walking(branch) as flow:
-        parts = [part for _, part in kept(flow)] or [Kept("", Blobs(0))]
+    with open_blocks(pipeline) as flow:
+        parts = [part for _, part in kept(flow)] or [MemoryPart("", Blobs(0))]
     for number, part in enumerate(parts):
         part.name = numbered_name(number)
     return parts

@@ -9,20 +9,20 @@ from typing import Any
 
 from shardmr import spans
 from shardmr.engine.tasks.options import Options
-from shardmr.ops.base import AUTOTUNE, Kind, Op
+from shardmr.ops.base import AUTOTUNE, Op, OpKind
 from shardmr.ops.per_sample import Shuffle
 from shardmr.settings import limits
-from shardmr.sources.base import Branch, Samples, Source
+from shardmr.sources.base import Pipeline, Samples, Source
 from shardmr.sources.exchanged import Exchanged
 from shardmr.sources.memory import Generated
 from shardmr.streaming.blocks import (
-    Flow,
-    Make,
-    Mark,
-    Step,
+    BlockId,
+    Blocks,
+    IterationContext,
+    LazyBlock,
+    MakeBlocks,
+    StreamOp,
     Tail,
-    Unread,
-    Walk,
     opened_ahead,
     reading,
     regrouped,
@@ -34,67 +34,67 @@ from shardmr.streaming.ops.windows import Window
 from shardmr.streaming.parallel_map import in_parallel, in_turn
 
 
-def iterate(branch: Branch, seed: object = 0, client: Any = None) -> Samples:
+def iterate(pipeline: Pipeline, seed: object = 0, client: Any = None) -> Samples:
     """The samples. A task of a job passes `client="inline"`, so that it starts no tasks of its own."""
-    with walking(branch, client is None, seed=seed, client=client) as flow:
-        for mark, block in flow:
-            yield from consumed(mark, block) if client is None else block
+    with open_blocks(pipeline, client is None, seed=seed, client=client) as flow:
+        for block_id, block in flow:
+            yield from consumed(block_id, block) if client is None else block
 
 
-def tail_of(branch: Branch, seed: object = 0) -> Tail:
+def tail_of(pipeline: Pipeline, seed: object = 0) -> Tail:
     """The last per-sample ops, for a pool to take over, and what enters them."""
-    cut = max((at + 1 for at, op in enumerate(branch.ops) if op.kind is Kind.STREAM), default=0)
+    cut = max((at + 1 for at, op in enumerate(pipeline.ops) if op.kind is OpKind.STREAM), default=0)
 
     def runs() -> Generator[tuple[object, spans.Where, Iterable[Any]], None, None]:
-        with walking(Branch(branch.source, branch.ops[:cut]), seed=seed) as flow:
-            for mark, block in flow:
-                yield ((seed, mark.epoch) if mark.epoch else seed, mark.block), mark.where("job"), block
+        with open_blocks(Pipeline(pipeline.source, pipeline.ops[:cut]), seed=seed) as flow:
+            for block_id, block in flow:
+                yield ((seed, block_id.epoch) if block_id.epoch else seed, block_id.block), block_id.where("job"), block
 
-    return Tail(branch.ops[cut:], _draws(branch.ops[:cut]), runs())
-
-
-def consumed(mark: Mark, block: Iterable[Any]) -> Iterable[Any]:
-    return spans.timed(block, mark.where(), "wait", between="train") if spans.recording() else block
+    return Tail(pipeline.ops[cut:], _draws(pipeline.ops[:cut]), runs())
 
 
-def _awaited(flow: Flow) -> Flow:
+def consumed(block_id: BlockId, block: Iterable[Any]) -> Iterable[Any]:
+    return spans.timed(block, block_id.where(), "wait", between="train") if spans.recording() else block
+
+
+def _awaited(flow: Blocks) -> Blocks:
     """A step may need a block's first sample to know its mark, so the wait for a block counts too."""
     start = time.time()
-    for mark, block in flow:
-        spans.record("wait", start, time.time(), mark.where(), 0)
-        yield mark, block
+    for block_id, block in flow:
+        spans.record("wait", start, time.time(), block_id.where(), 0)
+        yield block_id, block
         start = time.time()
 
 
 @contextmanager
-def walking(branch: Branch, is_consumed: bool = False, **settings: Any) -> Iterator[Flow]:
-    walk = Walk(_samples, budget=limits.autotune_bytes / max(_tuned(branch), 1), **settings)
-    with walk.resources, closing(_composed(branch, walk)(0)) as flow:
+def open_blocks(pipeline: Pipeline, is_consumed: bool = False, **settings: Any) -> Iterator[Blocks]:
+    context = IterationContext(_samples, budget=limits.autotune_bytes / max(_tuned(pipeline), 1), **settings)
+    with context.resources, closing(_composed(pipeline, context)(0)) as flow:
         try:
             yield _awaited(flow) if is_consumed and spans.recording() else flow
         finally:
-            walk.stop.set()
+            context.stop.set()
 
 
-def _samples(branch: Branch, walk: Walk, epoch: int) -> Samples:
-    with closing(_composed(branch, replace(walk, by_epoch=False))(epoch)) as flow:
+def _samples(pipeline: Pipeline, context: IterationContext, epoch: int) -> Samples:
+    with closing(_composed(pipeline, replace(context, by_epoch=False))(epoch)) as flow:
         for _, block in flow:
             yield from block
 
 
-def _composed(branch: Branch, walk: Walk) -> Make:
-    source, ops = branch
-    make: Make = functools.partial(_read, source, any(isinstance(op, Window) for op in ops), walk)
+def _composed(pipeline: Pipeline, context: IterationContext) -> MakeBlocks:
+    source, ops = pipeline
+    make: MakeBlocks = functools.partial(_read, source, any(isinstance(op, Window) for op in ops), context)
     window = None
     for start, stop in _groups(ops):
         op = ops[start]
         window = op if isinstance(op, Window) else window
-        if isinstance(op, Step):
-            make = functools.partial(op.flow, make, Branch(source, ops[:start]), walk)
+        if isinstance(op, StreamOp):
+            make = functools.partial(op.flow, make, Pipeline(source, ops[:start]), context)
         elif isinstance(op, Shuffle):
-            make = functools.partial(_shuffled, op, make, walk)
+            make = functools.partial(_shuffled, op, make, context)
         else:
-            make = functools.partial(_mapped, ops[start:stop], _draws(ops[:start]), window, make, walk)
+            make = functools.partial(_mapped, ops[start:stop], _draws(ops[:start]), window, make, context)
     return make
 
 
@@ -104,9 +104,9 @@ def _groups(ops: Sequence[Op]) -> Iterator[tuple[int, int]]:
     for at, op in enumerate(ops):
         is_windowed |= isinstance(op, Window)
         is_parallel = getattr(op, "parallel", None) and not is_windowed
-        if op.kind is Kind.STREAM or is_parallel:
+        if op.kind is OpKind.STREAM or is_parallel:
             own = at
-            while op.kind is not Kind.STREAM and own > start and not ops[own - 1].runs_user_code:
+            while op.kind is not OpKind.STREAM and own > start and not ops[own - 1].runs_user_code:
                 own -= 1
             yield from [(start, own)] * (start < own)
             yield own, at + 1
@@ -114,54 +114,65 @@ def _groups(ops: Sequence[Op]) -> Iterator[tuple[int, int]]:
     yield from [(start, len(ops))] * (start < len(ops))
 
 
-def _read(source: Source, is_windowed: bool, walk: Walk, epoch: int) -> Flow:
+def _read(source: Source, is_windowed: bool, context: IterationContext, epoch: int) -> Blocks:
     if isinstance(source, Mixed):
-        with closing(source.samples(walk, epoch)) as samples:
-            yield Mark(epoch, None, "mix"), samples
+        with closing(source.samples(context, epoch)) as samples:
+            yield BlockId(epoch, None, "mix"), samples
         return
     if isinstance(source, Exchanged):
         from shardmr.engine.jobs.reduce import exchanged
 
         # The spills must outlast this step, since later ones may hold blocks that are still unread.
-        parts = walk.resources.enter_context(exchanged(source, Options(client=walk.client)))
+        parts = context.resources.enter_context(exchanged(source, Options(client=context.client)))
     else:
         parts = source.parts()
     is_computed = isinstance(source, Generated) and not source.is_repeatable  # by another loop, which has its own spans
-    marks = (Mark(epoch + part.epoch, None, part.draw_name) for part in parts)
+    block_ids = (BlockId(epoch + part.epoch, None, part.draw_name) for part in parts)
     if is_windowed:
-        yield from ((mark, Unread(part, mark.where())) for mark, part in zip(marks, parts, strict=True))
+        yield from (
+            (block_id, LazyBlock(part, block_id.where())) for block_id, part in zip(block_ids, parts, strict=True)
+        )
         return
     with closing(opened_ahead(parts)) as opened:
-        for mark, samples in zip(marks, opened, strict=False):
+        for block_id, samples in zip(block_ids, opened, strict=False):
             with closing(samples):
-                yield mark, samples if is_computed else reading(samples, mark.where())
+                yield block_id, samples if is_computed else reading(samples, block_id.where())
 
 
-def _shuffled(op: Shuffle, upstream: Make, walk: Walk, epoch: int) -> Flow:
-    def shuffle(samples: Iterator[Any], mark: Mark) -> Iterable[Any]:
-        return op.function()(samples, walk.salt(mark.epoch) if mark.window is None else (walk.seed, mark.window))
+def _shuffled(op: Shuffle, upstream: MakeBlocks, context: IterationContext, epoch: int) -> Blocks:
+    def shuffle(samples: Iterator[Any], block_id: BlockId) -> Iterable[Any]:
+        return op.function()(
+            samples, context.salt(block_id.epoch) if block_id.window is None else (context.seed, block_id.window)
+        )
 
     return regrouped(within_scopes(upstream(epoch), shuffle))
 
 
-def _mapped(ops: Sequence[Op], first_draw: int, window: Window | None, upstream: Make, walk: Walk, epoch: int) -> Flow:
+def _mapped(
+    ops: Sequence[Op],
+    first_draw: int,
+    window: Window | None,
+    upstream: MakeBlocks,
+    context: IterationContext,
+    epoch: int,
+) -> Blocks:
     if window:
         from shardmr.streaming.dask_map import on_cluster
 
-        return on_cluster(ops, first_draw, window.client, upstream(epoch), walk)
+        return on_cluster(ops, first_draw, window.client, upstream(epoch), context)
     if parallel := getattr(ops[-1], "parallel", None):
-        return in_parallel(ops, first_draw, parallel, upstream(epoch), walk)
-    return in_turn(ops, first_draw, upstream(epoch), walk)
+        return in_parallel(ops, first_draw, parallel, upstream(epoch), context)
+    return in_turn(ops, first_draw, upstream(epoch), context)
 
 
 def _draws(ops: Sequence[Op]) -> int:
-    return sum(op.kind is Kind.SEEDED for op in ops)
+    return sum(op.kind is OpKind.SEEDED for op in ops)
 
 
-def _tuned(branch: Branch) -> int:
+def _tuned(pipeline: Pipeline) -> int:
     settings = [
-        op.depth if isinstance(op, Prefetch) else (getattr(op, "parallel", None) or [0])[0] for op in branch.ops
+        op.depth if isinstance(op, Prefetch) else (getattr(op, "parallel", None) or [0])[0] for op in pipeline.ops
     ]
     return settings.count(AUTOTUNE) + sum(
-        map(_tuned, branch.source.branches if isinstance(branch.source, Mixed) else ())
+        map(_tuned, pipeline.source.branches if isinstance(pipeline.source, Mixed) else ())
     )

@@ -12,71 +12,75 @@ from shardmr.ops.base import AUTOTUNE, Op, Parallel
 from shardmr.ops.chain import Chain, Chunk, Outcome, run_chain
 from shardmr.ops.per_sample import batch_size_of
 from shardmr.streaming.autotune import TunedCalls
-from shardmr.streaming.blocks import LINGER_SECONDS, Flow, Mark, Walk, rejoined
-from shardmr.threads import Pace, bounded_map
+from shardmr.streaming.blocks import LINGER_SECONDS, BlockId, Blocks, IterationContext, rejoined
+from shardmr.threads import Concurrency, bounded_map
 
 _MOST_THREADS = 256
 _MOST_CHILDREN_A_CORE = 8
 
 
-def in_turn(ops: Sequence[Op], first_draw: int, flow: Flow, walk: Walk) -> Flow:
+def in_turn(ops: Sequence[Op], first_draw: int, flow: Blocks, context: IterationContext) -> Blocks:
     with closing(flow):
         chain = Chain(ops, first_draw)
-        for mark, block in flow:
-            yield mark, run_chain(chain, block, (walk.salt(mark.epoch), mark.block), mark.where())
+        for block_id, block in flow:
+            yield block_id, run_chain(chain, block, (context.salt(block_id.epoch), block_id.block), block_id.where())
 
 
-def in_parallel(ops: Sequence[Op], first_draw: int, parallel: Parallel, flow: Flow, walk: Walk) -> Flow:
-    return rejoined(_results(tuple(ops), first_draw, parallel, flow, walk))
+def in_parallel(
+    ops: Sequence[Op], first_draw: int, parallel: Parallel, flow: Blocks, context: IterationContext
+) -> Blocks:
+    return rejoined(_results(tuple(ops), first_draw, parallel, flow, context))
 
 
-def _results(ops: tuple[Op, ...], first_draw: int, parallel: Parallel, flow: Flow, walk: Walk) -> Flow:
-    from shardmr.engine.processes.chunk_runner import Chunker, Guarded, Program, name_of
-    from shardmr.engine.processes.pickling import Parcel
+def _results(
+    ops: tuple[Op, ...], first_draw: int, parallel: Parallel, flow: Blocks, context: IterationContext
+) -> Blocks:
+    from shardmr.engine.processes.chunk_runner import Chunker, CrashIsolatingRunner, Program, name_of
+    from shardmr.engine.processes.pickling import Pickled
     from shardmr.engine.processes.pool import Pool
 
     program = Program(ops, True, first_draw)
     chunker = Chunker(batch_size_of(ops) or (None if parallel.processes else 1))
-    pace = _pace(str(ops[-1]), parallel, walk.budget)
-    marks: deque[Mark] = deque()  # results take the marks in turn, so that blocks stay whole in any order
+    concurrency = _pace(str(ops[-1]), parallel, context.budget)
+    block_ids: deque[BlockId] = deque()  # results take the marks in turn, so that blocks stay whole in any order
     settled = threading.Condition()
 
     def chunks() -> Iterator[Chunk]:
         with closing(flow):
-            for mark, block in flow:
+            for block_id, block in flow:
                 with settled:  # but no result may stray into another epoch or window
-                    while not parallel.ordered and marks and marks[-1][:2] != mark[:2] and not has_left:
+                    while not parallel.ordered and block_ids and block_ids[-1][:2] != block_id[:2] and not has_left:
                         settled.wait()
-                for chunk in chunker.cut(block, (walk.salt(mark.epoch), mark.block), mark.where()):
-                    marks.append(mark)
+                for chunk in chunker.cut(block, (context.salt(block_id.epoch), block_id.block), block_id.where()):
+                    block_ids.append(block_id)
                     yield chunk
 
     has_left = False
     with ExitStack() as stack:
         if parallel.processes:
-            pool = stack.enter_context(closing(Pool(Parcel(program))))
-            run = chunker.timed(Guarded(pool, name_of(ops), True, check=walk.check))
+            pool = stack.enter_context(closing(Pool(Pickled(program))))
+            run = chunker.timed(CrashIsolatingRunner(pool, name_of(ops), True, check=context.check))
         else:
             run = chunker.timed(_one_for_each_thread(program))
 
         def call(chunk: Chunk) -> Outcome:
             started = time.perf_counter()
             _, outcome = run(chunk)
-            if isinstance(pace, TunedCalls):
-                pace.worked(started, len(chunk.samples), outcome.seconds, outcome.cpu_seconds)
+            if isinstance(concurrency, TunedCalls):
+                concurrency.worked(started, len(chunk.samples), outcome.seconds, outcome.cpu_seconds)
             return outcome
 
         results = bounded_map(
-            call, chunks(), pace, ordered=parallel.ordered, weigh=attrgetter("nbytes"), check=walk.check,
+            call, chunks(), concurrency, ordered=parallel.ordered, weigh=attrgetter("nbytes"), check=context.check,
             linger=LINGER_SECONDS,
         )  # fmt: skip
         stack.enter_context(closing(results))
         try:
             for outcome in results:
                 with settled:
-                    mark = marks.popleft()
+                    block_id = block_ids.popleft()
                     settled.notify()
-                yield mark, outcome.values
+                yield block_id, outcome.values
                 if outcome.failures:
                     raise outcome.failures[0].error()
         finally:
@@ -85,9 +89,9 @@ def _results(ops: tuple[Op, ...], first_draw: int, parallel: Parallel, flow: Flo
                 settled.notify()
 
 
-def _pace(name: str, parallel: Parallel, budget: float) -> Pace:
+def _pace(name: str, parallel: Parallel, budget: float) -> Concurrency:
     if parallel.calls != AUTOTUNE:
-        return Pace(parallel.calls, 3 * parallel.calls + 1)
+        return Concurrency(parallel.calls, 3 * parallel.calls + 1)
     cores = cpu_count()
     first, most = (cores, _MOST_CHILDREN_A_CORE * cores) if parallel.processes else (1, _MOST_THREADS)
     return TunedCalls(name, first, most, budget)

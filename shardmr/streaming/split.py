@@ -7,12 +7,12 @@ from itertools import accumulate, groupby, pairwise
 from shardmr.errors import UsageError
 from shardmr.ops.base import Op
 from shardmr.ops.spool import Blobs
-from shardmr.sources.base import Branch, Part
+from shardmr.sources.base import Part, Pipeline
 from shardmr.sources.exchanged import Exchanged
-from shardmr.sources.memory import Kept
+from shardmr.sources.memory import MemoryPart
 from shardmr.sources.subsets import Chosen, Sliced, counts_of
 from shardmr.streaming import planning
-from shardmr.streaming.blocks import Step
+from shardmr.streaming.blocks import StreamOp
 from shardmr.streaming.epochs import executed
 from shardmr.streaming.ops.basic import Unbatch
 from shardmr.streaming.ops.memory_cache import Cache
@@ -20,12 +20,12 @@ from shardmr.streaming.ops.mix import Mixed
 from shardmr.streaming.ops.windows import Window
 
 
-def split(branch: Branch, pieces: int, equal: bool) -> list[Branch]:
+def split(pipeline: Pipeline, pieces: int, equal: bool) -> list[Pipeline]:
     """The ops that a piece cannot do alone run here, once, and each piece holds its share of their results."""
-    source, ops = branch
+    source, ops = pipeline
 
     def needs_all(op: Op) -> bool:
-        if isinstance(op, Step):
+        if isinstance(op, StreamOp):
             return not op.is_local or (equal and isinstance(op, Unbatch))
         return equal and not planning.keeps_count(op)
 
@@ -40,7 +40,7 @@ def split(branch: Branch, pieces: int, equal: bool) -> list[Branch]:
     )
     counts = None if parts is None or by_part else counts_of(parts)
     if parts is None or (counts is None and not by_part):
-        whole = Branch(source, ops[:cut])
+        whole = Pipeline(source, ops[:cut])
         if planning.is_endless(whole):
             raise UsageError(
                 f"split would first have to run all of {whole}, which is endless. Split before the repeat."
@@ -50,7 +50,7 @@ def split(branch: Branch, pieces: int, equal: bool) -> list[Branch]:
         ops = (*[op for op in ops[:cut] if isinstance(op, Window)][-1:], *ops[cut:])
     shares = _by_part(parts, pieces) if counts is None else _by_epoch(parts, counts, pieces, equal)
     return [
-        Branch(
+        Pipeline(
             Chosen(f"piece {number + 1} of {pieces} of {source}", share, source.options, source.protocol),
             tuple(replace(op) if isinstance(op, Cache) else op for op in ops),  # each keeps its own samples
         )
@@ -67,7 +67,7 @@ def _by_epoch(parts: Sequence[Part], counts: list[int], pieces: int, equal: bool
     epochs = [list(group) for _, group in groupby(range(len(parts)), lambda at: parts[at].epoch)]
     divided = (_by_sample([parts[at] for at in own], [counts[at] for at in own], pieces, equal) for own in epochs)
     for shares in zip(*divided, strict=True):
-        yield [part for share in shares for part in share] or [Kept(parts[0].name, Blobs(0))]
+        yield [part for share in shares for part in share] or [MemoryPart(parts[0].name, Blobs(0))]
 
 
 def _by_sample(parts: Sequence[Part], counts: list[int], pieces: int, equal: bool) -> Iterator[Sequence[Part]]:
@@ -76,7 +76,11 @@ def _by_sample(parts: Sequence[Part], counts: list[int], pieces: int, equal: boo
     for low, high in pairwise(-(-total * piece // pieces) for piece in range(pieces + 1)):
         ranges = (range(max(low - start, 0), min(high, end) - start) for start, end in pairwise(starts))
         yield [
-            part if len(places) == count else part.sliced(places) if isinstance(part, Kept) else Sliced(part, places)
+            part
+            if len(places) == count
+            else part.sliced(places)
+            if isinstance(part, MemoryPart)
+            else Sliced(part, places)
             for part, count, places in zip(parts, counts, ranges, strict=True)
             if places
         ]

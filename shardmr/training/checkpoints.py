@@ -14,7 +14,7 @@ from shardmr.errors import MissingError, ShardmrError, UsageError
 from shardmr.storage.backends.retry import retrying
 from shardmr.storage.commits import scratch_of
 from shardmr.storage.job_files import Folder
-from shardmr.storage.location import Draft, Location
+from shardmr.storage.location import Location, PendingFile
 
 FORMAT = 1
 NAME = "checkpoint.pt"
@@ -23,14 +23,14 @@ NAME = "checkpoint.pt"
 class _Sink(io.RawIOBase):
     """torch.save hides its file's errors behind one of its own, so they are kept here."""
 
-    def __init__(self, draft: Draft) -> None:
-        self._draft = draft
+    def __init__(self, file: PendingFile) -> None:
+        self._file = file
         self.error: ShardmrError | None = None
 
     def write(self, data: Any) -> int:
         try:
             if self.error is None:
-                self._draft.write(bytes(data))
+                self._file.write(bytes(data))
         except ShardmrError as error:
             self.error = error
         return len(data)
@@ -38,11 +38,11 @@ class _Sink(io.RawIOBase):
 
 def save(folder: Location, content: Mapping[str, Any]) -> None:
     def attempt() -> None:
-        with (folder / NAME).create(scratch_of(folder)) as draft:
-            torch.save({"format": FORMAT, **content}, sink := _Sink(draft))  # type: ignore[arg-type]
+        with (folder / NAME).create(scratch_of(folder)) as file:
+            torch.save({"format": FORMAT, **content}, sink := _Sink(file))  # type: ignore[arg-type]
             if sink.error:
                 raise sink.error
-            draft.publish()
+            file.publish()
 
     retrying(attempt)
 

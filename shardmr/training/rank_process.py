@@ -72,7 +72,7 @@ class RankProgram:
             and torch.cuda.device_count() >= self.gpus * member.local_world_size
         )
         gpu = member.local_rank * self.gpus if sees_all else member.first_gpu
-        rank_speed.listeners.append(lambda pulse: child.notify("pulse", pulse))
+        rank_speed.listeners.append(lambda speed: child.notify("pulse", speed))
         result = self._run(store, member.rank, member.world_size, gpu, child.notify)
         if dist.is_initialized():
             dist.barrier()  # a rank that left early would look like a failure to the others

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from shardmr.arguments import checked_count
 from shardmr.engine.cluster.connect import default_client, is_inline
-from shardmr.engine.cluster.process_group import MemberFailedError, Places, run_gang
-from shardmr.engine.cluster.runners import DaskRunner, connect
-from shardmr.engine.cluster.workers import Needs, is_fixed, patience
-from shardmr.engine.processes.pickling import Parcel
+from shardmr.engine.cluster.process_group import MemberFailedError, Slots, run_process_group
+from shardmr.engine.cluster.runners import DaskRunner, open_runner
+from shardmr.engine.cluster.workers import Requirements, is_fixed, worker_wait_seconds
+from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.processes.spawn import stopping_on_sigterm
 from shardmr.errors import JobError, SampleError, UsageError
 from shardmr.monitor.progress import Progress, counted, duration
@@ -90,12 +90,12 @@ def train(
     if is_inline(client):
         results = run.inline()
     else:
-        with stopping_on_sigterm(), connect(client, 1, gpus=ranks * gpus, timeout=worker_timeout) as runner:
+        with stopping_on_sigterm(), open_runner(client, 1, gpus=ranks * gpus, timeout=worker_timeout) as runner:
             assert isinstance(runner, DaskRunner)
             if runner.dashboard_link:
                 run.progress.say(f"Dask dashboard: {runner.dashboard_link}")
             with runner.showing(run.snapshot, run.is_cancelled.set):
-                results = run.on_cluster(runner, budget, patience(runner.client, worker_timeout))
+                results = run.on_cluster(runner, budget, worker_wait_seconds(runner.client, worker_timeout))
     return TrainReport(results, run.metrics, run.program.restarts, time.monotonic() - started)
 
 
@@ -106,7 +106,7 @@ class _Run:
     metrics: list[dict[str, Any]] = field(default_factory=list)
     batches: set[int] = field(default_factory=set)
     shown: float = 0.0
-    pulses: dict[int, Any] = field(default_factory=dict)
+    speeds: dict[int, Any] = field(default_factory=dict)
     is_cancelled: threading.Event = field(default_factory=threading.Event)
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
     started: float = field(default_factory=time.time)
@@ -114,7 +114,7 @@ class _Run:
     def snapshot(self, _: object) -> dict[str, Any]:
         state = "cancelled" if self.is_cancelled.is_set() else "running"
         found = {"id": self.id, "kind": "training", "name": describe(self.program.train_fn), "started": self.started}
-        return {**found, "state": state, "error": None, "ranks": [pulse for _, pulse in sorted(self.pulses.items())]}
+        return {**found, "state": state, "error": None, "ranks": [speed for _, speed in sorted(self.speeds.items())]}
 
     def check(self) -> None:
         if self.is_cancelled.is_set():
@@ -130,7 +130,7 @@ class _Run:
 
     def on_cluster(self, runner: DaskRunner, budget: int, timeout: float) -> list[Any]:
         wanted, gpus = self.program.ranks, self.program.gpus
-        places = Places(runner.client, wanted, gpus)
+        places = Slots(runner.client, wanted, gpus)
         workers = places.now()
         if len(workers) < wanted and not is_fixed(runner.client):
             if not runner.own_workers:
@@ -146,12 +146,12 @@ class _Run:
                 f"The cluster has room for {len(workers)} of {counted(wanted, 'rank')}, which need {need}, ask for "
                 "less, or raise worker_timeout."
             )
-        runner.prepare(Needs(gpus, timeout, say=self.progress.say))
+        runner.prepare(Requirements(gpus, timeout, say=self.progress.say))
         while True:
             try:
-                results = run_gang(
+                results = run_process_group(
                     runner.client,
-                    Parcel(self.program),
+                    Pickled(self.program),
                     workers[: self._size(len(workers))],
                     gpus,
                     self.hear,
@@ -172,7 +172,7 @@ class _Run:
 
     def hear(self, rank: int, kind: str, value: Any) -> None:
         if kind == "pulse":
-            self.pulses[rank] = value
+            self.speeds[rank] = value
             return
         if kind == "batch":
             self.batches.add(value)

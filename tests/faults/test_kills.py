@@ -54,12 +54,12 @@ JOB = """
         return call
 
     def install():
-        from shardmr.storage.location import Draft
-        from shardmr.storage.backends.object_store import RemoteStore
-        if not hasattr(Draft, "is_trapped"):
-            Draft.is_trapped = True
-            Draft.publish = trapped(Draft.publish, lambda draft: draft._location.name)
-            RemoteStore.put = trapped(RemoteStore.put, lambda store, url, data: url)
+        from shardmr.storage.location import PendingFile
+        from shardmr.storage.backends.object_store import FsspecBackend
+        if not hasattr(PendingFile, "is_trapped"):
+            PendingFile.is_trapped = True
+            PendingFile.publish = trapped(PendingFile.publish, lambda draft: draft._location.name)
+            FsspecBackend.put = trapped(FsspecBackend.put, lambda store, url, data: url)
 
     def process(sample):
         install()

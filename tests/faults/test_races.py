@@ -10,7 +10,7 @@ from support import INLINE, cli, first_time, start_script, until
 import shardmr as smr
 from shardmr.engine.jobs import state_writer
 from shardmr.storage import commits
-from shardmr.storage.location import Draft, Location
+from shardmr.storage.location import Location, PendingFile
 
 
 def check(output):
@@ -37,7 +37,7 @@ def test_two_drivers_on_one_output_leave_records_that_describe_the_files(tmp_pat
 
 
 def test_a_run_that_records_after_another_has_published_does_not_leave_a_false_record(tmp_path, output, monkeypatch):
-    publish = Draft.publish
+    publish = PendingFile.publish
 
     def then_lose_the_race(draft):
         version = publish(draft)
@@ -45,7 +45,7 @@ def test_a_run_that_records_after_another_has_published_does_not_leave_a_false_r
             draft._location.write((tmp_path / "in" / "in-001.tar").read_bytes())  # the same size, and other bytes
         return version
 
-    monkeypatch.setattr(Draft, "publish", then_lose_the_race)
+    monkeypatch.setattr(PendingFile, "publish", then_lose_the_race)
     output.rerun_and_compare()
     assert (tmp_path / "raced").exists()
 
@@ -73,14 +73,14 @@ def rival(tmp_path, output, monkeypatch):
     halved.write(tmp_path / "rival", version=1, **INLINE)
     theirs = Location.of(tmp_path / "rival" / "in-001.tar")
     shard = Location.of(f"{output.url}/in-001.tar", output.options.get("storage_options"))
-    close = state_writer.Books.close
+    close = state_writer.JobStateWriter.close
 
     def publish_then_close(*arguments):
         if first_time(tmp_path / "published"):
             shard.write(theirs.read())
         close(*arguments)
 
-    monkeypatch.setattr(state_writer.Books, "close", publish_then_close)
+    monkeypatch.setattr(state_writer.JobStateWriter, "close", publish_then_close)
     return lambda: commits.save_record(shard, *commits.load_record(theirs))
 
 

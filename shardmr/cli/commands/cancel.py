@@ -4,7 +4,7 @@ import click
 
 import shardmr
 from shardmr.cli import options
-from shardmr.engine.cluster.scheduler_client import desk_of
+from shardmr.engine.cluster.scheduler_client import scheduler_client
 
 
 @click.command("cancel")
@@ -23,7 +23,7 @@ def command(job: str, client: str | None, storage_options: Any) -> None:
         handle = shardmr.attach(job, storage_options=storage_options)
         handle.cancel()
         return click.echo(handle.status())
-    with desk_of(client) as desk:
-        id = desk.find(job)["id"]
-        desk.ask("cancel", id=id)
-        click.echo(f"{id}: {desk.wait(id)['state']}")
+    with scheduler_client(client) as scheduler:
+        id = scheduler.find(job)["id"]
+        scheduler.ask("cancel", id=id)
+        click.echo(f"{id}: {scheduler.wait(id)['state']}")

@@ -7,8 +7,8 @@ from urllib.parse import quote
 import click
 
 from shardmr.cli import options
-from shardmr.engine.cluster.workers import Needs
-from shardmr.engine.jobs.shell_tasks import Plan, run_commands
+from shardmr.engine.cluster.workers import Requirements
+from shardmr.engine.jobs.shell_tasks import CommandOptions, run_commands
 from shardmr.errors import JobError
 from shardmr.monitor.progress import Progress, counted
 from shardmr.ops.shell import filled
@@ -55,13 +55,15 @@ def command(specs: tuple[str, ...], words: tuple[str, ...], logs: str, dry_run: 
     if dry_run:
         return click.echo("\n".join(map(shlex.join, commands.values())))
     folder, progress = Location.of(logs), Progress([1] * len(values), shown=not given["quiet"], noun="commands")
-    plan, needs = (
-        Plan(os.getcwd(), given["retries"], given["timeout"]),
-        Needs(timeout=given["worker_timeout"], say=progress.say),
+    plan, requirements = (
+        CommandOptions(os.getcwd(), given["retries"], given["timeout"]),
+        Requirements(timeout=given["worker_timeout"], say=progress.say),
     )
     failures = {}
     try:
-        for value, (problem, said) in run_commands(commands, plan, given["client"], given["pool"], needs, progress):
+        for value, (problem, said) in run_commands(
+            commands, plan, given["client"], given["pool"], requirements, progress
+        ):
             name = quote(value, safe="", errors="surrogateescape")
             log = folder / f"{name if len(name) < 200 else name[:180] + short_hash(value)}.log"
             log.write(said, durable=False)

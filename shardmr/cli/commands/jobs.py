@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from shardmr.cli import options
-from shardmr.engine.cluster.scheduler_client import desk_of
+from shardmr.engine.cluster.scheduler_client import scheduler_client
 from shardmr.monitor.progress import duration
 
 _FOR_DRAWING = ("cells", "per_cell", "history", "usual", "files")
@@ -21,8 +21,8 @@ def command(client: str | None, as_json: bool) -> None:
     Example:
       shardmr jobs --scheduler tcp://head:8786
     """
-    with desk_of(client) as desk:
-        jobs = desk.ask("jobs")
+    with scheduler_client(client) as scheduler:
+        jobs = scheduler.ask("jobs")
     if as_json:
         return click.echo(json.dumps(list(map(plain, jobs)), indent=2))
     click.echo(f"{'ID':<12}  {'KIND':<8}  {'STATE':<11}  {'AGE':>11}  {'SHARDS':>15}  NAME")

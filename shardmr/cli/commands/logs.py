@@ -3,7 +3,7 @@ import sys
 import click
 
 from shardmr.cli import options
-from shardmr.engine.cluster.scheduler_client import desk_of
+from shardmr.engine.cluster.scheduler_client import scheduler_client
 from shardmr.errors import UsageError
 
 
@@ -18,14 +18,14 @@ def command(id: str, client: str | None, follow: bool) -> None:
     Example:
       shardmr logs 3f9c1a --scheduler tcp://head:8786 --follow
     """
-    with desk_of(client) as desk:
-        job = desk.find(id)
+    with scheduler_client(client) as scheduler:
+        job = scheduler.find(id)
         script = job["id"] if job["kind"] == "script" else job["script"]
         if script is None:
             raise UsageError(
                 f"The job {id} was not started by `shardmr submit`, so its output is where it was started."
             )
-        for data in desk.logs(script, follow):
+        for data in scheduler.logs(script, follow):
             sys.stdout.buffer.write(data)
             sys.stdout.flush()
-        sys.exit(desk.find(script)["status"] if follow else 0)
+        sys.exit(scheduler.find(script)["status"] if follow else 0)

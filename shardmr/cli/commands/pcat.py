@@ -4,7 +4,7 @@ import click
 
 import shardmr
 from shardmr.cli import options, streams
-from shardmr.storage.shard_reader import Tally
+from shardmr.storage.shard_reader import ReadContext
 
 _IN_A_ROW = 16  # so that handing over between threads costs little
 
@@ -37,5 +37,5 @@ def command(count: int | None, workers: int, shuffle: int, seed: int, **given: A
     """
     source = streams.read(given)
     parts = shardmr.from_items(streams.parts_of(source))
-    dataset = parts.interleave(lambda part: part.samples(Tally()), workers, workers, block_length=_IN_A_ROW)
+    dataset = parts.interleave(lambda part: part.samples(ReadContext()), workers, workers, block_length=_IN_A_ROW)
     streams.write(streams.limited(dataset.shuffle(shuffle, seed) if shuffle else dataset, count), given, source)

@@ -63,11 +63,11 @@ def _show(found: list[Status], shards: bool, as_json: bool) -> Status:
 def _on_cluster(id: str, client: str | None, wait: bool, as_json: bool) -> list[dict[str, Any]]:
     """The job or script, and then a script's jobs."""
     from shardmr.cli.commands.jobs import plain
-    from shardmr.engine.cluster.scheduler_client import desk_of
+    from shardmr.engine.cluster.scheduler_client import scheduler_client
 
-    with desk_of(client) as desk:
-        own = desk.wait(id) if wait else desk.find(id)
-        views = [own, *(job for job in desk.ask("jobs") if job.get("script") == own["id"])]
+    with scheduler_client(client) as scheduler:
+        own = scheduler.wait(id) if wait else scheduler.find(id)
+        views = [own, *(job for job in scheduler.ask("jobs") if job.get("script") == own["id"])]
     if as_json:
         click.echo(json.dumps({**plain(own), "jobs": list(map(plain, views[1:]))}, indent=2))
         return views

@@ -6,8 +6,8 @@ import click
 
 from shardmr.cli import options
 from shardmr.engine.cluster.config_file import would_start
-from shardmr.engine.cluster.connect import VARIABLE, dask_client, default_client, is_local
-from shardmr.engine.cluster.scheduler_client import Desk, desk_of
+from shardmr.engine.cluster.connect import CLUSTER_VARIABLE, dask_client, default_client, is_local
+from shardmr.engine.cluster.scheduler_client import SchedulerClient, scheduler_client
 from shardmr.engine.processes.spawn import cpu_count
 from shardmr.errors import UsageError
 
@@ -40,17 +40,17 @@ def command(
     """
     client = client or default_client()
     if client == "inline":
-        raise UsageError(f"submit needs a cluster. To run inline, use {VARIABLE}=inline python {script}")
+        raise UsageError(f"submit needs a cluster. To run inline, use {CLUSTER_VARIABLE}=inline python {script}")
     is_ours = not detach and (is_local(client) or would_start(client))
     with ExitStack() as stack:
-        desk = (
-            Desk(stack.enter_context(dask_client(client, cpu_count()))[0])
+        scheduler = (
+            SchedulerClient(stack.enter_context(dask_client(client, cpu_count()))[0])
             if is_ours
-            else stack.enter_context(desk_of(client, worker_timeout))
+            else stack.enter_context(scheduler_client(client, worker_timeout))
         )
-        id = desk.submit(script, list(arguments), worker_timeout)
+        id = scheduler.submit(script, list(arguments), worker_timeout)
         if is_ours:
-            stack.callback(desk.ask, "forget", id=id)
+            stack.callback(scheduler.ask, "forget", id=id)
         if detach:
             return click.echo(id)
         click.echo(
@@ -58,14 +58,14 @@ def command(
             err=True,
         )
         try:
-            for data in desk.logs(id, follow=True):
+            for data in scheduler.logs(id, follow=True):
                 sys.stdout.buffer.write(data)
                 sys.stdout.flush()
         except (KeyboardInterrupt, SystemExit):
             if not is_ours:
                 click.echo(f"The script goes on. To stop it: shardmr cancel {id} --scheduler {client}", err=True)
                 sys.exit(130)
-            desk.ask("cancel", id=id)
-            desk.wait(id)
+            scheduler.ask("cancel", id=id)
+            scheduler.wait(id)
             raise
-        sys.exit(desk.find(id)["status"])
+        sys.exit(scheduler.find(id)["status"])

@@ -12,9 +12,9 @@ from shardmr.engine.cluster.config_file import cluster_in, is_cluster_file
 from shardmr.engine.cluster.local import LocalCluster
 from shardmr.engine.cluster.workers import WAIT_SECONDS, local_gpus
 from shardmr.errors import JobError, UsageError
-from shardmr.threads import Pace, bounded_map
+from shardmr.threads import Concurrency, bounded_map
 
-VARIABLE = "SHARDMR_CLUSTER"
+CLUSTER_VARIABLE = "SHARDMR_CLUSTER"
 
 
 def default_client() -> Any:
@@ -25,7 +25,7 @@ def default_client() -> Any:
         with suppress(ValueError):
             if (client := Client.current()).status == "running":
                 return client
-    return os.environ.get(VARIABLE) or os.environ.get("DASK_SCHEDULER_ADDRESS") or None
+    return os.environ.get(CLUSTER_VARIABLE) or os.environ.get("DASK_SCHEDULER_ADDRESS") or None
 
 
 def is_local(client: Any) -> bool:
@@ -55,7 +55,7 @@ def dask_client(
                 )
             try:
                 if isinstance(client, str) and not local:
-                    _knock(client)
+                    _probe_scheduler(client)
                 client = Client(local.address() if local else client, set_as_default=False)
             except (OSError, ValueError, TypeError, RuntimeError) as error:
                 raise JobError(
@@ -72,7 +72,7 @@ def _is_scheduler_file(client: Any) -> bool:
     )
 
 
-def _knock(address: str) -> None:
+def _probe_scheduler(address: str) -> None:
     """Dask's client waits for ever on a port that speaks something else, and for a minute after a malformed address."""
     import asyncio
 
@@ -98,7 +98,9 @@ def _knock(address: str) -> None:
         except asyncio.TimeoutError:
             raise OSError("what listens there does not answer as a scheduler does") from None
 
-    list(bounded_map(asyncio.run, [shake_hands()], Pace(1, 1)))  # on a thread, since a notebook's has a loop already
+    list(
+        bounded_map(asyncio.run, [shake_hands()], Concurrency(1, 1))
+    )  # on a thread, since a notebook's has a loop already
 
 
 def _address_in(path: str, timeout: float) -> str:

@@ -10,16 +10,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardmr.engine.cluster.session import NotReadyError, Session, WorkerDiedError
-from shardmr.engine.cluster.task_context import Host
-from shardmr.engine.cluster.workers import census, host_of, threads_of
-from shardmr.engine.processes.pickling import Parcel
+from shardmr.engine.cluster.task_context import TaskContext
+from shardmr.engine.cluster.workers import host_of, threads_of, worker_resources
+from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.processes.pool import Child, Raised
 from shardmr.engine.processes.spawn import cpu_count
 from shardmr.errors import ChildError, JobError, ShardmrError
 from shardmr.ops.failures import Caught
 
 _POLL_SECONDS = 0.05
-_CENSUS_SECONDS = 0.5
+_COUNT_SECONDS = 0.5
 _AFTERMATH_SECONDS = 1.0
 _BEFORE_ALL_ELSE = 10**9
 
@@ -45,7 +45,7 @@ class MemberFailedError(JobError):
         self.caught, self.is_death = caught, is_death
 
 
-class Places:
+class Slots:
     """Where members can run. A place is `gpus` of a worker's GPU resource, or without GPUs one of its threads."""
 
     def __init__(self, client: Any, wanted: int, gpus: int) -> None:
@@ -54,7 +54,7 @@ class Places:
 
     def now(self) -> list[str]:
         """The worker of each place, spread over as many workers as there are."""
-        workers = census(self._client)
+        workers = worker_resources(self._client)
         if not self._gpus and not self._per_thread and workers:
             # More members than threads may share them, but later losses are not made up by crowding further.
             self._per_thread = math.ceil(self._wanted / sum(threads for threads, _ in workers.values()))
@@ -67,13 +67,13 @@ class Places:
     def wait(self, count: int, seconds: float) -> list[str]:
         deadline = time.monotonic() + seconds
         while len(places := self.now()) < count and time.monotonic() < deadline:
-            time.sleep(_CENSUS_SECONDS / 2)
+            time.sleep(_COUNT_SECONDS / 2)
         return places
 
 
-def run_gang(
+def run_process_group(
     client: Any,
-    program: Parcel[Any],
+    program: Pickled[Any],
     workers: list[str],
     gpus: int,
     hear: Callable[..., None],
@@ -120,7 +120,7 @@ def run_gang(
                         break
             check()
             alive = None
-            if time.monotonic() - counted > _CENSUS_SECONDS:
+            if time.monotonic() - counted > _COUNT_SECONDS:
                 alive, counted = threads_of(client), time.monotonic()
             for rank, future in list(running.items()):
                 ending = _ending(session, future, alive is not None and workers[rank] not in alive)
@@ -153,7 +153,7 @@ class _Ending:
 def _ending(session: Session, future: Any, is_worker_gone: bool) -> _Ending | None:
     try:
         if future.done():
-            return session.take(future, _CENSUS_SECONDS)
+            return session.take(future, _COUNT_SECONDS)
     except NotReadyError:
         pass
     except WorkerDiedError:
@@ -165,22 +165,22 @@ def _ending(session: Session, future: Any, is_worker_gone: bool) -> _Ending | No
     )
 
 
-def _run_member(program: Parcel[Any], member: Member, host: Host) -> _Ending:
+def _run_member(program: Pickled[Any], member: Member, context: TaskContext) -> _Ending:
     from distributed import secede
 
     secede()  # gives the worker's thread back, so that the job which feeds this member goes on
     ending = _Ending([])
 
     def hear(*values: Any) -> None:
-        host.send(len(ending.notes), *values)
+        context.send(len(ending.notes), *values)
         if values[0] != "pulse":  # those are of no use later
             ending.notes.append(values)
 
     threads = str(max(cpu_count() // (2 * member.local_world_size), 1))
     child = Child(environment=dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), threads))
     try:
-        child.call(program, check=host.check)
-        ending.result = child.call(member, check=host.check, hear=hear)
+        child.call(program, check=context.check)
+        ending.result = child.call(member, check=context.check, hear=hear)
     except Raised as raised:
         ending.caught = raised.caught
     except ChildError as error:

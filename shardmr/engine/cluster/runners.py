@@ -12,47 +12,54 @@ from typing import Any
 
 from shardmr.engine.cluster import task_context
 from shardmr.engine.cluster.connect import dask_client, default_client, is_inline
-from shardmr.engine.cluster.scheduler_client import Desk, Snapshot
+from shardmr.engine.cluster.scheduler_client import SchedulerClient, Snapshot
 from shardmr.engine.cluster.session import (
     WORKER_DEATHS,
-    First,
     NotReadyError,
+    Prerequisite,
     Session,
     TaskFunction,
     WorkerDiedError,
     add_seconds,
 )
-from shardmr.engine.cluster.task_context import Host, Load
-from shardmr.engine.cluster.workers import Needs, census, check_connection, host_of, prepare, threads_of
+from shardmr.engine.cluster.task_context import ClusterLoad, TaskContext
+from shardmr.engine.cluster.workers import (
+    Requirements,
+    check_connection,
+    check_workers,
+    host_of,
+    threads_of,
+    worker_resources,
+)
 from shardmr.engine.processes.spawn import cpu_count
 from shardmr.ops.failures import Caught
 
 _TICK_SECONDS = 0.1
 _POLL_SECONDS = 0.01
-_CENSUS_SECONDS = 1.0
+_COUNT_SECONDS = 1.0
 _AHEAD_SECONDS, _MOST_AHEAD = 1.5, 1000
 
 
 @dataclass(frozen=True)
-class Call:
+class TaskCall:
     name: str
     argument: Any
 
 
 @dataclass(frozen=True)
-class Batch:
+class Tasks:
     """Calls of one function. Each is made only when the window has room for it."""
 
     fn: TaskFunction
     shared: Any
     shared_bytes: int
-    calls: Iterable[Call]
+    calls: Iterable[TaskCall]
     count: int
     tick: Callable[[], None] = lambda: None
     """Called several times a second. It may raise, to stop."""
     on_report: Callable[[int, int, float], None] = lambda number, samples, share: None
     title: str = "task"
-    needs: Needs = field(default_factory=Needs)
+    requirements: Requirements = field(default_factory=Requirements)
     most: int | None = None
     """How many calls may run at once."""
     first: TaskFunction | None = None
@@ -65,7 +72,7 @@ class Batch:
 class Runner:
     dashboard_link: str | None = None
 
-    def run(self, batch: Batch) -> Generator[tuple[int, Any], None, None]:
+    def run(self, batch: Tasks) -> Generator[tuple[int, Any], None, None]:
         """Each call's number and result, as they finish. The first exception is raised, and stops the others."""
         raise NotImplementedError
 
@@ -76,15 +83,15 @@ class Runner:
 
 class InlineRunner(Runner):
     def __init__(self, use_cores: bool) -> None:
-        self._load = Load(tasks_per_host={"": 1} if use_cores else {})
+        self._load = ClusterLoad(tasks_per_host={"": 1} if use_cores else {})
 
-    def run(self, batch: Batch) -> Generator[tuple[int, Any], None, None]:
+    def run(self, batch: Tasks) -> Generator[tuple[int, Any], None, None]:
         run = uuid.uuid4().hex
         try:
             for number, call in enumerate(batch.calls):
                 batch.tick()
-                with task_context.residence(run, self._load) as resident:
-                    place = Host(resident, interrupt=batch.tick, send=functools.partial(batch.on_report, number))
+                with task_context.job_state(run, self._load) as job:
+                    place = TaskContext(job, interrupt=batch.tick, send=functools.partial(batch.on_report, number))
                     try:
                         result = batch.fn(batch.shared, call.argument, place)
                     except Exception as error:
@@ -98,26 +105,26 @@ class InlineRunner(Runner):
 class DaskRunner(Runner):
     def __init__(self, client: Any, own_workers: int = 0) -> None:
         self.client, self.own_workers = client, own_workers
-        self._desk = Desk(client, is_installed=bool(own_workers))
+        self._scheduler = SchedulerClient(client, is_installed=bool(own_workers))
         with suppress(Exception):  # not every deployment can say
             self.dashboard_link = client.dashboard_link or None
 
     def showing(self, snapshot: Snapshot, cancel: Callable[[], None]) -> AbstractContextManager[None]:
-        return self._desk.showing(snapshot, cancel)
+        return self._scheduler.showing(snapshot, cancel)
 
-    def prepare(self, needs: Needs, check: Callable[[], None] = lambda: None) -> None:
+    def prepare(self, requirements: Requirements, check: Callable[[], None] = lambda: None) -> None:
         if not self.own_workers:
-            prepare(self.client, needs, check)
+            check_workers(self.client, requirements, check)
 
-    def run(self, batch: Batch) -> Generator[tuple[int, Any], None, None]:
-        self.prepare(batch.needs, batch.tick)
-        return _Window(self, batch).run()
+    def run(self, batch: Tasks) -> Generator[tuple[int, Any], None, None]:
+        self.prepare(batch.requirements, batch.tick)
+        return _SubmitLoop(self, batch).run()
 
 
-class _Window:
+class _SubmitLoop:
     """Keeps a few calls for each worker thread on the scheduler. One graph of them all would take long to start."""
 
-    def __init__(self, runner: DaskRunner, batch: Batch) -> None:
+    def __init__(self, runner: DaskRunner, batch: Tasks) -> None:
         self.batch, self.own_workers = batch, runner.own_workers
         self.session = Session(
             runner.client,
@@ -130,30 +137,30 @@ class _Window:
         )
         self.session.seconds = batch.seconds
         self.waiting = enumerate(batch.calls)
-        self.again: deque[tuple[int, Call]] = deque()
-        self.flying: dict[Any, tuple[int, Call]] = {}
+        self.again: deque[tuple[int, TaskCall]] = deque()
+        self.in_flight: dict[Any, tuple[int, TaskCall]] = {}
         self.deaths: Counter[int] = Counter()
         self.left = self.left_then = batch.count
         self.rate = 0.0
         self.threads: Counter[str] = Counter({"127.0.0.1": self.own_workers} if self.own_workers else {})
-        self.counted = -_CENSUS_SECONDS
-        self.first: First | None = None
+        self.counted = -_COUNT_SECONDS
+        self.first: Prerequisite | None = None
 
     def run(self) -> Generator[tuple[int, Any], None, None]:
         self.session.listen(self.batch.on_report)
-        if self.batch.needs.gpus:
+        if self.batch.requirements.gpus:
             self.session.keep_warm()
         try:
             while self.left:
                 self.batch.tick()
-                self._take_census()
+                self._count_workers()
                 self._submit()
                 yield from self._collect()
         finally:
             self.session.close()
 
-    def _take_census(self) -> None:
-        if time.monotonic() - self.counted < _CENSUS_SECONDS:
+    def _count_workers(self) -> None:
+        if time.monotonic() - self.counted < _COUNT_SECONDS:
             return
         check_connection(self.session.client)
         self.rate, self.left_then = (self.left_then - self.left) / (time.monotonic() - self.counted), self.left
@@ -165,8 +172,8 @@ class _Window:
         if not self.rate:
             self.session.warn_if_paused()
         if self.batch.first:
-            without_gpus = [address for address, (_, gpus) in census(self.session.client).items() if not gpus]
-            self.first = First(self.batch.first, "prepare", without_gpus)
+            without_gpus = [address for address, (_, gpus) in worker_resources(self.session.client).items() if not gpus]
+            self.first = Prerequisite(self.batch.first, "prepare", without_gpus)
         busy = min(self.left / max(self.threads.total(), 1), 1)
         tasks_per_host = {name: threads * busy for name, threads in self.threads.items()}
         if tasks_per_host != self.session.load.tasks_per_host:
@@ -176,42 +183,42 @@ class _Window:
         """Quick tasks go in groups, since a graph costs the scheduler more than a task does."""
         least = 2 * self.threads.total() + 4
         spare = min(int(self.rate * _AHEAD_SECONDS), _MOST_AHEAD)
-        room = (self.batch.most or least + spare) - len(self.flying)
+        room = (self.batch.most or least + spare) - len(self.in_flight)
         if room <= spare // 2 and not self.batch.most:
             return
         entries = [self.again.popleft() for _ in range(min(room, len(self.again)))]
         entries += islice(self.waiting, room - len(entries))
-        resources = {"GPU": gpus} if (gpus := self.batch.needs.gpus) else None
+        resources = {"GPU": gpus} if (gpus := self.batch.requirements.gpus) else None
         size = 1 if spare < least or self.first else max(spare // 2, 1)
         for group in (entries[at : at + size] for at in range(0, len(entries), size)):
             calls = [(call.name, call.argument, number) for number, call in group]
             # The priority keeps shards in the order that a following loader takes them.
             futures = self.session.submit(calls, self.first, priority=-group[0][0], resources=resources)
-            self.flying.update(zip(futures, group, strict=True))
+            self.in_flight.update(zip(futures, group, strict=True))
 
     def _collect(self) -> Iterator[tuple[int, Any]]:
         # The more tasks are waiting their turn, the longer results can be left to gather.
-        time.sleep(min(max(_POLL_SECONDS, (len(self.flying) - self.threads.total()) * 1e-3), 2 * _TICK_SECONDS))
-        done = [future for future in self.flying if future.done()]
-        self.session.fetch(done, _CENSUS_SECONDS)
+        time.sleep(min(max(_POLL_SECONDS, (len(self.in_flight) - self.threads.total()) * 1e-3), 2 * _TICK_SECONDS))
+        done = [future for future in self.in_flight if future.done()]
+        self.session.fetch(done, _COUNT_SECONDS)
         for future in done:
             try:
-                result = self.session.take(future, _CENSUS_SECONDS)
+                result = self.session.take(future, _COUNT_SECONDS)
             except NotReadyError:  # its worker has died since, and it runs again
                 self.batch.tick()
             except WorkerDiedError:  # tasks that merely shared the dead worker come here too
-                self.again.append(entry := self.flying.pop(future))
+                self.again.append(entry := self.in_flight.pop(future))
                 self.deaths[entry[0]] += 1
                 if self.deaths[entry[0]] == WORKER_DEATHS:
                     raise
                 self.session.isolate()
             else:
                 self.left -= 1
-                yield self.flying.pop(future)[0], result
+                yield self.in_flight.pop(future)[0], result
 
 
 @contextmanager
-def connect(
+def open_runner(
     client: Any, workers: int | None = None, gpus: int = 0, cores: int | None = None, timeout: float | None = None
 ) -> Iterator[Runner]:
     """A runner on what `client=` names. A local cluster has at most `workers`, and one for each of `cores`."""

@@ -11,9 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from shardmr.engine.cluster.config_file import would_start
-from shardmr.engine.cluster.connect import VARIABLE, dask_client, default_client, is_inline, is_local
+from shardmr.engine.cluster.connect import CLUSTER_VARIABLE, dask_client, default_client, is_inline, is_local
 from shardmr.engine.cluster.scripts import PARENT_VARIABLE
-from shardmr.engine.cluster.workers import TIMEOUT_VARIABLE, WAIT_SECONDS, asking, check_scheduler, patience
+from shardmr.engine.cluster.workers import (
+    TIMEOUT_VARIABLE,
+    WAIT_SECONDS,
+    check_scheduler,
+    scheduler_request,
+    worker_wait_seconds,
+)
 from shardmr.errors import JobError, UsageError
 from shardmr.monitor.view import Running
 from shardmr.threads import repeating
@@ -25,20 +31,20 @@ _IMPORT = re.compile(r"^\s*(?:from|import)\s+(\w+)", re.MULTILINE)
 Snapshot = Callable[[list[Running]], dict[str, Any]]
 
 
-class Desk:
+class SchedulerClient:
     def __init__(self, client: Any, is_installed: bool = False) -> None:
         self.client = client
         if not is_installed:
             from shardmr.engine.cluster import scheduler_plugin
 
-            with asking(client):
+            with scheduler_request(client):
                 check_scheduler(client)
                 client.run_on_scheduler(scheduler_plugin.install)
 
     def ask(self, verb: str, timeout: float = _ANSWER_SECONDS, **arguments: Any) -> Any:
         try:
             request = json.dumps([verb, arguments])
-            with asking(self.client):
+            with scheduler_request(self.client):
                 answer = self.client.sync(self.client.scheduler.shardmr, request=request, callback_timeout=timeout)
             return json.loads(answer)
         except JobError:
@@ -85,7 +91,7 @@ class Desk:
             )
         encoded = {name: base64.b64encode(data).decode() for name, data in files.items()}
         # The script knows only an address, and not that a batch queue is behind it.
-        seconds = patience(self.client, worker_timeout)
+        seconds = worker_wait_seconds(self.client, worker_timeout)
         is_usual = worker_timeout is None and seconds == WAIT_SECONDS
         settings = {} if is_usual else {TIMEOUT_VARIABLE: str(seconds)}
         return self.ask(
@@ -146,13 +152,13 @@ def _code_of(script: Path) -> list[Path]:
 
 
 @contextmanager
-def desk_of(client: Any, timeout: float | None = None) -> Iterator[Desk]:
+def scheduler_client(client: Any, timeout: float | None = None) -> Iterator[SchedulerClient]:
     """For asking about a cluster that is running already."""
     client = default_client() if client is None else client
     if is_local(client) or is_inline(client) or would_start(client):
         raise UsageError(
             "This needs a scheduler that runs apart from this process. Give its address or its scheduler file, with "
-            f"--scheduler, client= or {VARIABLE}."
+            f"--scheduler, client= or {CLUSTER_VARIABLE}."
         )
     with dask_client(client, timeout=timeout) as (connected, _):
-        yield Desk(connected)
+        yield SchedulerClient(connected)

@@ -28,9 +28,9 @@ _GAUGES = {
 }  # fmt: skip
 
 
-class Board(SchedulerPlugin):
+class JobsPlugin(SchedulerPlugin):
     name = "shardmr"
-    latest: ClassVar["Board | None"] = None
+    latest: ClassVar["JobsPlugin | None"] = None
 
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
@@ -87,20 +87,20 @@ class Board(SchedulerPlugin):
 
 
 class _Page(RequestHandler):
-    def initialize(self, board: Board) -> None:
-        self._board = board
+    def initialize(self, plugin: JobsPlugin) -> None:
+        self._plugin = plugin
 
     def get(self, ending: str) -> None:
         if ending == "/":
             return self.redirect("../shardmr")
-        jobs = self._board.on_jobs()
+        jobs = self._plugin.on_jobs()
         self.set_header("Content-Type", "application/json" if ending else "text/html; charset=utf-8")
         self.write(json.dumps(jobs) if ending else pages.page(jobs, is_live=True))
 
 
 class _Metrics:
     def collect(self) -> Iterator[Any]:
-        jobs = Board.latest.on_jobs() if Board.latest else []
+        jobs = JobsPlugin.latest.on_jobs() if JobsPlugin.latest else []
         rows = [([job["id"], job["name"]], {**job, **job["ledger"]}) for job in jobs if "ledger" in job]
         for names, kind in ((_COUNTERS, CounterMetricFamily), (_GAUGES, GaugeMetricFamily)):
             for name, key in names.items():
@@ -125,11 +125,11 @@ class _Metrics:
 
 def install(dask_scheduler: Any) -> None:
     """Doing it again changes nothing, but links the page from a dashboard that has been started since."""
-    if Board.name not in dask_scheduler.plugins:
-        dask_scheduler.add_plugin(board := Board(dask_scheduler), name=Board.name)
-        dask_scheduler.handlers["shardmr"] = board.handle
-        dask_scheduler.http_application.add_handlers(".*", [(r"(?:/.*)?/shardmr(|/|\.json)", _Page, {"board": board})])
-        is_first, Board.latest = Board.latest is None, board
+    if JobsPlugin.name not in dask_scheduler.plugins:
+        dask_scheduler.add_plugin(plugin := JobsPlugin(dask_scheduler), name=JobsPlugin.name)
+        dask_scheduler.handlers["shardmr"] = plugin.handle
+        dask_scheduler.http_application.add_handlers(".*", [(r"(?:/.*)?/shardmr(|/|\.json)", _Page, {"board": plugin})])
+        is_first, JobsPlugin.latest = JobsPlugin.latest is None, plugin
         if is_first:
             REGISTRY.register(_Metrics())
     if variables := getattr(sys.modules.get("distributed.dashboard.scheduler"), "template_variables", None):

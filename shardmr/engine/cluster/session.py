@@ -15,14 +15,14 @@ from isal import isal_zlib
 
 from shardmr import spans
 from shardmr.engine.cluster import task_context
-from shardmr.engine.cluster.task_context import Host, Load
-from shardmr.engine.cluster.workers import asking, check_connection, host_of, is_paused
+from shardmr.engine.cluster.task_context import ClusterLoad, TaskContext
+from shardmr.engine.cluster.workers import check_connection, host_of, is_paused, scheduler_request
 from shardmr.errors import JobError
 from shardmr.ops.failures import Caught
 from shardmr.storage.backends.errors import scrub
 from shardmr.threads import repeating
 
-TaskFunction = Callable[[Any, Any, Host], Any]
+TaskFunction = Callable[[Any, Any, TaskContext], Any]
 """Takes what the tasks share, the task's own argument, and its host. It is ours; the user's code is in parcels."""
 
 _Reply = tuple[Any, Caught | None, list[spans.Span], dict[str, float]]
@@ -41,7 +41,7 @@ class NotReadyError(JobError):
     """A task has no result yet."""
 
 
-class First(NamedTuple):
+class Prerequisite(NamedTuple):
     """A task that comes before another, with the same argument, on one of `workers` if it can."""
 
     fn: TaskFunction
@@ -66,9 +66,9 @@ class Session:
         self.seconds: dict[str, float] = {}
         self.client, self._fn, self._is_our_cluster = client, fn, is_our_cluster
         self.id = id or uuid.uuid4().hex[:12]
-        self.load = Load()
+        self.load = ClusterLoad()
         self._serial = itertools.count()
-        self._flying: dict[Any, tuple[str, list[Any]]] = {}
+        self._in_flight: dict[Any, tuple[str, list[Any]]] = {}
         self._is_listening = False
         self._next_pause_check = time.monotonic() + _PAUSE_CHECK_SECONDS
         # As bytes, which the scheduler passes on. If it saw "__main__" in them, it would pickle each task twice.
@@ -81,9 +81,9 @@ class Session:
         self._is_listening = True
         self.client.subscribe_topic(self.id, lambda event: hear(*event[1]))
 
-    def announce(self, load: Load) -> None:
+    def announce(self, load: ClusterLoad) -> None:
         self.load = load._replace(serial=self.load.serial + 1)
-        if self._flying:
+        if self._in_flight:
             self._tell_workers()
 
     def _tell_workers(self) -> None:
@@ -104,13 +104,15 @@ class Session:
         """Tell the workers now and then that more tasks will come, so that they keep their children and models."""
         self._reminder.enter_context(repeating(self._tell_workers, task_context.IDLE_SECONDS / 3))
 
-    def submit(self, calls: Sequence[tuple[str, Any, int]], first: First | None = None, **placement: Any) -> list[Any]:
+    def submit(
+        self, calls: Sequence[tuple[str, Any, int]], first: Prerequisite | None = None, **placement: Any
+    ) -> list[Any]:
         """Start a delayed task for each name, argument and number. With `first`, it gets (argument, that task's result)."""
-        with asking(self.client):
+        with scheduler_request(self.client):
             return self._submit(calls, first, placement)
 
     def _submit(
-        self, calls: Sequence[tuple[str, Any, int]], first: First | None, placement: dict[str, Any]
+        self, calls: Sequence[tuple[str, Any, int]], first: Prerequisite | None, placement: dict[str, Any]
     ) -> list[Any]:
         earlier: list[list[Any]] = [[] for _ in calls]
         if first:
@@ -126,7 +128,9 @@ class Session:
         else:  # as one graph: compute would keep one for each task, which costs as much as a quick task does
             graph = {task.key: task.dask[task.key] for task in tasks}
             futures = self.client.get(graph, list(graph), sync=False, **placement)
-        self._flying.update((future, (call[0], own)) for future, call, own in zip(futures, calls, earlier, strict=True))
+        self._in_flight.update(
+            (future, (call[0], own)) for future, call, own in zip(futures, calls, earlier, strict=True)
+        )
         return futures
 
     def _task(self, fn: TaskFunction, title: str, name: str, argument: Any, number: int, *earlier: Any) -> Any:
@@ -167,7 +171,7 @@ class Session:
         except (Exception, asyncio.CancelledError) as error:
             check_connection(self.client)
             raise JobError(
-                f"Dask could not run {self._flying.get(future, ['a task'])[0]}: {type(error).__name__}: "
+                f"Dask could not run {self._in_flight.get(future, ['a task'])[0]}: {type(error).__name__}: "
                 f"{scrub(str(error))}. Check the cluster and that its workers have shardmr, and run again; a job resumes."
             ) from error
         name = self._release(future)
@@ -180,7 +184,7 @@ class Session:
 
     def _release(self, future: Any) -> str:
         """Have the scheduler forget a task, whose name is returned. It would run a held one again if its worker died."""
-        name, earlier = self._flying.pop(future)
+        name, earlier = self._in_flight.pop(future)
         for each in (future, *earlier):
             each.release()
         return name
@@ -222,9 +226,9 @@ class Session:
         with suppress(Exception):  # the cluster may be what failed
             if self._is_listening:
                 self.client.unsubscribe_topic(self.id)
-            if self._flying:
+            if self._in_flight:
                 self.client.cancel(
-                    [each for last, (_, earlier) in list(self._flying.items()) for each in (last, *earlier)]
+                    [each for last, (_, earlier) in list(self._in_flight.items()) for each in (last, *earlier)]
                 )
             self._shared = None
             deadline = time.monotonic() + _STOP_SECONDS
@@ -259,10 +263,10 @@ def _serve(shared: bytes, order: tuple[Any, ...], earlier: _Reply | None = None)
             raise JobError("The task was cancelled.")
 
     try:
-        with task_context.residence(session, load) as resident, spans.collecting(is_profiled) as recorded:
+        with task_context.job_state(session, load) as job, spans.collecting(is_profiled) as recorded:
             recorded += earlier[2] if earlier else []
-            place = Host(
-                resident,
+            place = TaskContext(
+                job,
                 host_of(worker.address),
                 memory=worker.memory_manager.memory_limit,
                 # On the user's cluster, threads share an interpreter, and a crash should not cost them a worker.

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from shardmr import spans
-from shardmr.engine.processes.pickling import Parcel
+from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.processes.pool import Pool
 from shardmr.engine.processes.spawn import cpu_count
 from shardmr.errors import JobError
@@ -22,7 +22,7 @@ _REPORT_SECONDS = 0.25
 IDLE_SECONDS = 10.0
 
 
-class Load(NamedTuple):
+class ClusterLoad(NamedTuple):
     """How busy the cluster is with a job, as its driver last said."""
 
     serial: int = 0
@@ -32,28 +32,28 @@ class Load(NamedTuple):
 
 
 @dataclass
-class Resident:
+class WorkerJobState:
     """What a job keeps in one process from task to task: its loaded code, and its children."""
 
-    load: Load = field(default_factory=Load)
+    load: ClusterLoad = field(default_factory=ClusterLoad)
     tasks: int = 0
     is_stopped: bool = False
-    parcels: dict[str, Parcel[Any]] = field(default_factory=dict)
+    pickles: dict[str, Pickled[Any]] = field(default_factory=dict)
     kept: dict[str, Any] = field(default_factory=dict)
     pools: dict[str, Pool] = field(default_factory=dict)
     idle_since: float = 0.0
     cores: int = field(default_factory=cpu_count)
 
 
-_residents: dict[str, Resident] = {}
+_jobs: dict[str, WorkerJobState] = {}
 _lock = threading.RLock()
-_serving: ContextVar["Host | None"] = ContextVar("shardmr_host", default=None)
+_current: ContextVar["TaskContext | None"] = ContextVar("shardmr_host", default=None)
 
 
-class Host:
+class TaskContext:
     def __init__(
         self,
-        resident: Resident,
+        job: WorkerJobState,
         name: str = "",
         *,
         memory: int | None = None,
@@ -62,8 +62,8 @@ class Host:
         interrupt: Callable[[], None] = lambda: None,
         send: Callable[..., None] = lambda *values: None,
     ) -> None:
-        self._resident, self.name, self._memory, self._interrupt, self.send = resident, name, memory, interrupt, send
-        self._least_pool, self._cores = least_pool, resident.cores
+        self._job, self.name, self._memory, self._interrupt, self.send = job, name, memory, interrupt, send
+        self._least_pool, self._cores = least_pool, job.cores
         self._gpus, self._reported = gpus, time.monotonic()
         self.seconds: defaultdict[str, float] = defaultdict(float)
         """What the task has spent on each of its stages."""
@@ -76,7 +76,7 @@ class Host:
 
     def check(self) -> None:
         """Raise if the task should stop. Cancelling a Dask future does not end a running task."""
-        if self._resident.is_stopped:
+        if self._job.is_stopped:
             raise JobError("The job was stopped.")
         self._interrupt()
 
@@ -87,7 +87,7 @@ class Host:
 
     def pool_size(self, asked: int | None) -> int:
         """The children that a task should use now. By default, its share of the host's cores."""
-        load = self._resident.load
+        load = self._job.load
         if asked is None:
             share = self._cores // max(math.ceil(load.tasks_per_host.get(self.name, self._cores)), 1)
             asked = share if share > 1 else self._least_pool
@@ -96,75 +96,75 @@ class Host:
     @contextmanager
     def serving(self) -> Iterator[None]:
         """Let a pool that the user's task starts by hand take the task's share of the cores, and no more."""
-        token = _serving.set(self)
+        token = _current.set(self)
         try:
             yield
         finally:
-            _serving.reset(token)
+            _current.reset(token)
 
-    def program(self, parcel: Parcel[Any]) -> Any:
+    def program(self, pickled: Pickled[Any]) -> Any:
         """The parcel's value, opened once in this process."""
         with _lock:
-            return self._resident.parcels.setdefault(parcel.token, parcel).open()
+            return self._job.pickles.setdefault(pickled.token, pickled).open()
 
     def keep(self, name: str, make: Callable[[], Any]) -> Any:
         """A value that the job's later tasks in this process get too."""
         with _lock:
-            if name not in self._resident.kept:
-                self._resident.kept[name] = make()
-            return self._resident.kept[name]
+            if name not in self._job.kept:
+                self._job.kept[name] = make()
+            return self._job.kept[name]
 
-    def pool(self, parcel: Parcel[Any], gpus: int = 0) -> Pool:
+    def pool(self, pickled: Pickled[Any], gpus: int = 0) -> Pool:
         """The children that run a parcel. If the worker has more GPUs than each needs, they share them out."""
         with _lock:
             self.check()
-            if parcel.token not in self._resident.pools:
+            if pickled.token not in self._job.pools:
                 visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(self._gpus)))).split(",")
                 firsts = range(0, min(self._gpus, len(visible)) - gpus + 1, gpus) if 0 < gpus < self._gpus else ()
                 places = [{"CUDA_VISIBLE_DEVICES": ",".join(visible[first : first + gpus])} for first in firsts]
-                self._resident.pools[parcel.token] = Pool(parcel, self._memory, places)
-            return self._resident.pools[parcel.token]
+                self._job.pools[pickled.token] = Pool(pickled, self._memory, places)
+            return self._job.pools[pickled.token]
 
 
 def default_pool_size() -> int:
-    host = _serving.get()
+    host = _current.get()
     return max(host.pool_size(None), 1) if host else cpu_count()
 
 
 @contextmanager
-def residence(run: str, load: Load) -> Iterator[Resident]:
+def job_state(run: str, load: ClusterLoad) -> Iterator[WorkerJobState]:
     """The job's resident, for the length of a task."""
     with _lock:
-        if not _residents:
+        if not _jobs:
             threading.Thread(target=_evict_idle, name="shardmr-evict", daemon=True).start()
-        resident = _residents[run] = _residents.get(run) or Resident()
-        resident.tasks += 1
+        job = _jobs[run] = _jobs.get(run) or WorkerJobState()
+        job.tasks += 1
         update(run, load)
     try:
-        yield resident
+        yield job
     finally:
         with _lock:
-            resident.tasks -= 1
-            resident.idle_since = time.monotonic()
+            job.tasks -= 1
+            job.idle_since = time.monotonic()
 
 
-def update(run: str, load: Load) -> None:
-    if (resident := _residents.get(run)) and load.serial >= resident.load.serial:
-        resident.load, resident.idle_since = load, time.monotonic()
+def update(run: str, load: ClusterLoad) -> None:
+    if (job := _jobs.get(run)) and load.serial >= job.load.serial:
+        job.load, job.idle_since = load, time.monotonic()
 
 
 def release(run: str) -> int:
     """Stop a job's tasks in this process and end its children. Returns how many tasks have yet to notice."""
     with _lock:
-        resident = _residents.get(run)
-        if resident is None:
+        job = _jobs.get(run)
+        if job is None:
             return 0
-        resident.is_stopped = True
-        for pool in resident.pools.values():
+        job.is_stopped = True
+        for pool in job.pools.values():
             pool.close()
-        if not resident.tasks:
-            del _residents[run]
-        return resident.tasks
+        if not job.tasks:
+            del _jobs[run]
+        return job.tasks
 
 
 def _evict_idle() -> None:
@@ -172,10 +172,8 @@ def _evict_idle() -> None:
     while True:
         time.sleep(0.2)
         with _lock:
-            for run, resident in list(_residents.items()):
-                if not resident.tasks and (
-                    resident.is_stopped or time.monotonic() - resident.idle_since > IDLE_SECONDS
-                ):
+            for run, job in list(_jobs.items()):
+                if not job.tasks and (job.is_stopped or time.monotonic() - job.idle_since > IDLE_SECONDS):
                     release(run)
-            if not _residents:
+            if not _jobs:
                 return

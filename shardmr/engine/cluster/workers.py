@@ -24,7 +24,7 @@ _VERSIONS = "(__import__('sys').version_info[:2], __import__('shardmr').__versio
 
 
 @dataclass(frozen=True)
-class Needs:
+class Requirements:
     gpus: int = 0
     timeout: float | None = None
     """Seconds to wait for a fitting worker. By default an hour if the cluster is expecting some, and else a minute."""
@@ -43,7 +43,7 @@ def is_fixed(client: Any) -> bool:
     return is_local and 0 < len(cluster.worker_spec) <= len(threads_of(client))
 
 
-def patience(client: Any, timeout: float | None) -> float:
+def worker_wait_seconds(client: Any, timeout: float | None) -> float:
     if timeout is not None:
         return timeout
     usual = WAIT_SECONDS if client.cluster is None else _QUEUE_SECONDS
@@ -60,19 +60,21 @@ def check_scheduler(client: Any) -> None:
         _check_versions("The Dask scheduler", error)
 
 
-def prepare(client: Any, needs: Needs, check: Callable[[], None]) -> None:
-    nudges: list[Any] = []
+def check_workers(client: Any, requirements: Requirements, check: Callable[[], None]) -> None:
+    placeholders: list[Any] = []
     try:
-        workers = _await_workers(client, needs, check, nudges)
+        workers = _await_workers(client, requirements, check, placeholders)
     finally:
-        for future in nudges:
+        for future in placeholders:
             future.release()
     for address, found in _on_workers(client, eval, _VERSIONS).items():
         if not isinstance(found, OSError):  # one that has just left
             _check_versions(f"The worker {address}", found)
-    if needs.readable or needs.writable:
+    if requirements.readable or requirements.writable:
         one_a_host = list({host_of(address): address for address in workers}.values())
-        found = _on_workers(client, _reach, list(needs.readable), list(needs.writable), workers=one_a_host)
+        found = _on_workers(
+            client, _reach, list(requirements.readable), list(requirements.writable), workers=one_a_host
+        )
         for address, problem in found.items():
             if isinstance(problem, str):
                 raise JobError(
@@ -83,22 +85,24 @@ def prepare(client: Any, needs: Needs, check: Callable[[], None]) -> None:
 
 def _on_workers(client: Any, fn: Any, *arguments: Any, **where: Any) -> dict[str, Any]:
     """Each worker's result or exception. If one is too busy or cut off to answer, the tasks will have to find out."""
-    with asking(client), suppress(TimeoutError, asyncio.TimeoutError):
+    with scheduler_request(client), suppress(TimeoutError, asyncio.TimeoutError):
         return client.run(fn, *arguments, on_error="return", callback_timeout=_ANSWER_SECONDS, **where)
     return {}
 
 
-def _await_workers(client: Any, needs: Needs, check: Callable[[], None], nudges: list[Any]) -> list[str]:
-    wanted = f"a worker with {counted(needs.gpus, 'GPU')}" if needs.gpus else "a worker"
-    timeout, started = patience(client, needs.timeout), time.monotonic()
+def _await_workers(
+    client: Any, requirements: Requirements, check: Callable[[], None], placeholders: list[Any]
+) -> list[str]:
+    wanted = f"a worker with {counted(requirements.gpus, 'GPU')}" if requirements.gpus else "a worker"
+    timeout, started = worker_wait_seconds(client, requirements.timeout), time.monotonic()
     said = -_SAY_SECONDS
-    while not (workers := census(client)) or max(gpus for _, gpus in workers.values()) < needs.gpus:
+    while not (workers := worker_resources(client)) or max(gpus for _, gpus in workers.values()) < requirements.gpus:
         check()
         waited = time.monotonic() - started
         if waited >= timeout or is_fixed(client):
             cure = (
-                f'Start one with --resources "GPU={needs.gpus}"'
-                if needs.gpus
+                f'Start one with --resources "GPU={requirements.gpus}"'
+                if requirements.gpus
                 else "Start one, or look at the batch queue"
             )
             raise JobError(
@@ -106,10 +110,14 @@ def _await_workers(client: Any, needs: Needs, check: Callable[[], None], nudges:
                 "longer, raise worker_timeout (--worker-timeout)."
             )
         # An adaptive cluster starts workers only for tasks that are waiting.
-        nudges[:] = nudges or [client.submit(int, pure=False, resources={"GPU": needs.gpus} if needs.gpus else None)]
+        placeholders[:] = placeholders or [
+            client.submit(int, pure=False, resources={"GPU": requirements.gpus} if requirements.gpus else None)
+        ]
         if waited - said >= _SAY_SECONDS:
             said = waited
-            needs.say(f"shardmr: waiting for {wanted} to join the cluster, for {duration(timeout - waited)} at most")
+            requirements.say(
+                f"shardmr: waiting for {wanted} to join the cluster, for {duration(timeout - waited)} at most"
+            )
         time.sleep(0.1)
     return list(workers)
 
@@ -164,7 +172,7 @@ def check_connection(client: Any) -> None:
 
 
 @contextmanager
-def asking(client: Any) -> Iterator[None]:
+def scheduler_request(client: Any) -> Iterator[None]:
     """Around a request to the scheduler. Dask has many errors for its being gone, and they become one."""
     check_connection(client)
     try:
@@ -178,11 +186,11 @@ def asking(client: Any) -> Iterator[None]:
 
 def threads_of(client: Any) -> dict[str, int]:
     """Each worker's threads. On a large cluster this is a much smaller answer than a census."""
-    with asking(client):
+    with scheduler_request(client):
         return client.nthreads()
 
 
-def census(client: Any) -> dict[str, tuple[int, float]]:
+def worker_resources(client: Any) -> dict[str, tuple[int, float]]:
     """Each worker's threads and GPUs."""
     return {address: (info["nthreads"], info["resources"].get("GPU", 0)) for address, info in _workers(client).items()}
 
@@ -193,5 +201,5 @@ def is_paused(client: Any) -> bool:
 
 
 def _workers(client: Any) -> dict[str, Any]:
-    with asking(client):
+    with scheduler_request(client):
         return client.sync(client.scheduler.identity, n_workers=-1)["workers"]

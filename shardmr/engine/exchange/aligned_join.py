@@ -5,11 +5,11 @@ from contextlib import closing
 from itertools import zip_longest
 from typing import Any
 
-from shardmr.engine.cluster.runners import Call
-from shardmr.engine.cluster.task_context import Host
+from shardmr.engine.cluster.runners import TaskCall
+from shardmr.engine.cluster.task_context import TaskContext
 from shardmr.engine.exchange.spills import rekeyed
-from shardmr.engine.processes.pickling import Parcel
-from shardmr.engine.tasks.stage_runner import Stages
+from shardmr.engine.processes.pickling import Pickled
+from shardmr.engine.tasks.stage_runner import StageRunner
 from shardmr.errors import ShardError
 from shardmr.ops.chain import Chain, run_chain
 from shardmr.ops.exchange_ops import Join
@@ -20,10 +20,12 @@ from shardmr.sources.shards import ShardPart
 from shardmr.spans import Where
 from shardmr.storage.commits import Origin
 from shardmr.storage.location import Location
-from shardmr.storage.shard_reader import Tally
+from shardmr.storage.shard_reader import ReadContext
 
 
-def join(source: Exchanged, sides: Sequence[Sequence[Part]], stages: Stages, version: str | None) -> list[Part] | None:
+def join(
+    source: Exchanged, sides: Sequence[Sequence[Part]], stages: StageRunner, version: str | None
+) -> list[Part] | None:
     """The joined parts, if a check of every pair of shards finds them aligned."""
     order = source.order
     assert isinstance(order, Join)
@@ -43,20 +45,20 @@ def join(source: Exchanged, sides: Sequence[Sequence[Part]], stages: Stages, ver
     pairs = list(zip(*sides, strict=True))
     if len({left.name for left, _ in pairs}) < len(pairs):
         return None
-    calls = (Call(pair[0].name, stages.parcel(pair)) for pair in pairs)
+    calls = (TaskCall(pair[0].name, stages.pickled(pair)) for pair in pairs)
     with closing(stages.run(_is_aligned, None, None, calls, [1] * len(pairs), None)) as results:
         if not all(result for _, result in results):
             return None
     light = [branch.ops for branch in source.branches]
-    return [Zipped(order, pair, light, number, version, source.rekey) for number, pair in enumerate(pairs)]
+    return [JoinedPart(order, pair, light, number, version, source.rekey) for number, pair in enumerate(pairs)]
 
 
-def _is_aligned(_: None, pair: Parcel[tuple[ShardPart, ShardPart]], host: Host) -> bool:
-    left, right = (part.shard.keys(Tally(check=host.check)) for part in pair.open())
+def _is_aligned(_: None, pair: Pickled[tuple[ShardPart, ShardPart]], context: TaskContext) -> bool:
+    left, right = (part.shard.keys(ReadContext(check=context.check)) for part in pair.open())
     return left == right and len(set(left)) == len(left)
 
 
-class Zipped(Part):
+class JoinedPart(Part):
     is_merged = True
 
     def __init__(
@@ -82,9 +84,9 @@ class Zipped(Part):
     def origin(self, folder: Location) -> Origin:
         return Origin("an exchange", self._version)
 
-    def samples(self, tally: Tally) -> Samples:
+    def samples(self, context: ReadContext) -> Samples:
         sides = (
-            run_chain(Chain(ops), part.samples(Tally()), None, Where(part.name, 0, "job"))
+            run_chain(Chain(ops), part.samples(ReadContext()), None, Where(part.name, 0, "job"))
             for part, ops in zip(self._pair, self._ops, strict=True)
         )
         for at, (sample, other) in enumerate(zip_longest(*sides, fillvalue={})):

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from shardmr.engine.cluster.runners import Call
+from shardmr.engine.cluster.runners import TaskCall
 from shardmr.engine.exchange import aligned_join, spills
 from shardmr.engine.exchange.boundaries import by_count, by_size, quantiles
-from shardmr.engine.exchange.spills import Bucket, Mapper, Rank, Summary
-from shardmr.engine.tasks.failed_samples import ADVICE, RETRY_ADVICE, overdrawn
-from shardmr.engine.tasks.part_runner import Work
-from shardmr.engine.tasks.stage_runner import Stages
+from shardmr.engine.exchange.spills import Bucket, Mapper, Rank, SpillSummary
+from shardmr.engine.tasks.failed_samples import ADVICE, RETRY_ADVICE, failure_limit_reason
+from shardmr.engine.tasks.part_runner import StageConfig
+from shardmr.engine.tasks.stage_runner import StageRunner
 from shardmr.errors import JobError
 from shardmr.ops.base import Op
-from shardmr.ops.exchange_ops import Join, Order, Reshard, Restore
+from shardmr.ops.exchange_ops import ExchangeOp, Join, Reshard, Restore
 from shardmr.ops.fingerprint import digest, fingerprint
 from shardmr.ops.per_sample import gpus_of
 from shardmr.sources.base import Part, Source
@@ -60,7 +60,7 @@ class Node:
         order = source.order
         # The user's version stands for functions. The exchange's plain arguments always count.
         plain = [value for value in (*vars(order).values(), source.rekey) if version is None or not callable(value)]
-        code += ((str(order), digest((type(order).__name__, plain, source.ordered))),)
+        code += ((str(order), digest((order.stable_id, plain, source.ordered))),)
         versions = [node.version for node in inputs]
         whole = None if None in versions else short_hash(versions, [hashed for _, hashed in code])
         return cls(source, [leaf for node in inputs for leaf in node.leaves], inputs, code, whole)
@@ -82,7 +82,7 @@ class Ready:
 class Exchange:
     """`home` is the job's output folder, where failed samples are filed. Without one, any failure is an error."""
 
-    def __init__(self, stages: Stages, home: Location | None = None) -> None:
+    def __init__(self, stages: StageRunner, home: Location | None = None) -> None:
         self._stages, self._home = stages, home
         self._spilled = 0
         self.failed = 0
@@ -114,7 +114,7 @@ class Exchange:
         return Ready(buckets, ledger)
 
     def _exchange(
-        self, order: Order, inputs: Sequence[tuple[Sequence[Part], Sequence[Op]]], node: Node, count: int
+        self, order: ExchangeOp, inputs: Sequence[tuple[Sequence[Part], Sequence[Op]]], node: Node, count: int
     ) -> tuple[list[Bucket], list[Ledger]]:
         sides = [self._map(order, side, parts, ops, node) for side, (parts, ops) in enumerate(inputs)]
         found = {spill: summary for side in sides for spill, summary in side.items()}
@@ -132,8 +132,8 @@ class Exchange:
         return buckets, [Ledger.total(summary.ledger for summary in side.values()) for side in sides]
 
     def _map(
-        self, order: Order, side: int, parts: Sequence[Part], ops: Sequence[Op], node: Node
-    ) -> dict[Location, Summary]:
+        self, order: ExchangeOp, side: int, parts: Sequence[Part], ops: Sequence[Op], node: Node
+    ) -> dict[Location, SpillSummary]:
         stages, options = self._stages, self._stages.options
         self._spilled += 1
         stage, folder = self._spilled, stages.scratch.folder
@@ -158,19 +158,25 @@ class Exchange:
         self._count(done, before, len(groups))
         probes = min(max(_PROBES_IN_ALL // len(parts), 16), 256)
 
-        def call(at: int) -> Call:
+        def call(at: int) -> TaskCall:
             first, group = groups[at]
             filed = self._home / f"stage{stage}-{group[0].name}" if self._home else None
             allowance = options.failure_cap - self.failed
-            return Call(
-                group[0].name, Mapper(stages.parcel(group), first, files[at], probes * len(group), allowance, filed)
+            return TaskCall(
+                group[0].name, Mapper(stages.pickled(group), first, files[at], probes * len(group), allowance, filed)
             )
 
-        work = Work.of(ops, Rank(order, side), replace(options, ordered=True), len(parts))
+        config = StageConfig.of(ops, Rank(order, side), replace(options, ordered=True), len(parts))
         weights = [sum(part.weight for part in groups[at][1]) for at in to_run]
         title = f"{order}{', the other side' * side}"
         results = stages.run(
-            spills.run_mapper, work, work.program, map(call, to_run), weights, title, lambda result: result.ledger.read
+            spills.run_mapper,
+            config,
+            config.program,
+            map(call, to_run),
+            weights,
+            title,
+            lambda result: result.ledger.read,
         )
         for number, summary in results:
             found[to_run[number]] = summary
@@ -179,14 +185,16 @@ class Exchange:
         self.failures += [failure for summary in done for failure in summary.failures][:5]
         return {file: summary for file, summary in zip(files, found, strict=True) if summary}
 
-    def _count(self, done: list[Summary], before: int, total: int) -> None:
+    def _count(self, done: list[SpillSummary], before: int, total: int) -> None:
         ledger = Ledger.total(summary.ledger for summary in done)
         self.failed = before + ledger.failed
-        if why := overdrawn(self._stages.options, ledger._replace(failed=self.failed), len(done), len(done) / total):
+        if why := failure_limit_reason(
+            self._stages.options, ledger._replace(failed=self.failed), len(done), len(done) / total
+        ):
             shown = [f'{op} failed on "{key}": {error}' for summary in done for key, op, error in summary.failures]
             raise JobError("\n  ".join([why, *shown[:5]]) + f"\n{ADVICE} {RETRY_ADVICE}")
 
-    def _cut_by_rank(self, order: Order, found: dict[Location, Summary], count: int) -> Any:
+    def _cut_by_rank(self, order: ExchangeOp, found: dict[Location, SpillSummary], count: int) -> Any:
         """The offset in each spill (rows) of each boundary between parts (columns)."""
         probes = spills.in_order(
             (probe for summary in found.values() for probe in summary.probes), lambda probe: probe[0], order
@@ -195,9 +203,9 @@ class Exchange:
         if order.groups:  # this sorts before every sample of its group
             firsts = dict.fromkeys(rank[0] for rank, _ in boundaries if rank[0] != probes[0][0][0][0])
             boundaries = [((identity,),) for identity in firsts]
-        parcel = self._stages.parcel(boundaries)
-        calls = [Call("cuts", spill) for spill in found]
-        offsets = dict(self._stages.run(spills.find_cuts, parcel, parcel, calls, [1] * len(calls), None))
+        pickled = self._stages.pickled(boundaries)
+        calls = [TaskCall("cuts", spill) for spill in found]
+        offsets = dict(self._stages.run(spills.find_cuts, pickled, pickled, calls, [1] * len(calls), None))
         return np.array([offsets[number] for number in range(len(calls))], np.int64)
 
     def _cut_in_order(self, order: Reshard, files: list[Location]) -> Any:

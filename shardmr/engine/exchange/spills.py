@@ -16,18 +16,18 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from shardmr.engine.cluster.task_context import Host
-from shardmr.engine.processes.pickling import Parcel
+from shardmr.engine.cluster.task_context import TaskContext
+from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.tasks.failed_samples import Quarantine
-from shardmr.engine.tasks.part_runner import Pass, Work, with_retries
+from shardmr.engine.tasks.part_runner import PartRunner, StageConfig, with_retries
 from shardmr.errors import JobError, MissingError, SampleError
 from shardmr.ops.base import Op
-from shardmr.ops.exchange_ops import Entry, Order, Rekey, Reshard
+from shardmr.ops.exchange_ops import Entry, ExchangeOp, Rekey, Reshard
 from shardmr.ops.spool import Blobs, freeze
 from shardmr.sources.base import Part, Samples, numbered_name
 from shardmr.storage.commits import Ledger, Origin
 from shardmr.storage.location import Location
-from shardmr.storage.shard_reader import Tally
+from shardmr.storage.shard_reader import ReadContext
 from shardmr.threads import map_io
 
 _FRAME = struct.Struct("<QQQ")  # the rank's size, the sample's size, a checksum
@@ -40,10 +40,10 @@ _WRITE_BYTES = 2**20
 
 
 @dataclass(frozen=True)
-class Rank(Op):
+class Rank(Op, id="Rank"):
     """A mapper's last op."""
 
-    order: Order
+    order: ExchangeOp
     side: int
 
     def __str__(self) -> str:
@@ -61,7 +61,7 @@ class Rank(Op):
         return rank
 
 
-class Summary(NamedTuple):
+class SpillSummary(NamedTuple):
     ledger: Ledger
     failures: tuple[tuple[str, str, str], ...]
     probes: list[tuple[tuple[Any, int], float]]
@@ -72,7 +72,7 @@ class Summary(NamedTuple):
 
 @dataclass(frozen=True)
 class Mapper:
-    parts: Parcel[Sequence[Part]]
+    parts: Pickled[Sequence[Part]]
     first_number: int
     spill: Location
     probes: int
@@ -81,27 +81,29 @@ class Mapper:
     """The output that its failed samples are filed under."""
 
 
-def run_mapper(work: Work, mapper: Mapper, host: Host) -> Summary:
+def run_mapper(config: StageConfig, mapper: Mapper, context: TaskContext) -> SpillSummary:
     parts = mapper.parts.open()
-    return with_retries(parts, lambda in_one_pass: _spill(work, mapper, parts, host, in_one_pass))
+    return with_retries(parts, lambda in_one_pass: _spill(config, mapper, parts, context, in_one_pass))
 
 
-def _spill(work: Work, mapper: Mapper, parts: Sequence[Part], host: Host, in_one_pass: bool) -> Summary:
-    last = host.program(work.program).ops[-1]
+def _spill(
+    config: StageConfig, mapper: Mapper, parts: Sequence[Part], context: TaskContext, in_one_pass: bool
+) -> SpillSummary:
+    last = context.program(config.program).ops[-1]
     spill = mapper.spill
     with ExitStack() as stack:
-        draft = stack.enter_context(spill.create(durable=False))  # each frame has a checksum
+        file = stack.enter_context(spill.create(durable=False))  # each frame has a checksum
         quarantine = Quarantine(mapper.quarantine, stack) if mapper.quarantine else None
         blobs = Blobs(_SORT_BYTES, spill.parent.url if spill.is_local else None)
         ranks: list[tuple[Any, int]] = []
         ledgers = []
         for number, part in enumerate(parts, mapper.first_number):
-            work_pass = Pass(work, part, host, mapper.allowance, quarantine)
-            values = stack.enter_context(closing(work_pass.values(in_one_pass)))
+            runner = PartRunner(config, part, context, mapper.allowance, quarantine)
+            values = stack.enter_context(closing(runner.values(in_one_pass)))
             for place, (rank, blob) in enumerate(values, number << _PLACE_BITS):
                 ranks.append((last.order.placed(rank, place), place))
                 blobs.append(blob)
-            ledgers.append(work_pass.ledger())
+            ledgers.append(runner.ledger())
         probes = ranks[:: len(ranks) // mapper.probes + 1]
         failures = quarantine.summary() if quarantine else ()
         order: Sequence[int] = range(len(ranks))
@@ -117,22 +119,22 @@ def _spill(work: Work, mapper: Mapper, parts: Sequence[Part], host: Host, in_one
             pending += blob
             ends.append(ends[-1] + _FRAME.size + len(rank) + len(blob))
             if len(pending) >= _WRITE_BYTES:
-                host.check()
-                draft.write(bytes(pending))
+                context.check()
+                file.write(bytes(pending))
                 pending.clear()
         weighted = [(probe, len(ranks) / len(probes)) for probe in probes]
-        summary = Summary(Ledger.total(ledgers), failures, weighted, ends[-1])
+        summary = SpillSummary(Ledger.total(ledgers), failures, weighted, ends[-1])
         tail = ends.tobytes(), freeze([ranks[at] for at in order]), freeze(summary)
-        draft.write(b"".join([pending, *tail, _FOOTER.pack(*map(len, tail), _MAGIC)]))
+        file.write(b"".join([pending, *tail, _FOOTER.pack(*map(len, tail), _MAGIC)]))
         if earlier := summary_of(spill):  # another run of this task came first, and may be in use
             return earlier
         if quarantine:
             quarantine.publish(may_exist=True)
-        draft.publish()
+        file.publish()
     return summary
 
 
-def in_order(items: Iterable[Any], key: Callable[[Any], Any], order: Order) -> list[Any]:
+def in_order(items: Iterable[Any], key: Callable[[Any], Any], order: ExchangeOp) -> list[Any]:
     try:
         return sorted(items, key=key)
     except TypeError as error:
@@ -151,7 +153,7 @@ def _tail(spill: Location, first: int, count: int) -> list[bytes]:
     return [spill.read(starts[at], starts[at + 1]) for at in range(first, first + count)]
 
 
-def summary_of(spill: Location) -> Summary | None:
+def summary_of(spill: Location) -> SpillSummary | None:
     try:
         return pickle.loads(_tail(spill, 2, 1)[0])
     except (MissingError, pickle.UnpicklingError, EOFError):
@@ -167,10 +169,10 @@ def table_of(spill: Location) -> tuple["array[int]", list[tuple[Any, int]]]:
     return array("q", ends), pickle.loads(ranks)
 
 
-def find_cuts(boundaries: Parcel[list[Any]], spill: Location, host: Host) -> list[int]:
+def find_cuts(boundaries: Pickled[list[Any]], spill: Location, context: TaskContext) -> list[int]:
     """The offsets in a spill at which each part starts, and the end."""
     ends, ranks = table_of(spill)
-    return [0, *(ends[bisect_left(ranks, boundary)] for boundary in host.program(boundaries)), ends[-1]]
+    return [0, *(ends[bisect_left(ranks, boundary)] for boundary in context.program(boundaries)), ends[-1]]
 
 
 def _lost(spill: Location) -> JobError:
@@ -184,7 +186,7 @@ def _lost(spill: Location) -> JobError:
 class Bucket(Part):
     """One part of an exchange's result: a range of each spill, merged."""
 
-    order: Order
+    order: ExchangeOp
     number: int
     ranges: Callable[[int], list[tuple[Location, int, int]]] | list[tuple[Location, int, int]]
     """A function gives them on demand, so that the driver need not hold every part's."""
@@ -211,21 +213,21 @@ class Bucket(Part):
     def origin(self, folder: Location) -> Origin:
         return Origin("an exchange", self.version)
 
-    def samples(self, tally: Tally) -> Samples:
+    def samples(self, context: ReadContext) -> Samples:
         ranges = self._ranges()
         block = min(max(_MERGE_BYTES // max(len(ranges), 1), 2**15), 4 * 2**20)
         is_remote = any(not spill.is_local for spill, _, _ in ranges)
         firsts = map_io(
             lambda span: _read(span[0], span[1], min(span[1] + block, span[2])), ranges, 16 if is_remote else 1
         )
-        streams = [_entries(*span, first, block, tally) for span, first in zip(ranges, firsts, strict=True)]
+        streams = [_entries(*span, first, block, context) for span, first in zip(ranges, firsts, strict=True)]
         del firsts
         entries = (
             (entry for stream in streams for entry in stream)
             if isinstance(self.order, Reshard)
             else heapq.merge(*streams)
         )
-        for at, (place, sample) in enumerate(self.order.merge(entries, tally)):
+        for at, (place, sample) in enumerate(self.order.merge(entries, context)):
             yield ((place, at), sample) if self.keeps_places else rekeyed(sample, self.rekey, self.number, at)
 
     def _ranges(self) -> list[tuple[Location, int, int]]:
@@ -245,7 +247,7 @@ def _read(spill: Location, start: int, end: int) -> bytes:
         raise _lost(spill) from error
 
 
-def _entries(spill: Location, start: int, end: int, buffer: bytes, block: int, tally: Tally) -> Iterator[Entry]:
+def _entries(spill: Location, start: int, end: int, buffer: bytes, block: int, context: ReadContext) -> Iterator[Entry]:
     at, fetched = 0, start + len(buffer)
     while at < len(buffer) or fetched < end:
         sizes = _FRAME.unpack_from(buffer, at) if at + _FRAME.size <= len(buffer) else (0, 0, 0)
@@ -260,7 +262,7 @@ def _entries(spill: Location, start: int, end: int, buffer: bytes, block: int, t
         if xxhash.xxh3_64_intdigest(blob) ^ xxhash.xxh3_64_intdigest(rank) != sizes[2] or not rank:
             spill.remove()
             raise JobError(f"The spill {spill} is damaged. Run again, and it is made anew.")
-        tally.consumed += stop - at
+        context.consumed += stop - at
         at = stop
         value, place = pickle.loads(rank)
         yield value, place, blob

@@ -10,18 +10,18 @@ from dataclasses import replace
 from typing import Any
 
 from shardmr.engine.cluster.config_file import load_early
-from shardmr.engine.cluster.connect import VARIABLE, default_client, is_inline
-from shardmr.engine.cluster.runners import Batch, Call, InlineRunner, Runner, connect
+from shardmr.engine.cluster.connect import CLUSTER_VARIABLE, default_client, is_inline
+from shardmr.engine.cluster.runners import InlineRunner, Runner, TaskCall, Tasks, open_runner
 from shardmr.engine.cluster.scripts import PARENT_VARIABLE
-from shardmr.engine.cluster.workers import Needs
+from shardmr.engine.cluster.workers import Requirements
 from shardmr.engine.jobs.plan import Pair, input_parts, make_plan, target_of
-from shardmr.engine.jobs.state_writer import Books
-from shardmr.engine.jobs.write_task import Task, Write, run_task
-from shardmr.engine.processes.pickling import Parcel
+from shardmr.engine.jobs.state_writer import JobStateWriter
+from shardmr.engine.jobs.write_task import Write, WriteTask, run_write_task
+from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.processes.spawn import cpu_count, stopping_on_sigterm
-from shardmr.engine.tasks.failed_samples import ADVICE, RETRY_ADVICE, overdrawn
+from shardmr.engine.tasks.failed_samples import ADVICE, RETRY_ADVICE, failure_limit_reason
 from shardmr.engine.tasks.options import Options
-from shardmr.engine.tasks.part_runner import Work
+from shardmr.engine.tasks.part_runner import StageConfig
 from shardmr.engine.tasks.scratch import Scratch
 from shardmr.engine.tasks.stage_runner import first_inputs
 from shardmr.errors import JobError, ShardmrError, UsageError
@@ -65,23 +65,23 @@ class Driver:
         self.is_inline = is_inline(options.client) or self._must_stay_here()
         self._client = options.client or default_client()
         load_early(self._client)
-        self._books = Books(self.plan, self.id, self._on_beat)
-        self.files = list(self._books.jobs.values())
-        self._work = Work.of(ops, write, options, len(self.plan.pairs))
-        self._relay = None
-        if self._work.gpus and not self.is_inline:
+        self._state_writer = JobStateWriter(self.plan, self.id, self._on_beat)
+        self.files = list(self._state_writer.jobs.values())
+        self._config = StageConfig.of(ops, write, options, len(self.plan.pairs))
+        self._gpu_stages = None
+        if self._config.gpus and not self.is_inline:
             from shardmr.engine.jobs import gpu_tasks
 
-            self._relay = gpu_tasks.Relay.of(ops, write, options, len(self.plan.pairs), self.plan.code)
+            self._gpu_stages = gpu_tasks.GpuStages.of(ops, write, options, len(self.plan.pairs), self.plan.code)
             self._scratch = self._scratch or Scratch(options, short_hash(str(target)), target.first_folder() / OURS)
-        works = [self._relay.before, self._relay.after] if self._relay else [self._work]
-        self._work_bytes = 0 if self.is_inline or not self.to_run else sum(work.program.seal() for work in works)
+        configs = [self._gpu_stages.before, self._gpu_stages.after] if self._gpu_stages else [self._config]
+        self._work_bytes = 0 if self.is_inline or not self.to_run else sum(config.program.seal() for config in configs)
         reused = len(self.plan.pairs) - len(self.to_run)
         self.progress = Progress(
             [pair.part.weight for pair in self.to_run], reused, shown=options.progress is not False
         )
         self._view = JobView(
-            {"id": self.id, "kind": "job", "name": self._work.title, "out": self.files[0].folder.label},
+            {"id": self.id, "kind": "job", "name": self._config.title, "out": self.files[0].folder.label},
             [pair.output.name for pair in self.to_run],
             [(pair.output.name, pair.commit) for pair in self.plan.pairs if pair.commit],
         )
@@ -103,18 +103,18 @@ class Driver:
 
     def was_finished(self) -> bool:
         """Whether an earlier run has left nothing to do, not even in the books."""
-        states = (job.state() for job in self._books.jobs.values())
+        states = (job.state() for job in self._state_writer.jobs.values())
         return not (self.to_run or self.plan.leftovers) and all(state and state.state == "done" for state in states)
 
     def open(self) -> None:
-        self._books.open()
+        self._state_writer.open()
 
     def run(self) -> None:
         try:
             if self.to_run:
                 with self._runner() as runner:
                     self._run_on(runner)
-            elif PARENT_VARIABLE in os.environ and self._client == os.environ.get(VARIABLE):
+            elif PARENT_VARIABLE in os.environ and self._client == os.environ.get(CLUSTER_VARIABLE):
                 with self._runner() as runner, runner.showing(self._snapshot, self._cancel):
                     pass  # a submitted script's job is listed even if nothing was left to do
         except BaseException as error:
@@ -122,13 +122,13 @@ class Driver:
                 self.stop_word = self.stop_word or "interrupted"
             self._save_view(self.stop_word or "failed")
             with suppress(ShardmrError):
-                self._books.close(self.stop_word or "failed", None if self.stop_word else str(error))
+                self._state_writer.close(self.stop_word or "failed", None if self.stop_word else str(error))
             raise
         finally:
             self.connected.set()
             self.progress.close()
         self._save_view("done")
-        self._books.close("done")
+        self._state_writer.close("done")
         # Where a task ran twice, the shard that stayed counts.
         self._view.ledger = Ledger.total(pair.commit.ledger for pair in self.plan.pairs if pair.commit)
         if self._scratch:
@@ -136,27 +136,27 @@ class Driver:
 
     def _run_on(self, runner: Runner) -> None:
         self.dashboard_link = runner.dashboard_link
-        self._books.state = replace(self._books.state, dashboard=self.dashboard_link)
+        self._state_writer.state = replace(self._state_writer.state, dashboard=self.dashboard_link)
         self.connected.set()
         if self.dashboard_link:
             self.progress.say(f"Dask dashboard: {self.dashboard_link}")
-        batch = Batch(
-            run_task,
-            (self._work, self.plan.code),
+        batch = Tasks(
+            run_write_task,
+            (self._config, self.plan.code),
             self._work_bytes,
             self._calls(),
             len(self.to_run),
             self._tick,
             self.progress.report,
-            self._work.title,
-            self._needs(),
+            self._config.title,
+            self._requirements(),
             id=self.id,
             seconds=self._view.seconds,
         )
-        if self._relay:
+        if self._gpu_stages:
             from shardmr.engine.jobs import gpu_tasks
 
-            batch = replace(batch, fn=gpu_tasks.finish, first=gpu_tasks.prepare, shared=self._relay)
+            batch = replace(batch, fn=gpu_tasks.finish, first=gpu_tasks.prepare, shared=self._gpu_stages)
         with runner.showing(self._snapshot, self._cancel), closing(runner.run(batch)) as results:
             for number, commit in results:
                 pair = self.to_run[number]
@@ -171,10 +171,10 @@ class Driver:
         return {**view, "ledger": self.ledger._asdict(), "files": [(job.folder.label, job.id) for job in self.files]}
 
     def _save_view(self, state: str) -> None:
-        if self.to_run and not self._books.lost:
+        if self.to_run and not self._state_writer.lost:
             with suppress(ShardmrError):  # it is only for show
                 heard = [*self._view.ranks, *rank_speed.collect(self.files[0])]
-                self._view.ranks = list({pulse["rank"]: pulse for pulse in heard}.values())
+                self._view.ranks = list({speed["rank"]: speed for speed in heard}.values())
                 self.files[0].save("view", self._snapshot([], state), durable=False)
 
     def _cancel(self) -> None:
@@ -186,37 +186,37 @@ class Driver:
         if job is self.files[0]:
             self._save_view("running")
 
-    def _needs(self) -> Needs:
-        job = self._books.jobs[self.to_run[0].output.parent]
+    def _requirements(self) -> Requirements:
+        job = self._state_writer.jobs[self.to_run[0].output.parent]
         readable = [*first_inputs([self.to_run[0].part]), job.file("state")]  # which shows that the folder is the same
-        return Needs(self._work.gpus, self.options.worker_timeout, readable, [job.folder], self.progress.say)
+        return Requirements(self._config.gpus, self.options.worker_timeout, readable, [job.folder], self.progress.say)
 
-    def _calls(self) -> Iterator[Call]:
+    def _calls(self) -> Iterator[TaskCall]:
         for pair in self.to_run:
             allowance = self.options.failure_cap - self.ledger.failed
-            job = self._books.jobs[pair.output.parent]
+            job = self._state_writer.jobs[pair.output.parent]
             is_redo = bool(self.plan.folders[job.folder][0].jobs)
-            part = Parcel(pair.part)
+            part = Pickled(pair.part)
             if not self.is_inline:
                 part.seal()
-            task = Task(part, pair.output, pair.origin, job, allowance, is_redo)
-            if self._relay and self._scratch:
+            task = WriteTask(part, pair.output, pair.origin, job, allowance, is_redo)
+            if self._gpu_stages and self._scratch:
                 spill = self._scratch.folder / f"{short_hash(pair.output.label, self._scratch.nonce)}.spill"
-            yield Call(pair.output.name, (task, spill) if self._relay else task)
+            yield TaskCall(pair.output.name, (task, spill) if self._gpu_stages else task)
 
     def _tick(self) -> None:
         if self.stop_word:
             raise JobError(f"The job was {self.stop_word}. Finished shards are kept: run it again to resume.")
-        if self._books.lost:
-            raise self._books.lost
-        if self._books.state.in_progress != self.progress.in_progress:
-            self._books.state = replace(self._books.state, in_progress=self.progress.in_progress)
+        if self._state_writer.lost:
+            raise self._state_writer.lost
+        if self._state_writer.state.in_progress != self.progress.in_progress:
+            self._state_writer.state = replace(self._state_writer.state, in_progress=self.progress.in_progress)
         self.progress.draw()
 
     def _check_budget(self) -> None:
         # An exchange has read all its input by now, and checked that against the budget.
         own = self._view.ledger if any(self.plan.upstream) and self._weight_done < self._weight else self.ledger
-        why = overdrawn(self.options, own, self.progress.done, self._weight_done / self._weight)
+        why = failure_limit_reason(self.options, own, self.progress.done, self._weight_done / self._weight)
         if why:
             advice = f"{ADVICE} {RETRY_ADVICE}"
             raise JobError("\n  ".join([why, *self.failure_lines()]) + f"\n{advice}")
@@ -224,10 +224,10 @@ class Driver:
     def _runner(self) -> AbstractContextManager[Runner]:
         if self.is_inline:
             return nullcontext(InlineRunner(use_cores=not is_inline(self.options.client)))
-        return connect(
+        return open_runner(
             self._client,
             min(len(self.to_run), -(-cpu_count() // (self.options.pool or 1))),
-            self._work.gpus,
+            self._config.gpus,
             timeout=self.options.worker_timeout,
         )
 

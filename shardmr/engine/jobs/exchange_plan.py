@@ -6,17 +6,19 @@ from dataclasses import replace
 from shardmr.engine.exchange.coordinator import Exchange, Node
 from shardmr.engine.exchange.spills import Bucket
 from shardmr.engine.jobs.outputs import Target
-from shardmr.engine.jobs.plan import Plan, input_parts, make_plan
+from shardmr.engine.jobs.plan import JobPlan, input_parts, make_plan
 from shardmr.engine.tasks.options import Options
 from shardmr.engine.tasks.scratch import Scratch
-from shardmr.engine.tasks.stage_runner import Stages
+from shardmr.engine.tasks.stage_runner import StageRunner
 from shardmr.sources.base import Part
 from shardmr.sources.exchanged import Exchanged
 from shardmr.storage.commits import OURS, Code, Ledger, short_hash
 from shardmr.storage.job_files import Folder
 
 
-def plan_exchange(source: Exchanged, target: Target, code: Code, options: Options) -> tuple[Plan, Scratch, list[str]]:
+def plan_exchange(
+    source: Exchanged, target: Target, code: Code, options: Options
+) -> tuple[JobPlan, Scratch, list[str]]:
     """The plan, the spills that it needs, and lines about samples that failed on the way."""
     home = target.first_folder()
     node = Node.of(source, lambda leaf: input_parts(leaf, target), options.version, home)
@@ -42,7 +44,7 @@ def plan_exchange(source: Exchanged, target: Target, code: Code, options: Option
 
     if options.existing == "overwrite":
         scratch.clear()
-    with closing(Stages(options, scratch, gpus=node.gpus)) as stages:
+    with closing(StageRunner(options, scratch, gpus=node.gpus)) as stages:
         exchange = Exchange(stages, home)
         ready = exchange.prepare(node)
     plan = make_plan(ready.parts, target, code, redo)

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from shardmr.engine.cluster.task_context import Host
+from shardmr.engine.cluster.task_context import TaskContext
 from shardmr.engine.exchange import spills
-from shardmr.engine.exchange.spills import Bucket, Mapper, Rank, Summary
-from shardmr.engine.jobs.write_task import Task, run_task
-from shardmr.engine.processes.pickling import Parcel
+from shardmr.engine.exchange.spills import Bucket, Mapper, Rank, SpillSummary
+from shardmr.engine.jobs.write_task import WriteTask, run_write_task
+from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.tasks.options import Options
-from shardmr.engine.tasks.part_runner import Work
-from shardmr.ops.base import Kind, Op
+from shardmr.engine.tasks.part_runner import StageConfig
+from shardmr.ops.base import Op, OpKind
 from shardmr.ops.exchange_ops import Reshard
 from shardmr.ops.per_sample import gpus_of
 from shardmr.sources.base import Part
@@ -19,40 +19,42 @@ from shardmr.storage.location import Location
 
 
 @dataclass(frozen=True)
-class _InOrder(Reshard):
+class _InOrder(Reshard, id="_InOrder"):
     def __str__(self) -> str:
         return "preparing for the GPU"
 
 
 @dataclass(frozen=True)
-class Relay:
+class GpuStages:
     """What the tasks of such a job share."""
 
-    before: Work
-    after: Work
+    before: StageConfig
+    after: StageConfig
     code: Code
 
     @classmethod
-    def of(cls, ops: Sequence[Op], last: Op, options: Options, parts: int, code: Code) -> "Relay":
+    def of(cls, ops: Sequence[Op], last: Op, options: Options, parts: int, code: Code) -> "GpuStages":
         cut = next(at for at, op in enumerate(ops) if gpus_of([op]))
-        draws = sum(op.kind is Kind.SEEDED for op in ops[:cut])
-        before = Work.of(ops[:cut], Rank(_InOrder(None, None), 0), replace(options, ordered=True), parts)
-        return cls(before, Work.of(ops[cut:], last, options, parts, first_draw=draws), code)
+        draws = sum(op.kind is OpKind.SEEDED for op in ops[:cut])
+        before = StageConfig.of(ops[:cut], Rank(_InOrder(None, None), 0), replace(options, ordered=True), parts)
+        return cls(before, StageConfig.of(ops[cut:], last, options, parts, first_draw=draws), code)
 
 
-def prepare(relay: Relay, argument: tuple[Task, Location], host: Host) -> Summary:
+def prepare(stages: GpuStages, argument: tuple[WriteTask, Location], context: TaskContext) -> SpillSummary:
     task, spill = argument
     filed = task.output.parent / f"stage0-{task.output.name}"
-    mapper = Mapper(Parcel([task.part.open()]), 0, spill, 1, task.allowance, filed)
-    return spills.run_mapper(relay.before, mapper, host)
+    mapper = Mapper(Pickled([task.part.open()]), 0, spill, 1, task.allowance, filed)
+    return spills.run_mapper(stages.before, mapper, context)
 
 
-def finish(relay: Relay, argument: tuple[tuple[Task, Location], Summary], host: Host) -> Commit:
+def finish(
+    stages: GpuStages, argument: tuple[tuple[WriteTask, Location], SpillSummary], context: TaskContext
+) -> Commit:
     (task, spill), summary = argument
     whole: Part = task.part.open()
     part = Bucket(_InOrder(None, None), 0, [(spill, 0, summary.size)], None, summary.size)
-    part.name, part.label, part.namesakes, part.is_merged = whole.name, whole.label, whole.namesakes, False
-    task = replace(task, part=Parcel(part), allowance=task.allowance - summary.ledger.failed)
-    commit = run_task((relay.after, relay.code), task, host, (summary.ledger, summary.failures))
+    part.name, part.label, part.duplicate_index, part.is_merged = whole.name, whole.label, whole.duplicate_index, False
+    task = replace(task, part=Pickled(part), allowance=task.allowance - summary.ledger.failed)
+    commit = run_write_task((stages.after, stages.code), task, context, (summary.ledger, summary.failures))
     spill.remove()
     return commit

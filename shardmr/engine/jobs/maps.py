@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardmr.engine.cluster.connect import is_inline
-from shardmr.engine.cluster.runners import Batch, Call, connect
-from shardmr.engine.cluster.task_context import Host
-from shardmr.engine.cluster.workers import Needs
-from shardmr.engine.processes.chunk_runner import Chunker, Guarded, Program, name_of
-from shardmr.engine.processes.pickling import Parcel, pickle_by_value
+from shardmr.engine.cluster.runners import TaskCall, Tasks, open_runner
+from shardmr.engine.cluster.task_context import TaskContext
+from shardmr.engine.cluster.workers import Requirements
+from shardmr.engine.processes.chunk_runner import Chunker, CrashIsolatingRunner, Program, name_of
+from shardmr.engine.processes.pickling import Pickled, pickle_by_value
 from shardmr.engine.processes.pool import Pool, Raised, imap
 from shardmr.engine.processes.spawn import stopping_on_sigterm
 from shardmr.errors import ChildError, SampleError, ShardmrError
@@ -46,12 +46,12 @@ def pooled(fn: Callable[[Any], Any], items: Iterable[Any], size: int) -> Generat
         except ChildError as error:
             raise _item_error(fn, item, Caught.of(error)) from None
 
-    with closing(Pool(Parcel(functools.partial(_same, fn)))) as pool:
+    with closing(Pool(Pickled(functools.partial(_same, fn)))) as pool:
         yield from imap(call, items, size, ordered=False)
 
 
 @dataclass(frozen=True)
-class _Apply(Map):
+class _Apply(Map, id="_Apply"):
     """Boxes its result, which may be anything, so that it is not taken for a sample."""
 
     def __str__(self) -> str:
@@ -66,8 +66,10 @@ def pooled_over_dataset(fn: Callable[[Any], Any], tail: Tail, size: int) -> Gene
     ops = (*tail.ops, _Apply(fn))
     chunker = Chunker(batch_size_of(ops))
     chunks = (chunk for salt, where, samples in tail.runs for chunk in chunker.cut(samples, salt, where))
-    with closing(Pool(Parcel(Program(ops, True, tail.first_draw)))) as pool:
-        for _, outcome in imap(chunker.timed(Guarded(pool, name_of(ops), True)), chunks, size, ordered=False):
+    with closing(Pool(Pickled(Program(ops, True, tail.first_draw)))) as pool:
+        for _, outcome in imap(
+            chunker.timed(CrashIsolatingRunner(pool, name_of(ops), True)), chunks, size, ordered=False
+        ):
             yield from (boxed[0] for boxed in outcome.values)
             if outcome.failures:
                 raise outcome.failures[0].error()
@@ -89,17 +91,17 @@ def distributed(fn: Callable[..., Any], calls: Sequence[tuple[Any, ...]], client
         return []
     inline = is_inline(client)
     progress = Progress([1] * len(calls), shown=shown, noun="tasks")
-    function = Parcel(fn)
+    function = Pickled(fn)
 
-    def make_calls() -> Generator[Call, None, None]:
+    def make_calls() -> Generator[TaskCall, None, None]:
         for number, arguments in enumerate(calls):
-            parcel = Parcel(arguments)
+            pickled = Pickled(arguments)
             if not inline:
-                parcel.seal()
+                pickled.seal()
             names = [value for value in arguments if isinstance(value, str | os.PathLike) and value]
-            yield Call(Location.of(names[0]).name[-100:] if names else f"call-{number}", (parcel, inline))
+            yield TaskCall(Location.of(names[0]).name[-100:] if names else f"call-{number}", (pickled, inline))
 
-    batch = Batch(
+    batch = Tasks(
         _call,
         function,
         0 if inline else function.seal(),
@@ -107,13 +109,13 @@ def distributed(fn: Callable[..., Any], calls: Sequence[tuple[Any, ...]], client
         len(calls),
         progress.draw,
         title=describe(fn).split()[0].strip("<>"),
-        needs=Needs(say=progress.say),
+        requirements=Requirements(say=progress.say),
     )
     results = []
     with (
         stopping_on_sigterm(),
         closing(progress),
-        connect(client, len(calls)) as runner,
+        open_runner(client, len(calls)) as runner,
         closing(runner.run(batch)) as finished,
     ):
         if runner.dashboard_link:
@@ -124,10 +126,12 @@ def distributed(fn: Callable[..., Any], calls: Sequence[tuple[Any, ...]], client
     return results
 
 
-def _call(function: Parcel[Callable[..., Any]], argument: tuple[Parcel[tuple[Any, ...]], bool], host: Host) -> Any:
-    fn, arguments = host.program(function), argument[0].open()
+def _call(
+    function: Pickled[Callable[..., Any]], argument: tuple[Pickled[tuple[Any, ...]], bool], context: TaskContext
+) -> Any:
+    fn, arguments = context.program(function), argument[0].open()
     try:
-        with host.serving():
+        with context.serving():
             result = fn(*arguments)
     except Exception as error:
         shown = ", ".join(Location.of(value).label if _is_name(value) else reprlib.repr(value) for value in arguments)

@@ -31,7 +31,7 @@ class Pair:
 
 
 @dataclass
-class Plan:
+class JobPlan:
     pairs: list[Pair]
     folders: dict[Location, tuple[Folder, list[Pair]]]
     code: Code
@@ -56,7 +56,7 @@ def target_of(source: Source, out: Names, options: Options) -> Target:
     )
 
 
-def make_plan(parts: Sequence[Part], target: Target, code: Code, options: Options) -> Plan:
+def make_plan(parts: Sequence[Part], target: Target, code: Code, options: Options) -> JobPlan:
     outputs = target.outputs(parts)
     pairs: list[Pair] = []
     folders: dict[Location, tuple[Folder, list[Pair]]] = {}
@@ -66,9 +66,9 @@ def make_plan(parts: Sequence[Part], target: Target, code: Code, options: Option
         (folders.get(parent) or folders.setdefault(parent, (Folder(parent), [])))[1].append(pair)
     is_listed = parts[0].name == numbered_name(0) and not isinstance(parts[0], ShardPart)
     pattern = target.pattern.name if target.pattern else "shard-%06d.tar" if is_listed and target.folder else ""
-    plan = Plan(pairs, folders, code, pattern, [])
+    plan = JobPlan(pairs, folders, code, pattern, [])
     for folder, its_pairs in folders.values():
-        _Judge(folder, its_pairs, code, options).decide()
+        _ReuseCheck(folder, its_pairs, code, options).decide()
         if pattern and (is_listed or any(pair.reason not in (None, "it is new") for pair in its_pairs)):
             plan.leftovers += _leftovers(folder, its_pairs, pattern, options)
         elif folder.location.is_local:
@@ -93,7 +93,7 @@ def input_parts(source: Source, target: Target) -> Sequence[Part]:
     return parts
 
 
-class _Judge:
+class _ReuseCheck:
     """Weighs each pair against what one folder holds."""
 
     def __init__(self, folder: Folder, pairs: list[Pair], code: Code, options: Options) -> None:

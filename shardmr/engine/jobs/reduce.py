@@ -8,16 +8,16 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from shardmr.engine.cluster.runners import Call
-from shardmr.engine.cluster.task_context import Host
+from shardmr.engine.cluster.runners import TaskCall
+from shardmr.engine.cluster.task_context import TaskContext
 from shardmr.engine.exchange.coordinator import Exchange, Node
 from shardmr.engine.processes.chunk_runner import Program
-from shardmr.engine.processes.pickling import Parcel, pickle_by_value
+from shardmr.engine.processes.pickling import Pickled, pickle_by_value
 from shardmr.engine.processes.spawn import stopping_on_sigterm
 from shardmr.engine.tasks.options import Options
-from shardmr.engine.tasks.part_runner import Pass, Work, with_retries
+from shardmr.engine.tasks.part_runner import PartRunner, StageConfig, with_retries
 from shardmr.engine.tasks.scratch import Scratch
-from shardmr.engine.tasks.stage_runner import Stages
+from shardmr.engine.tasks.stage_runner import StageRunner
 from shardmr.errors import MissingError
 from shardmr.ops.base import Op
 from shardmr.ops.chain import Chain, Chunk, Outcome
@@ -63,7 +63,7 @@ def exchanged(source: Source, options: Options) -> Iterator[Sequence[Part]]:
     scratch = Scratch(options, None)
     try:
         node = Node.of(source, settled_parts, None, _ROOT)
-        with closing(Stages(options, scratch, modest=True, gpus=node.gpus)) as stages:
+        with closing(StageRunner(options, scratch, modest=True, gpus=node.gpus)) as stages:
             parts = Exchange(stages).prepare(node).parts
         yield parts
     finally:
@@ -77,18 +77,23 @@ def reduce(source: Source, ops: Sequence[Op], fold: Fold, options: Options, mode
     try:
         with (
             stopping_on_sigterm(),
-            closing(Stages(options, scratch, modest=modest, gpus=max(node.gpus, gpus_of(ops)))) as stages,
+            closing(StageRunner(options, scratch, modest=modest, gpus=max(node.gpus, gpus_of(ops)))) as stages,
         ):
             stages.start(node.leaves)
             parts = Exchange(stages).prepare(node).parts
-            work = Work.of([op for op in ops if not isinstance(op, Shuffle)], fold, options, len(parts), _Folding)
-            work = replace(work, is_steady=True)
+            config = StageConfig.of(
+                [op for op in ops if not isinstance(op, Shuffle)], fold, options, len(parts), _Folding
+            )
+            config = replace(config, is_steady=True)
             kept = scratch.folder if scratch.is_lasting else None
             calls = (
-                Call(part.name, (stages.parcel(part), kept and kept / f"{n}.partial")) for n, part in enumerate(parts)
+                TaskCall(part.name, (stages.pickled(part), kept and kept / f"{n}.partial"))
+                for n, part in enumerate(parts)
             )
             weights = [part.weight for part in parts]
-            results = stages.run(_reduce_part, work, work.program, calls, weights, str(fold), lambda result: result[0])
+            results = stages.run(
+                _reduce_part, config, config.program, calls, weights, str(fold), lambda result: result[0]
+            )
             value = _in_a_tree(((number, pickle.loads(result[1])) for number, result in results), fold)
     except BaseException:
         if not scratch.is_lasting:
@@ -98,7 +103,9 @@ def reduce(source: Source, ops: Sequence[Op], fold: Fold, options: Options, mode
     return value
 
 
-def _reduce_part(work: Work, argument: tuple[Parcel[Part], Location | None], host: Host) -> tuple[int, bytes]:
+def _reduce_part(
+    config: StageConfig, argument: tuple[Pickled[Part], Location | None], context: TaskContext
+) -> tuple[int, bytes]:
     """How many samples a part has, and a pickled list of its value, or of none."""
     part, kept = argument[0].open(), argument[1]
     if kept:
@@ -106,13 +113,13 @@ def _reduce_part(work: Work, argument: tuple[Parcel[Part], Location | None], hos
             return 0, kept.read()
         except MissingError:
             pass
-    fold = host.program(work.program).ops[-1]
+    fold = context.program(config.program).ops[-1]
 
     def attempt(in_one_pass: bool) -> tuple[int, bytes]:
-        work_pass = Pass(work, part, host)
-        with closing(work_pass.values(in_one_pass)) as values:
+        runner = PartRunner(config, part, context)
+        with closing(runner.values(in_one_pass)) as values:
             partial = [functools.reduce(fold.combined, values, first) for first in islice(values, 1)]
-        return work_pass.ledger().read, pickle_by_value(partial)
+        return runner.ledger().read, pickle_by_value(partial)
 
     result = with_retries([part], attempt)
     if kept:

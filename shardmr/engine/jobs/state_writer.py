@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from shardmr.engine.jobs.plan import Pair, Plan
+from shardmr.engine.jobs.plan import JobPlan, Pair
 from shardmr.errors import JobError, StorageError
 from shardmr.storage.commits import (
     Code,
@@ -39,8 +39,8 @@ def check_still_ours(job: JobFiles, code: str) -> None:
         )
 
 
-class Books:
-    def __init__(self, plan: Plan, run: str, on_beat: Callable[[JobFiles], None]) -> None:
+class JobStateWriter:
+    def __init__(self, plan: JobPlan, run: str, on_beat: Callable[[JobFiles], None]) -> None:
         self._plan, self._on_beat = plan, on_beat
         reused = sum(not pair.reason for pair in plan.pairs)
         self.state = State("running", code_id(plan.code), time.time(), time.time(), run=run, reused=reused)
@@ -51,7 +51,7 @@ class Books:
         self.lost: JobError | None = None
         """Set by the heartbeat if the folder is no longer this job's."""
         self._stop = threading.Event()
-        self._heart = threading.Thread(target=self._beat, name="shardmr-heartbeat", daemon=True)
+        self._heartbeat = threading.Thread(target=self._beat, name="shardmr-heartbeat", daemon=True)
 
     def open(self) -> None:
         """Claim the outputs. From here on, any record that one of them has is current."""
@@ -59,11 +59,11 @@ class Books:
         for leftover in self._plan.leftovers:
             for file in (record_of(leftover), quarantine_of(leftover), leftover):
                 file.remove()
-        self._heart.start()
+        self._heartbeat.start()
 
     def close(self, word: str, error: str | None = None) -> None:
         self._stop.set()
-        self._heart.join()
+        self._heartbeat.join()
         self.state = replace(self.state, state=word, error=error, heartbeat=time.time(), in_progress=0)
         self._each(self._close)
 

@@ -8,8 +8,8 @@ from typing import Any
 import xxhash
 
 from shardmr.engine.cluster.connect import is_inline
-from shardmr.engine.cluster.runners import Batch, Call, connect
-from shardmr.engine.cluster.task_context import Host
+from shardmr.engine.cluster.runners import TaskCall, Tasks, open_runner
+from shardmr.engine.cluster.task_context import TaskContext
 from shardmr.errors import ShardmrError
 from shardmr.formats import codecs
 from shardmr.formats.tar.writer import format_digest
@@ -19,7 +19,7 @@ from shardmr.storage.catalog import Catalog
 from shardmr.storage.commits import load_commit, record_of
 from shardmr.storage.job_files import Folder
 from shardmr.storage.location import Location
-from shardmr.storage.shard_reader import StoredShard, Tally
+from shardmr.storage.shard_reader import ReadContext, StoredShard
 
 _WORTH_A_CLUSTER = 256 * 2**20
 _SHOWN_PER_SHARD = 20
@@ -35,14 +35,14 @@ class Findings:
 
 def verify(catalog: Catalog, client: Any, decode: bool, shown: bool) -> Findings:
     findings = Findings(0, 0, 0, [])
-    shards = _survey(catalog, findings.problems)
+    shards = _find_shards(catalog, findings.problems)
     progress = Progress([shard.stat.size or 0 for shard in shards], shown=shown)
-    calls = [Call(shard.location.name, shard) for shard in shards]
-    batch = Batch(_verify_shard, decode, 0, calls, len(calls), progress.draw, progress.report, "check")
+    calls = [TaskCall(shard.location.name, shard) for shard in shards]
+    batch = Tasks(_verify_shard, decode, 0, calls, len(calls), progress.draw, progress.report, "check")
     is_small = sum(shard.stat.size or 0 for shard in shards) < _WORTH_A_CLUSTER and len(shards) < 64 and not decode
     stays = is_inline(client) or any(shard.is_once for shard in shards) or (client is None and is_small)
     results = {}
-    with closing(progress), connect("inline" if stays else client, len(calls)) as runner:
+    with closing(progress), open_runner("inline" if stays else client, len(calls)) as runner:
         for number, result in runner.run(batch):
             progress.finish(number, result.samples)
             results[number] = result
@@ -54,7 +54,7 @@ def verify(catalog: Catalog, client: Any, decode: bool, shown: bool) -> Findings
     return findings
 
 
-def _survey(catalog: Catalog, problems: list[str]) -> list[StoredShard]:
+def _find_shards(catalog: Catalog, problems: list[str]) -> list[StoredShard]:
     """The shards that are there. What is missing or unfinished is a finding, and no reason to stop."""
     lenient = replace(catalog, partial=True)
     try:
@@ -90,7 +90,7 @@ def _job_problems(folder: Folder, named: set[Location] | None) -> Iterator[str]:
                 yield f"{folder.location / name} has lost its commit record. Run its job again to restore it."
 
 
-def _verify_shard(decode: bool, shard: StoredShard, host: Host) -> Findings:
+def _verify_shard(decode: bool, shard: StoredShard, context: TaskContext) -> Findings:
     found = Findings(1, 0, 0, [])
     try:
         commit = None if shard.is_once else load_commit(shard.location)
@@ -103,18 +103,18 @@ def _verify_shard(decode: bool, shard: StoredShard, host: Host) -> Findings:
             found.problems.append(f"{shard.location} has a damaged commit record. Run its job again to restore it.")
         found.with_records = commit is not None
         state = xxhash.xxh3_128()
-        tally = Tally(check=host.check, watch=state.update)
-        with closing(shard.stream(tally) if commit else shard.samples(tally)) as samples:
+        reading = ReadContext(check=context.check, watch=state.update)
+        with closing(shard.stream(reading) if commit else shard.samples(reading)) as samples:
             for sample in samples:
                 found.samples += 1
                 if decode and len(found.problems) < _SHOWN_PER_SHARD:
                     found.problems += _undecodable(sample)
-                host.check()
-                host.report(found.samples, tally.consumed / (shard.stat.size or float("inf")))
+                context.check()
+                context.report(found.samples, reading.consumed / (shard.stat.size or float("inf")))
         if commit and (format_digest(state), found.samples) != (commit.digest, commit.ledger.written):
             found.problems.append(
                 f"{shard.location} does not match its commit record: it has {found.samples:,} samples in "
-                f"{tally.consumed:,} bytes with the digest {format_digest(state)}, and the record says "
+                f"{reading.consumed:,} bytes with the digest {format_digest(state)}, and the record says "
                 f"{commit.ledger.written:,} in {commit.size:,} with {commit.digest}. Remove it, and run its job again."
             )
     except ShardmrError as error:

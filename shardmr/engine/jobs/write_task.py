@@ -7,11 +7,11 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
 
-from shardmr.engine.cluster.task_context import Host
+from shardmr.engine.cluster.task_context import TaskContext
 from shardmr.engine.jobs.state_writer import check_still_ours, code_id
-from shardmr.engine.processes.pickling import Parcel
+from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.tasks.failed_samples import Quarantine
-from shardmr.engine.tasks.part_runner import Pass, Work, with_retries
+from shardmr.engine.tasks.part_runner import PartRunner, StageConfig, with_retries
 from shardmr.errors import SampleError, TransientError
 from shardmr.formats import compression
 from shardmr.formats.tar.headers import BLOCK
@@ -36,7 +36,7 @@ _WRITE_BYTES = 2**20
 
 
 @dataclass(frozen=True)
-class Write(Op):
+class Write(Op, id="Write"):
     """The last op of a job. It runs in the pool, so only encoded bytes come back."""
 
     quality: int
@@ -50,8 +50,8 @@ class Write(Op):
 
 
 @dataclass(frozen=True)
-class Task:
-    part: Parcel[Part]
+class WriteTask:
+    part: Pickled[Part]
     output: Location
     origin: Origin
     job: JobFiles
@@ -64,15 +64,17 @@ Earlier = tuple[Ledger, tuple[tuple[str, str, str], ...]]
 """The account and the failures of a task that prepared the samples."""
 
 
-def run_task(shared: tuple[Work, Code], task: Task, host: Host, earlier: Earlier = (Ledger(), ())) -> Commit:
-    work, code = shared
+def run_write_task(
+    shared: tuple[StageConfig, Code], task: WriteTask, context: TaskContext, earlier: Earlier = (Ledger(), ())
+) -> Commit:
+    config, code = shared
     part = task.part.open()
     return with_retries(
-        [part], lambda once: _committed(code, task) or _make(work, code, task, part, host, once, earlier)
+        [part], lambda once: _committed(code, task) or _make(config, code, task, part, context, once, earlier)
     )
 
 
-def _committed(code: Code, task: Task) -> Commit | None:
+def _committed(code: Code, task: WriteTask) -> Commit | None:
     """The commit of another run of this task, if one has finished."""
     commit = load_commit(task.output)
     if commit and code_id(commit.code) == code_id(code) and commit.origin == task.origin:
@@ -80,25 +82,33 @@ def _committed(code: Code, task: Task) -> Commit | None:
     return None
 
 
-def _make(work: Work, code: Code, task: Task, part: Part, host: Host, in_one_pass: bool, earlier: Earlier) -> Commit:
+def _make(
+    config: StageConfig,
+    code: Code,
+    task: WriteTask,
+    part: Part,
+    context: TaskContext,
+    in_one_pass: bool,
+    earlier: Earlier,
+) -> Commit:
     output, started = task.output, time.monotonic()
     with ExitStack() as stack:
-        draft = stack.enter_context(output.create(scratch_of(output.parent)))
-        archive = Archive(draft.write, compression.by_name(output.name))
+        file = stack.enter_context(output.create(scratch_of(output.parent)))
+        archive = Archive(file.write, compression.by_name(output.name))
         quarantine = Quarantine(output, stack)
-        work_pass = Pass(work, part, host, task.allowance, quarantine)
-        spent = functools.partial(host.spent, "write", where=work_pass.where)
-        _fill(archive, stack.enter_context(closing(work_pass.values(in_one_pass))), part, output, spent)
+        runner = PartRunner(config, part, context, task.allowance, quarantine)
+        spent = functools.partial(context.spent, "write", where=runner.where)
+        _fill(archive, stack.enter_context(closing(runner.values(in_one_pass))), part, output, spent)
         since = time.time()
         digest = archive.finish()
-        host.check()
+        context.check()
         check_still_ours(task.job, code_id(code))
         if commit := _committed(code, task):
             return commit
         quarantine.publish(may_exist=task.is_redo)
-        version = draft.publish()
+        version = file.publish()
     commit = Commit(
-        archive.size, digest, version, home_of(output), earlier[0].then(work_pass.ledger()), sum(archive.blocks) * BLOCK,
+        archive.size, digest, version, home_of(output), earlier[0].then(runner.ledger()), sum(archive.blocks) * BLOCK,
         task.origin, code, time.monotonic() - started, (*earlier[1], *quarantine.summary()),
     )  # fmt: skip
     commit = _record(output, commit, archive.blocks)

@@ -8,7 +8,7 @@ from typing import Any
 
 from shardmr.engine.processes.pool import Pool, Raised, weigh
 from shardmr.errors import ChildError, ChildTimeoutError
-from shardmr.ops.base import Kind, Op
+from shardmr.ops.base import Op, OpKind
 from shardmr.ops.chain import Chain, Chunk, Outcome
 from shardmr.ops.failures import Failure
 from shardmr.spans import Where
@@ -42,7 +42,7 @@ class Program:
 def name_of(ops: Sequence[Op]) -> str:
     """What to blame when a process dies, and cannot say in which op."""
     return " or ".join(
-        map(str, [op for op in ops if op.runs_user_code] or [op for op in ops if op.kind is not Kind.STREAM])
+        map(str, [op for op in ops if op.runs_user_code] or [op for op in ops if op.kind is not OpKind.STREAM])
     )
 
 
@@ -88,11 +88,11 @@ class Chunker:
 
 
 @dataclass(frozen=True)
-class Guarded:
+class CrashIsolatingRunner:
     """Runs chunks in a pool. When a child is lost, it finds the sample to blame, and the rest are not affected."""
 
     pool: Pool
-    blame: str
+    op_names: str
     stop_at_failure: bool
     timeout: float | None = None
     check: Callable[[], None] = lambda: None
@@ -103,13 +103,13 @@ class Guarded:
             try:
                 return self.pool.call(chunk, timeout, self.check)
             except Raised as raised:
-                raised.caught.reraise(self.blame)
+                raised.caught.reraise(self.op_names)
             except ChildError as error:
                 death = error.with_traceback(None)
                 if isinstance(error, ChildTimeoutError):
                     break
         if len(chunk.samples) == 1:
-            return Outcome(failures=[Failure.of(chunk.first, chunk.samples[0], self.blame, death)])
+            return Outcome(failures=[Failure.of(chunk.first, chunk.samples[0], self.op_names, death)])
         outcome = Outcome()
         for single in chunk.singles():
             outcome.absorb(self(single))

@@ -67,7 +67,7 @@ def _own_path(cwd: str, *path: str) -> list[str]:
     return [os.path.abspath(entry) for entry in path if not is_installed(entry)]
 
 
-class Parcel(Generic[T]):
+class Pickled(Generic[T]):
     """A value that crosses processes as opaque bytes, with the sender's limits and import path.
 
     Dask ends a worker that fails to unpickle a task. A parcel is opened inside the task, where that is only an error.

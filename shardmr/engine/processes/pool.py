@@ -12,11 +12,11 @@ from typing import Any
 
 from shardmr import spans
 from shardmr.engine.processes import child
-from shardmr.engine.processes.pickling import Parcel
+from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.processes.spawn import end_process, start_process
 from shardmr.errors import ChildError, ChildTimeoutError, JobError, ShardmrError
 from shardmr.ops.failures import Caught
-from shardmr.threads import Pace, bounded_map
+from shardmr.threads import Concurrency, bounded_map
 
 BYTES_PER_CHILD = 16 * 2**20
 _SOCKET_BUFFER = 4 * 2**20
@@ -121,7 +121,7 @@ class Pool:
 
     def __init__(
         self,
-        make: Parcel[Callable[[], Callable[[Any], Any]]],
+        make: Pickled[Callable[[], Callable[[Any], Any]]],
         memory: int | None = None,
         places: Sequence[Mapping[str, str]] = (),
     ) -> None:
@@ -194,8 +194,8 @@ def imap(
     check: Callable[[], None] = lambda: None,
 ) -> Generator[Any, None, None]:
     """`call`, which uses a pool, over items: `size` at once, with a bounded number and weight waiting."""
-    pace = Pace(size, 3 * size, size * BYTES_PER_CHILD)
-    return bounded_map(call, items, pace, ordered=ordered, weigh=weigh, check=check)
+    concurrency = Concurrency(size, 3 * size, size * BYTES_PER_CHILD)
+    return bounded_map(call, items, concurrency, ordered=ordered, weigh=weigh, check=check)
 
 
 def weigh(value: Any, depth: int = 3) -> int:

@@ -12,7 +12,7 @@ from shardmr.formats.names import is_meta
 from shardmr.formats.tar.writer import Archive, pack
 from shardmr.ops.failures import Failure
 from shardmr.storage.commits import Ledger, quarantine_of, scratch_of
-from shardmr.storage.location import Draft, Location
+from shardmr.storage.location import Location, PendingFile
 
 ERROR_FIELD = "error.json"
 _SHOWN = 5
@@ -23,12 +23,12 @@ class Quarantine:
         self.count = 0
         self.first: list[Failure] = []
         self._output, self._stack = output, stack
-        self._open: tuple[Draft, Archive] | None = None
+        self._open: tuple[PendingFile, Archive] | None = None
 
     def add(self, failure: Failure, sample: Any) -> None:
         if self._open is None:
-            draft = quarantine_of(self._output).create(scratch_of(self._output.parent))
-            self._open = self._stack.enter_context(draft), Archive(draft.write, None)
+            file = quarantine_of(self._output).create(scratch_of(self._output.parent))
+            self._open = self._stack.enter_context(file), Archive(file.write, None)
         archive = self._open[1]
         fields = _as_bytes(sample)
         note = {"key": failure.key, "shard": failure.url, "position": failure.position, "op": failure.op}
@@ -87,7 +87,7 @@ RETRY_ADVICE = "retry_failed=True (--retry-failed) redoes the shards that had fa
 _MARGIN = 1.5
 
 
-def overdrawn(options: Options, ledger: Ledger, shards: int, share_done: float) -> str | None:
+def failure_limit_reason(options: Options, ledger: Ledger, shards: int, share_done: float) -> str | None:
     """Why the job must stop, given the ledger of its committed shards and their share of the work; else None."""
     failed, rate = ledger.failed, options.max_failure_rate
     if failed > options.failure_cap:

@@ -9,24 +9,24 @@ from itertools import chain, islice
 from typing import Any, TypeVar
 
 from shardmr.engine.cluster.connect import is_inline
-from shardmr.engine.cluster.task_context import Host
-from shardmr.engine.processes.chunk_runner import Chunker, Guarded, Program, name_of
-from shardmr.engine.processes.pickling import Parcel
+from shardmr.engine.cluster.task_context import TaskContext
+from shardmr.engine.processes.chunk_runner import Chunker, CrashIsolatingRunner, Program, name_of
+from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.processes.pool import imap
 from shardmr.engine.tasks.failed_samples import ADVICE, HOPELESS_SAMPLES, HOPELESS_SHARDS, Quarantine
 from shardmr.engine.tasks.options import Options
 from shardmr.errors import DisorderError, SampleError
-from shardmr.ops.base import Kind, Op
+from shardmr.ops.base import Op, OpKind
 from shardmr.ops.chain import Chunk, Outcome
 from shardmr.ops.failures import Failure
-from shardmr.ops.per_sample import Call, Shuffle, batch_size_of, gpus_of
+from shardmr.ops.per_sample import FunctionOp, Shuffle, batch_size_of, gpus_of
 from shardmr.ops.reductions import Fold
 from shardmr.sources.base import Part
 from shardmr.sources.shards import ShardPart
 from shardmr.spans import Where
 from shardmr.storage.backends.retry import retrying
 from shardmr.storage.commits import Ledger
-from shardmr.storage.shard_reader import Tally
+from shardmr.storage.shard_reader import ReadContext
 
 T = TypeVar("T")
 
@@ -34,13 +34,13 @@ _POOL_PAYS_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class Work:
+class StageConfig:
     """What all the tasks of one stage share."""
 
-    program: Parcel[Program]
+    program: Pickled[Program]
     early_shuffles: tuple[Shuffle, ...]
     shuffles: tuple[Shuffle, ...]
-    blame: str
+    op_names: str
     batch_size: int | None
     pool: int | None
     ordered: bool
@@ -62,18 +62,18 @@ class Work:
         parts: int,
         program: type[Program] = Program,
         first_draw: int = 0,
-    ) -> "Work":
+    ) -> "StageConfig":
         """`last` turns a sample into what the task wants of it, and runs in the pool too."""
-        per_sample = (*(op for op in ops if op.kind is not Kind.STREAM), last)
-        last_batch = max((at for at, op in enumerate(ops) if op.kind is Kind.BATCH), default=0)
+        per_sample = (*(op for op in ops if op.kind is not OpKind.STREAM), last)
+        last_batch = max((at for at, op in enumerate(ops) if op.kind is OpKind.BATCH), default=0)
         is_plain = options.pool is None and not ops and not last.runs_user_code
         return cls(
-            program=Parcel(program(per_sample, options.failure_cap < 1, first_draw)),
+            program=Pickled(program(per_sample, options.failure_cap < 1, first_draw)),
             # Per-sample ops do not care about order, so shuffles move to the end, where samples are plain bytes.
             # Those before a map_batches decide its batches, and move to the start.
             early_shuffles=tuple(op for op in ops[:last_batch] if isinstance(op, Shuffle)),
             shuffles=tuple(op for op in ops[last_batch:] if isinstance(op, Shuffle)),
-            blame=name_of(per_sample),
+            op_names=name_of(per_sample),
             batch_size=batch_size_of(ops),
             pool=1
             if gpus_of(ops) and options.pool != 0 and not is_inline(options.client)
@@ -90,7 +90,7 @@ class Work:
 
 def _title(ops: Sequence[Op]) -> str:
     """The name of the function or class that does the most of the work."""
-    doers = [(op, re.findall(r"\w+", str(op))) for op in ops if isinstance(op, Call) or op.runs_user_code]
+    doers = [(op, re.findall(r"\w+", str(op))) for op in ops if isinstance(op, FunctionOp) or op.runs_user_code]
     # A lambda or a fold's first argument says less than the op's own name.
     names = [words[0] if isinstance(op, Fold) or words[1:2] == ["lambda"] else words[:2][-1] for op, words in doers]
     return "+".join(list(dict.fromkeys(names))[:3]) or re.findall(r"\w+", str(ops[-1]))[0]
@@ -111,12 +111,12 @@ def with_retries(parts: Sequence[Part], attempt: Callable[[bool], T]) -> T:
     return retrying(both) if all(part.is_repeatable for part in parts) else both()
 
 
-class Pass:
+class PartRunner:
     def __init__(
         self,
-        work: Work,
+        config: StageConfig,
         part: Part,
-        host: Host,
+        context: TaskContext,
         allowance: float = 0,
         quarantine: Quarantine | None = None,
         *,
@@ -124,18 +124,24 @@ class Pass:
         where: Where | None = None,
     ) -> None:
         self._salt, self.where = salt or (0, part.draw_name), where or Where(part.name, 0, "job")
-        self._work, self._part, self._host, self._allowance, self._quarantine = work, part, host, allowance, quarantine
-        self._tally = Tally(check=host.check)
+        self._config, self._part, self._context, self._allowance, self._quarantine = (
+            config,
+            part,
+            context,
+            allowance,
+            quarantine,
+        )
+        self._read_context = ReadContext(check=context.check)
         self._started, self._children = time.monotonic(), 1
         self._read = self._added = self._filtered = self._failed = 0
 
     def values(self, in_one_pass: bool) -> Generator[Any, None, None]:
         """What the last op made of each sample."""
-        samples = self._part.stream(self._tally) if in_one_pass else self._part.samples(self._tally)
+        samples = self._part.stream(self._read_context) if in_one_pass else self._part.samples(self._read_context)
         try:
             with closing(self._outcomes(samples)) as outcomes:
                 values = self._account(outcomes)
-                for shuffle in self._work.shuffles:
+                for shuffle in self._config.shuffles:
                     values = shuffle.function()(values, self._part.name)
                 yield from values
         except SampleError:
@@ -145,23 +151,23 @@ class Pass:
 
     def ledger(self) -> Ledger:
         """The account so far, with what the part itself dropped or added as it was read."""
-        tally = self._tally
+        context = self._read_context
         return Ledger(
-            self._read + tally.filtered - tally.added, self._added + tally.added,
-            self._read + self._added - self._filtered - self._failed, self._filtered + tally.filtered, self._failed,
-            tally.skipped, tally.unmatched, tally.unmatched_other,
+            self._read + context.filtered - context.added, self._added + context.added,
+            self._read + self._added - self._filtered - self._failed, self._filtered + context.filtered, self._failed,
+            context.skipped, context.unmatched, context.unmatched_other,
         )  # fmt: skip
 
     def _account(self, outcomes: Generator[tuple[Chunk, Outcome], None, None]) -> Generator[Any, None, None]:
         for chunk, outcome in outcomes:
             self._read += len(chunk.samples)
-            self._host.seconds[self._work.title] += outcome.seconds / self._children
+            self._context.seconds[self._config.title] += outcome.seconds / self._children
             self._added += outcome.added
             self._filtered += outcome.filtered
             for failure in outcome.failures:
                 self._set_aside(replace(failure, url=failure.url or self._part.label), chunk)
-            self._host.check()
-            self._host.report(self._read, self._share_done())
+            self._context.check()
+            self._context.report(self._read, self._share_done())
             yield from outcome.values
 
     def _set_aside(self, failure: Failure, chunk: Chunk) -> None:
@@ -171,43 +177,49 @@ class Pass:
         if self._quarantine.count >= self._allowance:
             spent = f"That is failure {self._failed:,} in this shard, and more than max_failures allows. "
             raise failure.error(spent * (self._failed > 1) + ADVICE)
-        if self._work.is_small and HOPELESS_SAMPLES <= self._failed == self._read and self._share_done() < 0.5:
+        if self._config.is_small and HOPELESS_SAMPLES <= self._failed == self._read and self._share_done() < 0.5:
             raise failure.error(f"So did all {self._failed:,} samples before it. Fix the op, and run again.")
         self._quarantine.add(failure, chunk.samples[failure.position - chunk.first])
 
     def _outcomes(self, samples: Generator[Any, None, None]) -> Generator[tuple[Chunk, Outcome], None, None]:
-        work, host = self._work, self._host
-        chunker = Chunker(work.batch_size or (1 if work.timeout else None), work.is_steady)
-        for shuffle in work.early_shuffles:
+        config, context = self._config, self._context
+        chunker = Chunker(config.batch_size or (1 if config.timeout else None), config.is_steady)
+        for shuffle in config.early_shuffles:
             samples = shuffle.function()(samples, self._part.name)
         chunks = self._timed(chunker.cut(samples, self._salt, self.where))
-        size = max(host.pool_size(work.pool), work.timeout is not None)
+        size = max(context.pool_size(config.pool), config.timeout is not None)
         if size == 0:
-            run = chunker.timed(host.program(work.program)())
+            run = chunker.timed(context.program(config.program)())
             for chunk in chunks:
                 yield run(chunk)
                 # Near a job's end cores fall idle, and a shard with much left takes them.
-                if (size := host.pool_size(work.pool)) > 1 and self._seconds_left() > _POOL_PAYS_SECONDS:
+                if (size := context.pool_size(config.pool)) > 1 and self._seconds_left() > _POOL_PAYS_SECONDS:
                     break
             else:
                 return
         self._children = size
-        guarded = Guarded(host.pool(work.program, work.gpus), work.blame, self._allowance < 1, work.timeout, host.check)
+        guarded = CrashIsolatingRunner(
+            context.pool(config.program, config.gpus),
+            config.op_names,
+            self._allowance < 1,
+            config.timeout,
+            context.check,
+        )
         first = list(islice(chunks, 2))
         if len(first) < 2:  # a tiny shard is not worth threads
             yield from map(chunker.timed(guarded), first)
             return
-        yield from imap(chunker.timed(guarded), chain(first, chunks), size, ordered=work.ordered, check=host.check)
+        yield from imap(chunker.timed(guarded), chain(first, chunks), size, ordered=config.ordered, check=context.check)
 
     def _timed(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
         step, start = "open", time.time()
         for chunk in chunks:
-            self._host.spent(step, start, self.where, len(chunk.samples))
+            self._context.spent(step, start, self.where, len(chunk.samples))
             yield chunk
             step, start = "read", time.time()
 
     def _share_done(self) -> float:
-        return min(self._tally.consumed / self._part.weight, 1) if self._part.weight else 0
+        return min(self._read_context.consumed / self._part.weight, 1) if self._part.weight else 0
 
     def _seconds_left(self) -> float:
         share = self._share_done() or 0.5
@@ -217,5 +229,5 @@ class Pass:
         """A sample may have failed only for lack of a field that comes later in the shard."""
         part = self._part
         if isinstance(part, ShardPart) and not part.shard.is_once and not part.shard.record():
-            for _ in part.stream(Tally(check=self._host.check)):
-                self._host.check()
+            for _ in part.stream(ReadContext(check=self._context.check)):
+                self._context.check()

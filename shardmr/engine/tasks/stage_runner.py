@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from shardmr.engine.cluster.connect import default_client, is_inline, is_local
-from shardmr.engine.cluster.runners import Batch, Call, InlineRunner, Runner, connect
+from shardmr.engine.cluster.runners import InlineRunner, Runner, TaskCall, Tasks, open_runner
 from shardmr.engine.cluster.session import TaskFunction
-from shardmr.engine.cluster.workers import Needs
-from shardmr.engine.processes.pickling import Parcel
+from shardmr.engine.cluster.workers import Requirements
+from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.tasks.options import Options
 from shardmr.engine.tasks.scratch import Scratch
 from shardmr.errors import JobError
@@ -38,7 +38,7 @@ def first_inputs(parts: Sequence[Part]) -> list[Location]:
     ]
 
 
-class Stages:
+class StageRunner:
     """Connects on first use. With `modest`, small inputs run in this thread unless there is a client."""
 
     def __init__(self, options: Options, scratch: Scratch, *, modest: bool = False, gpus: int = 0) -> None:
@@ -68,25 +68,25 @@ class Stages:
             self._runner = InlineRunner(use_cores=False)
             return
         self._runner = self._stack.enter_context(
-            connect(self._client, gpus=self._gpus, timeout=self.options.worker_timeout)
+            open_runner(self._client, gpus=self._gpus, timeout=self.options.worker_timeout)
         )
         if self._runner.dashboard_link:
             Progress([], shown=self.options.progress is not False).say(f"Dask dashboard: {self._runner.dashboard_link}")
 
-    def parcel(self, value: Any) -> Parcel[Any]:
-        parcel = Parcel(value)
-        self.size_of(parcel)
-        return parcel
+    def pickled(self, value: Any) -> Pickled[Any]:
+        pickled = Pickled(value)
+        self.size_of(pickled)
+        return pickled
 
-    def size_of(self, parcel: Parcel[Any]) -> int:
-        return 0 if isinstance(self._runner, InlineRunner) else parcel.seal()
+    def size_of(self, pickled: Pickled[Any]) -> int:
+        return 0 if isinstance(self._runner, InlineRunner) else pickled.seal()
 
     def run(
         self,
         fn: TaskFunction,
         shared: Any,
-        code: Parcel[Any] | None,
-        calls: Iterable[Call],
+        code: Pickled[Any] | None,
+        calls: Iterable[TaskCall],
         weights: list[int],
         title: str | None,
         samples_of: Callable[[Any], int] = lambda result: 0,
@@ -95,7 +95,7 @@ class Stages:
         assert self._runner is not None
         is_quiet = self.options.progress is False or (self._modest and isinstance(self._runner, InlineRunner))
         progress = Progress(weights, shown=bool(title) and not is_quiet, title=title or "")
-        batch = Batch(
+        batch = Tasks(
             fn,
             shared,
             self.size_of(code) if code else 0,
@@ -104,7 +104,9 @@ class Stages:
             progress.draw,
             progress.report,
             title=(title or fn.__name__.strip("_")).partition("(")[0].replace(" ", "_"),
-            needs=Needs(getattr(shared, "gpus", 0), self.options.worker_timeout, self._inputs, say=progress.say),
+            requirements=Requirements(
+                getattr(shared, "gpus", 0), self.options.worker_timeout, self._inputs, say=progress.say
+            ),
         )
         identity = {"id": batch.id, "kind": "stage", "name": title}
         view = JobView(identity, [f"task {number}" for number in range(len(weights))])

@@ -104,7 +104,7 @@ def stream_samples(scanner: Scanner, url: str, *, once: bool) -> Iterator[Sample
         sample[field] = payload
 
 
-class Table:
+class MemberTable:
     """Where every field of a shard lies, from a scan of its headers.
 
     A damaged shard still has a table: it lists the whole samples before the damage, and `error` says what is wrong.

@@ -8,7 +8,7 @@ import torch
 
 from shardmr.errors import SampleError, ShardmrError, UsageError
 from shardmr.image.transforms import ImageOp
-from shardmr.loader.batch_builder import Built
+from shardmr.loader.batch_builder import BuiltBatch
 from shardmr.loader.device.ops import BadImageError, DecodeJpeg, DeviceOp, Draws
 from shardmr.ops.collate import deliver, to_tensor
 from shardmr.threads import read_ahead
@@ -16,7 +16,7 @@ from shardmr.threads import read_ahead
 _BATCHES_AHEAD = 2
 
 
-class Stage:
+class DeviceTransfer:
     def __init__(self, device: Any, ops: Sequence[Any]) -> None:
         self._device = _checked_device(device)
         self._is_cuda = self._device.type == "cuda"
@@ -32,7 +32,7 @@ class Stage:
         self._decodes = bool(self._ops) and isinstance(self._ops[0], DecodeJpeg)
 
     def stream(
-        self, built: Generator[Built, None, None], ahead: bool, check: Callable[[], None]
+        self, built: Generator[BuiltBatch, None, None], ahead: bool, check: Callable[[], None]
     ) -> Generator[Any, None, None]:
         staged = self._staged(built)
         with closing(read_ahead(staged, _BATCHES_AHEAD, check) if ahead else staged) as ready:
@@ -45,7 +45,7 @@ class Stage:
                 yield batch
 
     def _staged(
-        self, built: Generator[Built, None, None]
+        self, built: Generator[BuiltBatch, None, None]
     ) -> Generator[tuple[Any, list[torch.Tensor], Any], None, None]:
         side = self._streams.Stream(self._device) if self._is_cuda else self._streams.Stream()
         with closing(built):
@@ -56,7 +56,7 @@ class Stage:
                     event.record(side)
                 yield batch, tensors, event
 
-    def _move(self, item: Built) -> tuple[Any, list[torch.Tensor]]:
+    def _move(self, item: BuiltBatch) -> tuple[Any, list[torch.Tensor]]:
         tensors: list[torch.Tensor] = []
         found_images = False
 
@@ -81,7 +81,7 @@ class Stage:
             raise UsageError("on_device found no images in the batch. Decode them first, or begin with DecodeJpeg.")
         return batch, tensors
 
-    def _run_ops(self, images: Any, item: Built) -> torch.Tensor:
+    def _run_ops(self, images: Any, item: BuiltBatch) -> torch.Tensor:
         for number, op in enumerate(self._ops):
             if isinstance(op, DecodeJpeg) and not isinstance(images, list):
                 raise UsageError(

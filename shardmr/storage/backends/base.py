@@ -27,7 +27,7 @@ class Upload(Protocol):
     def discard(self) -> None: ...
 
 
-class Store:
+class Backend:
     """One kind of storage. Methods raise their library's own errors; `Location` words and retries them."""
 
     can_list = True

@@ -15,14 +15,14 @@ import fsspec
 from fsspec.asyn import sync
 
 from shardmr.errors import StorageError, UsageError, needs_extra
-from shardmr.storage.backends.base import CHUNK, Stat, Store, Upload
+from shardmr.storage.backends.base import CHUNK, Backend, Stat, Upload
 from shardmr.storage.backends.errors import StatusError, scrub
-from shardmr.storage.backends.object_store import RemoteStore
+from shardmr.storage.backends.object_store import FsspecBackend
 
 _SILENCE_SECONDS = 60
 
 
-class HttpStore(Store):
+class HttpBackend(Backend):
     can_list = False
 
     def __init__(self, options: Mapping[str, Any]) -> None:
@@ -95,7 +95,7 @@ async def _read_some(response: Any) -> bytes:
     return await response.content.read(8 * CHUNK)
 
 
-class WebdavStore(RemoteStore):
+class WebdavBackend(FsspecBackend):
     """`webdav://host/path` over HTTP and `webdavs://` over HTTPS, or a path below the option `base_url`."""
 
     def open(self, url: str) -> tuple[Any, str]:
@@ -111,7 +111,7 @@ class WebdavStore(RemoteStore):
         passed: dict[str, Any] = {name: options[name] for name in ("auth", "headers") if name in options}
         if options.get("verify") is False:
             passed["ssl"] = False
-        return HttpStore(passed).chunks(f"{options['base_url'].rstrip('/')}/{quote(path)}", start, end)
+        return HttpBackend(passed).chunks(f"{options['base_url'].rstrip('/')}/{quote(path)}", start, end)
 
     def _split(self, url: str) -> tuple[str, dict[str, Any]]:
         scheme, _, rest = url.partition("://")

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 
-from shardmr.storage.backends.base import CHUNK, Stat, Store, Upload, temporary_name
+from shardmr.storage.backends.base import CHUNK, Backend, Stat, Upload, temporary_name
 from shardmr.storage.backends.pipes import StreamUpload
 
 _WRITE_BACK = 8 * 2**20
@@ -20,7 +20,7 @@ def _describe(found: os.stat_result) -> Stat:
     return Stat(is_folder=stat.S_ISDIR(found.st_mode), ranges=False)
 
 
-class LocalStore(Store):
+class LocalBackend(Backend):
     def stat(self, url: str) -> Stat:
         return _describe(os.stat(url))
 

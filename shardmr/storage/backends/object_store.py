@@ -10,9 +10,9 @@ from typing import Any
 import fsspec
 
 from shardmr.errors import UsageError, needs_extra
-from shardmr.storage.backends.base import Stat, Store, Upload, temporary_name
+from shardmr.storage.backends.base import Backend, Stat, Upload, temporary_name
 from shardmr.storage.backends.errors import scrub
-from shardmr.threads import Pace, bounded_map, map_io
+from shardmr.threads import Concurrency, bounded_map, map_io
 
 _EXTRAS = {"s3": "s3", "gs": "gcs"}
 _VERSION_KEYS = ("generation", "ETag", "etag", "mtime", "LastModified", "last_modified", "modified", "created")
@@ -28,7 +28,7 @@ def stat_from_info(info: Mapping[str, Any]) -> Stat:
     return Stat(info.get("size"), version)
 
 
-class RemoteStore(Store):
+class FsspecBackend(Backend):
     """Keeps only options: a file system object does not survive a fork, and fsspec caches them by process."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
@@ -68,7 +68,7 @@ class RemoteStore(Store):
         if len(starts) < 2:
             yield from map(fetch, starts)
             return
-        with closing(bounded_map(fetch, starts, Pace(_BLOCKS_AHEAD, _BLOCKS_AHEAD))) as blocks:
+        with closing(bounded_map(fetch, starts, Concurrency(_BLOCKS_AHEAD, _BLOCKS_AHEAD))) as blocks:
             for block in blocks:
                 yield block
                 if len(block) < _BLOCK:

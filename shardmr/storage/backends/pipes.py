@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from shardmr.errors import StorageError
 from shardmr.formats.compression import shard_suffix
-from shardmr.storage.backends.base import CHUNK, Stat, Store
+from shardmr.storage.backends.base import CHUNK, Backend, Stat
 from shardmr.storage.backends.errors import scrub
 
 
@@ -54,7 +54,7 @@ class _Command:
                 stream.close()
 
 
-class PipeStore(Store):
+class PipeBackend(Backend):
     can_list = False
 
     def stat(self, url: str) -> Stat:

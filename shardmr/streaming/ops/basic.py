@@ -10,14 +10,24 @@ from shardmr import spans
 from shardmr.engine.processes.pool import weigh
 from shardmr.errors import FieldError
 from shardmr.ops.base import AUTOTUNE
-from shardmr.sources.base import Branch
+from shardmr.sources.base import Pipeline
 from shardmr.streaming.autotune import TunedDepth, shown
-from shardmr.streaming.blocks import LINGER_SECONDS, Flow, Make, Mark, Pairs, Step, Walk, flattened, regrouped
-from shardmr.threads import Pace, bounded_map
+from shardmr.streaming.blocks import (
+    LINGER_SECONDS,
+    BlockId,
+    Blocks,
+    IterationContext,
+    MakeBlocks,
+    Pairs,
+    StreamOp,
+    flattened,
+    regrouped,
+)
+from shardmr.threads import Concurrency, bounded_map
 
 
 @dataclass(frozen=True)
-class Take(Step):
+class Take(StreamOp, id="Take"):
     count: int
 
     def __str__(self) -> str:
@@ -26,28 +36,28 @@ class Take(Step):
     def is_endless(self, is_input_endless: bool) -> bool:
         return False
 
-    def flow(self, upstream: Make, before: Branch, walk: Walk, epoch: int) -> Flow:
+    def flow(self, upstream: MakeBlocks, before: Pipeline, context: IterationContext, epoch: int) -> Blocks:
         return regrouped(_sliced(upstream(epoch), 0, self.count))
 
 
 @dataclass(frozen=True)
-class Skip(Step):
+class Skip(StreamOp, id="Skip"):
     count: int
 
     def __str__(self) -> str:
         return f"skip({self.count})"
 
-    def flow(self, upstream: Make, before: Branch, walk: Walk, epoch: int) -> Flow:
+    def flow(self, upstream: MakeBlocks, before: Pipeline, context: IterationContext, epoch: int) -> Blocks:
         return regrouped(_sliced(upstream(epoch), self.count, None))
 
 
-def _sliced(flow: Flow, start: int, stop: int | None) -> Pairs:
+def _sliced(flow: Blocks, start: int, stop: int | None) -> Pairs:
     with closing(flattened(flow)) as pairs:
         yield from islice(pairs, start, stop)
 
 
 @dataclass(frozen=True)
-class Batch(Step):
+class Batch(StreamOp, id="Batch"):
     size: int
     drop_remainder: bool = False
     is_local = True
@@ -55,14 +65,14 @@ class Batch(Step):
     def __str__(self) -> str:
         return f"batch({self.size}{', drop_remainder=True' * self.drop_remainder})"
 
-    def flow(self, upstream: Make, before: Branch, walk: Walk, epoch: int) -> Flow:
-        return regrouped(self._batches(upstream(epoch), walk))
+    def flow(self, upstream: MakeBlocks, before: Pipeline, context: IterationContext, epoch: int) -> Blocks:
+        return regrouped(self._batches(upstream(epoch), context))
 
-    def _batches(self, flow: Flow, walk: Walk) -> Pairs:
+    def _batches(self, flow: Blocks, context: IterationContext) -> Pairs:
         from shardmr.ops.collate import collate, deliver, to_numpy
 
         with closing(flattened(flow)) as pairs:
-            for _, rest in groupby(pairs, lambda pair: walk.by_epoch and pair[0].epoch):
+            for _, rest in groupby(pairs, lambda pair: context.by_epoch and pair[0].epoch):
                 while len(held := list(islice(rest, self.size))) >= (self.size if self.drop_remainder else 1):
                     with spans.timing(self.span_name, held[0][0].where(), len(held)):
                         batch = collate([sample for _, sample in held], ragged=True)
@@ -70,47 +80,47 @@ class Batch(Step):
 
 
 @dataclass(frozen=True)
-class Unbatch(Step):
+class Unbatch(StreamOp, id="Unbatch"):
     is_local = True
 
     def __str__(self) -> str:
         return "unbatch()"
 
-    def flow(self, upstream: Make, before: Branch, walk: Walk, epoch: int) -> Flow:
+    def flow(self, upstream: MakeBlocks, before: Pipeline, context: IterationContext, epoch: int) -> Blocks:
         with closing(upstream(epoch)) as flow:
-            for mark, block in flow:
-                yield mark, _unbatched(block, mark)
+            for block_id, block in flow:
+                yield block_id, _unbatched(block, block_id)
 
 
-def _unbatched(block: Iterable[Any], mark: Mark) -> Iterator[Any]:
+def _unbatched(block: Iterable[Any], block_id: BlockId) -> Iterator[Any]:
     from shardmr.ops.collate import uncollate
 
     for batch in block:
         try:
             samples = uncollate(batch)
         except FieldError as error:
-            raise FieldError(f"unbatch() failed in {mark.block}: {error}") from None
+            raise FieldError(f"unbatch() failed in {block_id.block}: {error}") from None
         yield from samples
 
 
 @dataclass(frozen=True)
-class Prefetch(Step):
+class Prefetch(StreamOp, id="Prefetch"):
     depth: int
     is_hint = is_local = True
 
     def __str__(self) -> str:
         return f"prefetch({shown(self.depth)})"
 
-    def flow(self, upstream: Make, before: Branch, walk: Walk, epoch: int) -> Flow:
-        pace = TunedDepth(walk.budget) if self.depth == AUTOTUNE else Pace(1, self.depth)
+    def flow(self, upstream: MakeBlocks, before: Pipeline, context: IterationContext, epoch: int) -> Blocks:
+        concurrency = TunedDepth(context.budget) if self.depth == AUTOTUNE else Concurrency(1, self.depth)
         pairs = flattened(upstream(epoch))
         return regrouped(
             bounded_map(
                 lambda pair: pair,
                 pairs,
-                pace,
+                concurrency,
                 weigh=lambda pair: weigh(pair[1]),
-                check=walk.check,
+                check=context.check,
                 linger=LINGER_SECONDS,
             )
         )

@@ -8,8 +8,8 @@ from typing import Any
 from shardmr.engine.tasks.options import Options
 from shardmr.errors import StaleError
 from shardmr.formats.codecs import lossless
-from shardmr.ops.base import Kind, Op
-from shardmr.sources.base import Branch, Part, Source
+from shardmr.ops.base import Op, OpKind
+from shardmr.sources.base import Part, Pipeline, Source
 from shardmr.sources.exchanged import Exchanged
 from shardmr.sources.shards import Shards
 from shardmr.storage.catalog import Catalog, OwnOutputs
@@ -17,8 +17,8 @@ from shardmr.storage.location import Location
 
 
 @dataclass(frozen=True)
-class Store(Op):
-    kind = Kind.SEEDED  # for a key, where a value has none
+class StoreInCache(Op, id="Store"):
+    kind = OpKind.SEEDED  # for a key, where a value has none
 
     def __str__(self) -> str:
         return "storing the cache"
@@ -28,7 +28,7 @@ class Store(Op):
 
 
 @dataclass(frozen=True)
-class Load(Op):
+class LoadFromCache(Op, id="Load"):
     passes_key = False
 
     def __str__(self) -> str:
@@ -40,12 +40,12 @@ class Load(Op):
 
 @dataclass(frozen=True)
 class Cached(Source):
-    branch: Branch
+    pipeline: Pipeline
     folder: Location
     _complete: list[Shards] = field(default_factory=list, init=False, compare=False, repr=False)
 
     def __str__(self) -> str:
-        return f"{self.branch}.cache({self.folder})"
+        return f"{self.pipeline}.cache({self.folder})"
 
     @property
     def options(self) -> Mapping[str, Any]:  # type: ignore[override]
@@ -77,12 +77,12 @@ class Cached(Source):
         from shardmr.engine.processes.spawn import stopping_on_sigterm
         from shardmr.engine.tasks.stage_runner import is_small
 
-        source, ops = self.branch
+        source, ops = self.pipeline
         is_light = not isinstance(source, Exchanged) and not any(getattr(op, "parallel", None) for op in ops)
         if is_on_worker() or (default_client() is None and is_light and is_small(source.parts())):
             options = replace(options, client="inline", progress=False)
         out = f"{self.folder.url}/shard-%06d.tar"
-        driver = Driver(source, (*ops, Store()), out, replace(options, storage_options=self.folder.options))
+        driver = Driver(source, (*ops, StoreInCache()), out, replace(options, storage_options=self.folder.options))
         if not driver.was_finished():
             driver.open()
             with stopping_on_sigterm():

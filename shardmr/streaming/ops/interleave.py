@@ -12,17 +12,26 @@ from shardmr.engine.processes.pool import weigh
 from shardmr.errors import ShardmrError, UsageError
 from shardmr.ops.base import AUTOTUNE, Parallel, describe
 from shardmr.ops.failures import Failure
-from shardmr.sources.base import Branch, Samples
+from shardmr.sources.base import Pipeline, Samples
 from shardmr.spans import Where
 from shardmr.streaming.autotune import TunedCalls
-from shardmr.streaming.blocks import LINGER_SECONDS, Flow, Make, Mark, Step, Walk, flattened, reading
-from shardmr.threads import Pace, bounded_map
+from shardmr.streaming.blocks import (
+    LINGER_SECONDS,
+    BlockId,
+    Blocks,
+    IterationContext,
+    MakeBlocks,
+    StreamOp,
+    flattened,
+    reading,
+)
+from shardmr.threads import Concurrency, bounded_map
 
 _Turn = tuple[Samples, list[Any], Exception | None]
 
 
 @dataclass(frozen=True)
-class Interleave(Step):
+class Interleave(StreamOp, id="Interleave"):
     fn: Callable[[Any], Iterable[Any]]
     cycle_length: int
     block_length: int = 1
@@ -32,30 +41,30 @@ class Interleave(Step):
     def __str__(self) -> str:
         return f"interleave({describe(self.fn)}, cycle_length={self.cycle_length})"
 
-    def flow(self, upstream: Make, before: Branch, walk: Walk, epoch: int) -> Flow:
+    def flow(self, upstream: MakeBlocks, before: Pipeline, context: IterationContext, epoch: int) -> Blocks:
         with closing(flattened(upstream(epoch))) as pairs:
             for (its_epoch, window), group in groupby(pairs, lambda pair: pair[0][:2]):
-                inners = (self._inner(sample, n, walk, mark) for n, (mark, sample) in enumerate(group))
-                with closing(self._in_turn(inners, walk)) as samples:
-                    yield Mark(its_epoch, window, "interleaved" + f" {window}" * (window is not None)), samples
+                inners = (self._inner(sample, n, context, block_id) for n, (block_id, sample) in enumerate(group))
+                with closing(self._in_turn(inners, context)) as samples:
+                    yield BlockId(its_epoch, window, "interleaved" + f" {window}" * (window is not None)), samples
 
-    def _inner(self, sample: Any, number: int, walk: Walk, mark: Mark) -> Samples:
+    def _inner(self, sample: Any, number: int, context: IterationContext, block_id: BlockId) -> Samples:
         try:
             made = self.fn(sample)
             if isinstance(made, Mapping | str | bytes) or not isinstance(made, Iterable):
                 raise UsageError(f"It returned a {type(made).__name__}. Return a Dataset or a list, or yield samples.")
-            if hasattr(made, "_branch"):
-                yield from walk.samples(
-                    made._branch(), replace(walk, seed=(walk.seed, mark.window, number)), mark.epoch
+            if hasattr(made, "_pipeline"):
+                yield from context.samples(
+                    made._pipeline(), replace(context, seed=(context.seed, block_id.window, number)), block_id.epoch
                 )
             else:
-                yield from reading(made, Where(f"input {number}", mark.epoch))
+                yield from reading(made, Where(f"input {number}", block_id.epoch))
         except Exception as error:
             if isinstance(error, ShardmrError) and not isinstance(error, UsageError):
                 raise
             raise Failure.of(number, sample, str(self), error).error() from error
 
-    def _in_turn(self, inners: Iterator[Samples], walk: Walk) -> Samples:
+    def _in_turn(self, inners: Iterator[Samples], context: IterationContext) -> Samples:
         """An open input waits in line for its turn, and rejoins the line once its samples are taken."""
         line: queue.SimpleQueue[Samples | None] = queue.SimpleQueue()
         opened = set()
@@ -63,7 +72,7 @@ class Interleave(Step):
             opened.add(inner)
             line.put(inner)
         try:
-            with closing(self._turns(iter(line.get, None), walk)) as turns:
+            with closing(self._turns(iter(line.get, None), context)) as turns:
                 try:
                     while opened:
                         inner, samples, error = next(turns)
@@ -93,20 +102,22 @@ class Interleave(Step):
             return inner, samples, error
         return inner, samples, None
 
-    def _turns(self, line: Iterator[Samples], walk: Walk) -> Generator[_Turn, None, None]:
+    def _turns(self, line: Iterator[Samples], context: IterationContext) -> Generator[_Turn, None, None]:
         if self.parallel is None:
             return (self._turn(inner) for inner in line)
         calls, most = self.parallel.calls, self.cycle_length
-        pace = TunedCalls(str(self), min(2, most), most, walk.budget) if calls == AUTOTUNE else Pace(calls, most)
+        concurrency = (
+            TunedCalls(str(self), min(2, most), most, context.budget) if calls == AUTOTUNE else Concurrency(calls, most)
+        )
 
         def turn(inner: Samples) -> _Turn:
             started, cpu_started = time.perf_counter(), time.thread_time()
             taken = self._turn(inner)
-            if isinstance(pace, TunedCalls):
-                pace.worked(started, 1, time.perf_counter() - started, time.thread_time() - cpu_started)
+            if isinstance(concurrency, TunedCalls):
+                concurrency.worked(started, 1, time.perf_counter() - started, time.thread_time() - cpu_started)
             return taken
 
         return bounded_map(
-            turn, line, pace, ordered=self.parallel.ordered, weigh=lambda turn: weigh(turn, 4), check=walk.check,
+            turn, line, concurrency, ordered=self.parallel.ordered, weigh=lambda turn: weigh(turn, 4), check=context.check,
             linger=LINGER_SECONDS,
         )  # fmt: skip

@@ -6,20 +6,22 @@ from itertools import chain, count, islice
 from typing import Any
 
 from shardmr.ops.spool import Blobs, freeze
-from shardmr.sources.base import Branch
-from shardmr.sources.memory import Kept
+from shardmr.sources.base import Pipeline
+from shardmr.sources.memory import MemoryPart
 from shardmr.sources.subsets import Chosen, counts_of
-from shardmr.streaming.blocks import Flow, Make, Mark, Step, Unread, Walk
+from shardmr.streaming.blocks import BlockId, Blocks, IterationContext, LazyBlock, MakeBlocks, StreamOp
 
 KEPT_BYTES = 10**9
 
 
 @dataclass(frozen=True)
-class Cache(Step):
+class Cache(StreamOp, id="Cache"):
     """Holds `max_bytes` in memory, and the rest in a temporary file."""
 
     max_bytes: float = field(default=KEPT_BYTES, compare=False, kw_only=True)
-    _kept: dict[object, list[tuple[Mark, Kept]]] = field(default_factory=dict, init=False, compare=False, repr=False)
+    _kept: dict[object, list[tuple[BlockId, MemoryPart]]] = field(
+        default_factory=dict, init=False, compare=False, repr=False
+    )
     is_hint = is_local = True
 
     def __str__(self) -> str:
@@ -28,17 +30,17 @@ class Cache(Step):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_kept": {}}
 
-    def flow(self, upstream: Make, before: Branch, walk: Walk, epoch: int) -> Flow:
+    def flow(self, upstream: MakeBlocks, before: Pipeline, context: IterationContext, epoch: int) -> Blocks:
         # A DataLoader's worker may get other shards in its next pass.
         share = frozenset(part.label for part in before.source.chosen) if isinstance(before.source, Chosen) else None
         if share not in self._kept:
             yield from self._first_pass(upstream(epoch), epoch, share)
             return
         for (later, window, block), part in self._kept[share]:
-            mark = Mark(epoch + later, None if window is None else (epoch, window), block)
-            yield mark, Unread(part, mark.where())
+            block_id = BlockId(epoch + later, None if window is None else (epoch, window), block)
+            yield block_id, LazyBlock(part, block_id.where())
 
-    def _first_pass(self, flow: Flow, epoch: int, share: object) -> Flow:
+    def _first_pass(self, flow: Blocks, epoch: int, share: object) -> Blocks:
         blobs, kept = Blobs(self.max_bytes), []
 
         def keeping(block: Any) -> Any:
@@ -47,18 +49,18 @@ class Cache(Step):
                 yield sample
 
         with closing(flow):
-            for mark, block in flow:
+            for block_id, block in flow:
                 start = len(blobs)
-                yield mark, (samples := keeping(block))
+                yield block_id, (samples := keeping(block))
                 for _ in samples:  # what the consumer passed over
                     pass
-                kept.append((mark._replace(epoch=mark.epoch - epoch), Kept(mark.block, blobs, start)))
+                kept.append((block_id._replace(epoch=block_id.epoch - epoch), MemoryPart(block_id.block, blobs, start)))
         self._kept.clear()
         self._kept[share] = kept  # only now, so that a pass that was left early counts for nothing
 
 
 @dataclass(frozen=True)
-class Repeat(Cache):
+class Repeat(Cache, id="Repeat"):
     times: int | None
     keeps: bool
     """False if the input is cheap to make again, or is kept already."""
@@ -70,15 +72,15 @@ class Repeat(Cache):
     def is_endless(self, is_input_endless: bool) -> bool:
         return self.times is None or (is_input_endless and self.times > 0)
 
-    def flow(self, upstream: Make, before: Branch, walk: Walk, epoch: int) -> Flow:
+    def flow(self, upstream: MakeBlocks, before: Pipeline, context: IterationContext, epoch: int) -> Blocks:
         for _ in count() if self.times is None else range(self.times):
             has_samples = self.times is not None
-            with closing(super().flow(upstream, before, walk, epoch) if self.keeps else upstream(epoch)) as flow:
-                for mark, block in flow:
-                    epoch = max(epoch, mark.epoch)
+            with closing(super().flow(upstream, before, context, epoch) if self.keeps else upstream(epoch)) as flow:
+                for block_id, block in flow:
+                    epoch = max(epoch, block_id.epoch)
                     if not has_samples:  # an endless repeat of nothing must end
                         block, has_samples = _peeked(block)
-                    yield mark, block
+                    yield block_id, block
             if not has_samples:
                 return
             epoch += 1
@@ -86,7 +88,7 @@ class Repeat(Cache):
 
 def _peeked(block: Any) -> tuple[Any, bool]:
     """The block, and whether it has any samples."""
-    if isinstance(block, Unread) and (counts := counts_of([block.part])):
+    if isinstance(block, LazyBlock) and (counts := counts_of([block.part])):
         return block, counts[0] > 0
     first = list(islice(rest := iter(block), 1))
     return chain(first, rest), bool(first)

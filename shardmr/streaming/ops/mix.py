@@ -8,14 +8,14 @@ from itertools import accumulate, islice
 
 from shardmr.errors import UsageError
 from shardmr.seeds import seed_of
-from shardmr.sources.base import Branch, Part, Samples, Source
+from shardmr.sources.base import Part, Pipeline, Samples, Source
 from shardmr.storage.catalog import OwnOutputs
-from shardmr.streaming.blocks import Walk
+from shardmr.streaming.blocks import IterationContext
 
 
 @dataclass(frozen=True)
 class Mixed(Source):
-    branches: tuple[Branch, ...]
+    branches: tuple[Pipeline, ...]
     weights: tuple[float, ...]
     seed: int
     until_all: bool
@@ -27,13 +27,13 @@ class Mixed(Source):
     def parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
         raise UsageError("A mix within a mix cannot be loaded. Put all the datasets in one mix.")
 
-    def samples(self, walk: Walk, epoch: int) -> Samples:
-        rng = random.Random(seed_of(self.seed, walk.salt(epoch)))
+    def samples(self, context: IterationContext, epoch: int) -> Samples:
+        rng = random.Random(seed_of(self.seed, context.salt(epoch)))
         numbers, bounds = range(len(self.branches)), list(accumulate(self.weights))
         rounds = [0] * len(numbers)
 
         def start(at: int) -> Samples:
-            return walk.samples(self.branches[at], replace(walk, seed=(walk.seed, at, rounds[at])), epoch)
+            return context.samples(self.branches[at], replace(context, seed=(context.seed, at, rounds[at])), epoch)
 
         with ExitStack() as stack:
             streams = [start(at) for at in numbers]

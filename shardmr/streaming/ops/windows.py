@@ -11,16 +11,16 @@ from typing import Any
 from shardmr.engine.processes.pool import weigh
 from shardmr.monitor.progress import counted, size
 from shardmr.ops.spool import Blobs, freeze
-from shardmr.sources.base import Branch, Listed, Part
-from shardmr.sources.memory import Generated, Kept
-from shardmr.streaming.blocks import Flow, Make, Mark, Step, Unread, Walk
+from shardmr.sources.base import Part, Pipeline, RandomAccessPart
+from shardmr.sources.memory import Generated, MemoryPart
+from shardmr.streaming.blocks import BlockId, Blocks, IterationContext, LazyBlock, MakeBlocks, StreamOp
 
 _BLOCK_SAMPLES = 1000
 logger = logging.getLogger("shardmr")
 
 
 @dataclass(frozen=True)
-class Window(Step):
+class Window(StreamOp, id="Window"):
     blocks: int | None
     bytes: float | None
     preserve_epoch: bool = True
@@ -35,11 +35,11 @@ class Window(Step):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "client": "inline"}  # whoever it is sent to does the work
 
-    def flow(self, upstream: Make, before: Branch, walk: Walk, epoch: int) -> Flow:
+    def flow(self, upstream: MakeBlocks, before: Pipeline, context: IterationContext, epoch: int) -> Blocks:
         cutter = _Cutter(self)
         with closing(held(upstream(epoch))) as blocks:
-            for mark, block in blocks:
-                yield mark._replace(window=cutter.place(mark.epoch, _size_of(block.part))), block
+            for block_id, block in blocks:
+                yield block_id._replace(window=cutter.place(block_id.epoch, _size_of(block.part))), block
         if not self.is_logged and not epoch:
             cutter.log()
 
@@ -86,27 +86,27 @@ class _Cutter:
             print(f"shardmr: {line}", file=sys.stderr)
 
 
-def held(flow: Flow) -> Generator[tuple[Mark, Unread], None, None]:
+def held(flow: Blocks) -> Generator[tuple[BlockId, LazyBlock], None, None]:
     """Blocks that can wait their turn, and travel. A stream is cut into blocks here."""
     with closing(flow):
-        for mark, block in flow:
-            if isinstance(block, Unread) and block.part.is_portable and not isinstance(block.part, Generated):
-                yield mark, block
+        for block_id, block in flow:
+            if isinstance(block, LazyBlock) and block.part.is_portable and not isinstance(block.part, Generated):
+                yield block_id, block
                 continue
             rest = iter(block)
-            most = _BLOCK_SAMPLES if isinstance(block, Unread) or mark.window is None else None
+            most = _BLOCK_SAMPLES if isinstance(block, LazyBlock) or block_id.window is None else None
             for number in count():
                 blobs = Blobs(float("inf"))
                 blobs.extend(map(freeze, islice(rest, most)))
                 if not len(blobs):
                     break
-                piece = mark._replace(block=f"{mark.block} +{number * _BLOCK_SAMPLES}") if number else mark
-                yield piece, Unread(Kept(piece.block, blobs), piece.where())
+                piece = block_id._replace(block=f"{block_id.block} +{number * _BLOCK_SAMPLES}") if number else block_id
+                yield piece, LazyBlock(MemoryPart(piece.block, blobs), piece.where())
 
 
 def _size_of(part: Part) -> int:
     """As stored, or for values in memory an estimate."""
-    if part.nbytes() or not isinstance(part, Listed) or not len(part):
+    if part.nbytes() or not isinstance(part, RandomAccessPart) or not len(part):
         return part.nbytes()
     probes = part.entries[:: len(part) // 64 + 1]
     return sum(weigh(entry) or 8 for entry in probes) * len(part) // len(probes)
