@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from shardmr.arguments import Fields, checked_count, checked_fields
 from shardmr.dataset import Dataset
-from shardmr.engine.tasks.options import Existing, Options
+from shardmr.engine.tasks.options import JobOptions, lists_job_options
 from shardmr.errors import UsageError
 from shardmr.loader.torch_dataset import TorchDataset
 from shardmr.ops.base import describe
@@ -27,10 +27,12 @@ from shardmr.storage.catalog import Catalog, Names, locate
 from shardmr.storage.commits import OURS
 from shardmr.storage.job_files import SILENT_SECONDS, JobFiles
 from shardmr.storage.location import Location, PathLike
-from shardmr.streaming.iterate import tail_of
+from shardmr.streaming.iterate import map_in_pool
 from shardmr.streaming.ops.mix import Mixed
 
 if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
     from shardmr.engine.jobs.handle import Job, Report
 
 _MOST_RANGE_SHARDS = 100_000
@@ -170,40 +172,27 @@ def from_torch(dataset: Any, fields: Fields | None = None, *, samples_per_shard:
     return Dataset(Items("from_torch", builtins.range(len(dataset)), size)).map(items)
 
 
+@lists_job_options
 def map_shards(
     fn: Callable[..., Any],
     pairs: Iterable[tuple[PathLike, PathLike]],
     *,
     decoder: str | None = None,
-    client: Any = None,
-    pool: int | None = None,
-    ordered: bool = True,
-    max_failures: int = 0,
-    max_failure_rate: float | None = None,
-    existing: Existing = "check",
-    version: object = None,
-    quality: int = 90,
-    timeout: float | None = None,
-    progress: bool | None = None,
-    retry_failed: bool = False,
-    dry_run: bool = False,
-    worker_timeout: float | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-) -> Report:
+    **options: Unpack[JobOptions],
+) -> Report[Dataset]:
     """Write `fn(sample)` for each sample of each (input, output) pair of shards. The options are `Dataset.write`'s.
 
     shardmr.map_shards(process_sample, [("in-0.tar", "out-0.tar")], decoder="pil", pool=8)
     """
-    options = Options.among(locals())
     listed = list(pairs)
     if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in listed):
         raise UsageError("pairs must hold (input, output) pairs of shard names.")
-    inputs, outputs = ([Location.of(pair[side], storage_options) for pair in listed] for side in (0, 1))
+    inputs, outputs = ([Location.of(pair[side], options.get("storage_options")) for pair in listed] for side in (0, 1))
     dataset = read(inputs)
-    return (dataset.decode(decoder) if decoder else dataset).map(fn)._submit(outputs, options).result()
+    return (dataset.decode(decoder) if decoder else dataset).map(fn).write(outputs, **options)
 
 
-def attach(job: PathLike, *, client: Any = None, storage_options: Mapping[str, Any] | None = None) -> Job:
+def attach(job: PathLike, *, client: Any = None, storage_options: Mapping[str, Any] | None = None) -> Job[Dataset]:
     """A job that another process runs or ran, named by its output, or by its id on the cluster `client`.
 
     An id stands for one run, and a submitted script's for the job that it started last. This process must be able to
@@ -254,10 +243,9 @@ def imap_unordered(fn: Callable[[Any], Any], items: Iterable[Any], pool: int | N
     from shardmr.engine.jobs import maps
 
     size = task_context.default_pool_size() if pool is None else checked_count("pool", pool, 0)
-    if size and isinstance(items, Dataset):
-        return maps.pooled_over_dataset(fn, tail_of(items._pipeline()), size)
-    if size and isinstance(items, TorchDataset):
-        return maps.pooled_over_dataset(fn, items._tail(), size)
+    if size and isinstance(items, Dataset | TorchDataset):
+        pipeline, seed = (items._pipeline(), 0) if isinstance(items, Dataset) else items._next_pass()
+        return map_in_pool(pipeline, seed, fn, size)
     return maps.pooled(fn, items, size)
 
 

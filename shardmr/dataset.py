@@ -9,7 +9,7 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any, Literal
 
 from shardmr.arguments import Fields, checked_count, checked_fields
-from shardmr.engine.tasks.options import Existing, Options
+from shardmr.engine.tasks.options import JobOptions, Options, lists_job_options
 from shardmr.errors import UsageError
 from shardmr.formats import codecs
 from shardmr.image.transforms import ImageOp, RandomImageOp
@@ -20,10 +20,9 @@ from shardmr.ops.base import AUTOTUNE, Op, Parallel
 from shardmr.ops.exchange_ops import Rekey
 from shardmr.ops.keys import Key, checked_key
 from shardmr.sources import tables
-from shardmr.sources.base import Pipeline, Source
+from shardmr.sources.base import Chosen, Pipeline, Source
 from shardmr.sources.exchanged import Exchanged
 from shardmr.sources.shards import Shards
-from shardmr.sources.subsets import Chosen
 from shardmr.storage.catalog import Catalog, Names, locate
 from shardmr.storage.location import Location, PathLike
 from shardmr.streaming import planning
@@ -37,6 +36,8 @@ from shardmr.streaming.planning import explain
 from shardmr.streaming.split import split
 
 if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
     from shardmr.engine.jobs.handle import Job, Report
     from shardmr.loader.loader import Loader
 
@@ -68,7 +69,7 @@ class Dataset:
 
             dataset.decode("pil", only="jpg cls")
         """
-        codecs.check_kind(kind)
+        codecs.check_decoder(kind)
         names = None if only is None else tuple(name for names in checked_fields([only]) for name in names.split(";"))
         return self._then(per_sample.Decode(kind, names, allow_pickle))
 
@@ -252,7 +253,7 @@ class Dataset:
         if how not in ("inner", "left"):
             raise UsageError(f'how={how!r} must be "inner" or "left".')
         if not isinstance(other, Dataset):
-            items = tuple(locate(other, self._source.options))
+            items = tuple(locate(other, self._source.home().options))
             is_table = bool(items) and tables.is_table(items[0][0].name)
             other = Dataset(tables.Tables(items, tables.Dialect()) if is_table else Shards(Catalog(items)))
         order = exchange_ops.Join(how, checked_key(key), checked_key(other_key or key))
@@ -265,7 +266,7 @@ class Dataset:
         return Pipeline(self._source, self._ops)
 
     def _for_tasks(self, terminal: str) -> Pipeline:
-        return planning.for_tasks(self._pipeline(), terminal)
+        return planning.plan(self._pipeline(), terminal).pipeline
 
     # Streaming
 
@@ -421,7 +422,11 @@ class Dataset:
         source, its_ops = self._for_tasks("count")
         known = source.count() if all(map(planning.keeps_count, its_ops)) else None
         fold = reductions.Fold(int, reductions.add_one, operator.add, "count")
-        return self._reduce(fold, Options.among(locals()), modest=True) if known is None else known
+        return (
+            self._reduce(fold, Options(client, scratch=scratch, progress=progress), is_light=True)
+            if known is None
+            else known
+        )
 
     def reduce(
         self,
@@ -441,7 +446,9 @@ class Dataset:
 
             total = dataset.reduce(int, lambda total, sample: total + len(sample["txt"]), operator.add)
         """
-        return self._reduce(reductions.Fold(init, step, combine), Options.among(locals()))
+        return self._reduce(
+            reductions.Fold(init, step, combine), Options(client, pool, scratch=scratch, progress=progress)
+        )
 
     def reduce_by(
         self,
@@ -456,14 +463,17 @@ class Dataset:
         progress: bool | None = None,
     ) -> dict[Any, Any]:
         """`reduce` for each key, as a dict in the order of first appearance. No sample leaves its task."""
-        return self._reduce(reductions.FoldBy(init, step, combine, key=checked_key(key)), Options.among(locals()))
+        return self._reduce(
+            reductions.FoldBy(init, step, combine, key=checked_key(key)),
+            Options(client, pool, scratch=scratch, progress=progress),
+        )
 
     def count_by(
         self, key: Key = "cls", *, client: Any = None, scratch: PathLike | None = None, progress: bool | None = None
     ) -> dict[Any, int]:
         """The number of samples for each label, or for any other key."""
         fold = reductions.FoldBy(int, reductions.add_one, operator.add, "count_by", checked_key(key))
-        return self._reduce(fold, Options.among(locals()), modest=True)
+        return self._reduce(fold, Options(client, scratch=scratch, progress=progress), is_light=True)
 
     def channel_stats(
         self,
@@ -476,38 +486,21 @@ class Dataset:
         """Each channel's `mean` and `std`, from 0 to 1. Every pixel counts the same, whatever its image's size."""
         step = functools.partial(reductions.ChannelSums.with_image, field=field)
         return self._reduce(
-            reductions.Fold(reductions.ChannelSums, step, operator.add, "channel_stats"), Options.among(locals())
+            reductions.Fold(reductions.ChannelSums, step, operator.add, "channel_stats"),
+            Options(client, scratch=scratch, progress=progress),
         ).stats()
 
-    def _reduce(self, fold: reductions.Fold, options: Options, modest: bool = False) -> Any:
+    def _reduce(self, fold: reductions.Fold, options: Options, is_light: bool = False) -> Any:
         from shardmr.engine.jobs.reduce import reduce
 
-        return reduce(*self._for_tasks(str(fold)), fold, options, modest)
+        return reduce(*self._for_tasks(str(fold)), fold, options, is_light)
 
     def explain(self) -> str:
         """The source and the ops, one a line, and how they would run. No sample is read."""
         return explain(self._pipeline())
 
-    def write(
-        self,
-        out: Names,
-        *,
-        client: Any = None,
-        pool: int | None = None,
-        ordered: bool = True,
-        max_failures: int = 0,
-        max_failure_rate: float | None = None,
-        existing: Existing = "check",
-        version: object = None,
-        quality: int = 90,
-        timeout: float | None = None,
-        progress: bool | None = None,
-        retry_failed: bool = False,
-        dry_run: bool = False,
-        scratch: PathLike | None = None,
-        worker_timeout: float | None = None,
-        storage_options: Mapping[str, Any] | None = None,
-    ) -> Report:
+    @lists_job_options
+    def write(self, out: Names, **options: Unpack[JobOptions]) -> Report[Dataset]:
         """Make one output shard of each input shard, on Dask, and wait. Running it again does only what is missing.
 
         Each shard appears whole or not at all, and its bytes do not depend on where or how it ran.
@@ -535,40 +528,19 @@ class Dataset:
                 an hour for a cluster object or file, which may be queueing for them, and else a minute.
             storage_options: For `out`. By default the source's, if it is the same kind of store.
         """
-        return self._submit(out, Options.among(locals())).result()
+        return self.submit(out, **options).result()
 
-    def submit(
-        self,
-        out: Names,
-        *,
-        client: Any = None,
-        pool: int | None = None,
-        ordered: bool = True,
-        max_failures: int = 0,
-        max_failure_rate: float | None = None,
-        existing: Existing = "check",
-        version: object = None,
-        quality: int = 90,
-        timeout: float | None = None,
-        progress: bool | None = None,
-        retry_failed: bool = False,
-        dry_run: bool = False,
-        scratch: PathLike | None = None,
-        worker_timeout: float | None = None,
-        storage_options: Mapping[str, Any] | None = None,
-    ) -> Job:
+    @lists_job_options
+    def submit(self, out: Names, **options: Unpack[JobOptions]) -> Job[Dataset]:
         """Start `write` in the background. `job.dataset` can be trained on at once.
 
         After an op across shards, this returns only when the first half of its exchange is done.
         """
-        return self._submit(out, Options.among(locals()))
-
-    def _submit(self, out: Names, options: Options) -> Job:
         from shardmr.engine.jobs.driver import Driver
         from shardmr.engine.jobs.handle import OwnJob
 
         return OwnJob(
-            Driver(*planning.for_writing(self._pipeline()), out, options), lambda catalog: Dataset(Shards(catalog))
+            Driver(*self._for_tasks("write"), out, Options(**options)), lambda catalog: Dataset(Shards(catalog))
         )
 
     def loader(
@@ -605,8 +577,9 @@ class Dataset:
         from shardmr.loader.loader import Loader
 
         return Loader(
-            *planning.for_loader(self._pipeline()), batch_size=batch_size, shuffle=shuffle, seed=seed, workers=workers,
-            drop_last=drop_last, rank=rank, world_size=world_size, delivery=Delivery(format, device, on_device),
+            planning.plan(self._pipeline(), "loader", shuffle=shuffle).pipeline, batch_size=batch_size, shuffle=shuffle,
+            seed=seed, workers=workers, drop_last=drop_last, rank=rank, world_size=world_size,
+            delivery=Delivery(format, device, on_device),
         )  # fmt: skip
 
     def to_torch(self, *, rank: int | None = None, world_size: int | None = None) -> TorchDataset:

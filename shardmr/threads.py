@@ -19,6 +19,9 @@ _IO_THREADS = 16
 _TICK = 0.1
 _JOIN_SECONDS = 10.0
 _EXIT_SECONDS = 5.0
+
+LINGER_SECONDS = 2.0
+"""How long leaving a loop waits for a call that is under way."""
 _maps: "weakref.WeakValueDictionary[int, _BoundedMap[Any, Any]]" = weakref.WeakValueDictionary()
 _serving: contextvars.ContextVar["_BoundedMap[Any, Any] | None"] = contextvars.ContextVar("shardmr_flow", default=None)
 
@@ -31,6 +34,9 @@ class Concurrency:
 
     def observe(self, waited: float, was_full: bool, weight: int) -> None:
         """The consumer took a result of this weight, after waiting so long for it."""
+
+    def worked(self, started: float, items: int, seconds: float, cpu_seconds: float) -> None:
+        """A call has ended. Any thread may say so."""
 
 
 class _BoundedMap(Generic[T, R]):

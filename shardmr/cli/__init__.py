@@ -46,14 +46,21 @@ class _Commands(click.Group):
                 formatter.write_dl([(name.ljust(10), _load(name).get_short_help_str(110)) for name in names])
 
 
+class _FileName(click.types.StringParamType):
+    def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list[CompletionItem]:
+        return [CompletionItem(incomplete, type="file")]
+
+
 @functools.cache
 def _load(name: str) -> click.Command:
     command: click.Command = _verbose(importlib.import_module(f"{__name__}.commands.{name}").command)
     assert command.callback is not None
     command.callback = _with_plain_errors(command.callback)
     for param in command.params:
-        if re.search("SHARDS|FILE|FOLDER|OUT|OTHER", param.metavar or param.name.upper()):
-            param._custom_shell_complete = lambda ctx, param, start: [CompletionItem(start, type="file")]
+        if param.type is click.STRING and re.search(
+            "SHARDS|FILE|FOLDER|OUT|OTHER", param.metavar or param.name.upper()
+        ):
+            param.type = _FileName()
     return command
 
 

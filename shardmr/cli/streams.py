@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -12,15 +12,12 @@ import click
 import shardmr
 from shardmr.cli import options
 from shardmr.errors import UsageError
-from shardmr.monitor.progress import counted
-from shardmr.sources.base import Part
-from shardmr.sources.subsets import Chosen
+from shardmr.monitor.progress import StatusLine, counted
+from shardmr.sources.base import Chosen, Part
 from shardmr.sources.tables import encoding_of
 from shardmr.storage.location import Location
 from shardmr.storage.patterns import expand
 from shardmr.storage.writers import StreamWriter
-
-_TERMINAL_SECONDS, _LINE_SECONDS = 0.25, 5.0
 
 inputs = options.together(
     click.argument("sources", metavar="[SHARDS]...", nargs=-1), options.read_options, options.storage_options
@@ -38,7 +35,7 @@ def read(given: dict[str, Any]) -> shardmr.Dataset:
         *(_names_in(given["filelist"], given["storage_options"]) if given.get("filelist") else []),
     ]
     source = options.read({**given, "sources": names or ["-"]})._source
-    return shardmr.Dataset(Chosen(str(source), source.parts(), source.options, source.protocol))
+    return shardmr.Dataset(Chosen.of(source, source.parts()))
 
 
 def parts_of(dataset: shardmr.Dataset) -> Sequence[Part]:
@@ -66,7 +63,7 @@ def write(samples: Iterable[Any], given: dict[str, Any], source: shardmr.Dataset
     if source is not None:
         check_apart(source, (os.path.realpath(out.url) if out.is_local else out.url).__eq__)
     with StreamWriter(given["out"], storage_options=given["storage_options"]) as writer:
-        pour(samples, writer, given["quiet"])
+        write_all(samples, writer, given["quiet"])
 
 
 @contextmanager
@@ -82,34 +79,23 @@ def printing(given: dict[str, Any], source: shardmr.Dataset) -> Iterator[Callabl
         file.publish()
 
 
-def pour(samples: Iterable[Any], writer: Any, quiet: bool) -> None:
-    with closing(_shown(iter(samples), quiet)) as shown:
-        for sample in shown:
-            writer.write(sample)
+def write_all(samples: Iterable[Any], writer: Any, quiet: bool) -> None:
+    """Write the samples, and show their count if that takes a while."""
+    line, started, number, is_drawn = StatusLine(not quiet), time.monotonic(), 0, False
 
+    def text() -> str:
+        return f"{counted(number, 'sample')}, {number / (time.monotonic() - started):,.0f} a second"
 
-def _shown(samples: Iterator[Any], quiet: bool) -> Generator[Any, None, None]:
-    is_terminal = sys.stderr.isatty()
-    started = drawn = time.monotonic()
-    period = float("inf") if quiet else _TERMINAL_SECONDS if is_terminal else _LINE_SECONDS
-    number = 0
-
-    def draw(end: str) -> None:
-        line = f"{counted(number, 'sample')}, {number / (time.monotonic() - started):,.0f} a second"
-        click.echo(f"\r\x1b[K{line}{end}" if is_terminal else f"shardmr: {line}\n", err=True, nl=False)
-
-    try:
-        for sample in samples:
-            yield sample
-            number += 1
-            if time.monotonic() - drawn > period:
-                drawn = time.monotonic()
-                draw("")
-    finally:
-        if isinstance(samples, Generator):
-            samples.close()
-        if drawn != started:
-            draw("\n")
+    with closing(sample for sample in samples) as each:
+        try:
+            for number, sample in enumerate(each, 1):  # noqa: B007
+                writer.write(sample)
+                if line.is_due():
+                    line.draw(text())
+                    is_drawn = True
+        finally:
+            if is_drawn:
+                line.draw(text(), last=True)
 
 
 def _names_in(name: str, storage_options: Any) -> list[str]:

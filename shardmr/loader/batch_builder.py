@@ -3,7 +3,7 @@
 import os
 import random
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,19 +12,19 @@ from typing import Any
 import numpy as np
 
 from shardmr import spans
-from shardmr.errors import ShardError, UsageError
+from shardmr.errors import ShardError
 from shardmr.formats.tar.grouping import stream_samples
 from shardmr.formats.tar.reader import Scanner
 from shardmr.loader.range_reader import FileRange, SampleRef, TarBytes, check_unchanged, shard_changed_error
 from shardmr.ops.base import Op, OpKind
 from shardmr.ops.chain import Chain, Chunk
 from shardmr.ops.collate import collate
-from shardmr.ops.per_sample import Shuffle, ToTuple
+from shardmr.ops.per_sample import ToTuple
 from shardmr.seeds import seed_of
-from shardmr.sources.base import Source
+from shardmr.sources.base import Pipeline
 from shardmr.spans import Where
 from shardmr.storage.backends.errors import storage_error
-from shardmr.streaming.ops.mix import Mixed
+from shardmr.streaming.planning import not_one_to_one
 
 Salt = tuple[int, int]
 """The seed and the epoch."""
@@ -77,16 +77,9 @@ class BatchBuilder:
     """All the ops for each dataset of a mix, or for the only one."""
 
     @classmethod
-    def of(cls, source: Source, ops: Sequence[Op], shuffle: bool) -> "BatchBuilder":
-        def kept(ops: Sequence[Op]) -> Iterator[Op]:
-            for op in ops:
-                if not (shuffle and isinstance(op, Shuffle)):  # the loader shuffles better
-                    if op.kind in (OpKind.FILTER, OpKind.FLAT, OpKind.STREAM):
-                        raise _not_one_to_one(op)
-                    yield op
-
-        own = [branch.ops for branch in source.branches] if isinstance(source, Mixed) else [()]
-        return cls(tuple(tuple(kept([*first, *ops])) for first in own))
+    def of(cls, pipeline: Pipeline) -> "BatchBuilder":
+        own = [branch.ops for branch in pipeline.source.branches] or [()]
+        return cls(tuple((*first, *pipeline.ops) for first in own))
 
     @property
     def runs_user_code(self) -> bool:
@@ -128,7 +121,7 @@ def _run_ops(chain: Chain, salt: Salt, refs: list[SampleRef]) -> list[Any]:
             "write(folder, max_failures=...)."
         )
     if len(outcome.values) != len(refs):
-        raise _not_one_to_one(next(op for op in chain.ops if op.kind is OpKind.BATCH))
+        raise not_one_to_one(next(op for op in chain.ops if op.kind is OpKind.BATCH))
     return outcome.values
 
 
@@ -144,13 +137,6 @@ def restoring_generators() -> Iterator[None]:
         np.random.set_state(states[1])
         if torch:
             torch.set_rng_state(states[2])
-
-
-def _not_one_to_one(op: Op) -> UsageError:
-    return UsageError(
-        f"{op} changes the number or the order of samples, so it cannot sit between stored shards and a loader. Store "
-        "its result first, with write(folder) or cache(path), or use to_torch(), which has no exact resume."
-    )
 
 
 def _read_samples(refs: list[SampleRef]) -> list[Any]:

@@ -13,10 +13,9 @@ from typing import Any
 
 import cloudpickle
 
-from shardmr.engine.cluster.runners import DaskRunner, open_runner
-from shardmr.engine.cluster.session import Session
+from shardmr.engine.cluster.cluster_map import cluster_map
+from shardmr.engine.cluster.runners import TaskCall, open_runner
 from shardmr.engine.cluster.task_context import TaskContext
-from shardmr.engine.cluster.workers import Requirements, threads_of
 from shardmr.engine.processes.pickling import Pickled
 from shardmr.loader.batch_builder import BatchBuilder, BuiltBatch, Salt
 from shardmr.loader.local_workers import Check, InProcessWorkers, build_in
@@ -25,7 +24,6 @@ from shardmr.loader.schedule import FetchGroup
 from shardmr.loader.shard_set import ShardSet
 from shardmr.ops.base import OpKind
 from shardmr.sources.base import Part
-from shardmr.threads import Concurrency, bounded_map
 
 _TASK_SAMPLES = 128
 _MOST_IN_FLIGHT = 64
@@ -52,24 +50,23 @@ class DaskWorkers(InProcessWorkers):
     def batches(
         self, shard_set: ShardSet, groups: Iterator[FetchGroup], salt: Salt, start: int, check: Check
     ) -> Generator[BuiltBatch, None, None]:
-        program = Pickled(self._builder.samples)
-        with open_runner(self._client) as runner:
-            assert isinstance(runner, DaskRunner)
-            runner.prepare(Requirements(), check)
-            size = min(2 * sum(threads_of(runner.client).values()) + 1, _MOST_IN_FLIGHT)
-            session = Session(runner.client, _build_slice, program, program.seal(), "loader")
+        calls = (
+            TaskCall("batches", piece, _BEFORE_SHARD_TASKS) for piece in self._pieces(shard_set, groups, salt, start)
+        )
+        program, held = Pickled(self._builder.samples), []
 
-            def build(piece: _GroupSlice) -> tuple[_GroupSlice, list[list[Any]]]:
-                return piece, pickle.loads(session.call("batches", piece, check, priority=_BEFORE_SHARD_TASKS))
+        def limits_for(threads: int) -> tuple[int, int]:
+            return (size := min(2 * threads + 1, _MOST_IN_FLIGHT)), size
 
-            pieces = self._pieces(shard_set, groups, salt, start)
-            with closing(session), closing(bounded_map(build, pieces, Concurrency(size, size), check=check)) as results:
-                held: list[tuple[_GroupSlice, list[list[Any]]]] = []
-                for piece, steps in results:
-                    held.append((piece, steps))
-                    if piece.is_last:
-                        yield from self._stack(held, shard_set, salt)
-                        held = []
+        with (
+            open_runner(self._client) as runner,
+            closing(cluster_map(runner, _build_slice, program, "loader", calls, limits_for, check)) as results,
+        ):
+            for call, steps in results:
+                held.append((call.argument, pickle.loads(steps)))
+                if call.argument.is_last:
+                    yield from self._stack(held, shard_set, salt)
+                    held = []
 
     def _pieces(
         self, shard_set: ShardSet, groups: Iterator[FetchGroup], salt: Salt, start: int
@@ -82,7 +79,6 @@ class DaskWorkers(InProcessWorkers):
             for low, high in pairwise(width * edge // count for edge in range(count + 1)):
                 cells = [step[low:high] for step in steps]
                 parts = Pickled({n: shard_set.parts[n] for step in cells for n in step[:, 0].tolist()})
-                parts.seal()
                 yield _GroupSlice(
                     FetchGroup(group.first_step, cells, group.open_shards),
                     parts,

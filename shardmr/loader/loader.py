@@ -8,7 +8,7 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -25,8 +25,7 @@ from shardmr.loader.schedule import FetchGroup, RankSlice
 from shardmr.loader.shard_set import ShardSet
 from shardmr.loader.state import LoaderState
 from shardmr.monitor import rank_speed
-from shardmr.ops.base import Op
-from shardmr.sources.base import Source
+from shardmr.sources.base import Pipeline
 
 _MOST_DEFAULT_WORKERS = 16
 
@@ -39,8 +38,7 @@ class Loader:
 
     def __init__(
         self,
-        source: Source,
-        ops: Sequence[Op],
+        pipeline: Pipeline,
         *,
         batch_size: int,
         shuffle: bool,
@@ -57,8 +55,8 @@ class Loader:
             *rank_discovery.resolve(rank, world_size), checked_count("batch_size", batch_size), drop_last
         )
         self._position = LoaderState(int(seed), bool(shuffle), self._rank_slice.world_size)
-        self._source, self._delivery = source, delivery
-        self._workers = _choose_workers(workers, BatchBuilder.of(source, ops, shuffle))
+        self._source, self._delivery = pipeline.source, delivery
+        self._workers = _choose_workers(workers, BatchBuilder.of(pipeline))
         self._active: Callable[[], Generator[Any, None, None] | None] = lambda: None
         self._waited = self._elapsed = 0.0
         weakref.finalize(self, self._workers.close)

@@ -5,7 +5,7 @@ from contextlib import closing, nullcontext
 from typing import Any
 
 from shardmr.engine.processes.pickling import Pickled
-from shardmr.engine.processes.pool import Pool, Raised, weigh
+from shardmr.engine.processes.pool import Pool, weigh
 from shardmr.errors import ChildError, SampleError
 from shardmr.loader.batch_builder import BatchBuilder, BatchRequest, BuiltBatch, Salt, restoring_generators
 from shardmr.loader.range_reader import RangeReader
@@ -70,13 +70,10 @@ class ChildWorkers(InProcessWorkers):
 
 
 def build_in(pool: Pool, request: BatchRequest, check: Check = lambda: None) -> Any:
-    for _ in range(2):  # the first death may have had nothing to do with this batch
-        try:
-            return pool.call(request, check=check)
-        except Raised as raised:
-            raised.caught.reraise("A loader's worker")
-        except ChildError as error:
-            death = str(error)
+    try:
+        return pool.call_with_retry(request, "A loader's worker", None, check)
+    except ChildError as error:
+        death = str(error)
     shards = ", ".join(sorted({ref.label for ref in request[1]})[:3])
     raise SampleError(
         f"A loader's worker died twice on one batch, from {shards}. {death} To find the sample and set it aside, run "

@@ -16,8 +16,7 @@ from shardmr import spans
 from shardmr.errors import ShardError
 from shardmr.formats.tar.headers import BLOCK
 from shardmr.loader.schedule import FetchGroup
-from shardmr.sources.base import Part, RandomAccessPart
-from shardmr.sources.shards import ShardPart
+from shardmr.sources.base import Part
 from shardmr.spans import Where
 from shardmr.storage import index
 from shardmr.storage.backends.errors import storage_error
@@ -63,7 +62,6 @@ class _PartReader:
         return (range(place, place + 1) for place in places)
 
     def fetch(self, run: range) -> list[Any]:
-        assert isinstance(self.part, RandomAccessPart)
         return [self.part.sample(place) for place in run]
 
 
@@ -173,7 +171,7 @@ class RangeReader:
         return [[refs[number, place] for number, place in step.tolist()] for step in group.steps]
 
     def _open(self, part: Part, check: Callable[[], None]) -> _PartReader:
-        if not isinstance(part, ShardPart):
+        if part.shard is None:
             return _PartReader(part)
         shard = part.shard if self._use_cache else replace(part.shard, cache=None)
         digest = part.digest or ""

@@ -5,18 +5,17 @@ import functools
 from collections.abc import Callable
 from itertools import groupby
 
-from shardmr.errors import UnknownLengthError, UsageError
+from shardmr.errors import UnknownLengthError
 from shardmr.loader.schedule import MixSchedule, Run, Schedule
 from shardmr.seeds import seed_of
-from shardmr.sources.base import Part, RandomAccessPart, Source
-from shardmr.sources.shards import ShardPart
-from shardmr.sources.subsets import Sliced
+from shardmr.sources.base import Part, Source
 from shardmr.storage import index
 from shardmr.storage.commits import load_commit, short_hash
 from shardmr.storage.index import ShardSummary
 from shardmr.storage.job_files import JobFiles, shuffled_place
 from shardmr.storage.location import Location
 from shardmr.streaming.ops.mix import Mixed
+from shardmr.streaming.planning import check_can_seek
 
 
 class ShardSet:
@@ -26,18 +25,14 @@ class ShardSet:
         self._places: dict[int, range] = {}
         for branch, inner in enumerate([branch.source for branch in self._mix.branches] if self._mix else [source]):
             for part in inner.parts():
-                if isinstance(part, Sliced):
-                    self._places[len(self.parts)], part = part.places, part.whole
+                part, places = part.unsliced()
+                check_can_seek(part.is_random_access, part.label)  # only now is a named pipe known for one
+                if places is not None:
+                    self._places[len(self.parts)] = places
                 self.parts.append(part := copy.copy(part))
                 part.branch = branch
-        for part in self.parts:
-            if not isinstance(part, RandomAccessPart) and (not isinstance(part, ShardPart) or part.shard.is_once):
-                raise UsageError(
-                    f"A loader needs samples that it can fetch in any order, and {part.label} can only be read from "
-                    "start to end. Store it first with write(folder), or use to_torch(), which has no exact resume."
-                )
-        numbers = [number for number, part in enumerate(self.parts) if isinstance(part, ShardPart)]
-        stored = [part.shard for part in self.parts if isinstance(part, ShardPart)]
+        numbers = [number for number, part in enumerate(self.parts) if part.shard]
+        stored = [part.shard for part in self.parts if part.shard]
         commits = index.find_commits(stored)
         self._is_from_job = (
             bool(stored)
@@ -52,7 +47,7 @@ class ShardSet:
         for (at, _), summary in zip(unindexed, index.summarise([shard for _, shard in unindexed]), strict=True):
             self._summaries[at] = summary
         for part, known in zip(self.parts, self._summaries, strict=True):
-            if known and isinstance(part, ShardPart):
+            if known and part.shard:
                 part.digest = known.digest
         self._producers = {shard.producer for shard in stored if shard.producer}
         if self._is_from_job and shuffle:
@@ -81,19 +76,18 @@ class ShardSet:
         summary = self._summaries[number]
         if summary is None:
             part = self.parts[number]
-            if isinstance(part, ShardPart):
+            if part.shard:
                 part.shard.wait(check)
                 summary = index.index_of(part.shard).summary
                 part.digest = summary.digest
             else:
-                assert isinstance(part, RandomAccessPart)
-                summary = ShardSummary(len(part), part.nbytes(), part.origin(Location("/")).version or "", True)
+                summary = ShardSummary(len(part.entries), part.nbytes(), part.origin(Location("/")).version or "", True)
             self._summaries[number] = summary
         return summary
 
     def samples(self) -> int:
         for number, part in enumerate(self.parts):
-            is_coming = isinstance(part, ShardPart) and part.shard.producer and not self._summaries[number]
+            is_coming = part.shard and part.shard.producer and not self._summaries[number]
             if is_coming and part.location and not load_commit(part.location):
                 raise UnknownLengthError(
                     f"The loader has no length yet: {part.label} has not been made. Iterate it, or let its job finish."
@@ -120,7 +114,7 @@ class ShardSet:
         """How many parts, from the first on, can be identified without waiting."""
         if self._identity and self._identity[0] == len(self.parts):
             return len(self.parts)
-        pending = (n for n, part in enumerate(self.parts) if isinstance(part, ShardPart) and not self._summaries[n])
+        pending = (n for n, part in enumerate(self.parts) if part.shard and not self._summaries[n])
         return next(pending, len(self.parts))
 
     def identity(self, known: int) -> str:

@@ -7,15 +7,15 @@ from itertools import islice
 from typing import Any
 
 from shardmr.loader import rank_discovery
-from shardmr.ops.base import Op
+from shardmr.ops.base import Op, after_last
 from shardmr.ops.per_sample import Shuffle
 from shardmr.seeds import seed_of
 from shardmr.sources.base import Part, Pipeline, Source
 from shardmr.streaming import planning
-from shardmr.streaming.blocks import Tail
 from shardmr.streaming.epochs import LoopSamples
-from shardmr.streaming.iterate import iterate, tail_of
+from shardmr.streaming.iterate import iterate
 from shardmr.streaming.ops.basic import Skip, Take
+from shardmr.streaming.whole_stream import with_parts
 
 
 class TorchDataset:
@@ -48,9 +48,6 @@ class TorchDataset:
         """Choose the next pass's draws. Persistent workers miss this, but count passes by themselves."""
         self._epoch = epoch
 
-    def _tail(self) -> Tail:
-        return tail_of(*self._next_pass())
-
     def _next_pass(self) -> tuple[Pipeline, object]:
         rank, world_size = self._share or rank_discovery.from_process_group() or (0, 1)
         data = sys.modules.get("torch.utils.data")
@@ -71,8 +68,8 @@ class TorchDataset:
             return parts[worker.id :: worker.num_workers] if worker else parts
 
         whole = Pipeline(self._source, tuple(self._ops))
-        cut = planning.after_last(whole.ops, lambda op: isinstance(op, Take | Skip))
-        pipeline = whole if cut else planning.with_parts(whole, own_parts)
+        cut = after_last(whole.ops, lambda op: isinstance(op, Take | Skip))
+        pipeline = whole if cut else with_parts(whole, own_parts)
         if cut or (len(sizes) > 1 and min(sizes) < shares) or planning.mixes_slices(whole):
             # Dividing the shards would change the samples. Every reader goes through them all, and keeps its share.
             first, seed = rank + world_size * (worker.id if worker else 0), 0 if cut else self._epoch

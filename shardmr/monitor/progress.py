@@ -5,10 +5,12 @@ import sys
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+_RATE_SECONDS = 20.0
 
 _BAR_SECONDS, _LINE_SECONDS = 0.1, 5.0
-_RATE_SECONDS = 20.0
-_BAR_WIDTH = 24
 
 
 def duration(seconds: float) -> str:
@@ -27,23 +29,95 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-class Progress:
-    """Counts work as tasks report and finish. `weights` gives each task's amount of work, in any unit."""
+class StatusLine:
+    """A line on stderr. On a terminal tqdm redraws it in place, and elsewhere it is printed now and then."""
+
+    def __init__(self, shown: bool) -> None:
+        self.shown, self._is_terminal = shown, shown and sys.stderr.isatty()
+        self._period = _BAR_SECONDS if self._is_terminal else _LINE_SECONDS if shown else float("inf")
+        self._due = time.monotonic() + self._period
+        self._bar: Any = None
+
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    def say(self, message: str) -> None:
+        if self.shown:
+            if self._bar is not None:
+                self._bar.clear()
+            print(message, file=sys.stderr, flush=True)
+
+    def draw(self, text: str, share: float | None = None, last: bool = False) -> None:
+        """With a `share` of the work that is done, a terminal gets a bar before the text."""
+        self._due = time.monotonic() + self._period
+        if not self._is_terminal:
+            return self.say(f"shardmr: {text}")
+        if self._bar is None:
+            from tqdm import tqdm
+
+            form, (columns, rows) = "{desc}" if share is None else "{bar:24} {desc}", shutil.get_terminal_size()
+            self._bar = tqdm(desc=text, total=1, bar_format=form, ascii="░█", ncols=columns - 1, nrows=rows)
+        self._bar.n = min(share or 0, 1)
+        self._bar.set_description_str(text)
+        if last:
+            self._bar.close()
+
+
+class Listener:
+    """Hears from `run_tasks` how its tasks go. Tasks are known by their numbers."""
+
+    def tick(self) -> None:
+        """Called several times a second. It may raise, to stop the tasks."""
+
+    def report(self, task: int, samples: int, share: float) -> None:
+        """A running task has read so many samples, which is this share of its input. Any thread may call this."""
+
+    def finish(self, task: int, result: Any) -> None:
+        """A task has ended. This may raise, too."""
+
+
+class Listeners(Listener):
+    def __init__(self, *listeners: Listener) -> None:
+        self._listeners = listeners
+
+    def tick(self) -> None:
+        for listener in self._listeners:
+            listener.tick()
+
+    def report(self, task: int, samples: int, share: float) -> None:
+        for listener in self._listeners:
+            listener.report(task, samples, share)
+
+    def finish(self, task: int, result: Any) -> None:
+        for listener in self._listeners:
+            listener.finish(task, result)
+
+
+class Progress(Listener):
+    """Counts and shows the work. `weights` gives each task's amount of it, in any unit.
+
+    `counts(result)` gives a finished task's number of samples, and its number of failures.
+    """
 
     def __init__(
-        self, weights: list[int], done: int = 0, *, shown: bool = True, noun: str = "shards", title: str = ""
+        self,
+        weights: list[int],
+        done: int = 0,
+        *,
+        shown: bool = True,
+        noun: str = "shards",
+        title: str = "",
+        counts: Callable[[Any], tuple[int, int]] = lambda result: (0, 0),
     ) -> None:
         self.done, self.total = done, done + len(weights)
-        self.failed = 0
         self._weights = weights if all(weights) else [1] * len(weights)
-        self._work, self._work_done, self._samples = sum(self._weights), 0, 0
+        self._work, self._work_done, self._samples, self._failed = sum(self._weights), 0, 0, 0
         self._running: dict[int, tuple[int, float]] = {}
         self._finished: set[int] = set()
-        self._shown, self._noun, self._title = shown, noun, f"{title}: " if title else ""
-        self._is_terminal = shown and sys.stderr.isatty()
-        self._drawn = time.monotonic()
-        self._history = deque([(self._drawn, 0, 0.0)])
+        self._line, self._noun, self._title, self._counts = StatusLine(shown), noun, title and f"{title}: ", counts
+        self._history = deque([(time.monotonic(), 0, 0.0)])
         self._lock = threading.Lock()
+        self.say = self._line.say
 
     @property
     def in_progress(self) -> int:
@@ -57,31 +131,28 @@ class Progress:
         """The seconds to go, at the recent rate."""
         return self._rates()[1]
 
-    def say(self, message: str) -> None:
-        if self._shown:
-            print("\r\x1b[K" * self._is_terminal + message, file=sys.stderr, flush=True)
-
     def report(self, task: int, samples: int, share: float) -> None:
         with self._lock:
             if task not in self._finished:  # reports travel apart from results, and can come later
                 self._running[task] = (samples, share)
 
-    def finish(self, task: int, samples: int = 0, failed: int = 0) -> None:
+    def finish(self, task: int, result: Any) -> None:
+        samples, failed = self._counts(result)
         with self._lock:
             self._running.pop(task, None)
             self._finished.add(task)
             self._work_done += self._weights[task]
             self._samples += samples
-            self.failed += failed
+            self._failed += failed
             self.done += 1
 
-    def draw(self) -> None:
-        if self._shown and time.monotonic() - self._drawn >= (_BAR_SECONDS if self._is_terminal else _LINE_SECONDS):
-            self._print(last=False)
+    def tick(self) -> None:
+        if self._line.is_due():
+            self._draw(last=False)
 
     def close(self) -> None:
-        if self._shown and self._weights:
-            self._print(last=True)
+        if self._line.shown and self._weights:
+            self._draw(last=True)
 
     def _rates(self) -> tuple[float, float | None, float]:
         """Samples a second, seconds left, and the work done."""
@@ -96,20 +167,13 @@ class Progress:
         left = (self._work - work) * seconds / (work - first[2]) if work > first[2] else None
         return (samples - first[1]) / seconds, left, work
 
-    def _print(self, last: bool) -> None:
-        self._drawn = time.monotonic()
+    def _draw(self, last: bool) -> None:
         rate, left, work = self._rates()
         parts = [f"{self.done:,}/{self.total:,} {self._noun}"]
         if self._noun == "shards":
             parts += [counted(self.samples, "sample"), f"{rate:,.0f} samples/s"]
-        if self.failed:
-            parts.append(f"{self.failed:,} failed")
+        if self._failed:
+            parts.append(f"{self._failed:,} failed")
         if left is not None and (not last or self.done == self.total):
             parts.append(f"{duration(left)} left")
-        line = self._title + ", ".join(parts)
-        if self._is_terminal:
-            filled = round(_BAR_WIDTH * work / self._work)
-            line = f"{'█' * filled}{'░' * (_BAR_WIDTH - filled)} {line}"[: shutil.get_terminal_size().columns - 1]
-            print(f"\r\x1b[K{line}", end="\n" if last else "", file=sys.stderr, flush=True)
-        else:
-            print(f"shardmr: {line}", file=sys.stderr, flush=True)
+        self._line.draw(self._title + ", ".join(parts), work / self._work, last)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, ClassVar, NamedTuple
@@ -64,3 +64,12 @@ class Parallel(NamedTuple):
     calls: int
     processes: bool = False
     ordered: bool = True
+
+
+def after_last(ops: Sequence[Op], is_wanted: Callable[[Op], bool]) -> int:
+    return max((at + 1 for at, op in enumerate(ops) if is_wanted(op)), default=0)
+
+
+def count_draws(ops: Sequence[Op]) -> int:
+    """The number of random ops among these, which is the number of the next one."""
+    return sum(op.kind is OpKind.SEEDED for op in ops)

@@ -140,7 +140,7 @@ def _stack(values: Sequence[Any], name: str, ragged: bool) -> Any:
     named_image = any(map(codecs.is_image, alternatives))
     first = values[0]
     if is_picture(first):
-        is_images = isinstance(first, Image.Image) or named_image or not any(map(codecs.has_codec, alternatives))
+        is_images = isinstance(first, Image.Image) or named_image or not any(map(codecs.codec_of, alternatives))
     else:
         is_images = named_image and first.ndim == 2
     arrays = [_pixels(value) if is_images else as_array(value) for value in values]

@@ -1,15 +1,21 @@
 """Where samples come from. A source is a list of parts, and a job makes one shard of each part."""
 
+from __future__ import annotations
+
 from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, NamedTuple
 
 from shardmr.formats.names import numbered_key
 from shardmr.ops.base import Op
 from shardmr.ops.fingerprint import digest
+from shardmr.storage import index
 from shardmr.storage.catalog import OwnOutputs
 from shardmr.storage.commits import Origin
 from shardmr.storage.location import Location
-from shardmr.storage.shard_reader import ReadContext
+from shardmr.storage.shard_reader import ReadContext, StoredShard
 
 Samples = Generator[Any, None, None]
 
@@ -27,6 +33,18 @@ class Part:
     """Which dataset of a mix it belongs to."""
     label: str
     location: Location | None = None
+    shard: StoredShard | None = None
+    """The tar that it is, if it is a whole one."""
+    digest: str | None = None
+    """What a loader took that tar's content to be."""
+    entries: Sequence[Any] = ()
+    """One entry for each sample, if it lists them."""
+    length: int | None = None
+    """Its number of samples, if that is known without asking storage."""
+    is_bounded = True
+    """Whether it is small enough for a task to return all of it."""
+    is_computed = False
+    """Whether it holds results that this process kept."""
     is_portable = True
     """Whether another process can read it."""
     is_repeatable = True
@@ -45,6 +63,22 @@ class Part:
     def weight(self) -> int:
         """The amount of work, in the unit that `ReadContext.consumed` counts as the part is read. 0 if unknown."""
         return 0
+
+    @property
+    def is_random_access(self) -> bool:
+        """Whether its samples can be fetched in any order."""
+        return self.shard is not None and not self.shard.is_once
+
+    def sample(self, at: int) -> Any:
+        """One of the samples that `entries` lists."""
+        raise NotImplementedError
+
+    def sliced(self, places: range) -> Part:
+        return Sliced(self, places)
+
+    def unsliced(self) -> tuple[Part, range | None]:
+        """The part that this is a slice of, and the places in it. None stands for all."""
+        return self, None
 
     def nbytes(self) -> int:
         """The size of its samples where they are stored. 0 if they are not."""
@@ -67,30 +101,56 @@ class Part:
 
 
 class Source:
-    options: Mapping[str, Any] = {}
-    protocol = "file"
+    """Callers ask a source what it can do, and not what class it is."""
+
+    branches: tuple[Pipeline, ...] = ()
+    """The datasets that it is made from, for a mix or an exchange. Such a source cannot list its parts by itself."""
+    is_mix = False
+    """Whether it draws from its branches sample by sample, so that it is one stream."""
 
     def __str__(self) -> str:
         raise NotImplementedError
 
+    def home(self) -> Location:
+        """A location in its store. An output in the same kind of store gets the same options."""
+        return self.branches[0].source.home() if self.branches else Location("/")
+
+    def can_seek(self) -> bool:
+        """Whether its samples can be fetched in any order, as far as can be told without asking storage."""
+        return False
+
+    def can_reread(self) -> bool:
+        """Whether a second pass works, and only has to read."""
+        return not self.branches
+
     def parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
         raise NotImplementedError
 
+    def finished_parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
+        """The parts, once a job that is being followed has made them all."""
+        parts = self.parts(own)
+        for part in parts:
+            if part.shard:
+                part.shard.wait()
+        return parts
+
     def count(self) -> int | None:
         """The number of samples, if it is known without reading them."""
-        parts = self.parts()
-        listed = [len(part) for part in parts if isinstance(part, RandomAccessPart)]
-        return sum(listed) if len(listed) == len(parts) else None
+        counts = counts_of(self.parts()) if self.can_seek() else None
+        return None if counts is None else sum(counts)
 
 
 class RandomAccessPart(Part):
     """A part whose samples can be had by their number."""
 
+    is_random_access = True
+
     def __init__(self, kind: str, number: int, entries: Sequence[Any], first: int) -> None:
         self.name, self.label = numbered_name(number), f"{kind} {first:,} to {first + len(entries) - 1:,}"
         self.entries, self.first = entries, first
 
-    def __len__(self) -> int:
+    @property
+    def length(self) -> int:  # type: ignore[override]
         return len(self.entries)
 
     @property
@@ -107,6 +167,48 @@ class RandomAccessPart(Part):
         for at in range(len(self.entries)):
             context.consumed += 1
             yield self.sample(at)
+
+
+class Sliced(Part):
+    """Some consecutive samples of a part."""
+
+    def __init__(self, whole: Part, places: range) -> None:
+        self.whole, self.places = whole, places
+        self.name = f"{whole.name.removesuffix('.tar')}-{places.start:07d}.tar"
+        self.label, self.location, self.duplicate_index = whole.label, whole.location, whole.duplicate_index
+        self.is_portable, self.is_nearby = whole.is_portable, whole.is_nearby
+
+    @property
+    def length(self) -> int:  # type: ignore[override]
+        return len(self.places)
+
+    def sliced(self, places: range) -> Part:
+        return Sliced(self.whole, self.places[places.start : places.stop])
+
+    def unsliced(self) -> tuple[Part, range]:
+        return self.whole, self.places
+
+    def nbytes(self) -> int:
+        return self.whole.nbytes()
+
+    def origin(self, folder: Location) -> Origin:
+        name, version = self.whole.origin(folder)
+        return Origin(name, version and f"{version}:{self.places.start}:{self.places.stop}")
+
+    def samples(self, context: ReadContext) -> Samples:
+        if self.whole.entries:
+            yield from map(self.whole.sample, self.places)
+            return
+        with closing(self.whole.samples(context)) as samples:
+            yield from islice(samples, self.places.start, self.places.stop)
+
+
+def counts_of(parts: Sequence[Part]) -> list[int] | None:
+    """Each part's number of samples, from records and indexes. None if one can only be counted by using it up."""
+    if not all(part.length is not None or part.is_random_access for part in parts):
+        return None
+    summaries = iter(index.summarise([part.shard for part in parts if part.shard]))
+    return [next(summaries).count if part.length is None else part.length for part in parts]
 
 
 def numbered_name(number: int) -> str:
@@ -126,3 +228,29 @@ class Pipeline(NamedTuple):
 
     def __str__(self) -> str:
         return ".".join(map(str, [self.source, *self.ops]))
+
+
+@dataclass(frozen=True, eq=False)
+class Chosen(Source):
+    """Parts that were picked from another source, or made from it."""
+
+    label: str
+    chosen: Sequence[Part]
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    protocol: str = "file"
+
+    def __str__(self) -> str:
+        return self.label
+
+    def parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
+        return self.chosen
+
+    def home(self) -> Location:
+        return Location(f"{self.protocol}://", self.options)
+
+    def can_seek(self) -> bool:
+        return all(part.unsliced()[0].is_random_access for part in self.chosen)
+
+    @classmethod
+    def of(cls, source: Source, parts: Sequence[Part], label: str | None = None) -> Chosen:
+        return cls(label or str(source), parts, source.home().options, source.home().protocol)

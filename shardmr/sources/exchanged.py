@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from shardmr.errors import UsageError
 from shardmr.ops.exchange_ops import ExchangeOp, Rekey
@@ -16,7 +15,7 @@ from shardmr.storage.catalog import OwnOutputs
 class Exchanged(Source):
     """The result of an exchange. It has parts only once the engine has run the first half."""
 
-    branches: tuple[Pipeline, ...]
+    branches: tuple[Pipeline, ...] = field()
     order: ExchangeOp
     rekey: Rekey = False
     ordered: bool = True
@@ -25,18 +24,10 @@ class Exchanged(Source):
         others = "".join(f" with {branch}" for branch in self.branches[1:])
         return f"{self.branches[0]}.{self.order}{others}"
 
-    @property
-    def options(self) -> Mapping[str, Any]:  # type: ignore[override]
-        return self.branches[0].source.options
-
-    @property
-    def protocol(self) -> str:  # type: ignore[override]
-        return self.branches[0].source.protocol
-
     def parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
-        raise UsageError(
+        raise self.not_stored()
+
+    def not_stored(self) -> UsageError:
+        return UsageError(
             f"{self.order} moves samples between shards, so its result has to be stored first: write(folder)."
         )
-
-    def count(self) -> int | None:
-        return None

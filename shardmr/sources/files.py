@@ -62,7 +62,7 @@ class FilesPart(RandomAccessPart):
             return
         threads = io_threads(self._folder)
         for sample in bounded_map(
-            self.sample, range(len(self)), Concurrency(threads, 2 * threads), check=context.check
+            self.sample, range(len(self.entries)), Concurrency(threads, 2 * threads), check=context.check
         ):
             context.consumed += 1
             yield sample
@@ -76,13 +76,11 @@ class Files(Source):
     def __str__(self) -> str:
         return f"from_files({self.folder})"
 
-    @property
-    def options(self) -> Any:  # type: ignore[override]
-        return self.folder.options
+    def home(self) -> Location:
+        return self.folder
 
-    @property
-    def protocol(self) -> str:  # type: ignore[override]
-        return self.folder.protocol
+    def can_seek(self) -> bool:
+        return True
 
     def parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
         if not self.folder.stat().is_folder:

@@ -27,6 +27,9 @@ class Items(Source):
     def __str__(self) -> str:
         return f"{self.name}({len(self.items):,} items)"
 
+    def can_seek(self) -> bool:
+        return True
+
     def parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
         firsts = range(0, len(self.items) or 1, self.per_shard)
         return [
@@ -37,6 +40,8 @@ class Items(Source):
 
 class Generated(Part, Source):
     """Whatever an iterable gives, as one part."""
+
+    is_bounded = False
 
     def __init__(self, label: str, make: Callable[[], Iterable[Any]]) -> None:
         self.name, self.label, self._make = numbered_name(0), label, make
@@ -63,6 +68,8 @@ class Generated(Part, Source):
 class MemoryPart(RandomAccessPart):
     """A part whose samples have been computed. Sent to another process, it takes its own samples along, and no others."""
 
+    is_computed = True
+
     def __init__(self, name: str, blobs: Blobs, start: int = 0) -> None:
         """The blobs from `start` to their present end."""
         self.name = self.label = name
@@ -74,12 +81,12 @@ class MemoryPart(RandomAccessPart):
         return part
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_blobs": [self._blobs[at] for at in self.entries], "entries": range(len(self))}
+        return {**vars(self), "_blobs": [self._blobs[at] for at in self.entries], "entries": range(len(self.entries))}
 
     def sliced(self, places: range) -> MemoryPart:
         part = self.__copy__()
         part.entries = self.entries[places.start : places.stop]
-        part._bytes = self._bytes * len(places) // len(self)
+        part._bytes = self._bytes * len(places) // len(self.entries)
         return part
 
     def nbytes(self) -> int:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from shardmr.formats.compression import shard_suffix
 from shardmr.sources.base import Part, Samples, Source, numbered_name
@@ -17,8 +16,7 @@ from shardmr.storage.shard_reader import ReadContext, StoredShard
 
 
 class ShardPart(Part):
-    digest: str | None = None
-    """What a loader took the shard's content to be."""
+    shard: StoredShard
 
     def __init__(self, shard: StoredShard, number: int) -> None:
         self.shard, self.location, self.label = shard, shard.location, shard.location.label
@@ -60,13 +58,11 @@ class Shards(Source):
     def __str__(self) -> str:
         return f"read({self.catalog.label}{', follow=True' if self.catalog.follow else ''})"
 
-    @property
-    def options(self) -> Mapping[str, Any]:  # type: ignore[override]
-        return self.catalog.items[0][0].options if self.catalog.items else {}
+    def home(self) -> Location:
+        return self.catalog.items[0][0] if self.catalog.items else super().home()
 
-    @property
-    def protocol(self) -> str:  # type: ignore[override]
-        return self.catalog.items[0][0].protocol if self.catalog.items else "file"
+    def can_seek(self) -> bool:
+        return self.can_reread()
 
     def parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
         parts = [ShardPart(shard, number) for number, shard in enumerate(self.catalog.shards(own))]
@@ -75,6 +71,9 @@ class Shards(Source):
             part.duplicate_index = seen[part.name]
             seen[part.name] += 1
         return parts
+
+    def can_reread(self) -> bool:
+        return not any(location.is_stream for location, _ in self.catalog.items)
 
     def count(self) -> int | None:
         return sum(summary.count for summary in index.summarise(self.catalog.shards()))

@@ -3,7 +3,7 @@
 import codecs
 import io
 import json
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain
@@ -179,13 +179,8 @@ class Tables(Source):
     def __str__(self) -> str:
         return f"from_table({self.items[0][0]}{f' and {len(self.items) - 1:,} more' if self.items[1:] else ''})"
 
-    @property
-    def options(self) -> Mapping[str, Any]:  # type: ignore[override]
-        return self.items[0][0].options
-
-    @property
-    def protocol(self) -> str:  # type: ignore[override]
-        return self.items[0][0].protocol
+    def home(self) -> Location:
+        return self.items[0][0]
 
     def parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
         files = []

@@ -31,7 +31,7 @@ class TorchItems:
             # A name such as "label" gets an extension, which writing needs.
             return {
                 name
-                if is_meta(name) or codecs.has_codec(name) or isinstance(value, bytes)
+                if is_meta(name) or codecs.codec_of(name) or isinstance(value, bytes)
                 else f"{name}.{_extension(value)}": value
                 for name, value in item.items()
             }

@@ -231,7 +231,7 @@ class PendingFile:
     """A file being written. Leaving its `with` block before `publish` discards it."""
 
     def __init__(self, location: Location, upload: Upload) -> None:
-        self._location, self._upload = location, upload
+        self.location, self._upload = location, upload
         self._open = True
 
     def __enter__(self) -> "PendingFile":
@@ -241,11 +241,11 @@ class PendingFile:
         self.discard()
 
     def write(self, data: bytes) -> None:
-        with self._location._explained("write"):
+        with self.location._explained("write"):
             self._upload.write(data)
 
     def publish(self) -> str | None:
-        with self._location._explained("write"):
+        with self.location._explained("write"):
             version = self._upload.publish()
         self._open = False
         return version

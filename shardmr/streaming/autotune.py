@@ -49,7 +49,6 @@ class TunedCalls(Concurrency):
         self._restart()
 
     def worked(self, started: float, items: int, seconds: float, cpu_seconds: float) -> None:
-        """A call has ended. Any thread may say so."""
         with self._lock:
             self._busy += seconds
             if started >= self._changed:  # earlier calls ran in less of a crowd

@@ -16,14 +16,9 @@ from shardmr import spans
 from shardmr.errors import JobError
 from shardmr.ops.base import Op, OpKind
 from shardmr.sources.base import Part, Pipeline, Samples
-from shardmr.sources.memory import MemoryPart
-from shardmr.sources.shards import ShardPart
 from shardmr.spans import Where
 from shardmr.storage.shard_reader import ReadContext
 from shardmr.threads import Concurrency, bounded_map
-
-LINGER_SECONDS = 2.0
-"""How long leaving a loop waits for a call that is under way."""
 
 
 class BlockId(NamedTuple):
@@ -55,10 +50,8 @@ class LazyBlock:
 
     def __iter__(self) -> Samples:
         samples = self.part.samples(ReadContext())
-        is_kept = isinstance(self.part, MemoryPart)
-        return (
-            spans.timed(samples, self.where, "cache") if is_kept and spans.recording() else reading(samples, self.where)
-        )
+        is_cached = self.part.is_computed and self.part.is_repeatable and spans.recording()
+        return spans.timed(samples, self.where, "cache") if is_cached else reading(samples, self.where)
 
 
 def reading(samples: Any, where: Where) -> Any:
@@ -148,7 +141,7 @@ def opened_ahead(parts: Sequence[Part]) -> Generator[Samples, None, None]:
     """Each part's samples. While one is read, the next is opened on a thread if that takes a download."""
 
     def is_slow(part: Part) -> bool:
-        return isinstance(part, ShardPart) and not (part.is_nearby or part.shard.is_once or part.shard.producer)
+        return part.shard is not None and not (part.is_nearby or part.shard.is_once or part.shard.producer)
 
     if len(parts) < 2 or not all(map(is_slow, parts)):
         yield from (part.samples(ReadContext()) for part in parts)
@@ -173,12 +166,3 @@ def opened_ahead(parts: Sequence[Part]) -> Generator[Samples, None, None]:
 def _resume(first: list[Any], rest: Samples) -> Samples:
     yield from first
     yield from rest
-
-
-@dataclass(frozen=True)
-class Tail:
-    """The per-sample ops at the end of a dataset, and the runs of samples that enter them, each with its salt."""
-
-    ops: tuple[Op, ...]
-    first_draw: int
-    runs: Generator[tuple[object, Where, Iterable[Any]], None, None]

@@ -2,18 +2,17 @@
 
 import sys
 import threading
-import time
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
+from shardmr.engine.cluster.cluster_map import cluster_map
 from shardmr.engine.cluster.connect import default_client, is_inline
-from shardmr.engine.cluster.runners import DaskRunner, open_runner
-from shardmr.engine.cluster.session import Session, is_on_worker
+from shardmr.engine.cluster.runners import TaskCall, open_runner
+from shardmr.engine.cluster.session import is_on_worker
 from shardmr.engine.cluster.task_context import TaskContext
-from shardmr.engine.cluster.workers import Requirements, threads_of
 from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.tasks.options import Options
 from shardmr.engine.tasks.part_runner import PartRunner, StageConfig, with_retries
@@ -23,10 +22,9 @@ from shardmr.ops.per_sample import gpus_of
 from shardmr.ops.spool import Blobs, freeze
 from shardmr.sources.base import Part
 from shardmr.sources.memory import MemoryPart
-from shardmr.streaming.blocks import LINGER_SECONDS, BlockId, Blocks, IterationContext, LazyBlock
+from shardmr.streaming.blocks import BlockId, Blocks, IterationContext, LazyBlock
 from shardmr.streaming.ops.windows import held
 from shardmr.streaming.parallel_map import in_turn
-from shardmr.threads import Concurrency, bounded_map
 
 _MOST_TASKS = 256
 
@@ -48,20 +46,12 @@ def on_cluster(ops: Sequence[Op], first_draw: int, client: Any, flow: Blocks, co
         yield from in_turn(ops, first_draw, flow, context)
         return
     config = StageConfig.of(ops, _Freeze(), Options(pool=None if gpus else 0), 1, first_draw=first_draw)
-    code_bytes = config.program.seal()
+    config.program.seal()  # now, so that code which cannot be sent is refused before a cluster starts
     with context.lock:
         if id(client) not in context.runners:
             context.runners[id(client)] = context.resources.enter_context(open_runner(client, gpus=gpus))
-    runner = context.runners[id(client)]
-    assert isinstance(runner, DaskRunner)
-    runner.prepare(Requirements(gpus), context.check)
-    session = Session(
-        runner.client, _run_block, config, code_bytes, config.title, is_our_cluster=bool(runner.own_workers)
-    )
-    session.keep_warm()
     most = max(sum(op.runs_user_code for op in ops), 1) + 1
-    concurrency = Concurrency(1, sys.maxsize)
-    under_way: Counter[object] = Counter()
+    under_way: deque[BlockId] = deque()
     room, ended = threading.Condition(), threading.Event()
 
     def check() -> None:
@@ -69,37 +59,31 @@ def on_cluster(ops: Sequence[Op], first_draw: int, client: Any, flow: Blocks, co
         if ended.is_set():
             raise JobError("The loop has ended.")
 
-    def admitted() -> Iterator[tuple[int, BlockId, Part]]:
-        counted = -1.0
+    def calls() -> Generator[TaskCall, None, None]:
         with closing(held(flow)) as blocks:
             for number, (block_id, block) in enumerate(blocks):
-                if time.monotonic() - counted > 1:
-                    # With more tasks than threads, Dask may queue one behind another while a worker idles.
-                    threads = runner.own_workers or sum(threads_of(runner.client).values())
-                    concurrency.threads, counted = min(max(threads, 1), _MOST_TASKS), time.monotonic()
                 with room:
-                    while block_id.window not in under_way and len(under_way) >= most:
+                    while len({block_id.window, *(other.window for other in under_way)}) > most:
                         room.wait(0.05)
                         check()
-                    under_way[block_id.window] += 1
-                yield number, block_id, block.part
+                    under_way.append(block_id)
+                argument = Pickled(block.part), (context.salt(block_id.epoch), block_id.block), block_id.where("window")
+                yield TaskCall(block.part.name, argument, -number)
 
-    def run(entry: tuple[int, BlockId, Part]) -> tuple[BlockId, MemoryPart]:
-        number, block_id, part = entry
-        (pickled := Pickled(part)).seal()
-        argument = pickled, (context.salt(block_id.epoch), block_id.block), block_id.where("window")
-        resources = {"GPU": gpus} if gpus else None
-        blobs = Blobs(float("inf"))
-        blobs.extend(session.call(part.name, argument, check, priority=-number, resources=resources))
-        return block_id, MemoryPart(block_id.block, blobs)
+    def limits_for(threads: int) -> tuple[int, int]:
+        return min(threads, _MOST_TASKS), sys.maxsize  # with more tasks than threads, Dask may let a worker idle
 
-    results = bounded_map(run, admitted(), concurrency, check=check, linger=LINGER_SECONDS)
-    with closing(session), closing(results):
+    results = cluster_map(
+        context.runners[id(client)], _run_block, config, config.title, calls(), limits_for, check, gpus
+    )
+    with closing(results):
         try:
-            for block_id, part in results:
-                yield block_id, LazyBlock(part, block_id.where())
+            for _, samples in results:
+                block_id, blobs = under_way[0], Blobs(float("inf"))
+                blobs.extend(samples)
+                yield block_id, LazyBlock(MemoryPart(block_id.block, blobs), block_id.where())
                 with room:
-                    under_way -= Counter([block_id.window])
+                    under_way.popleft()
                     room.notify()
         finally:
             ended.set()

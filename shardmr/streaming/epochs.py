@@ -70,6 +70,7 @@ class LoopSamples(Generated):
     """The samples of another loop in this process."""
 
     is_portable = is_repeatable = False
+    is_computed = True
 
     def origin(self, folder: Location) -> Origin:
         return Origin("", None)

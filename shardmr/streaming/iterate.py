@@ -2,19 +2,18 @@
 
 import functools
 import time
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
 from shardmr import spans
 from shardmr.engine.tasks.options import Options
-from shardmr.ops.base import AUTOTUNE, Op, OpKind
+from shardmr.ops.base import AUTOTUNE, Op, OpKind, after_last, count_draws
 from shardmr.ops.per_sample import Shuffle
 from shardmr.settings import limits
 from shardmr.sources.base import Pipeline, Samples, Source
 from shardmr.sources.exchanged import Exchanged
-from shardmr.sources.memory import Generated
 from shardmr.streaming.blocks import (
     BlockId,
     Blocks,
@@ -22,7 +21,6 @@ from shardmr.streaming.blocks import (
     LazyBlock,
     MakeBlocks,
     StreamOp,
-    Tail,
     opened_ahead,
     reading,
     regrouped,
@@ -31,7 +29,7 @@ from shardmr.streaming.blocks import (
 from shardmr.streaming.ops.basic import Prefetch
 from shardmr.streaming.ops.mix import Mixed
 from shardmr.streaming.ops.windows import Window
-from shardmr.streaming.parallel_map import in_parallel, in_turn
+from shardmr.streaming.parallel_map import Boxed, InPool, in_parallel, in_turn
 
 
 def iterate(pipeline: Pipeline, seed: object = 0, client: Any = None) -> Samples:
@@ -41,16 +39,12 @@ def iterate(pipeline: Pipeline, seed: object = 0, client: Any = None) -> Samples
             yield from consumed(block_id, block) if client is None else block
 
 
-def tail_of(pipeline: Pipeline, seed: object = 0) -> Tail:
-    """The last per-sample ops, for a pool to take over, and what enters them."""
-    cut = max((at + 1 for at, op in enumerate(pipeline.ops) if op.kind is OpKind.STREAM), default=0)
-
-    def runs() -> Generator[tuple[object, spans.Where, Iterable[Any]], None, None]:
-        with open_blocks(Pipeline(pipeline.source, pipeline.ops[:cut]), seed=seed) as flow:
-            for block_id, block in flow:
-                yield ((seed, block_id.epoch) if block_id.epoch else seed, block_id.block), block_id.where("job"), block
-
-    return Tail(pipeline.ops[cut:], _draws(pipeline.ops[:cut]), runs())
+def map_in_pool(pipeline: Pipeline, seed: object, fn: Callable[[Any], Any], size: int) -> Iterator[Any]:
+    """`fn` of each sample, in completion order. The last ops move into the pool too: bytes are far cheaper to send."""
+    source, ops = pipeline
+    cut = after_last(ops, lambda op: op.kind is OpKind.STREAM)
+    pooled = InPool((*ops[cut:], Boxed(fn)), size)
+    return (result for (result,) in iterate(Pipeline(source, (*ops[:cut], pooled)), seed))
 
 
 def consumed(block_id: BlockId, block: Iterable[Any]) -> Iterable[Any]:
@@ -94,7 +88,7 @@ def _composed(pipeline: Pipeline, context: IterationContext) -> MakeBlocks:
         elif isinstance(op, Shuffle):
             make = functools.partial(_shuffled, op, make, context)
         else:
-            make = functools.partial(_mapped, ops[start:stop], _draws(ops[:start]), window, make, context)
+            make = functools.partial(_mapped, ops[start:stop], count_draws(ops[:start]), window, make, context)
     return make
 
 
@@ -126,7 +120,7 @@ def _read(source: Source, is_windowed: bool, context: IterationContext, epoch: i
         parts = context.resources.enter_context(exchanged(source, Options(client=context.client)))
     else:
         parts = source.parts()
-    is_computed = isinstance(source, Generated) and not source.is_repeatable  # by another loop, which has its own spans
+    is_timed = any(part.is_computed and not part.is_repeatable for part in parts[:1])  # by the loop that it comes from
     block_ids = (BlockId(epoch + part.epoch, None, part.draw_name) for part in parts)
     if is_windowed:
         yield from (
@@ -136,7 +130,7 @@ def _read(source: Source, is_windowed: bool, context: IterationContext, epoch: i
     with closing(opened_ahead(parts)) as opened:
         for block_id, samples in zip(block_ids, opened, strict=False):
             with closing(samples):
-                yield block_id, samples if is_computed else reading(samples, block_id.where())
+                yield block_id, samples if is_timed else reading(samples, block_id.where())
 
 
 def _shuffled(op: Shuffle, upstream: MakeBlocks, context: IterationContext, epoch: int) -> Blocks:
@@ -165,14 +159,8 @@ def _mapped(
     return in_turn(ops, first_draw, upstream(epoch), context)
 
 
-def _draws(ops: Sequence[Op]) -> int:
-    return sum(op.kind is OpKind.SEEDED for op in ops)
-
-
 def _tuned(pipeline: Pipeline) -> int:
     settings = [
         op.depth if isinstance(op, Prefetch) else (getattr(op, "parallel", None) or [0])[0] for op in pipeline.ops
     ]
-    return settings.count(AUTOTUNE) + sum(
-        map(_tuned, pipeline.source.branches if isinstance(pipeline.source, Mixed) else ())
-    )
+    return settings.count(AUTOTUNE) + sum(map(_tuned, pipeline.source.branches * pipeline.source.is_mix))

@@ -1,19 +1,20 @@
 """Per-sample ops within a loop: in its own thread, on threads, or in child processes."""
 
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from operator import attrgetter
+from dataclasses import dataclass
+from typing import Any
 
 from shardmr.engine.processes.spawn import cpu_count
-from shardmr.ops.base import AUTOTUNE, Op, Parallel
+from shardmr.ops.base import AUTOTUNE, Op, Parallel, count_draws, describe
 from shardmr.ops.chain import Chain, Chunk, Outcome, run_chain
-from shardmr.ops.per_sample import batch_size_of
+from shardmr.ops.per_sample import Map, batch_size_of
+from shardmr.sources.base import Pipeline
 from shardmr.streaming.autotune import TunedCalls
-from shardmr.streaming.blocks import LINGER_SECONDS, BlockId, Blocks, IterationContext, rejoined
-from shardmr.threads import Concurrency, bounded_map
+from shardmr.streaming.blocks import BlockId, Blocks, IterationContext, MakeBlocks, StreamOp, rejoined
+from shardmr.threads import LINGER_SECONDS, Concurrency
 
 _MOST_THREADS = 256
 _MOST_CHILDREN_A_CORE = 8
@@ -30,6 +31,29 @@ def in_parallel(
     ops: Sequence[Op], first_draw: int, parallel: Parallel, flow: Blocks, context: IterationContext
 ) -> Blocks:
     return rejoined(_results(tuple(ops), first_draw, parallel, flow, context))
+
+
+@dataclass(frozen=True)
+class Boxed(Map, id="Boxed"):
+    """Boxes its result, which may be anything, so that it is not taken for a sample."""
+
+    def __str__(self) -> str:
+        return describe(self.fn)
+
+    def function(self) -> Callable[..., Any]:
+        return lambda sample: [self.fn(sample)]
+
+
+@dataclass(frozen=True)
+class InPool(StreamOp, id="InPool"):
+    """Per-sample ops that run together in child processes, with their results in completion order."""
+
+    ops: tuple[Op, ...]
+    size: int
+
+    def flow(self, upstream: MakeBlocks, before: Pipeline, context: IterationContext, epoch: int) -> Blocks:
+        parallel = Parallel(self.size, processes=True, ordered=False)
+        return in_parallel(self.ops, count_draws(before.ops), parallel, upstream(epoch), context)
 
 
 def _results(
@@ -57,26 +81,16 @@ def _results(
 
     has_left = False
     with ExitStack() as stack:
+        run = _one_for_each_thread(program)
         if parallel.processes:
             pool = stack.enter_context(closing(Pool(Pickled(program))))
-            run = chunker.timed(CrashIsolatingRunner(pool, name_of(ops), True, check=context.check))
-        else:
-            run = chunker.timed(_one_for_each_thread(program))
-
-        def call(chunk: Chunk) -> Outcome:
-            started = time.perf_counter()
-            _, outcome = run(chunk)
-            if isinstance(concurrency, TunedCalls):
-                concurrency.worked(started, len(chunk.samples), outcome.seconds, outcome.cpu_seconds)
-            return outcome
-
-        results = bounded_map(
-            call, chunks(), concurrency, ordered=parallel.ordered, weigh=attrgetter("nbytes"), check=context.check,
-            linger=LINGER_SECONDS,
-        )  # fmt: skip
+            run = CrashIsolatingRunner(pool, name_of(ops), True, check=context.check)
+        results = chunker.map(
+            run, chunks(), concurrency, ordered=parallel.ordered, check=context.check, linger=LINGER_SECONDS
+        )
         stack.enter_context(closing(results))
         try:
-            for outcome in results:
+            for _, outcome in results:
                 with settled:
                     block_id = block_ids.popleft()
                     settled.notify()

@@ -5,18 +5,15 @@ from dataclasses import replace
 from itertools import accumulate, groupby, pairwise
 
 from shardmr.errors import UsageError
-from shardmr.ops.base import Op
+from shardmr.ops.base import Op, after_last
 from shardmr.ops.spool import Blobs
-from shardmr.sources.base import Part, Pipeline
-from shardmr.sources.exchanged import Exchanged
+from shardmr.sources.base import Chosen, Part, Pipeline, counts_of
 from shardmr.sources.memory import MemoryPart
-from shardmr.sources.subsets import Chosen, Sliced, counts_of
 from shardmr.streaming import planning
 from shardmr.streaming.blocks import StreamOp
 from shardmr.streaming.epochs import executed
 from shardmr.streaming.ops.basic import Unbatch
 from shardmr.streaming.ops.memory_cache import Cache
-from shardmr.streaming.ops.mix import Mixed
 from shardmr.streaming.ops.windows import Window
 
 
@@ -29,8 +26,8 @@ def split(pipeline: Pipeline, pieces: int, equal: bool) -> list[Pipeline]:
             return not op.is_local or (equal and isinstance(op, Unbatch))
         return equal and not planning.keeps_count(op)
 
-    cut = max((at + 1 for at, op in enumerate(ops) if needs_all(op)), default=0)
-    parts = None if cut or isinstance(source, Mixed | Exchanged) else source.parts()
+    cut = after_last(ops, needs_all)
+    parts = None if cut or source.branches else source.parts()
     by_part = (
         parts is not None
         and not equal
@@ -51,7 +48,7 @@ def split(pipeline: Pipeline, pieces: int, equal: bool) -> list[Pipeline]:
     shares = _by_part(parts, pieces) if counts is None else _by_epoch(parts, counts, pieces, equal)
     return [
         Pipeline(
-            Chosen(f"piece {number + 1} of {pieces} of {source}", share, source.options, source.protocol),
+            Chosen.of(source, share, f"piece {number + 1} of {pieces} of {source}"),
             tuple(replace(op) if isinstance(op, Cache) else op for op in ops),  # each keeps its own samples
         )
         for number, share in enumerate(shares)
@@ -76,11 +73,7 @@ def _by_sample(parts: Sequence[Part], counts: list[int], pieces: int, equal: boo
     for low, high in pairwise(-(-total * piece // pieces) for piece in range(pieces + 1)):
         ranges = (range(max(low - start, 0), min(high, end) - start) for start, end in pairwise(starts))
         yield [
-            part
-            if len(places) == count
-            else part.sliced(places)
-            if isinstance(part, MemoryPart)
-            else Sliced(part, places)
+            part if len(places) == count else part.sliced(places)
             for part, count, places in zip(parts, counts, ranges, strict=True)
             if places
         ]

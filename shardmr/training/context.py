@@ -1,25 +1,23 @@
 """What a training function gets on each rank."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from shardmr.arguments import checked_count
+from shardmr.dataset import Dataset
 from shardmr.errors import UsageError
 from shardmr.loader.loader import Loader
 from shardmr.storage.location import Location
 from shardmr.training import checkpoints
 
-if TYPE_CHECKING:
-    from shardmr.dataset import Dataset
-
 
 class TrainContext:
     """One rank's view of `shardmr.train`. `torch.distributed` is set up by the time that you get it."""
 
-    dataset: "Dataset"
+    dataset: Dataset
     device: torch.device
     rank: int
     world_size: int
@@ -29,7 +27,7 @@ class TrainContext:
     def __init__(
         self,
         *,
-        _dataset: "Dataset",
+        _dataset: Dataset,
         _device: torch.device,
         _ranks: int,
         _restarts: int,
@@ -43,7 +41,7 @@ class TrainContext:
         self._loaders: list[Loader] = []
         self._loader_states: list[dict[str, Any]] = []
 
-    def loader(self, batch_size: int, *, dataset: "Dataset | None" = None, **options: Any) -> Loader:
+    def loader(self, batch_size: int, *, dataset: Dataset | None = None, **options: Any) -> Loader:
         """This rank's loader, on its device. `save` and `restore` include it. Options are `Dataset.loader`'s.
 
         `batch_size` is for each of the ranks that were asked for. On fewer ranks the batches grow to keep each step.

@@ -4,8 +4,9 @@ import os
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from shardmr.dataset import Dataset
 from shardmr.engine.cluster.process_group import Member
 from shardmr.engine.cluster.workers import host_of
 from shardmr.engine.processes import child
@@ -14,14 +15,11 @@ from shardmr.errors import UsageError
 from shardmr.monitor import rank_speed
 from shardmr.storage.location import Location
 
-if TYPE_CHECKING:
-    from shardmr.dataset import Dataset
-
 
 @dataclass(frozen=True)
 class RankProgram:
     train_fn: Callable[..., Any]
-    dataset: "Dataset"
+    dataset: Dataset
     ranks: int
     gpus: int
     checkpoint: Location | None

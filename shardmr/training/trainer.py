@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from shardmr.arguments import checked_count
+from shardmr.dataset import Dataset
 from shardmr.engine.cluster.connect import default_client, is_inline
 from shardmr.engine.cluster.process_group import MemberFailedError, Slots, run_process_group
 from shardmr.engine.cluster.runners import DaskRunner, open_runner
@@ -16,14 +17,13 @@ from shardmr.engine.cluster.workers import Requirements, is_fixed, worker_wait_s
 from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.processes.spawn import stopping_on_sigterm
 from shardmr.errors import JobError, SampleError, UsageError
-from shardmr.monitor.progress import Progress, counted, duration
+from shardmr.monitor.progress import StatusLine, counted, duration
 from shardmr.ops.base import describe
 from shardmr.ops.failures import Caught
 from shardmr.storage.location import Location, PathLike
 from shardmr.training.rank_process import RankProgram
 
 if TYPE_CHECKING:
-    from shardmr.dataset import Dataset
     from shardmr.training.context import TrainContext
 
 _REPLACEMENT_SECONDS = 15.0
@@ -54,7 +54,7 @@ class TrainReport:
 
 def train(
     train_fn: Callable[["TrainContext"], Any],
-    dataset: "Dataset",
+    dataset: Dataset,
     *,
     ranks: int = 1,
     gpus_per_rank: int = 0,
@@ -84,16 +84,14 @@ def train(
     ranks, gpus = checked_count("ranks", ranks), checked_count("gpus_per_rank", gpus_per_rank, 0)
     folder = None if checkpoint is None else Location.of(checkpoint, storage_options)
     budget = (3 if folder else 0) if max_restarts is None else checked_count("max_restarts", max_restarts, 0)
-    run = _Run(RankProgram(train_fn, dataset, ranks, gpus, folder, 0), Progress([], shown=progress is not False))
+    run = _Run(RankProgram(train_fn, dataset, ranks, gpus, folder, 0), StatusLine(progress is not False))
     started = time.monotonic()
     client = default_client() if client is None else client
     if is_inline(client):
         results = run.inline()
     else:
-        with stopping_on_sigterm(), open_runner(client, 1, gpus=ranks * gpus, timeout=worker_timeout) as runner:
+        with stopping_on_sigterm(), open_runner(client, 1, ranks * gpus, worker_timeout, run.progress.say) as runner:
             assert isinstance(runner, DaskRunner)
-            if runner.dashboard_link:
-                run.progress.say(f"Dask dashboard: {runner.dashboard_link}")
             with runner.showing(run.snapshot, run.is_cancelled.set):
                 results = run.on_cluster(runner, budget, worker_wait_seconds(runner.client, worker_timeout))
     return TrainReport(results, run.metrics, run.program.restarts, time.monotonic() - started)
@@ -102,7 +100,7 @@ def train(
 @dataclass
 class _Run:
     program: RankProgram
-    progress: Progress
+    progress: StatusLine
     metrics: list[dict[str, Any]] = field(default_factory=list)
     batches: set[int] = field(default_factory=set)
     shown: float = 0.0

@@ -58,7 +58,7 @@ JOB = """
         from shardmr.storage.backends.object_store import FsspecBackend
         if not hasattr(PendingFile, "is_trapped"):
             PendingFile.is_trapped = True
-            PendingFile.publish = trapped(PendingFile.publish, lambda draft: draft._location.name)
+            PendingFile.publish = trapped(PendingFile.publish, lambda draft: draft.location.name)
             FsspecBackend.put = trapped(FsspecBackend.put, lambda store, url, data: url)
 
     def process(sample):

@@ -107,7 +107,7 @@ class _Trainer:
         self.optimizer = torch.optim.Adam(self.model.to(self.device).parameters(), 2e-3)
         self.criterion = nn.CrossEntropyLoss()
 
-    def train(self, job: "shardmr.Job", batch_size: int, steps: int) -> None:
+    def train(self, job: "shardmr.Job[shardmr.Dataset]", batch_size: int, steps: int) -> None:
         from shardmr.device import Normalize, RandomHorizontalFlip
 
         dataset = job.dataset.map(shardmr.image.RandomCrop(48)).decode().to_tuple("jpg cls")

@@ -7,10 +7,9 @@ from urllib.parse import quote
 import click
 
 from shardmr.cli import options
-from shardmr.engine.cluster.workers import Requirements
 from shardmr.engine.jobs.shell_tasks import CommandOptions, run_commands
 from shardmr.errors import JobError
-from shardmr.monitor.progress import Progress, counted
+from shardmr.monitor.progress import StatusLine, counted
 from shardmr.ops.shell import filled
 from shardmr.storage import patterns
 from shardmr.storage.commits import short_hash
@@ -54,29 +53,22 @@ def command(specs: tuple[str, ...], words: tuple[str, ...], logs: str, dry_run: 
     commands: dict[str, Any] = {value: _filled(words, value) for value in values}
     if dry_run:
         return click.echo("\n".join(map(shlex.join, commands.values())))
-    folder, progress = Location.of(logs), Progress([1] * len(values), shown=not given["quiet"], noun="commands")
-    plan, requirements = (
-        CommandOptions(os.getcwd(), given["retries"], given["timeout"]),
-        Requirements(timeout=given["worker_timeout"], say=progress.say),
-    )
-    failures = {}
-    try:
-        for value, (problem, said) in run_commands(
-            commands, plan, given["client"], given["pool"], requirements, progress
-        ):
-            name = quote(value, safe="", errors="surrogateescape")
-            log = folder / f"{name if len(name) < 200 else name[:180] + short_hash(value)}.log"
-            log.write(said, durable=False)
-            if problem:
-                failures[value] = f"{value}: {problem}; see {log}"
-    finally:
-        progress.close()
+    folder, failures = Location.of(logs), {}
+    how = CommandOptions(os.getcwd(), given["retries"], given["timeout"])
+    for value, (problem, said) in run_commands(
+        commands, how, given["client"], given["pool"], given["worker_timeout"], not given["quiet"]
+    ):
+        name = quote(value, safe="", errors="surrogateescape")
+        log = folder / f"{name if len(name) < 200 else name[:180] + short_hash(value)}.log"
+        log.write(said, durable=False)
+        if problem:
+            failures[value] = f"{value}: {problem}; see {log}"
     if failures:
         head = (
             f"{len(failures):,} of {counted(len(values), 'command')} failed. To run only those again, give -s for each."
         )
         raise JobError("\n  ".join([head, *(failures[value] for value in values if value in failures)]))
-    progress.say(f"{counted(len(values), 'command')} succeeded. The logs are in {folder}")
+    StatusLine(not given["quiet"]).say(f"{counted(len(values), 'command')} succeeded. The logs are in {folder}")
 
 
 def _filled(words: tuple[str, ...], value: str) -> list[str]:

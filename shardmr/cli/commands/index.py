@@ -5,7 +5,6 @@ import click
 from shardmr.cli import index_exports, options
 from shardmr.errors import UsageError
 from shardmr.monitor.progress import counted
-from shardmr.sources.shards import ShardPart
 from shardmr.storage import index
 from shardmr.storage.location import Location
 
@@ -24,7 +23,7 @@ def command(wids: str | None, dali: str | None, **given: Any) -> None:
     Example:
       shardmr index 'train-{0000..0099}.tar' --wids train.json
     """
-    shards = [part.shard for part in options.read(given)._source.parts() if isinstance(part, ShardPart)]
+    shards = [part.shard for part in options.read(given)._source.parts() if part.shard]
     if once := next((shard for shard in shards if shard.is_once), None):
         raise UsageError(f"{once.location} can be read only once, so an index is no use. Save it as a file first.")
     summaries = index.summarise(shards)

@@ -9,7 +9,6 @@ import click
 from shardmr.cli import options
 from shardmr.formats.names import is_meta
 from shardmr.monitor.progress import counted, size
-from shardmr.sources.shards import ShardPart
 from shardmr.storage import index
 
 _LOOKED_AT = 1000
@@ -26,7 +25,7 @@ def command(as_json: bool, **given: Any) -> None:
     Example:
       shardmr info shards/
     """
-    shards = [part.shard for part in options.read(given)._source.parts() if isinstance(part, ShardPart)]
+    shards = [part.shard for part in options.read(given)._source.parts() if part.shard]
     stored = [shard for shard in shards if not shard.is_once]
     counts = [summary.count for summary in index.summarise(stored)]
     having: Counter[str] = Counter()

@@ -7,6 +7,7 @@ import xxhash
 
 from shardmr.cli import options, streams
 from shardmr.engine.jobs.outputs import Target
+from shardmr.engine.jobs.sinks import TarSink
 from shardmr.engine.processes.spawn import cpu_count
 from shardmr.errors import UsageError
 from shardmr.ops.shell import DROP_STATUS, SHELL
@@ -75,7 +76,7 @@ def command(
         for name in given.keys() - _FOR_STREAMS
     )
     is_device = os.path.exists(given["out"]) and not os.path.isdir(given["out"])
-    if wants_job or not (is_device or len(Target(given["out"], None).names) == 1):
+    if wants_job or not (is_device or len(Target(given["out"], None, TarSink()).names) == 1):
         if on_error == "skip" and not given["max_failures"] and given["max_failure_rate"] is None:
             given["max_failure_rate"] = 1
         given["sources"] = given["sources"] or ["-"]

@@ -13,7 +13,6 @@ from shardmr.formats import codecs
 from shardmr.formats.names import raw
 from shardmr.ops.failures import Failure
 from shardmr.seeds import seed_of
-from shardmr.sources.shards import ShardPart
 
 
 @click.command("sort")
@@ -50,8 +49,8 @@ def command(field: str, kind: str, update: bool, seed: int, **given: Any) -> Non
         except (FieldError, ValueError, OverflowError) as error:
             raise Failure.of(0, sample, f"sort by {field}", error).error("Check -s and -S.") from None
 
-    parts = [part for part in streams.parts_of(streams.read(given)) if isinstance(part, ShardPart)]
-    ranked = disk_sort.in_order((sample for part in parts for sample in part.shard.regrouped()), rank)
+    shards = [part.shard for part in streams.parts_of(streams.read(given)) if part.shard]
+    ranked = disk_sort.in_order((sample for shard in shards for sample in shard.regrouped()), rank)
     groups = (_whole(map(itemgetter(1), group), update) for _, group in groupby(ranked, itemgetter(0)))
     streams.write((sample for group in groups for sample in (deque(group, 1) if update else group)), given)
 

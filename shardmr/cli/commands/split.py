@@ -102,7 +102,7 @@ def command(
     writer.most = maxshards
     try:
         with writer:
-            streams.pour(dataset, writer, given["quiet"])
+            streams.write_all(dataset, writer, given["quiet"])
     except DisorderError as error:
         written = (
             f" Samples in the {counted(len(writer.shards), 'shard')} from {writer.shards[0]} on may lack fields."

@@ -15,6 +15,7 @@ from shardmr.errors import JobError, UsageError
 from shardmr.threads import Concurrency, bounded_map
 
 CLUSTER_VARIABLE = "SHARDMR_CLUSTER"
+_SMALL_BYTES = 32 * 2**20
 
 
 def default_client() -> Any:
@@ -30,6 +31,11 @@ def default_client() -> Any:
 
 def is_local(client: Any) -> bool:
     return client is None or (isinstance(client, str) and client == "local")
+
+
+def inline_if_small(client: Any, nbytes: float) -> Any:
+    """The client, or "inline" for a local cluster that would take longer to start than ops take on so many bytes."""
+    return "inline" if is_local(client) and nbytes < _SMALL_BYTES else client
 
 
 @contextmanager

@@ -7,6 +7,7 @@ once and forks the rest, which is also quicker. It restarts a worker that dies, 
 import asyncio
 import functools
 import gc
+import importlib
 import json
 import os
 import shutil
@@ -21,6 +22,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
+from shardmr.engine.cluster import dask_internals
 from shardmr.engine.processes.spawn import die_with, end_process, start_process
 from shardmr.errors import JobError
 
@@ -70,7 +72,7 @@ def main(arguments: list[Any], descriptor: int) -> None:
     import distributed.worker  # noqa: F401 - imported before forking, so that it is done once
     import psutil
 
-    import shardmr.engine.jobs.write_task  # noqa: F401
+    importlib.import_module("shardmr.engine.jobs.write_task")  # what the workers will run
 
     gc.freeze()
     gc.enable()
@@ -126,30 +128,11 @@ async def _scheduler(descriptor: int) -> None:
             host=_LOOPBACK, port=0, protocol="tcp", dashboard=False, dashboard_address=f"{_LOOPBACK}:8787"
         )
     scheduler.add_plugin(TaskStreamPlugin(scheduler))
-    _attach_dashboard_on_first_visit(scheduler)
+    dask_internals.load_dashboard_on_first_visit(scheduler, scheduler_plugin.install)
     scheduler_plugin.install(scheduler)
     with open(descriptor, "w") as news:
         print(json.dumps(scheduler.address), file=news)
     await scheduler.finished()
-
-
-def _attach_dashboard_on_first_visit(scheduler: Any) -> None:
-    """Bokeh takes longer to import than the rest of the cluster takes to start, and most jobs go unwatched."""
-    application = scheduler.http_application
-
-    def find_handler(request: Any, **options: Any) -> Any:
-        if request.path.startswith(("/shardmr", "/metrics")):
-            return type(application).find_handler(application, request, **options)
-        from distributed.dashboard.scheduler import connect
-
-        from shardmr.engine.cluster import scheduler_plugin
-
-        del application.find_handler
-        connect(application, scheduler.http_server, scheduler, prefix="")
-        scheduler_plugin.install(scheduler)
-        return application.find_handler(request, **options)
-
-    application.find_handler = find_handler
 
 
 async def _worker(address: str, folder: str, gpus: int) -> None:

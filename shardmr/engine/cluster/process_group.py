@@ -82,7 +82,7 @@ def run_process_group(
     """Call `program()(member)` in a child on each worker, and return the results. One failure ends them all."""
     workers = sorted(workers)
     hosts = [host_of(worker) for worker in workers]
-    session = Session(client, _run_member, program, program.seal(), "train")
+    session = Session(client, _run_member, program, "train")
     notes: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
     running: dict[int, Any] = {}
 

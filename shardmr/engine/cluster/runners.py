@@ -5,8 +5,8 @@ import time
 import uuid
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
@@ -14,7 +14,6 @@ from shardmr.engine.cluster import task_context
 from shardmr.engine.cluster.connect import dask_client, default_client, is_inline
 from shardmr.engine.cluster.scheduler_client import SchedulerClient, Snapshot
 from shardmr.engine.cluster.session import (
-    WORKER_DEATHS,
     NotReadyError,
     Prerequisite,
     Session,
@@ -32,6 +31,7 @@ from shardmr.engine.cluster.workers import (
     worker_resources,
 )
 from shardmr.engine.processes.spawn import cpu_count
+from shardmr.monitor.progress import Listener, Listeners, Progress
 from shardmr.ops.failures import Caught
 
 _TICK_SECONDS = 0.1
@@ -44,6 +44,8 @@ _AHEAD_SECONDS, _MOST_AHEAD = 1.5, 1000
 class TaskCall:
     name: str
     argument: Any
+    priority: int = 0
+    """For `cluster_map`. `run_tasks` runs calls in their order."""
 
 
 @dataclass(frozen=True)
@@ -52,12 +54,8 @@ class Tasks:
 
     fn: TaskFunction
     shared: Any
-    shared_bytes: int
     calls: Iterable[TaskCall]
     count: int
-    tick: Callable[[], None] = lambda: None
-    """Called several times a second. It may raise, to stop."""
-    on_report: Callable[[int, int, float], None] = lambda number, samples, share: None
     title: str = "task"
     requirements: Requirements = field(default_factory=Requirements)
     most: int | None = None
@@ -72,8 +70,7 @@ class Tasks:
 class Runner:
     dashboard_link: str | None = None
 
-    def run(self, batch: Tasks) -> Generator[tuple[int, Any], None, None]:
-        """Each call's number and result, as they finish. The first exception is raised, and stops the others."""
+    def run(self, tasks: Tasks, listener: Listener) -> Generator[tuple[int, Any], None, None]:
         raise NotImplementedError
 
     def showing(self, snapshot: Snapshot, cancel: Callable[[], None]) -> AbstractContextManager[None]:
@@ -85,18 +82,18 @@ class InlineRunner(Runner):
     def __init__(self, use_cores: bool) -> None:
         self._load = ClusterLoad(tasks_per_host={"": 1} if use_cores else {})
 
-    def run(self, batch: Tasks) -> Generator[tuple[int, Any], None, None]:
+    def run(self, tasks: Tasks, listener: Listener) -> Generator[tuple[int, Any], None, None]:
         run = uuid.uuid4().hex
         try:
-            for number, call in enumerate(batch.calls):
-                batch.tick()
+            for number, call in enumerate(tasks.calls):
+                listener.tick()
                 with task_context.job_state(run, self._load) as job:
-                    place = TaskContext(job, interrupt=batch.tick, send=functools.partial(batch.on_report, number))
+                    place = TaskContext(job, interrupt=listener.tick, send=functools.partial(listener.report, number))
                     try:
-                        result = batch.fn(batch.shared, call.argument, place)
+                        result = tasks.fn(tasks.shared, call.argument, place)
                     except Exception as error:
                         Caught.of(error).reraise(call.name)
-                add_seconds(batch.seconds, place.seconds)
+                add_seconds(tasks.seconds, place.seconds)
                 yield number, result
         finally:
             task_context.release(run)
@@ -116,43 +113,34 @@ class DaskRunner(Runner):
         if not self.own_workers:
             check_workers(self.client, requirements, check)
 
-    def run(self, batch: Tasks) -> Generator[tuple[int, Any], None, None]:
-        self.prepare(batch.requirements, batch.tick)
-        return _SubmitLoop(self, batch).run()
+    def run(self, tasks: Tasks, listener: Listener) -> Generator[tuple[int, Any], None, None]:
+        self.prepare(tasks.requirements, listener.tick)
+        return _SubmitLoop(self, tasks, listener).run()
 
 
 class _SubmitLoop:
     """Keeps a few calls for each worker thread on the scheduler. One graph of them all would take long to start."""
 
-    def __init__(self, runner: DaskRunner, batch: Tasks) -> None:
-        self.batch, self.own_workers = batch, runner.own_workers
-        self.session = Session(
-            runner.client,
-            batch.fn,
-            batch.shared,
-            batch.shared_bytes,
-            batch.title,
-            is_our_cluster=bool(self.own_workers),
-            id=batch.id,
-        )
-        self.session.seconds = batch.seconds
-        self.waiting = enumerate(batch.calls)
+    def __init__(self, runner: DaskRunner, tasks: Tasks, listener: Listener) -> None:
+        self.tasks, self.listener, self.own_workers = tasks, listener, runner.own_workers
+        self.session = Session(runner.client, tasks.fn, tasks.shared, tasks.title, bool(self.own_workers), tasks.id)
+        self.session.seconds = tasks.seconds
+        self.waiting = enumerate(tasks.calls)
         self.again: deque[tuple[int, TaskCall]] = deque()
         self.in_flight: dict[Any, tuple[int, TaskCall]] = {}
-        self.deaths: Counter[int] = Counter()
-        self.left = self.left_then = batch.count
+        self.left = self.left_then = tasks.count
         self.rate = 0.0
         self.threads: Counter[str] = Counter({"127.0.0.1": self.own_workers} if self.own_workers else {})
         self.counted = -_COUNT_SECONDS
         self.first: Prerequisite | None = None
 
     def run(self) -> Generator[tuple[int, Any], None, None]:
-        self.session.listen(self.batch.on_report)
-        if self.batch.requirements.gpus:
+        self.session.listen(self.listener.report)
+        if self.tasks.requirements.gpus:
             self.session.keep_warm()
         try:
             while self.left:
-                self.batch.tick()
+                self.listener.tick()
                 self._count_workers()
                 self._submit()
                 yield from self._collect()
@@ -171,9 +159,9 @@ class _SubmitLoop:
                 self.threads[host_of(address)] += threads
         if not self.rate:
             self.session.warn_if_paused()
-        if self.batch.first:
+        if self.tasks.first:
             without_gpus = [address for address, (_, gpus) in worker_resources(self.session.client).items() if not gpus]
-            self.first = Prerequisite(self.batch.first, "prepare", without_gpus)
+            self.first = Prerequisite(self.tasks.first, "prepare", without_gpus)
         busy = min(self.left / max(self.threads.total(), 1), 1)
         tasks_per_host = {name: threads * busy for name, threads in self.threads.items()}
         if tasks_per_host != self.session.load.tasks_per_host:
@@ -183,12 +171,12 @@ class _SubmitLoop:
         """Quick tasks go in groups, since a graph costs the scheduler more than a task does."""
         least = 2 * self.threads.total() + 4
         spare = min(int(self.rate * _AHEAD_SECONDS), _MOST_AHEAD)
-        room = (self.batch.most or least + spare) - len(self.in_flight)
-        if room <= spare // 2 and not self.batch.most:
+        room = (self.tasks.most or least + spare) - len(self.in_flight)
+        if room <= spare // 2 and not self.tasks.most:
             return
         entries = [self.again.popleft() for _ in range(min(room, len(self.again)))]
         entries += islice(self.waiting, room - len(entries))
-        resources = {"GPU": gpus} if (gpus := self.batch.requirements.gpus) else None
+        resources = {"GPU": gpus} if (gpus := self.tasks.requirements.gpus) else None
         size = 1 if spare < least or self.first else max(spare // 2, 1)
         for group in (entries[at : at + size] for at in range(0, len(entries), size)):
             calls = [(call.name, call.argument, number) for number, call in group]
@@ -205,13 +193,10 @@ class _SubmitLoop:
             try:
                 result = self.session.take(future, _COUNT_SECONDS)
             except NotReadyError:  # its worker has died since, and it runs again
-                self.batch.tick()
-            except WorkerDiedError:  # tasks that merely shared the dead worker come here too
+                self.listener.tick()
+            except WorkerDiedError as death:  # tasks that merely shared the dead worker come here too
                 self.again.append(entry := self.in_flight.pop(future))
-                self.deaths[entry[0]] += 1
-                if self.deaths[entry[0]] == WORKER_DEATHS:
-                    raise
-                self.session.isolate()
+                self.session.allow_retry(entry[0], death)
             else:
                 self.left -= 1
                 yield self.in_flight.pop(future)[0], result
@@ -219,12 +204,39 @@ class _SubmitLoop:
 
 @contextmanager
 def open_runner(
-    client: Any, workers: int | None = None, gpus: int = 0, cores: int | None = None, timeout: float | None = None
+    client: Any,
+    workers: int | None = None,
+    gpus: int = 0,
+    timeout: float | None = None,
+    say: Callable[[str], None] = lambda message: None,
 ) -> Iterator[Runner]:
-    """A runner on what `client=` names. A local cluster has at most `workers`, and one for each of `cores`."""
+    """A runner on what `client=` names, or the runner that it is. A local cluster has `workers`, or one a core."""
     client = default_client() if client is None else client
-    if is_inline(client):
-        yield InlineRunner(use_cores=False)
+    if isinstance(client, Runner) or is_inline(client):
+        yield client if isinstance(client, Runner) else InlineRunner(use_cores=False)
         return
-    with dask_client(client, min(cores or cpu_count(), workers or cpu_count()), gpus, timeout) as found:
-        yield DaskRunner(*found)
+    with dask_client(client, workers or cpu_count(), gpus, timeout) as found:
+        runner = DaskRunner(*found)
+        if runner.dashboard_link:
+            say(f"Dask dashboard: {runner.dashboard_link}")
+        yield runner
+
+
+def run_tasks(
+    client: Any, tasks: Tasks, progress: Progress, *others: Listener
+) -> Generator[tuple[int, Any], None, None]:
+    """Run the calls where `client` says, and yield each one's number and result as it finishes.
+
+    The listeners hear of each result first. The first exception is raised, and stops the other calls.
+    """
+    listener = Listeners(progress, *others)
+    tasks = replace(tasks, requirements=replace(tasks.requirements, say=progress.say))
+    workers = min(tasks.count, tasks.most or cpu_count())
+    with (
+        closing(progress),
+        open_runner(client, workers, tasks.requirements.gpus, say=progress.say) as runner,
+        closing(runner.run(tasks, listener)) as results,
+    ):
+        for number, result in results:
+            listener.finish(number, result)
+            yield number, result

@@ -4,7 +4,6 @@ Callers reach it through one of the scheduler's own handlers, so it has the clus
 """
 
 import json
-import sys
 import time
 from collections.abc import Iterator
 from typing import Any, ClassVar
@@ -14,6 +13,7 @@ from prometheus_client import REGISTRY
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from tornado.web import RequestHandler
 
+from shardmr.engine.cluster import dask_internals
 from shardmr.engine.cluster.scripts import Script
 from shardmr.monitor import pages
 from shardmr.storage.job_files import SILENT_SECONDS
@@ -49,10 +49,9 @@ class JobsPlugin(SchedulerPlugin):
         for old in ended[: len(self._views) - _KEPT]:
             self._views.pop(old, None)
         running = [
-            (int(number), seconds, str(worker.name))
-            for worker in self._scheduler.workers.values()
-            for task, seconds in worker.executing.items()
-            if isinstance(task.key, str) and view["id"] in task.key and (number := task.key.split("-")[1]).isdigit()
+            (int(number), seconds, worker)
+            for key, seconds, worker in dask_internals.running_tasks(self._scheduler)
+            if view["id"] in key and (number := key.split("-")[1]).isdigit()
         ]
         return {"running": running, "cancel": view["id"] in self._to_cancel}
 
@@ -127,11 +126,9 @@ def install(dask_scheduler: Any) -> None:
     """Doing it again changes nothing, but links the page from a dashboard that has been started since."""
     if JobsPlugin.name not in dask_scheduler.plugins:
         dask_scheduler.add_plugin(plugin := JobsPlugin(dask_scheduler), name=JobsPlugin.name)
-        dask_scheduler.handlers["shardmr"] = plugin.handle
-        dask_scheduler.http_application.add_handlers(".*", [(r"(?:/.*)?/shardmr(|/|\.json)", _Page, {"board": plugin})])
+        dask_internals.add_request_handler(dask_scheduler, "shardmr", plugin.handle)
+        dask_internals.add_page(dask_scheduler, (r"(?:/.*)?/shardmr(|/|\.json)", _Page, {"plugin": plugin}))
         is_first, JobsPlugin.latest = JobsPlugin.latest is None, plugin
         if is_first:
             REGISTRY.register(_Metrics())
-    if variables := getattr(sys.modules.get("distributed.dashboard.scheduler"), "template_variables", None):
-        links = variables(dask_scheduler)["pages"]  # memoized, and shared with every page's navigation bar
-        links += ["shardmr"] * ("shardmr" not in links)
+    dask_internals.link_page(dask_scheduler, "shardmr")

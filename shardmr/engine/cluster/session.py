@@ -7,6 +7,7 @@ import pickle
 import sys
 import time
 import uuid
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 from isal import isal_zlib
 
 from shardmr import spans
-from shardmr.engine.cluster import task_context
+from shardmr.engine.cluster import dask_internals, task_context
 from shardmr.engine.cluster.task_context import ClusterLoad, TaskContext
 from shardmr.engine.cluster.workers import check_connection, host_of, is_paused, scheduler_request
 from shardmr.errors import JobError
@@ -27,7 +28,7 @@ TaskFunction = Callable[[Any, Any, TaskContext], Any]
 
 _Reply = tuple[Any, Caught | None, list[spans.Span], dict[str, float]]
 
-WORKER_DEATHS = 8
+_WORKER_DEATHS = 8
 _LARGE_BYTES = 100_000
 _STOP_SECONDS = 3.0
 _PAUSE_CHECK_SECONDS = 2.0
@@ -55,9 +56,7 @@ class Session:
         client: Any,
         fn: TaskFunction,
         shared: Any,
-        shared_bytes: int,
         title: str,
-        *,
         is_our_cluster: bool = False,
         id: str | None = None,
     ) -> None:
@@ -69,11 +68,12 @@ class Session:
         self.load = ClusterLoad()
         self._serial = itertools.count()
         self._in_flight: dict[Any, tuple[str, list[Any]]] = {}
+        self._deaths: Counter[object] = Counter()
         self._is_listening = False
         self._next_pause_check = time.monotonic() + _PAUSE_CHECK_SECONDS
         # As bytes, which the scheduler passes on. If it saw "__main__" in them, it would pickle each task twice.
-        self._shared: Any = isal_zlib.compress(pickle.dumps(shared), 1)
-        if shared_bytes > _LARGE_BYTES:  # a task's result travels once to each worker
+        self._shared: Any = isal_zlib.compress(data := pickle.dumps(shared), 1)
+        if len(data) > _LARGE_BYTES:  # a task's result travels once to each worker
             self._shared = client.submit(bytes, self._shared, key=f"shardmr-code-{self.id}")
 
     def listen(self, hear: Callable[..., None]) -> None:
@@ -95,8 +95,11 @@ class Session:
 
         self.client.loop.add_callback(tell)
 
-    def isolate(self) -> None:
-        """From now on, run the user's code in children, where a crash costs no worker."""
+    def allow_retry(self, task: object, death: WorkerDiedError) -> None:
+        """Count a death of a task's worker, and raise after too many. From now on the user's code runs in children."""
+        self._deaths[task] += 1
+        if self._deaths[task] == _WORKER_DEATHS:
+            raise death
         if not self.load.isolate:
             self.announce(self.load._replace(isolate=True))
 
@@ -191,7 +194,8 @@ class Session:
 
     def call(self, name: str, argument: Any, check: Callable[[], None], **placement: Any) -> Any:
         """Run one task to its end, on another worker if its own dies. Any thread may call this."""
-        for deaths in itertools.count(1):
+        task = object()
+        while True:
             check()
             (future,) = self.submit([(name, argument, 0)], **placement)
             try:
@@ -201,10 +205,8 @@ class Session:
                         return self.take(future, 1.0)
                     self.warn_if_paused()
                 return self.take(future, 600.0)
-            except WorkerDiedError:
-                if deaths == WORKER_DEATHS:
-                    raise
-                self.isolate()
+            except WorkerDiedError as death:
+                self.allow_retry(task, death)
 
     def warn_if_paused(self) -> None:
         """Call this while no result comes. It warns once."""
@@ -256,10 +258,10 @@ def _serve(shared: bytes, order: tuple[Any, ...], earlier: _Reply | None = None)
     if earlier and earlier[1]:
         return earlier
     worker = get_worker()
-    state = worker.state.tasks.get(worker.get_current_task())
+    is_cancelled, memory, gpus = dask_internals.current_task(worker)
 
     def interrupt() -> None:
-        if state is not None and state.state == "cancelled":
+        if is_cancelled():
             raise JobError("The task was cancelled.")
 
     try:
@@ -268,10 +270,10 @@ def _serve(shared: bytes, order: tuple[Any, ...], earlier: _Reply | None = None)
             place = TaskContext(
                 job,
                 host_of(worker.address),
-                memory=worker.memory_manager.memory_limit,
+                memory=memory,
                 # On the user's cluster, threads share an interpreter, and a crash should not cost them a worker.
                 least_pool=0 if is_our_cluster else 1,
-                gpus=int(worker.state.total_resources.get("GPU", 0)),
+                gpus=gpus,
                 interrupt=interrupt,
                 send=lambda *values: worker.log_event(session, (tag, *values)),
             )
@@ -290,5 +292,5 @@ def _serve(shared: bytes, order: tuple[Any, ...], earlier: _Reply | None = None)
 
 def is_on_worker() -> bool:
     """Whether this is a task on a Dask worker, or a DataLoader's worker. Neither should start a cluster."""
-    data, worker = sys.modules.get("torch.utils.data"), sys.modules.get("distributed.worker")
-    return bool((data and data.get_worker_info()) or (worker and hasattr(worker.thread_state, "execution_state")))
+    data = sys.modules.get("torch.utils.data")
+    return bool(data and data.get_worker_info()) or dask_internals.is_in_task()

@@ -1,5 +1,6 @@
 """What a task needs from the process that it runs in: children, word from the driver, and a way to report."""
 
+import functools
 import math
 import os
 import threading
@@ -42,7 +43,10 @@ class WorkerJobState:
     kept: dict[str, Any] = field(default_factory=dict)
     pools: dict[str, Pool] = field(default_factory=dict)
     idle_since: float = 0.0
-    cores: int = field(default_factory=cpu_count)
+
+    @functools.cached_property
+    def cores(self) -> int:
+        return cpu_count()
 
 
 _jobs: dict[str, WorkerJobState] = {}
@@ -63,7 +67,7 @@ class TaskContext:
         send: Callable[..., None] = lambda *values: None,
     ) -> None:
         self._job, self.name, self._memory, self._interrupt, self.send = job, name, memory, interrupt, send
-        self._least_pool, self._cores = least_pool, job.cores
+        self._least_pool = least_pool
         self._gpus, self._reported = gpus, time.monotonic()
         self.seconds: defaultdict[str, float] = defaultdict(float)
         """What the task has spent on each of its stages."""
@@ -89,7 +93,8 @@ class TaskContext:
         """The children that a task should use now. By default, its share of the host's cores."""
         load = self._job.load
         if asked is None:
-            share = self._cores // max(math.ceil(load.tasks_per_host.get(self.name, self._cores)), 1)
+            tasks = load.tasks_per_host.get(self.name)
+            share = 1 if tasks is None else self._job.cores // max(math.ceil(tasks), 1)
             asked = share if share > 1 else self._least_pool
         return max(asked, load.isolate)
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
+from shardmr.engine.cluster import dask_internals
 from shardmr.errors import JobError, ShardmrError, UsageError
 from shardmr.monitor.progress import counted, duration
 from shardmr.settings import VERSION
@@ -202,4 +203,4 @@ def is_paused(client: Any) -> bool:
 
 def _workers(client: Any) -> dict[str, Any]:
     with scheduler_request(client):
-        return client.sync(client.scheduler.identity, n_workers=-1)["workers"]
+        return dask_internals.worker_infos(client)

@@ -34,7 +34,7 @@ def join(
         isinstance(op, Decode | Select) or (isinstance(op, Rename) and "__key__" not in dict(op.new_from_old))
         for op in ops
     )
-    is_stored = all(isinstance(part, ShardPart) and not part.shard.is_once for side in sides for part in side)
+    is_stored = all(part.shard and part.is_random_access for side in sides for part in side)
     may_fail = bool(ops) and stages.options.failure_cap > 0  # only an exchange could set such samples aside
     if (
         not (order.key == order.other_key == "__key__" and keeps_keys and is_stored)
@@ -45,8 +45,8 @@ def join(
     pairs = list(zip(*sides, strict=True))
     if len({left.name for left, _ in pairs}) < len(pairs):
         return None
-    calls = (TaskCall(pair[0].name, stages.pickled(pair)) for pair in pairs)
-    with closing(stages.run(_is_aligned, None, None, calls, [1] * len(pairs), None)) as results:
+    calls = (TaskCall(pair[0].name, Pickled(pair)) for pair in pairs)
+    with closing(stages.run(_is_aligned, None, calls, [1] * len(pairs), None)) as results:
         if not all(result for _, result in results):
             return None
     light = [branch.ops for branch in source.branches]

@@ -10,6 +10,7 @@ from shardmr.engine.cluster.runners import TaskCall
 from shardmr.engine.exchange import aligned_join, spills
 from shardmr.engine.exchange.boundaries import by_count, by_size, quantiles
 from shardmr.engine.exchange.spills import Bucket, Mapper, Rank, SpillSummary
+from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.tasks.failed_samples import ADVICE, RETRY_ADVICE, failure_limit_reason
 from shardmr.engine.tasks.part_runner import StageConfig
 from shardmr.engine.tasks.stage_runner import StageRunner
@@ -43,8 +44,7 @@ class Node:
 
     @property
     def gpus(self) -> int:
-        branches = self.source.branches if isinstance(self.source, Exchanged) else ()
-        return max([0, *(gpus_of(branch.ops) for branch in branches), *(node.gpus for node in self.inputs)])
+        return max([0, *(gpus_of(branch.ops) for branch in self.source.branches), *(node.gpus for node in self.inputs)])
 
     @classmethod
     def of(
@@ -163,7 +163,7 @@ class Exchange:
             filed = self._home / f"stage{stage}-{group[0].name}" if self._home else None
             allowance = options.failure_cap - self.failed
             return TaskCall(
-                group[0].name, Mapper(stages.pickled(group), first, files[at], probes * len(group), allowance, filed)
+                group[0].name, Mapper(Pickled(group), first, files[at], probes * len(group), allowance, filed)
             )
 
         config = StageConfig.of(ops, Rank(order, side), replace(options, ordered=True), len(parts))
@@ -172,7 +172,6 @@ class Exchange:
         results = stages.run(
             spills.run_mapper,
             config,
-            config.program,
             map(call, to_run),
             weights,
             title,
@@ -203,9 +202,9 @@ class Exchange:
         if order.groups:  # this sorts before every sample of its group
             firsts = dict.fromkeys(rank[0] for rank, _ in boundaries if rank[0] != probes[0][0][0][0])
             boundaries = [((identity,),) for identity in firsts]
-        pickled = self._stages.pickled(boundaries)
+        pickled = Pickled(boundaries)
         calls = [TaskCall("cuts", spill) for spill in found]
-        offsets = dict(self._stages.run(spills.find_cuts, pickled, pickled, calls, [1] * len(calls), None))
+        offsets = dict(self._stages.run(spills.find_cuts, pickled, calls, [1] * len(calls), None))
         return np.array([offsets[number] for number in range(len(calls))], np.int64)
 
     def _cut_in_order(self, order: Reshard, files: list[Location]) -> Any:

@@ -4,19 +4,21 @@ import os
 import threading
 import time
 import uuid
+from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
 from shardmr.engine.cluster.config_file import load_early
 from shardmr.engine.cluster.connect import CLUSTER_VARIABLE, default_client, is_inline
-from shardmr.engine.cluster.runners import InlineRunner, Runner, TaskCall, Tasks, open_runner
+from shardmr.engine.cluster.runners import InlineRunner, Runner, TaskCall, Tasks, open_runner, run_tasks
 from shardmr.engine.cluster.scripts import PARENT_VARIABLE
 from shardmr.engine.cluster.workers import Requirements
 from shardmr.engine.jobs.plan import Pair, input_parts, make_plan, target_of
+from shardmr.engine.jobs.sinks import Sink, TarSink
 from shardmr.engine.jobs.state_writer import JobStateWriter
-from shardmr.engine.jobs.write_task import Write, WriteTask, run_write_task
+from shardmr.engine.jobs.write_task import WriteTask, run_write_task
 from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.processes.spawn import cpu_count, stopping_on_sigterm
 from shardmr.engine.tasks.failed_samples import ADVICE, RETRY_ADVICE, failure_limit_reason
@@ -26,7 +28,7 @@ from shardmr.engine.tasks.scratch import Scratch
 from shardmr.engine.tasks.stage_runner import first_inputs
 from shardmr.errors import JobError, ShardmrError, UsageError
 from shardmr.monitor import rank_speed
-from shardmr.monitor.progress import Progress
+from shardmr.monitor.progress import Listener, Progress
 from shardmr.monitor.status import failure_lines
 from shardmr.monitor.view import JobView, Running
 from shardmr.ops.base import Op
@@ -39,15 +41,18 @@ from shardmr.storage.job_files import JobFiles
 from shardmr.storage.location import Location
 
 
-class Driver:
+class Driver(Listener):
     """Constructing one plans the job and checks it. `open` claims the outputs, and `run` makes them."""
 
-    def __init__(self, source: Source, ops: Sequence[Op], out: Names, options: Options) -> None:
+    def __init__(
+        self, source: Source, ops: Sequence[Op], out: Names, options: Options, sink: Sink | None = None
+    ) -> None:
         self.started = time.monotonic()
         self.options, self.id = options, uuid.uuid4().hex[:12]
-        write = Write(options.quality)
+        self._sink = sink or TarSink(options.quality)
+        write = self._sink.encoder()
         code = (*fingerprint(ops, options.version), *fingerprint([write], None))
-        target = target_of(source, out, options)
+        target = target_of(source, out, options, self._sink)
         self._scratch: Scratch | None = None
         self._upstream_failures: list[str] = []
         if isinstance(source, Exchanged):
@@ -74,11 +79,15 @@ class Driver:
 
             self._gpu_stages = gpu_tasks.GpuStages.of(ops, write, options, len(self.plan.pairs), self.plan.code)
             self._scratch = self._scratch or Scratch(options, short_hash(str(target)), target.first_folder() / OURS)
-        configs = [self._gpu_stages.before, self._gpu_stages.after] if self._gpu_stages else [self._config]
-        self._work_bytes = 0 if self.is_inline or not self.to_run else sum(config.program.seal() for config in configs)
+        for config in [self._gpu_stages.before, self._gpu_stages.after] if self._gpu_stages else [self._config]:
+            if self.to_run and not self.is_inline:
+                config.program.seal()  # now, so that code which cannot be sent is refused before anything is claimed
         reused = len(self.plan.pairs) - len(self.to_run)
         self.progress = Progress(
-            [pair.part.weight for pair in self.to_run], reused, shown=options.progress is not False
+            [pair.part.weight for pair in self.to_run],
+            reused,
+            shown=options.progress is not False,
+            counts=lambda commit: (commit.ledger.read, commit.ledger.failed),
         )
         self._view = JobView(
             {"id": self.id, "kind": "job", "name": self._config.title, "out": self.files[0].folder.label},
@@ -126,7 +135,6 @@ class Driver:
             raise
         finally:
             self.connected.set()
-            self.progress.close()
         self._save_view("done")
         self._state_writer.close("done")
         # Where a task ran twice, the shard that stayed counts.
@@ -138,33 +146,23 @@ class Driver:
         self.dashboard_link = runner.dashboard_link
         self._state_writer.state = replace(self._state_writer.state, dashboard=self.dashboard_link)
         self.connected.set()
-        if self.dashboard_link:
-            self.progress.say(f"Dask dashboard: {self.dashboard_link}")
-        batch = Tasks(
-            run_write_task,
-            (self._config, self.plan.code),
-            self._work_bytes,
-            self._calls(),
-            len(self.to_run),
-            self._tick,
-            self.progress.report,
-            self._config.title,
-            self._requirements(),
-            id=self.id,
-            seconds=self._view.seconds,
-        )
+        tasks = Tasks(
+            run_write_task, (self._config, self.plan.code), self._calls(), len(self.to_run), self._config.title,
+            self._requirements(), id=self.id, seconds=self._view.seconds,
+        )  # fmt: skip
         if self._gpu_stages:
             from shardmr.engine.jobs import gpu_tasks
 
-            batch = replace(batch, fn=gpu_tasks.finish, first=gpu_tasks.prepare, shared=self._gpu_stages)
-        with runner.showing(self._snapshot, self._cancel), closing(runner.run(batch)) as results:
-            for number, commit in results:
-                pair = self.to_run[number]
-                pair.commit = commit.compacted()
-                self._view.finish(number, commit)
-                self._weight_done += pair.part.weight or 1
-                self.progress.finish(number, commit.ledger.read, commit.ledger.failed)
-                self._check_budget()
+            tasks = replace(tasks, fn=gpu_tasks.finish, first=gpu_tasks.prepare, shared=self._gpu_stages)
+        with runner.showing(self._snapshot, self._cancel):
+            deque(run_tasks(runner, tasks, self.progress, self), 0)
+
+    def finish(self, task: int, result: Commit) -> None:
+        pair = self.to_run[task]
+        pair.commit = result.compacted()
+        self._view.finish(task, result)
+        self._weight_done += pair.part.weight or 1
+        self._check_budget()
 
     def _snapshot(self, running: list[Running], state: str = "running") -> dict[str, Any]:
         view = self._view.snapshot(self.stop_word or state, self.progress.samples, self.progress.left(), running)
@@ -189,29 +187,25 @@ class Driver:
     def _requirements(self) -> Requirements:
         job = self._state_writer.jobs[self.to_run[0].output.parent]
         readable = [*first_inputs([self.to_run[0].part]), job.file("state")]  # which shows that the folder is the same
-        return Requirements(self._config.gpus, self.options.worker_timeout, readable, [job.folder], self.progress.say)
+        return Requirements(self._config.gpus, self.options.worker_timeout, readable, [job.folder])
 
     def _calls(self) -> Iterator[TaskCall]:
         for pair in self.to_run:
             allowance = self.options.failure_cap - self.ledger.failed
             job = self._state_writer.jobs[pair.output.parent]
             is_redo = bool(self.plan.folders[job.folder][0].jobs)
-            part = Pickled(pair.part)
-            if not self.is_inline:
-                part.seal()
-            task = WriteTask(part, pair.output, pair.origin, job, allowance, is_redo)
+            task = WriteTask(Pickled(pair.part), pair.output, pair.origin, job, allowance, is_redo, self._sink)
             if self._gpu_stages and self._scratch:
                 spill = self._scratch.folder / f"{short_hash(pair.output.label, self._scratch.nonce)}.spill"
             yield TaskCall(pair.output.name, (task, spill) if self._gpu_stages else task)
 
-    def _tick(self) -> None:
+    def tick(self) -> None:
         if self.stop_word:
             raise JobError(f"The job was {self.stop_word}. Finished shards are kept: run it again to resume.")
         if self._state_writer.lost:
             raise self._state_writer.lost
         if self._state_writer.state.in_progress != self.progress.in_progress:
             self._state_writer.state = replace(self._state_writer.state, in_progress=self.progress.in_progress)
-        self.progress.draw()
 
     def _check_budget(self) -> None:
         # An exchange has read all its input by now, and checked that against the budget.
@@ -224,12 +218,8 @@ class Driver:
     def _runner(self) -> AbstractContextManager[Runner]:
         if self.is_inline:
             return nullcontext(InlineRunner(use_cores=not is_inline(self.options.client)))
-        return open_runner(
-            self._client,
-            min(len(self.to_run), -(-cpu_count() // (self.options.pool or 1))),
-            self._config.gpus,
-            timeout=self.options.worker_timeout,
-        )
+        workers = min(len(self.to_run), -(-cpu_count() // (self.options.pool or 1))) or None
+        return open_runner(self._client, workers, self._config.gpus, self.options.worker_timeout, self.progress.say)
 
     def _must_stay_here(self) -> bool:
         def is_bound(pair: Pair) -> bool:

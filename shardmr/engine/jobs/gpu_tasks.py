@@ -10,7 +10,7 @@ from shardmr.engine.jobs.write_task import WriteTask, run_write_task
 from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.tasks.options import Options
 from shardmr.engine.tasks.part_runner import StageConfig
-from shardmr.ops.base import Op, OpKind
+from shardmr.ops.base import Op, count_draws
 from shardmr.ops.exchange_ops import Reshard
 from shardmr.ops.per_sample import gpus_of
 from shardmr.sources.base import Part
@@ -35,7 +35,7 @@ class GpuStages:
     @classmethod
     def of(cls, ops: Sequence[Op], last: Op, options: Options, parts: int, code: Code) -> "GpuStages":
         cut = next(at for at, op in enumerate(ops) if gpus_of([op]))
-        draws = sum(op.kind is OpKind.SEEDED for op in ops[:cut])
+        draws = count_draws(ops[:cut])
         before = StageConfig.of(ops[:cut], Rank(_InOrder(None, None), 0), replace(options, ordered=True), parts)
         return cls(before, StageConfig.of(ops[cut:], last, options, parts, first_draw=draws), code)
 

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Generic, TypeVar
 
 from shardmr.engine.cluster.scripts import PARENT_VARIABLE
 from shardmr.engine.jobs.driver import Driver
@@ -20,13 +20,11 @@ from shardmr.storage.commits import Ledger
 from shardmr.storage.job_files import Folder, JobFiles, State
 from shardmr.storage.location import Location, PathLike
 
-if TYPE_CHECKING:
-    from shardmr.dataset import Dataset
-
 _STOP_SECONDS = 15.0
 
 _SHOWN = 50
-AsDataset = Callable[[Catalog], "Dataset"]
+D = TypeVar("D")
+"""The `Dataset` class, which is built on this module and so cannot be imported here."""
 
 
 class WaitTimeoutError(JobError, TimeoutError):
@@ -37,7 +35,7 @@ class WaitTimeoutError(JobError, TimeoutError):
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
+class Report(Generic[D]):
     """A job's ledger, over reused shards too: `read + added == written + filtered + failed`."""
 
     read: int
@@ -54,7 +52,7 @@ class Report:
     shards_run: int
     shards_reused: int
     seconds: float
-    dataset: "Dataset" = field(compare=False)
+    dataset: D = field(compare=False)
     """The output."""
     reasons: dict[str, str]
     """Why each output had to be made. After `dry_run=True`, these are the outputs that would be."""
@@ -81,10 +79,10 @@ class Report:
         return "\n  ".join([head, *lines, *self._lines])
 
 
-class Job:
+class Job(Generic[D]):
     """A job from `Dataset.submit` or `shardmr.attach`. If the process that submitted it ends, it stops, ready to resume."""
 
-    def __init__(self, _files: list[JobFiles], _as_dataset: AsDataset, _id: str | None = None) -> None:
+    def __init__(self, _files: list[JobFiles], _as_dataset: Callable[[Catalog], D], _id: str | None = None) -> None:
         self._files, self._as_dataset, self._id = _files, _as_dataset, _id
 
     def __repr__(self) -> str:
@@ -101,7 +99,7 @@ class Job:
         return self._id or (state.run if (state := self._files[0].state()) else None)
 
     @property
-    def dataset(self) -> "Dataset":
+    def dataset(self) -> D:
         """The output, followed live: a reader waits for the shards that are yet to come."""
         return self._output(follow=True)
 
@@ -111,7 +109,7 @@ class Job:
         state = self._files[0].state()
         return state.dashboard if state else None
 
-    def result(self, timeout: float | None = None) -> Report:
+    def result(self, timeout: float | None = None) -> Report[D]:
         """Wait for the job, and return its report or raise its error. In the submitter, Ctrl-C or SIGTERM stops the job."""
         if not self._wait(timeout):
             raise WaitTimeoutError(timeout)
@@ -166,12 +164,12 @@ class Job:
     def _outputs(self) -> list[Location]:
         return [files.folder / name for files in self._files for name in files.header.outputs]
 
-    def _output(self, follow: bool) -> "Dataset":
+    def _output(self, follow: bool) -> D:
         return self._as_dataset(Catalog(tuple((output, False) for output in self._outputs()), follow=follow))
 
 
-class OwnJob(Job):
-    def __init__(self, driver: Driver, as_dataset: AsDataset) -> None:
+class OwnJob(Job[D]):
+    def __init__(self, driver: Driver, as_dataset: Callable[[Catalog], D]) -> None:
         super().__init__(driver.files, as_dataset, None if driver.options.dry_run else driver.id)
         self._driver = driver
         self._error: BaseException | None = None
@@ -197,7 +195,7 @@ class OwnJob(Job):
         self._driver.connected.wait()
         return self._driver.dashboard_link
 
-    def result(self, timeout: float | None = None) -> Report:
+    def result(self, timeout: float | None = None) -> Report[D]:
         with stopping_on_sigterm():
             try:
                 is_done = self._done.wait(timeout)

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from shardmr.engine.jobs.sinks import Sink
 from shardmr.errors import UsageError
-from shardmr.formats.compression import shard_suffix
 from shardmr.sources.base import Part
 from shardmr.storage import patterns
 from shardmr.storage.catalog import Names, locate
@@ -18,7 +18,8 @@ from shardmr.storage.location import Location
 class Target:
     """What `out` means: a folder, a numbered pattern, or one name for each input."""
 
-    def __init__(self, out: Names, options: Mapping[str, Any] | None) -> None:
+    def __init__(self, out: Names, options: Mapping[str, Any] | None, sink: Sink) -> None:
+        self.sink = sink
         self.folder: Location | None = None
         self.pattern: Location | None = None
         self.names: list[Location] = []
@@ -31,7 +32,7 @@ class Target:
             self.pattern = location
         elif is_folder:
             self.folder = location
-        elif len(names := patterns.expand(location.url)) > 1 or shard_suffix(location.name) or location.is_stream:
+        elif len(names := patterns.expand(location.url)) > 1 or sink.is_file(location.name) or location.is_stream:
             self.names = [Location(name, location.options) for name in names]
         else:
             self.folder = location
@@ -75,7 +76,7 @@ class Target:
         if self.folder:
             if self.folder.is_local and os.path.isfile(self.folder.url):
                 raise UsageError(f"The output {self.folder} is a file, not a folder. Name a folder or a pattern.")
-            outputs = [self.folder / part.name for part in parts]
+            outputs = [self.folder / (part.name.rpartition(".")[0] + self.sink.suffix) for part in parts]
         elif self.pattern:
             outputs = [
                 Location(patterns.numbered(self.pattern.url, n), self.pattern.options) for n in range(len(parts))

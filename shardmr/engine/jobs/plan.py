@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 
 from shardmr.engine.jobs.outputs import Target
+from shardmr.engine.jobs.sinks import Sink
 from shardmr.engine.tasks.options import Options
 from shardmr.errors import JobError, MissingError, ShardmrError, StaleError, UsageError
 from shardmr.sources.base import Part, Source, numbered_name
-from shardmr.sources.shards import ShardPart
 from shardmr.storage.catalog import Names
 from shardmr.storage.commits import Code, Commit, Ledger, Origin, confirm_commit
 from shardmr.storage.job_files import Folder, shuffled_place
@@ -46,14 +46,11 @@ class JobPlan:
         return sorted((pair for pair in self.pairs if pair.reason), key=lambda pair: shuffled_place(pair.output.name))
 
 
-def target_of(source: Source, out: Names, options: Options) -> Target:
-    out = list(out) if isinstance(out, Iterator) else out
-    target = Target(out, options.storage_options)
-    return (
-        Target(out, source.options)
-        if options.storage_options is None and target.protocol == source.protocol
-        else target
-    )
+def target_of(source: Source, out: Names, options: Options, sink: Sink) -> Target:
+    out, home = list(out) if isinstance(out, Iterator) else out, source.home()
+    target = Target(out, options.storage_options, sink)
+    inherits = options.storage_options is None and target.protocol == home.protocol
+    return Target(out, home.options, sink) if inherits else target
 
 
 def make_plan(parts: Sequence[Part], target: Target, code: Code, options: Options) -> JobPlan:
@@ -64,8 +61,14 @@ def make_plan(parts: Sequence[Part], target: Target, code: Code, options: Option
         parent = output.parent
         pairs.append(pair := Pair(part, output, part.origin(parent)))
         (folders.get(parent) or folders.setdefault(parent, (Folder(parent), [])))[1].append(pair)
-    is_listed = parts[0].name == numbered_name(0) and not isinstance(parts[0], ShardPart)
-    pattern = target.pattern.name if target.pattern else "shard-%06d.tar" if is_listed and target.folder else ""
+    is_listed = parts[0].name == numbered_name(0) and not parts[0].shard
+    pattern = (
+        target.pattern.name
+        if target.pattern
+        else f"shard-%06d{target.sink.suffix}"
+        if is_listed and target.folder
+        else ""
+    )
     plan = JobPlan(pairs, folders, code, pattern, [])
     for folder, its_pairs in folders.values():
         _ReuseCheck(folder, its_pairs, code, options).decide()
@@ -78,7 +81,7 @@ def make_plan(parts: Sequence[Part], target: Target, code: Code, options: Option
 
 def input_parts(source: Source, target: Target) -> Sequence[Part]:
     try:
-        parts = source.parts(target.own)
+        parts = source.finished_parts(target.own)
     except MissingError as error:
         try:
             source.parts()
@@ -87,9 +90,6 @@ def input_parts(source: Source, target: Target) -> Sequence[Part]:
         raise UsageError(f"Every shard of {source} is also an output of this job. Write elsewhere.") from None
     if not parts:
         raise UsageError(f"{source} has no shards to process yet.")
-    for part in parts:
-        if isinstance(part, ShardPart):
-            part.shard.wait()
     return parts
 
 

@@ -25,7 +25,6 @@ from shardmr.ops.fingerprint import fingerprint
 from shardmr.ops.per_sample import Shuffle, gpus_of
 from shardmr.ops.reductions import Fold
 from shardmr.sources.base import Part, Source
-from shardmr.sources.shards import ShardPart
 from shardmr.storage.commits import short_hash
 from shardmr.storage.location import Location
 
@@ -49,35 +48,27 @@ class _Folding(Program):
         return run
 
 
-def settled_parts(source: Source) -> Sequence[Part]:
-    parts = source.parts()
-    for part in parts:
-        if isinstance(part, ShardPart):
-            part.shard.wait()
-    return parts
-
-
 @contextmanager
 def exchanged(source: Source, options: Options) -> Iterator[Sequence[Part]]:
     """The parts of a source with an exchange, for reading in this process. The spills go when the block ends."""
     scratch = Scratch(options, None)
     try:
-        node = Node.of(source, settled_parts, None, _ROOT)
-        with closing(StageRunner(options, scratch, modest=True, gpus=node.gpus)) as stages:
+        node = Node.of(source, lambda leaf: leaf.finished_parts(), None, _ROOT)
+        with closing(StageRunner(options, scratch, is_light=True, gpus=node.gpus)) as stages:
             parts = Exchange(stages).prepare(node).parts
         yield parts
     finally:
         scratch.clear()
 
 
-def reduce(source: Source, ops: Sequence[Op], fold: Fold, options: Options, modest: bool = False) -> Any:
-    node = Node.of(source, settled_parts, None, _ROOT)
+def reduce(source: Source, ops: Sequence[Op], fold: Fold, options: Options, is_light: bool = False) -> Any:
+    node = Node.of(source, lambda leaf: leaf.finished_parts(), None, _ROOT)
     code = [hashed for _, hashed in (*node.code, *fingerprint([*ops, fold], None))]
     scratch = Scratch(options, node.version and short_hash(node.version, code))
     try:
         with (
             stopping_on_sigterm(),
-            closing(StageRunner(options, scratch, modest=modest, gpus=max(node.gpus, gpus_of(ops)))) as stages,
+            closing(StageRunner(options, scratch, is_light=is_light, gpus=max(node.gpus, gpus_of(ops)))) as stages,
         ):
             stages.start(node.leaves)
             parts = Exchange(stages).prepare(node).parts
@@ -87,13 +78,10 @@ def reduce(source: Source, ops: Sequence[Op], fold: Fold, options: Options, mode
             config = replace(config, is_steady=True)
             kept = scratch.folder if scratch.is_lasting else None
             calls = (
-                TaskCall(part.name, (stages.pickled(part), kept and kept / f"{n}.partial"))
-                for n, part in enumerate(parts)
+                TaskCall(part.name, (Pickled(part), kept and kept / f"{n}.partial")) for n, part in enumerate(parts)
             )
             weights = [part.weight for part in parts]
-            results = stages.run(
-                _reduce_part, config, config.program, calls, weights, str(fold), lambda result: result[0]
-            )
+            results = stages.run(_reduce_part, config, calls, weights, str(fold), lambda result: result[0])
             value = _in_a_tree(((number, pickle.loads(result[1])) for number, result in results), fold)
     except BaseException:
         if not scratch.is_lasting:

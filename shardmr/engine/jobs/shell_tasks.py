@@ -2,16 +2,15 @@
 
 import os
 import tempfile
-import time
-from collections.abc import Generator, Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from shardmr.engine.cluster.runners import TaskCall, Tasks, open_runner
+from shardmr.engine.cluster.runners import TaskCall, Tasks, run_tasks
 from shardmr.engine.cluster.task_context import TaskContext
 from shardmr.engine.cluster.workers import Requirements
 from shardmr.monitor.progress import Progress
 from shardmr.ops.shell import outcome, run_command
+from shardmr.storage.backends.retry import pause_after
 
 _LOG_BYTES = 4 * 2**20
 
@@ -29,46 +28,37 @@ class CommandResult(NamedTuple):
 
 def run_commands(
     commands: dict[str, Sequence[str]],
-    plan: CommandOptions,
+    options: CommandOptions,
     client: Any,
     at_once: int | None,
-    requirements: Requirements,
-    progress: Progress,
-) -> Generator[tuple[str, CommandResult], None, None]:
-    names = list(commands)
-    batch = Tasks(
-        _run,
-        plan,
-        0,
-        (TaskCall(*entry) for entry in commands.items()),
-        len(names),
-        progress.draw,
-        title="each",
-        requirements=requirements,
-        most=at_once,
-    )
-    with open_runner(client, len(names), cores=at_once) as runner, closing(runner.run(batch)) as results:
-        if runner.dashboard_link:
-            progress.say(f"Dask dashboard: {runner.dashboard_link}")
-        for number, ending in results:
-            progress.finish(number, failed=bool(ending.problem))
-            yield names[number], ending
+    timeout: float | None,
+    shown: bool,
+) -> Iterator[tuple[str, CommandResult]]:
+    """Each command's name and result, as they end. `timeout` is the wait for a cluster's workers."""
+    names, calls = list(commands), (TaskCall(*entry) for entry in commands.items())
+    tasks = Tasks(_run, options, calls, len(names), "each", Requirements(timeout=timeout), most=at_once)
+    progress = Progress([1] * len(names), shown=shown, noun="commands", counts=lambda result: (0, bool(result.problem)))
+    return ((names[number], result) for number, result in run_tasks(client, tasks, progress))
 
 
-def _run(plan: CommandOptions, arguments: Sequence[str], context: TaskContext) -> CommandResult:
+def _run(options: CommandOptions, arguments: Sequence[str], context: TaskContext) -> CommandResult:
     with tempfile.TemporaryFile("a+b", buffering=0) as log:
-        for attempt in range(plan.retries + 1):
-            time.sleep(min(0.25 * (2**attempt - 1), 10))
+        for attempt in range(options.retries + 1):
+            pause_after(attempt, 0.25)
             try:
                 status = run_command(
-                    arguments, plan.folder if os.path.isdir(plan.folder) else None, log, plan.timeout, context.check
+                    arguments,
+                    options.folder if os.path.isdir(options.folder) else None,
+                    log,
+                    options.timeout,
+                    context.check,
                 )
-                problem = None if status == 0 else outcome(status, plan.timeout)
+                problem = None if status == 0 else outcome(status, options.timeout)
             except OSError as error:
                 problem = f"could not start {arguments[0]}: {error.strerror}"
             if problem is None:
                 break
-            log.write(f"shardmr: try {attempt + 1} of {plan.retries + 1} {problem}\n".encode(errors="replace"))
+            log.write(f"shardmr: try {attempt + 1} of {options.retries + 1} {problem}\n".encode(errors="replace"))
         skipped = log.seek(max(log.seek(0, os.SEEK_END) - _LOG_BYTES, 0))
         return CommandResult(
             problem, f"shardmr: {skipped:,} bytes are left out here\n".encode() * bool(skipped) + log.read()

@@ -7,9 +7,10 @@ from typing import Any
 
 import xxhash
 
-from shardmr.engine.cluster.connect import is_inline
-from shardmr.engine.cluster.runners import TaskCall, Tasks, open_runner
+from shardmr.engine.cluster.connect import inline_if_small
+from shardmr.engine.cluster.runners import TaskCall, Tasks, run_tasks
 from shardmr.engine.cluster.task_context import TaskContext
+from shardmr.engine.jobs.sinks import TarSink
 from shardmr.errors import ShardmrError
 from shardmr.formats import codecs
 from shardmr.formats.tar.writer import format_digest
@@ -21,7 +22,6 @@ from shardmr.storage.job_files import Folder
 from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import ReadContext, StoredShard
 
-_WORTH_A_CLUSTER = 256 * 2**20
 _SHOWN_PER_SHARD = 20
 
 
@@ -36,17 +36,16 @@ class Findings:
 def verify(catalog: Catalog, client: Any, decode: bool, shown: bool) -> Findings:
     findings = Findings(0, 0, 0, [])
     shards = _find_shards(catalog, findings.problems)
-    progress = Progress([shard.stat.size or 0 for shard in shards], shown=shown)
-    calls = [TaskCall(shard.location.name, shard) for shard in shards]
-    batch = Tasks(_verify_shard, decode, 0, calls, len(calls), progress.draw, progress.report, "check")
-    is_small = sum(shard.stat.size or 0 for shard in shards) < _WORTH_A_CLUSTER and len(shards) < 64 and not decode
-    stays = is_inline(client) or any(shard.is_once for shard in shards) or (client is None and is_small)
-    results = {}
-    with closing(progress), open_runner("inline" if stays else client, len(calls)) as runner:
-        for number, result in runner.run(batch):
-            progress.finish(number, result.samples)
-            results[number] = result
-    for _, result in sorted(results.items()):
+    sizes = [shard.stat.size or 0 for shard in shards]
+    progress = Progress(sizes, shown=shown, counts=lambda found: (found.samples, 0))
+    if any(shard.is_once for shard in shards):
+        client = "inline"
+    elif not decode:  # only reading is about eight times as quick as running ops, and each file costs a little
+        client = inline_if_small(client, sum(max(size, 4 * 2**20) for size in sizes) / 8)
+    tasks = Tasks(
+        _verify_shard, decode, [TaskCall(shard.location.name, shard) for shard in shards], len(shards), "check"
+    )
+    for _, result in sorted(dict(run_tasks(client, tasks, progress)).items()):
         findings.shards += 1
         findings.samples += result.samples
         findings.with_records += result.with_records
@@ -104,7 +103,7 @@ def _verify_shard(decode: bool, shard: StoredShard, context: TaskContext) -> Fin
         found.with_records = commit is not None
         state = xxhash.xxh3_128()
         reading = ReadContext(check=context.check, watch=state.update)
-        with closing(shard.stream(reading) if commit else shard.samples(reading)) as samples:
+        with closing(TarSink().read_back(shard, reading, commit is not None)) as samples:
             for sample in samples:
                 found.samples += 1
                 if decode and len(found.problems) < _SHOWN_PER_SHARD:
@@ -124,7 +123,7 @@ def _verify_shard(decode: bool, shard: StoredShard, context: TaskContext) -> Fin
 
 def _undecodable(sample: dict[str, Any]) -> Iterator[str]:
     for name, value in sample.items():
-        if isinstance(value, bytes) and not codecs.is_pickled(name):
+        if isinstance(value, bytes) and codecs.kind_of(name) is not codecs.Kind.OBJECT:
             try:
                 codecs.decode(name, value, "raw", False)
             except ShardmrError as error:

@@ -2,21 +2,17 @@
 
 import functools
 import time
-from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from typing import Any
 
 from shardmr.engine.cluster.task_context import TaskContext
+from shardmr.engine.jobs.sinks import Sink
 from shardmr.engine.jobs.state_writer import check_still_ours, code_id
 from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.tasks.failed_samples import Quarantine
 from shardmr.engine.tasks.part_runner import PartRunner, StageConfig, with_retries
-from shardmr.errors import SampleError, TransientError
-from shardmr.formats import compression
+from shardmr.errors import TransientError
 from shardmr.formats.tar.headers import BLOCK
-from shardmr.formats.tar.writer import Archive, Packed, pack
-from shardmr.ops.base import Op
 from shardmr.sources.base import Part
 from shardmr.storage.commits import (
     Code,
@@ -32,22 +28,6 @@ from shardmr.storage.commits import (
 from shardmr.storage.job_files import JobFiles
 from shardmr.storage.location import Location
 
-_WRITE_BYTES = 2**20
-
-
-@dataclass(frozen=True)
-class Write(Op, id="Write"):
-    """The last op of a job. It runs in the pool, so only encoded bytes come back."""
-
-    quality: int
-    span_name = "encode"
-
-    def __str__(self) -> str:
-        return "write"
-
-    def function(self) -> Callable[..., Any]:
-        return functools.partial(pack, quality=self.quality)
-
 
 @dataclass(frozen=True)
 class WriteTask:
@@ -58,6 +38,7 @@ class WriteTask:
     allowance: float
     """How many more of the job's samples may fail."""
     is_redo: bool
+    sink: Sink
 
 
 Earlier = tuple[Ledger, tuple[tuple[str, str, str], ...]]
@@ -94,13 +75,13 @@ def _make(
     output, started = task.output, time.monotonic()
     with ExitStack() as stack:
         file = stack.enter_context(output.create(scratch_of(output.parent)))
-        archive = Archive(file.write, compression.by_name(output.name))
         quarantine = Quarantine(output, stack)
         runner = PartRunner(config, part, context, task.allowance, quarantine)
         spent = functools.partial(context.spent, "write", where=runner.where)
-        _fill(archive, stack.enter_context(closing(runner.values(in_one_pass))), part, output, spent)
+        size, digest, blocks = task.sink.write(
+            stack.enter_context(closing(runner.values(in_one_pass))), file, part, spent
+        )
         since = time.time()
-        digest = archive.finish()
         context.check()
         check_still_ours(task.job, code_id(code))
         if commit := _committed(code, task):
@@ -108,39 +89,12 @@ def _make(
         quarantine.publish(may_exist=task.is_redo)
         version = file.publish()
     commit = Commit(
-        archive.size, digest, version, home_of(output), earlier[0].then(runner.ledger()), sum(archive.blocks) * BLOCK,
+        size, digest, version, home_of(output), earlier[0].then(runner.ledger()), sum(blocks) * BLOCK,
         task.origin, code, time.monotonic() - started, (*earlier[1], *quarantine.summary()),
     )  # fmt: skip
-    commit = _record(output, commit, archive.blocks)
+    commit = _record(output, commit, blocks)
     spent(since, items=0)
     return commit
-
-
-def _fill(
-    archive: Archive, samples: Iterable[Packed], part: Part, output: Location, spent: Callable[..., None]
-) -> None:
-    held: list[bytes] = []
-    size = 0
-
-    def flush() -> None:
-        since = time.time()
-        archive.extend(held)
-        spent(since, items=len(held))
-
-    for packed in samples:
-        if part.is_merged and archive.has_key(packed[0]):
-            raise SampleError(
-                f'Keys clash: {output} would hold two samples with the key "{packed[0]}", from {part.label}. '
-                "Pass rekey=True to that op (--rekey) to give every sample a new key, or a function that makes one."
-            )
-        if refusal := archive.refusal(packed):
-            raise SampleError(f"Cannot write {output} from {part.label}. {refusal}")
-        held.append(packed[2])
-        size += len(packed[2])
-        if size >= _WRITE_BYTES:
-            flush()
-            held, size = [], 0
-    flush()
 
 
 def _record(output: Location, commit: Commit, blocks: list[int]) -> Commit:

@@ -2,16 +2,17 @@
 
 import functools
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shardmr.engine.processes.pool import Pool, Raised, weigh
-from shardmr.errors import ChildError, ChildTimeoutError
+from shardmr.engine.processes.pool import Pool, weigh
+from shardmr.errors import ChildError
 from shardmr.ops.base import Op, OpKind
 from shardmr.ops.chain import Chain, Chunk, Outcome
 from shardmr.ops.failures import Failure
 from shardmr.spans import Where
+from shardmr.threads import Concurrency, bounded_map
 
 _CHUNK_SECONDS = 0.03
 _CHUNK_BYTES = 2 * 2**20
@@ -73,18 +74,29 @@ class Chunker:
         if held:
             yield Chunk(salt, first, held, weight, where=where)
 
-    def timed(self, run: Callable[[Chunk], Outcome]) -> Callable[[Chunk], tuple[Chunk, Outcome]]:
+    def timed(
+        self, run: Callable[[Chunk], Outcome], concurrency: Concurrency | None = None
+    ) -> Callable[[Chunk], tuple[Chunk, Outcome]]:
+        """`run`, with each call's time going into the next chunk's size and to the `concurrency` of its map."""
+
         def call(chunk: Chunk) -> tuple[Chunk, Outcome]:
             started = time.perf_counter()
             outcome = run(chunk)
+            if concurrency:
+                concurrency.worked(started, len(chunk.samples), outcome.seconds, outcome.cpu_seconds)
             if self._adapts:
-                room = min(
-                    _CHUNK_SECONDS / (time.perf_counter() - started + 1e-6), 2 * _CHUNK_BYTES / (outcome.nbytes + 1), 4
-                )
+                seconds = time.perf_counter() - started + 1e-6
+                room = min(_CHUNK_SECONDS / seconds, 2 * _CHUNK_BYTES / (outcome.nbytes + 1), 4)
                 self._size = max(1, min(int(len(chunk.samples) * room), _CHUNK_SAMPLES))
             return chunk, outcome
 
         return call
+
+    def map(
+        self, run: Callable[[Chunk], Outcome], chunks: Iterable[Chunk], concurrency: Concurrency, **options: Any
+    ) -> Generator[tuple[Chunk, Outcome], None, None]:
+        """Each chunk with its outcome, from several calls of `run` at once. The options are `bounded_map`'s."""
+        return bounded_map(self.timed(run, concurrency), chunks, concurrency, weigh=weigh, **options)
 
 
 @dataclass(frozen=True)
@@ -99,15 +111,10 @@ class CrashIsolatingRunner:
 
     def __call__(self, chunk: Chunk) -> Outcome:
         timeout = self.timeout and self.timeout * len(chunk.samples)
-        for _ in range(2):  # the first death may have had nothing to do with these samples
-            try:
-                return self.pool.call(chunk, timeout, self.check)
-            except Raised as raised:
-                raised.caught.reraise(self.op_names)
-            except ChildError as error:
-                death = error.with_traceback(None)
-                if isinstance(error, ChildTimeoutError):
-                    break
+        try:
+            return self.pool.call_with_retry(chunk, self.op_names, timeout, self.check)
+        except ChildError as error:
+            death = error.with_traceback(None)
         if len(chunk.samples) == 1:
             return Outcome(failures=[Failure.of(chunk.first, chunk.samples[0], self.op_names, death)])
         outcome = Outcome()

@@ -6,7 +6,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -16,7 +16,7 @@ from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.processes.spawn import end_process, start_process
 from shardmr.errors import ChildError, ChildTimeoutError, JobError, ShardmrError
 from shardmr.ops.failures import Caught
-from shardmr.threads import Concurrency, bounded_map
+from shardmr.threads import Concurrency
 
 BYTES_PER_CHILD = 16 * 2**20
 _SOCKET_BUFFER = 4 * 2**20
@@ -149,6 +149,18 @@ class Pool:
         finally:
             self._give_back(worker, is_sound)
 
+    def call_with_retry(self, item: Any, what: str, timeout: float | None, check: Callable[[], None]) -> Any:
+        """`call`, once more if the child dies, which may have had nothing to do with the item. Errors name `what`."""
+        try:
+            try:
+                return self.call(item, timeout, check)
+            except ChildError as death:
+                if isinstance(death, ChildTimeoutError):
+                    raise
+            return self.call(item, timeout, check)
+        except Raised as raised:
+            raised.caught.reraise(what)
+
     def close(self) -> None:
         with self._lock:
             self._closed = True
@@ -185,17 +197,9 @@ class Pool:
         worker.kill()
 
 
-def imap(
-    call: Callable[[Any], Any],
-    items: Iterable[Any],
-    size: int,
-    *,
-    ordered: bool,
-    check: Callable[[], None] = lambda: None,
-) -> Generator[Any, None, None]:
-    """`call`, which uses a pool, over items: `size` at once, with a bounded number and weight waiting."""
-    concurrency = Concurrency(size, 3 * size, size * BYTES_PER_CHILD)
-    return bounded_map(call, items, concurrency, ordered=ordered, weigh=weigh, check=check)
+def pool_concurrency(size: int) -> Concurrency:
+    """For a map that keeps `size` children busy, with a bounded number and weight of items waiting."""
+    return Concurrency(size, 3 * size, size * BYTES_PER_CHILD)
 
 
 def weigh(value: Any, depth: int = 3) -> int:

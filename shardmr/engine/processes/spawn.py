@@ -33,11 +33,9 @@ _starters: dict[int, "_Starter"] = {}
 
 def cpu_count() -> int:
     """The cores that this process may use, by its affinity and its cgroup's quota."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
-        quota, period = map(int, file.read().split())
-        count = min(count, -(-quota // period))
-    return count
+    import dask.system
+
+    return dask.system.cpu_count()
 
 
 def start_process(

@@ -1,15 +1,38 @@
 """The options of a job, checked once and carried as one record."""
 
+import inspect
 import math
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypedDict, TypeVar
 
 from shardmr.arguments import checked_count, checked_quality
 from shardmr.errors import UsageError
 
 Existing = Literal["check", "keep", "overwrite"]
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class JobOptions(TypedDict, total=False):
+    """The fields of `Options` as keywords, for type checkers."""
+
+    client: Any
+    pool: int | None
+    ordered: bool
+    max_failures: int
+    max_failure_rate: float | None
+    existing: Existing
+    version: object
+    quality: int
+    timeout: float | None
+    progress: bool | None
+    retry_failed: bool
+    dry_run: bool
+    scratch: Any
+    worker_timeout: float | None
+    storage_options: Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -32,14 +55,9 @@ class Options:
     worker_timeout: float | None = None
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
 
-    @classmethod
-    def among(cls, arguments: Mapping[str, Any]) -> "Options":
-        given = {option.name: arguments[option.name] for option in fields(cls) if option.name in arguments}
-        if given.get("client") is None and os.environ.get("SHARDMR_CLUSTER") == "inline":
-            given["client"] = "inline"
-        return cls(**given)
-
     def __post_init__(self) -> None:
+        if self.client is None and os.environ.get("SHARDMR_CLUSTER") == "inline":
+            object.__setattr__(self, "client", "inline")
         checked_quality(self.quality)
         checked_count("max_failures", self.max_failures, 0)
         if self.pool is not None:
@@ -57,3 +75,11 @@ class Options:
     def failure_cap(self) -> float:
         """How many samples may fail, whatever their share. A rate alone sets no such number."""
         return math.inf if self.max_failure_rate and not self.max_failures else self.max_failures
+
+
+def lists_job_options(fn: F) -> F:
+    """Make `help` show each option in place of a function's `**options`."""
+    own, options = inspect.signature(fn), inspect.signature(Options).parameters.values()
+    listed = [*[*own.parameters.values()][:-1], *(each.replace(kind=each.KEYWORD_ONLY) for each in options)]
+    vars(fn)["__signature__"] = own.replace(parameters=listed)
+    return fn

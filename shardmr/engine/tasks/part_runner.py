@@ -12,7 +12,7 @@ from shardmr.engine.cluster.connect import is_inline
 from shardmr.engine.cluster.task_context import TaskContext
 from shardmr.engine.processes.chunk_runner import Chunker, CrashIsolatingRunner, Program, name_of
 from shardmr.engine.processes.pickling import Pickled
-from shardmr.engine.processes.pool import imap
+from shardmr.engine.processes.pool import pool_concurrency
 from shardmr.engine.tasks.failed_samples import ADVICE, HOPELESS_SAMPLES, HOPELESS_SHARDS, Quarantine
 from shardmr.engine.tasks.options import Options
 from shardmr.errors import DisorderError, SampleError
@@ -22,7 +22,6 @@ from shardmr.ops.failures import Failure
 from shardmr.ops.per_sample import FunctionOp, Shuffle, batch_size_of, gpus_of
 from shardmr.ops.reductions import Fold
 from shardmr.sources.base import Part
-from shardmr.sources.shards import ShardPart
 from shardmr.spans import Where
 from shardmr.storage.backends.retry import retrying
 from shardmr.storage.commits import Ledger
@@ -103,7 +102,7 @@ def with_retries(parts: Sequence[Part], attempt: Callable[[bool], T]) -> T:
         try:
             return attempt(True)
         except DisorderError:
-            if any(isinstance(part, ShardPart) and part.shard.is_once for part in parts):
+            if any(part.shard and part.shard.is_once for part in parts):
                 raise
         return attempt(False)
 
@@ -209,7 +208,9 @@ class PartRunner:
         if len(first) < 2:  # a tiny shard is not worth threads
             yield from map(chunker.timed(guarded), first)
             return
-        yield from imap(chunker.timed(guarded), chain(first, chunks), size, ordered=config.ordered, check=context.check)
+        yield from chunker.map(
+            guarded, chain(first, chunks), pool_concurrency(size), ordered=config.ordered, check=context.check
+        )
 
     def _timed(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
         step, start = "open", time.time()
@@ -228,6 +229,6 @@ class PartRunner:
     def _rule_out_disorder(self) -> None:
         """A sample may have failed only for lack of a field that comes later in the shard."""
         part = self._part
-        if isinstance(part, ShardPart) and not part.shard.is_once and not part.shard.record():
+        if part.shard and part.is_random_access and not part.shard.record():
             for _ in part.stream(ReadContext(check=self._context.check)):
                 self._context.check()

@@ -20,7 +20,7 @@ _CHANNELS = (1, 2, 3, 4)
 
 
 def decode_image(data: bytes, form: str, mode: str) -> Any:
-    """An image in one of the forms and modes of `codecs.IMAGE_KINDS`."""
+    """An image in one of the forms and modes of `codecs.DECODERS`."""
     if form == "pil":
         return convert_mode(open_image(data), mode)
     if mode == "raw":

@@ -1,20 +1,21 @@
 """Field values to bytes and back, by the field's extension. Heavy libraries load on first use."""
 
+import functools
+import importlib
 import io
 import json
 import operator
 import pickle
 from collections.abc import Callable, Mapping
-from typing import Any
+from enum import Enum
+from typing import Any, NamedTuple
 
 from shardmr.errors import FieldError, ShardmrError, UsageError
 from shardmr.formats import compression
 from shardmr.formats.names import is_meta
 from shardmr.settings import limits, past_limit
 
-IMAGE_EXTENSIONS = frozenset({"jpg", "jpeg", "png", "webp", "ppm", "pgm", "tif", "tiff", "bmp", "gif", "avif"})
-
-IMAGE_KINDS: dict[str, tuple[str, str]] = {
+DECODERS: dict[str, tuple[str, str]] = {
     "raw": ("uint8", "raw"),
     "pil": ("pil", "RGB"),
     "torch": ("torch float", "RGB"),
@@ -29,22 +30,47 @@ IMAGE_KINDS: dict[str, tuple[str, str]] = {
 """Each decoder's name, with the form and the mode of the images that it gives."""
 
 
+class Kind(Enum):
+    """What a field holds, once it is decoded."""
+
+    TEXT = "text"
+    INTEGER = "a whole number"
+    DATA = "numbers, text, lists and dicts"
+    ARRAY = "one or more arrays"
+    IMAGE = "an image"
+    OBJECT = "any Python object"
+
+
+class Codec(NamedTuple):
+    kind: Kind
+    decode: Callable[[bytes, str, bool], Any]
+    """Takes the bytes, the name of the decoder for images, and whether pickles are allowed."""
+    encode: Callable[[Any, str, int], bytes]
+    """Takes the value, the extension, and the quality for lossy formats."""
+
+
 def extension(field: str) -> str:
     """What decides a field's codec: its last part, not counting "gz"."""
     return field.lower().removesuffix(".gz").rpartition(".")[2]
 
 
+@functools.lru_cache(maxsize=4096)
+def codec_of(field: str) -> Codec | None:
+    return _CODECS.get(extension(field))
+
+
+def kind_of(field: str) -> Kind | None:
+    codec = codec_of(field)
+    return codec.kind if codec else None
+
+
 def is_image(field: str) -> bool:
-    return extension(field) in IMAGE_EXTENSIONS
-
-
-def is_pickled(field: str) -> bool:
-    return extension(field) in (*_PICKLES, "pth")
+    return kind_of(field) is Kind.IMAGE
 
 
 def is_plain(field: str) -> bool:
     """Whether a field decodes to text, a number or the like."""
-    return extension(field) in _CODECS and not is_pickled(field) and extension(field) not in ("npy", "npz", "ten", "tb")
+    return kind_of(field) in (Kind.TEXT, Kind.INTEGER, Kind.DATA)
 
 
 def comparable(field: str, value: Any) -> Any:
@@ -86,10 +112,6 @@ def writable(cell: Any) -> Any:
     return _CELLS[type(cell)](cell) if type(cell) in _CELLS else getattr(cell, "isoformat", cell.__str__)()
 
 
-def has_codec(field: str) -> bool:
-    return extension(field) in _CODECS or is_image(field)
-
-
 def find_field(sample: Mapping[str, Any], names: str) -> str:
     """The first of the alternatives in `names`, such as "jpg;png", that a sample has."""
     if not isinstance(sample, Mapping):
@@ -101,29 +123,17 @@ def find_field(sample: Mapping[str, Any], names: str) -> str:
     raise FieldError(f'The sample has no field "{names}"; its fields are {present}. Name one of those, or filter it.')
 
 
-def check_kind(kind: str) -> None:
-    if kind not in IMAGE_KINDS:
-        raise UsageError(f"There is no decoder {kind!r}. Use one of: {', '.join(sorted(IMAGE_KINDS))}.")
+def check_decoder(kind: str) -> None:
+    if kind not in DECODERS:
+        raise UsageError(f"There is no decoder {kind!r}. Use one of: {', '.join(sorted(DECODERS))}.")
 
 
 def decode(field: str, data: bytes, kind: str, allow_pickle: bool) -> Any:
     """The Python value of a field. An unknown extension stays bytes."""
-    name = extension(field)
     try:
         if field.endswith(".gz"):
             data = gunzip(field, data)
-        if name in IMAGE_EXTENSIONS:
-            from shardmr.formats.codecs.images import decode_image
-
-            return decode_image(data, *IMAGE_KINDS[kind])
-        if name == "pth":
-            return _load_torch(data, allow_pickle)
-        if name in _PICKLES and not allow_pickle:
-            raise FieldError(
-                "it is a pickle, which can run any code. If you trust the shard, pass allow_pickle=True; "
-                "otherwise leave the field out with only=."
-            )
-        return _CODECS[name][0](data) if name in _CODECS else data
+        return codec.decode(data, kind, allow_pickle) if (codec := codec_of(field)) else data
     except Exception as error:
         raise FieldError(f'Field "{field}" cannot be decoded: {_reason(error)}') from error
 
@@ -132,18 +142,14 @@ def encode(field: str, value: Any, quality: int, key: str) -> bytes:
     """The bytes of a field. Bytes are kept as they are."""
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
-    name = extension(field)
+    name, codec = extension(field), codec_of(field)
     try:
         if value is None and name not in ("json", "jsn"):
             raise FieldError("it is None. Leave the field out, or filter the sample.")
-        if name in IMAGE_EXTENSIONS:
-            from shardmr.formats.codecs.images import encode_image
-
-            data = encode_image(value, name, quality)
-        elif isinstance(value, _Cell) and (name not in _CODECS or _CODECS[name][1] in (_dump_text, _dump_int)):
+        if isinstance(value, _Cell) and kind_of(field) in (None, Kind.TEXT, Kind.INTEGER):
             data = json.dumps(bool(value) if isinstance(value, _BoolCell) else value, default=str).encode()
-        elif name in _CODECS:
-            data = _CODECS[name][1](value)
+        elif codec:
+            data = codec.encode(value, name, quality)
         elif isinstance(value, str):
             data = value.encode()
         else:
@@ -202,7 +208,7 @@ def _dump_msgpack(value: Any) -> bytes:
     return msgpack.packb(value, default=_plain)
 
 
-def _load_torch(data: bytes, allow_pickle: bool = False) -> Any:
+def _load_torch(data: bytes, _: str, allow_pickle: bool) -> Any:
     import torch
 
     try:
@@ -211,35 +217,56 @@ def _load_torch(data: bytes, allow_pickle: bool = False) -> Any:
         raise FieldError("it holds more than tensors. If you trust the shard, pass allow_pickle=True.") from error
 
 
-def _dump_torch(value: Any) -> bytes:
+def _dump_torch(value: Any, *_: object) -> bytes:
     import torch
 
     torch.save(value, buffer := io.BytesIO())
     return buffer.getvalue()
 
 
-def _in_arrays(name: str) -> Callable[[Any], Any]:
-    def call(value: Any) -> Any:
-        from shardmr.formats.codecs import arrays
+def _load_pickle(data: bytes, _: str, allow_pickle: bool) -> Any:
+    if not allow_pickle:
+        raise FieldError(
+            "it is a pickle, which can run any code. If you trust the shard, pass allow_pickle=True; "
+            "otherwise leave the field out with only=."
+        )
+    return pickle.loads(data)
 
-        return getattr(arrays, name)(value)
 
-    return call
+@functools.cache
+def _module(name: str) -> Any:
+    return importlib.import_module(f"{__package__}.{name}")
 
 
-_PICKLES = ("pyd", "pkl", "pickle")
-_CODECS: dict[str, tuple[Callable[[bytes], Any], Callable[[Any], bytes]]] = {
-    name: (load, dump)  # type: ignore[misc]
-    for names, load, dump in [
-        (("txt", "text", "transcript"), lambda data: data.decode("utf-8-sig"), _dump_text),
-        (("cls", "cls2", "index", "inx", "id"), lambda data: int(data.decode("utf-8-sig")), _dump_int),
-        (("json", "jsn"), json.loads, lambda value: json.dumps(value, default=_plain).encode()),
-        (("mp", "msg", "msgpack"), _load_msgpack, _dump_msgpack),
-        (("npy",), _in_arrays("load_npy"), _in_arrays("dump_npy")),
-        (("npz",), _in_arrays("load_npz"), _in_arrays("dump_npz")),
-        (("ten", "tb"), _in_arrays("load_ten"), _in_arrays("dump_ten")),
-        (("pth",), _load_torch, _dump_torch),
-        (_PICKLES, pickle.loads, lambda value: pickle.dumps(value, protocol=4)),
-    ]
-    for name in names
+def _simple(kind: Kind, load: Callable[[bytes], Any], dump: Callable[[Any], bytes]) -> Codec:
+    return Codec(kind, lambda data, _, __: load(data), lambda value, _, __: dump(value))
+
+
+def _of_arrays(name: str) -> Codec:
+    return _simple(
+        Kind.ARRAY,
+        lambda data: getattr(_module("arrays"), f"load_{name}")(data),
+        lambda value: getattr(_module("arrays"), f"dump_{name}")(value),
+    )
+
+
+_CODECS = {
+    name: codec
+    for names, codec in {
+        "txt text transcript": _simple(Kind.TEXT, lambda data: data.decode("utf-8-sig"), _dump_text),
+        "cls cls2 index inx id": _simple(Kind.INTEGER, lambda data: int(data.decode("utf-8-sig")), _dump_int),
+        "json jsn": _simple(Kind.DATA, json.loads, lambda value: json.dumps(value, default=_plain).encode()),
+        "mp msg msgpack": _simple(Kind.DATA, _load_msgpack, _dump_msgpack),
+        "npy": _of_arrays("npy"),
+        "npz": _of_arrays("npz"),
+        "ten tb": _of_arrays("ten"),
+        "pth": Codec(Kind.OBJECT, _load_torch, _dump_torch),
+        "pyd pkl pickle": Codec(Kind.OBJECT, _load_pickle, lambda value, _, __: pickle.dumps(value, protocol=4)),
+        "jpg jpeg png webp ppm pgm tif tiff bmp gif avif": Codec(
+            Kind.IMAGE,
+            lambda data, decoder, _: _module("images").decode_image(data, *DECODERS[decoder]),
+            lambda value, name, quality: _module("images").encode_image(value, name, quality),
+        ),
+    }.items()
+    for name in names.split()
 }

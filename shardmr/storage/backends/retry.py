@@ -13,11 +13,17 @@ from shardmr.settings import limits
 T = TypeVar("T")
 
 
+def pause_after(failures: int, first: float = 0.1) -> None:
+    """Sleep for about `first` seconds after one failure, and twice as long after each further one, up to 30."""
+    if failures:
+        time.sleep(min(first * 2 ** min(failures - 1, 20), 30) * random.SystemRandom().uniform(0.75, 1))
+
+
 def back_off(error: TransientError, failures: int) -> None:
     """Wait before another try, or raise if there have been enough."""
     if failures > limits.io_retries:
         raise StorageError(f"{error}, in {failures} tries. Run again when it is back; a job resumes.") from None
-    time.sleep(min(0.1 * 2 ** (failures - 1), 30) * random.SystemRandom().uniform(0.75, 1))
+    pause_after(failures)
 
 
 def retrying(call: Callable[[], T]) -> T:

@@ -13,7 +13,6 @@ from shardmr.ops.base import AUTOTUNE
 from shardmr.sources.base import Pipeline
 from shardmr.streaming.autotune import TunedDepth, shown
 from shardmr.streaming.blocks import (
-    LINGER_SECONDS,
     BlockId,
     Blocks,
     IterationContext,
@@ -23,7 +22,7 @@ from shardmr.streaming.blocks import (
     flattened,
     regrouped,
 )
-from shardmr.threads import Concurrency, bounded_map
+from shardmr.threads import LINGER_SECONDS, Concurrency, bounded_map
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """`cache(path)`: a job writes the samples as ordinary shards, from which they come back exactly as they were."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,7 +10,6 @@ from shardmr.errors import StaleError
 from shardmr.formats.codecs import lossless
 from shardmr.ops.base import Op, OpKind
 from shardmr.sources.base import Part, Pipeline, Source
-from shardmr.sources.exchanged import Exchanged
 from shardmr.sources.shards import Shards
 from shardmr.storage.catalog import Catalog, OwnOutputs
 from shardmr.storage.location import Location
@@ -47,19 +46,14 @@ class Cached(Source):
     def __str__(self) -> str:
         return f"{self.pipeline}.cache({self.folder})"
 
-    @property
-    def options(self) -> Mapping[str, Any]:  # type: ignore[override]
-        return self.folder.options
+    def home(self) -> Location:
+        return self.folder
 
-    @property
-    def protocol(self) -> str:  # type: ignore[override]
-        return self.folder.protocol
+    def can_seek(self) -> bool:
+        return True
 
     def parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
         return self._shards().parts()
-
-    def count(self) -> int | None:
-        return self._shards().count()
 
     def _shards(self) -> Shards:
         if not self._complete:
@@ -71,16 +65,16 @@ class Cached(Source):
         return self._complete[0]
 
     def _write(self, options: Options) -> Shards:
-        from shardmr.engine.cluster.connect import default_client
+        from shardmr.engine.cluster.connect import default_client, inline_if_small, is_inline
         from shardmr.engine.cluster.session import is_on_worker
         from shardmr.engine.jobs.driver import Driver
         from shardmr.engine.processes.spawn import stopping_on_sigterm
-        from shardmr.engine.tasks.stage_runner import is_small
 
         source, ops = self.pipeline
-        is_light = not isinstance(source, Exchanged) and not any(getattr(op, "parallel", None) for op in ops)
-        if is_on_worker() or (default_client() is None and is_light and is_small(source.parts())):
-            options = replace(options, client="inline", progress=False)
+        client = "inline" if is_on_worker() else default_client()
+        if not source.branches and not any(getattr(op, "parallel", None) for op in ops):
+            client = inline_if_small(client, sum(part.nbytes() for part in source.parts()))
+        options = replace(options, client=client, progress=not is_inline(client))
         out = f"{self.folder.url}/shard-%06d.tar"
         driver = Driver(source, (*ops, StoreInCache()), out, replace(options, storage_options=self.folder.options))
         if not driver.was_finished():

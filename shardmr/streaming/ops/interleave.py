@@ -15,17 +15,8 @@ from shardmr.ops.failures import Failure
 from shardmr.sources.base import Pipeline, Samples
 from shardmr.spans import Where
 from shardmr.streaming.autotune import TunedCalls
-from shardmr.streaming.blocks import (
-    LINGER_SECONDS,
-    BlockId,
-    Blocks,
-    IterationContext,
-    MakeBlocks,
-    StreamOp,
-    flattened,
-    reading,
-)
-from shardmr.threads import Concurrency, bounded_map
+from shardmr.streaming.blocks import BlockId, Blocks, IterationContext, MakeBlocks, StreamOp, flattened, reading
+from shardmr.threads import LINGER_SECONDS, Concurrency, bounded_map
 
 _Turn = tuple[Samples, list[Any], Exception | None]
 
@@ -113,8 +104,7 @@ class Interleave(StreamOp, id="Interleave"):
         def turn(inner: Samples) -> _Turn:
             started, cpu_started = time.perf_counter(), time.thread_time()
             taken = self._turn(inner)
-            if isinstance(concurrency, TunedCalls):
-                concurrency.worked(started, 1, time.perf_counter() - started, time.thread_time() - cpu_started)
+            concurrency.worked(started, 1, time.perf_counter() - started, time.thread_time() - cpu_started)
             return taken
 
         return bounded_map(

@@ -6,9 +6,8 @@ from itertools import chain, count, islice
 from typing import Any
 
 from shardmr.ops.spool import Blobs, freeze
-from shardmr.sources.base import Pipeline
+from shardmr.sources.base import Chosen, Pipeline, counts_of
 from shardmr.sources.memory import MemoryPart
-from shardmr.sources.subsets import Chosen, counts_of
 from shardmr.streaming.blocks import BlockId, Blocks, IterationContext, LazyBlock, MakeBlocks, StreamOp
 
 KEPT_BYTES = 10**9

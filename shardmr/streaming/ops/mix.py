@@ -3,29 +3,27 @@
 import random
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, islice
 
 from shardmr.errors import UsageError
 from shardmr.seeds import seed_of
-from shardmr.sources.base import Part, Pipeline, Samples, Source
-from shardmr.storage.catalog import OwnOutputs
+from shardmr.sources.base import Pipeline, Samples, Source
 from shardmr.streaming.blocks import IterationContext
 
 
 @dataclass(frozen=True)
 class Mixed(Source):
-    branches: tuple[Pipeline, ...]
+    branches: tuple[Pipeline, ...] = field()
     weights: tuple[float, ...]
     seed: int
     until_all: bool
     """Whether the datasets that run out start again, until every one has. Otherwise the first ends the mix."""
 
+    is_mix = True
+
     def __str__(self) -> str:
         return f"mix({', '.join(f'{weight:g} of {branch}' for branch, weight in zip(self.branches, self.weights, strict=True))})"
-
-    def parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
-        raise UsageError("A mix within a mix cannot be loaded. Put all the datasets in one mix.")
 
     def samples(self, context: IterationContext, epoch: int) -> Samples:
         rng = random.Random(seed_of(self.seed, context.salt(epoch)))

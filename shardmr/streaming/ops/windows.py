@@ -11,8 +11,8 @@ from typing import Any
 from shardmr.engine.processes.pool import weigh
 from shardmr.monitor.progress import counted, size
 from shardmr.ops.spool import Blobs, freeze
-from shardmr.sources.base import Part, Pipeline, RandomAccessPart
-from shardmr.sources.memory import Generated, MemoryPart
+from shardmr.sources.base import Part, Pipeline
+from shardmr.sources.memory import MemoryPart
 from shardmr.streaming.blocks import BlockId, Blocks, IterationContext, LazyBlock, MakeBlocks, StreamOp
 
 _BLOCK_SAMPLES = 1000
@@ -90,7 +90,7 @@ def held(flow: Blocks) -> Generator[tuple[BlockId, LazyBlock], None, None]:
     """Blocks that can wait their turn, and travel. A stream is cut into blocks here."""
     with closing(flow):
         for block_id, block in flow:
-            if isinstance(block, LazyBlock) and block.part.is_portable and not isinstance(block.part, Generated):
+            if isinstance(block, LazyBlock) and block.part.is_portable and block.part.is_bounded:
                 yield block_id, block
                 continue
             rest = iter(block)
@@ -106,7 +106,7 @@ def held(flow: Blocks) -> Generator[tuple[BlockId, LazyBlock], None, None]:
 
 def _size_of(part: Part) -> int:
     """As stored, or for values in memory an estimate."""
-    if part.nbytes() or not isinstance(part, RandomAccessPart) or not len(part):
+    if part.nbytes() or not part.entries:
         return part.nbytes()
-    probes = part.entries[:: len(part) // 64 + 1]
-    return sum(weigh(entry) or 8 for entry in probes) * len(part) // len(probes)
+    probes = part.entries[:: len(part.entries) // 64 + 1]
+    return sum(weigh(entry) or 8 for entry in probes) * len(part.entries) // len(probes)

@@ -1,0 +1,97 @@
+"""The format of a job's outputs. A sink names them, encodes samples, writes a file, and reads one back to verify it."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+from shardmr.errors import SampleError
+from shardmr.formats import compression
+from shardmr.formats.tar.writer import Archive, Packed, pack
+from shardmr.ops.base import Op
+from shardmr.sources.base import Part, Samples
+from shardmr.storage.location import PendingFile
+from shardmr.storage.shard_reader import ReadContext, StoredShard
+
+_WRITE_BYTES = 2**20
+
+
+class Written(NamedTuple):
+    """What a commit record says of a file."""
+
+    size: int
+    digest: str
+    blocks: list[int]
+    """Each sample's length in blocks of 512 bytes, if the format lets a loader seek by that."""
+
+
+class Sink(Protocol):
+    suffix: ClassVar[str]
+
+    def is_file(self, name: str) -> bool:
+        """Whether a name given as `out` is one file of this format, and not a folder."""
+
+    def encoder(self) -> Op:
+        """The job's last op. It runs in the pool, so only its results come back to the task."""
+
+    def write(self, encoded: Iterable[Any], file: PendingFile, part: Part, spent: Callable[..., None]) -> Written:
+        """Write the encoder's results, and report the time of each write as `spent(since, items=count)`."""
+
+    def read_back(self, shard: StoredShard, context: ReadContext, is_ours: bool) -> Samples:
+        """A file's samples, with its structure verified. If it `is_ours`, all its bytes go to `context.watch`."""
+
+
+@dataclass(frozen=True)
+class TarSink:
+    quality: int = 90
+    suffix: ClassVar[str] = ".tar"
+
+    def is_file(self, name: str) -> bool:
+        return bool(compression.shard_suffix(name))
+
+    def encoder(self) -> Op:
+        return EncodeForTar(self.quality)
+
+    def write(self, encoded: Iterable[Packed], file: PendingFile, part: Part, spent: Callable[..., None]) -> Written:
+        output = file.location
+        archive = Archive(file.write, compression.by_name(output.name))
+        held: list[bytes] = []
+        size = 0
+        for packed in encoded:
+            if part.is_merged and archive.has_key(packed[0]):
+                raise SampleError(
+                    f'Keys clash: {output} would hold two samples with the key "{packed[0]}", from {part.label}. '
+                    "Pass rekey=True to that op (--rekey) to give every sample a new key, or a function that makes one."
+                )
+            if refusal := archive.refusal(packed):
+                raise SampleError(f"Cannot write {output} from {part.label}. {refusal}")
+            held.append(packed[2])
+            size += len(packed[2])
+            if size >= _WRITE_BYTES:
+                since = time.time()
+                archive.extend(held)
+                spent(since, items=len(held))
+                held, size = [], 0
+        since = time.time()
+        archive.extend(held)
+        digest = archive.finish()
+        spent(since, items=len(held))
+        return Written(archive.size, digest, archive.blocks)
+
+    def read_back(self, shard: StoredShard, context: ReadContext, is_ours: bool) -> Samples:
+        return shard.stream(context) if is_ours else shard.samples(context)
+
+
+@dataclass(frozen=True)
+class EncodeForTar(Op, id="Write"):
+    quality: int
+    span_name = "encode"
+
+    def __str__(self) -> str:
+        return "write"
+
+    def function(self) -> Callable[..., Any]:
+        return functools.partial(pack, quality=self.quality)
