@@ -1,4 +1,4 @@
-"""The functions that start a dataset, and the thin fronts on it."""
+"""The public functions that make a dataset, and those that run or attach to work without one."""
 
 from __future__ import annotations
 
@@ -118,11 +118,8 @@ def mix(
     shares = [1.0] * len(listed) if weights is None else list(weights)
     if not listed or not all(isinstance(dataset, Dataset) for dataset in listed) or until not in ("first", "all"):
         raise UsageError('mix takes a list of datasets, and until="first" or "all".')
-    if (
-        len(shares) != len(listed)
-        or not all(isinstance(w, Real) and 0 <= w < math.inf for w in shares)
-        or not any(shares)
-    ):
+    are_numbers = all(isinstance(share, Real) and 0 <= share < math.inf for share in shares)
+    if len(shares) != len(listed) or not are_numbers or not any(shares):
         raise UsageError(
             f"mix needs a weight of 0 or more for each of its {len(listed)} datasets, not all 0: got {shares}."
         )

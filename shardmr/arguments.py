@@ -1,7 +1,5 @@
 """Checks of the arguments that many public functions share."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

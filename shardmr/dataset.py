@@ -15,10 +15,25 @@ from shardmr.formats import codecs
 from shardmr.image.transforms import ImageOp, RandomImageOp
 from shardmr.loader import rank_discovery
 from shardmr.loader.torch_dataset import TorchDataset
-from shardmr.ops import exchange_ops, per_sample, reductions
+from shardmr.ops import exchange_ops, reductions
 from shardmr.ops.base import AUTOTUNE, Op, Parallel
 from shardmr.ops.exchange_ops import Rekey
 from shardmr.ops.keys import Key, checked_key
+from shardmr.ops.per_sample import (
+    Decode,
+    Filter,
+    FlatMap,
+    Map,
+    MapBatches,
+    MapImage,
+    MapRandomImage,
+    MapTuple,
+    RandomMap,
+    Rename,
+    Select,
+    Shuffle,
+    ToTuple,
+)
 from shardmr.sources import tables
 from shardmr.sources.base import Chosen, Pipeline, Source
 from shardmr.sources.exchanged import Exchanged
@@ -71,7 +86,7 @@ class Dataset:
         """
         codecs.check_decoder(kind)
         names = None if only is None else tuple(name for names in checked_fields([only]) for name in names.split(";"))
-        return self._then(per_sample.Decode(kind, names, allow_pickle))
+        return self._then(Decode(kind, names, allow_pickle))
 
     def map(
         self,
@@ -90,13 +105,7 @@ class Dataset:
 
             dataset.map(lambda sample: {**sample, "txt": sample["txt"].upper()})
         """
-        kind = (
-            per_sample.MapRandomImage
-            if isinstance(fn, RandomImageOp)
-            else per_sample.MapImage
-            if isinstance(fn, ImageOp)
-            else per_sample.Map
-        )
+        kind = MapRandomImage if isinstance(fn, RandomImageOp) else MapImage if isinstance(fn, ImageOp) else Map
         return self._then(kind(fn, init_kwargs, parallel=_parallel(num_parallel_calls, processes, ordered)))
 
     def random_map(
@@ -106,15 +115,15 @@ class Dataset:
 
         `rng` is a NumPy generator that depends on the seed, the epoch and the sample, and not on who runs it.
         """
-        return self._then(per_sample.RandomMap(fn, init_kwargs, seed))
+        return self._then(RandomMap(fn, init_kwargs, seed))
 
     def filter(self, fn: Callable[..., Any], *, init_kwargs: Mapping[str, Any] | None = None) -> Dataset:
         """Keep the samples for which `fn(sample)` is true. A job counts the others as filtered."""
-        return self._then(per_sample.Filter(fn, init_kwargs))
+        return self._then(Filter(fn, init_kwargs))
 
     def flat_map(self, fn: Callable[..., Any], *, init_kwargs: Mapping[str, Any] | None = None) -> Dataset:
         """Replace each sample with those that `fn(sample)` returns or yields. Keys default to `KEY_0`, `KEY_1`..."""
-        return self._then(per_sample.FlatMap(fn, init_kwargs))
+        return self._then(FlatMap(fn, init_kwargs))
 
     def map_batches(
         self,
@@ -135,9 +144,7 @@ class Dataset:
         if format not in ("numpy", "torch", "list"):
             raise UsageError(f'format={format!r} must be "numpy", "torch" or "list".')
         return self._then(
-            per_sample.MapBatches(
-                fn, init_kwargs, checked_count("batch_size", batch_size), format, checked_count("gpus", gpus, 0)
-            )
+            MapBatches(fn, init_kwargs, checked_count("batch_size", batch_size), format, checked_count("gpus", gpus, 0))
         )
 
     def shell(
@@ -172,29 +179,27 @@ class Dataset:
 
         dataset.select("jpg;png cls")
         """
-        return self._then(per_sample.Select(checked_fields(fields)))
+        return self._then(Select(checked_fields(fields)))
 
     def rename(self, old_to_new: Mapping[str, str] | None = None, /, **new_from_old: str) -> Dataset:
         """Rename fields, given as `{"old": "new"}` or as `new="old"`; `;` gives alternatives for the old name.
 
         dataset.rename(jpg="jpg;jpeg")
         """
-        return self._then(
-            per_sample.Rename((*((new, old) for old, new in (old_to_new or {}).items()), *new_from_old.items()))
-        )
+        return self._then(Rename((*((new, old) for old, new in (old_to_new or {}).items()), *new_from_old.items())))
 
     def to_tuple(self, *fields: Fields) -> Dataset:
         """Turn each sample into a tuple of these fields; `;` gives alternatives.
 
         dataset.to_tuple("jpg;png cls")
         """
-        return self._then(per_sample.ToTuple(checked_fields(fields)))
+        return self._then(ToTuple(checked_fields(fields)))
 
     def map_tuple(self, *fns: Callable[[Any], Any] | None) -> Dataset:
         """Apply one function to each slot of a tuple. `None` leaves its slot alone."""
         if not all(fn is None or callable(fn) for fn in fns):
             raise UsageError("map_tuple takes a function or None for each slot, as separate arguments.")
-        return self._then(per_sample.MapTuple(fns))
+        return self._then(MapTuple(fns))
 
     # Across shards. Each is one exchange through scratch storage, and takes `rekey`: True gives every sample a new
     # key, and a function makes one from the sample.
@@ -279,7 +284,7 @@ class Dataset:
             raise UsageError(
                 "shuffle needs a buffer's size, unless it follows window. For all samples, use shuffle_all."
             )
-        return self._then(per_sample.Shuffle(None if buffer is None else checked_count("buffer", buffer), seed))
+        return self._then(Shuffle(None if buffer is None else checked_count("buffer", buffer), seed))
 
     def batch(self, n: int, drop_remainder: bool = False) -> Dataset:
         """Collate every `n` samples into a NumPy batch, as a loader does. A `map` after this gets whole batches."""

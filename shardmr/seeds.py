@@ -1,7 +1,5 @@
 """Seeds and random numbers that are the same in every process and every release."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import xxhash

@@ -1,4 +1,4 @@
-"""Record what each step does when, for a profile. While none is open, nothing here runs but `recording`."""
+"""Records when each step runs, for `shardmr.profile`. While no profile is open, only `recording` is called."""
 
 import os
 import threading

@@ -1,4 +1,4 @@
-"""The one way that shardmr overlaps work: a bounded map on threads."""
+"""A bounded map on threads. It is the one way in which shardmr overlaps work within a process."""
 
 import atexit
 import contextvars
@@ -11,6 +11,8 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any, Generic, TypeVar
+
+from shardmr.errors import JobError
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -37,6 +39,18 @@ class Concurrency:
 
     def worked(self, started: float, items: int, seconds: float, cpu_seconds: float) -> None:
         """A call has ended. Any thread may say so."""
+
+
+class StopFlag(threading.Event):
+    """Once it is set, `check` raises in the threads that are still at work."""
+
+    def __init__(self, message: str = "The loop has ended.") -> None:
+        super().__init__()
+        self._message = message
+
+    def check(self) -> None:
+        if self.is_set():
+            raise JobError(self._message)
 
 
 class _BoundedMap(Generic[T, R]):

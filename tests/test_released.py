@@ -5,8 +5,16 @@ import sys
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 from released_cases import DRAWS, JOBS, JOBS_OF_PYTHON_3_11, ORDERS, digest, run_job
+
+import shardmr as smr
+from shardmr import seeds
+from shardmr.loader import batch_builder, schedule
+from shardmr.loader.device import ops as device_ops
+from shardmr.ops import chain, exchange_ops, fingerprint, per_sample
+from shardmr.ops.base import Op
 
 FIXTURES = Path(__file__).with_name("fixtures") / "v1"
 DIGESTS = json.loads((FIXTURES / "digests.json").read_text())
@@ -39,3 +47,56 @@ def test_random_draws_are_the_released_ones(name, tmp_path):
 def test_a_job_that_a_release_finished_is_reused(name, finished_jobs):
     report = run_job(name)
     assert (report.reasons, report.shards_run) == ({}, 0) and report.shards_reused
+
+
+def other_seed(*parts):
+    return seeds.seed_of(1, *parts)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value", "case"),
+    [
+        (schedule, "_WINDOW_SHARDS", 255, "a job's 420 shards"),
+        (schedule, "_CELL_SAMPLES", 62, "long shards"),
+        (schedule, "_CELL_BYTES", 2**20, "large samples"),
+        (schedule, "_GROUP_BYTES", 2**29, "large samples, batches of 192"),
+        (schedule, "_LEAST_CELL_BYTES", 2**19, "large samples, batches of 300"),
+        (schedule, "_UNPACKED_BYTES", 2**31, "large compressed shards"),
+        (schedule, "_growing_edges", lambda total: [0, total], "a job's 12 shards"),
+        (schedule, "split_mix", lambda state: seeds.split_mix(state + 1), "600 shards"),
+        (schedule.MixSchedule, "is_stratified", False, "a mix"),
+        (
+            schedule.RankSlice,
+            "_held_back",
+            lambda _, left, world: np.arange(left, world) * 8,
+            "evaluation, one sample left",
+        ),
+        (chain, "seed_of", other_seed, "crop and flip"),
+        (per_sample, "seed_of", other_seed, "random_map"),
+        (exchange_ops, "seed_of", other_seed, "shuffle_all"),
+        (batch_builder, "seed_of", other_seed, "device ops"),
+        (device_ops, "seed_of", other_seed, "device ops"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_digests_notice_a_change(monkeypatch, tmp_path, owner, name, value, case):
+    monkeypatch.setattr(owner, name, value)
+    assert digest((ORDERS | DRAWS)[case](tmp_path)) != DIGESTS[case]
+
+
+def test_the_finished_jobs_notice_another_id_but_not_another_class_name(monkeypatch, finished_jobs):
+    monkeypatch.setattr(per_sample.Decode, "__name__", "Renamed")
+    assert run_job("decode").shards_reused == 2
+    monkeypatch.setattr(per_sample.Decode, "stable_id", "Renamed")
+    with pytest.raises(smr.ShardmrError, match="The code has changed"):
+        run_job("decode")
+    monkeypatch.setattr(fingerprint, "_RELEASED_NAMES", {})
+    assert JOBS["from_torch of an iterable"]().write("out/from_torch of an iterable/", dry_run=True).reasons
+
+
+def test_no_two_ops_have_one_id():
+    def descendants(kind):
+        return [each for child in kind.__subclasses__() for each in (child, *descendants(child))]
+
+    ids = [kind.stable_id for kind in descendants(Op)]
+    assert len(set(ids)) == len(ids) > 30

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import os
 import re
 import signal
@@ -55,6 +56,9 @@ class _FileName(click.types.StringParamType):
 def _load(name: str) -> click.Command:
     command: click.Command = _verbose(importlib.import_module(f"{__name__}.commands.{name}").command)
     assert command.callback is not None
+    # Lines of a docstring that start with "$" are its examples, which click must not wrap.
+    text, *examples = inspect.cleandoc(command.help or "").split("\n$ ")
+    command.help = "\n  ".join([f"{text}\n\b\nExample:", *examples])
     command.callback = _with_plain_errors(command.callback)
     for param in command.params:
         if param.type is click.STRING and re.search(

@@ -14,6 +14,12 @@ import shardmr
 Command = Callable[..., Any]
 
 
+def option(names: str, help: str, shown_default: Any = None, **settings: Any) -> Callable[[Command], Command]:
+    """A click option with these names. A default given by position appears in the help."""
+    shown = {} if shown_default is None else {"default": shown_default, "show_default": True}
+    return click.option(*names.split(), help=help, **settings, **shown)
+
+
 def together(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
     return lambda command: functools.reduce(lambda done, add: add(done), reversed(decorators), command)
 
@@ -28,72 +34,62 @@ def _json_object(_: click.Context, __: click.Parameter, text: str | None) -> dic
     return value
 
 
-storage_options = click.option(
+storage_options = option(
     "--storage-options",
+    "Options for the store's fsspec driver.",
     metavar="JSON",
     envvar="SHARDMR_STORAGE_OPTIONS",
     callback=_json_object,
-    help="Options for the store's fsspec driver.",
 )
-as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+as_json = option("--json as_json", "Print JSON.", is_flag=True)
 sources = click.argument("sources", metavar="SHARDS...", nargs=-1, required=True)
 read_options = together(
-    click.option("--partial", is_flag=True, help="Read what an unfinished job has made so far."),
-    click.option("--cache-dir", metavar="FOLDER", help="Keep local copies of the input shards here."),
+    option("--partial", "Read what an unfinished job has made so far.", is_flag=True),
+    option("--cache-dir", "Keep local copies of the input shards here.", metavar="FOLDER"),
 )
 reading = together(sources, read_options)
-quiet = click.option("-q", "--quiet", is_flag=True, help="Show no progress.")
-seed = click.option("--seed", type=int, default=0, show_default=True, help="Fixes the shuffled order.")
-worker_timeout = click.option(
-    "--worker-timeout", type=float, metavar="SECONDS", help="How long to wait for a cluster's workers."
+quiet = option("-q --quiet", "Show no progress.", is_flag=True)
+seed = option("--seed", "Fixes the shuffled order.", 0, type=int)
+worker_timeout = option("--worker-timeout", "How long to wait for a cluster's workers.", type=float, metavar="SECONDS")
+where = option(
+    "--scheduler --cluster --scheduler-file --client client",
+    'A Dask scheduler, its file, a cluster file, "local" or "inline". [default: SHARDMR_CLUSTER, or local]',
+    metavar="ADDRESS|FILE",
 )
-where = click.option(
-    "--scheduler", "--cluster", "--scheduler-file", "--client", "client", metavar="ADDRESS|FILE",
-    help='A Dask scheduler, its file, a cluster file, "local" or "inline". [default: SHARDMR_CLUSTER, or local]',
-)  # fmt: skip
 cluster = together(where, quiet)
 job_options = together(
-    click.option(
-        "-p",
-        "--pool",
-        "--parallel",
-        type=click.IntRange(0),
-        help="Samples at once, for each shard. [default: fill the cores]",
+    option(
+        "-p --pool --parallel", "Samples at once, for each shard. [default: fill the cores]", type=click.IntRange(0)
     ),
-    click.option("--ordered/--unordered", default=True, help="Keep the samples' order, or write them as they finish."),
-    click.option("--max-failures", type=click.IntRange(0), default=0, help="How many samples may be set aside."),
-    click.option("--max-failure-rate", type=click.FloatRange(0, 1), help="The same, as a share of all samples."),
-    click.option("--retry-failed", is_flag=True, help="Also redo the shards that had failed samples."),
-    click.option(
+    option("--ordered/--unordered", "Keep the samples' order, or write them as they finish.", default=True),
+    option("--max-failures", "How many samples may be set aside.", type=click.IntRange(0), default=0),
+    option("--max-failure-rate", "The same, as a share of all samples.", type=click.FloatRange(0, 1)),
+    option("--retry-failed", "Also redo the shards that had failed samples.", is_flag=True),
+    option(
         "--existing",
+        "Reuse finished shards if nothing changed, trust them, or redo them.",
+        "check",
         type=click.Choice(["check", "keep", "overwrite"]),
-        default="check",
-        show_default=True,
-        help="Reuse finished shards if nothing changed, trust them, or redo them.",
     ),
-    click.option("--version", metavar="TEXT", help="Stands for the code when a rerun checks for change."),
-    click.option(
-        "--quality", type=click.IntRange(1, 100), default=90, show_default=True, help="JPEG and WebP quality."
-    ),
-    click.option("--timeout", type=float, metavar="SECONDS", help="The time that one sample may take."),
-    click.option("--dry-run", is_flag=True, help="Say what would run, and why."),
-    click.option("--profile", metavar="FILE", help="Save a timeline (.svg, .png) or a Chrome trace (.json)."),
+    option("--version", "Stands for the code when a rerun checks for change.", metavar="TEXT"),
+    option("--quality", "JPEG and WebP quality.", 90, type=click.IntRange(1, 100)),
+    option("--timeout", "The time that one sample may take.", type=float, metavar="SECONDS"),
+    option("--dry-run", "Say what would run, and why.", is_flag=True),
+    option("--profile", "Save a timeline (.svg, .png) or a Chrome trace (.json).", metavar="FILE"),
     worker_timeout,
     cluster,
     storage_options,
 )
 job = together(
-    click.option("-o", "--output", "out", metavar="OUT", required=True, help="A folder, or a pattern with %06d."),
+    option("-o --output out", "A folder, or a pattern with %06d.", metavar="OUT", required=True),
     job_options,
 )
 table = together(
-    click.option("--encoding", help="The table's encoding. [default: UTF-8 or UTF-16]"),
-    click.option("--header-line", type=click.IntRange(1), help="The line of the table's header. [default: worked out]"),
+    option("--encoding", "The table's encoding. [default: UTF-8 or UTF-16]"),
+    option("--header-line", "The line of the table's header. [default: worked out]", type=click.IntRange(1)),
 )
-scratch = click.option("--scratch", metavar="FOLDER", help="For spills; all workers must reach it. [default: in OUT]")
-exchange = together(
-    click.option("--rekey", is_flag=True, help="Give every sample a new key, if keys clash."), scratch, job
-)
+scratch = option("--scratch", "For spills; all workers must reach it. [default: in OUT]", metavar="FOLDER")
+exchange = together(option("--rekey", "Give every sample a new key, if keys clash.", is_flag=True), scratch, job)
 
 
 class Bytes(click.ParamType):  # type: ignore[type-arg, unused-ignore]
@@ -121,12 +117,8 @@ class Count(click.IntRange):
 
 def read(options: dict[str, Any]) -> shardmr.Dataset:
     """The dataset that the `reading` options name. They are taken out of `options`."""
-    return shardmr.read(
-        list(options.pop("sources")),
-        partial=options.pop("partial"),
-        cache_dir=options.pop("cache_dir"),
-        storage_options=options["storage_options"],
-    )
+    reading = {name: options.pop(name) for name in ("partial", "cache_dir")}
+    return shardmr.read(list(options.pop("sources")), **reading, storage_options=options["storage_options"])
 
 
 def write(dataset: shardmr.Dataset, options: dict[str, Any]) -> None:

@@ -11,6 +11,7 @@ import click
 
 import shardmr
 from shardmr.cli import options
+from shardmr.cli.options import option
 from shardmr.errors import UsageError
 from shardmr.monitor.progress import StatusLine, counted
 from shardmr.sources.base import Chosen, Part
@@ -22,9 +23,9 @@ from shardmr.storage.writers import StreamWriter
 inputs = options.together(
     click.argument("sources", metavar="[SHARDS]...", nargs=-1), options.read_options, options.storage_options
 )
-listed = click.option("-T", "--filelist", metavar="FILE", help="Also read the shards named in this file, one a line.")
-count = click.option("-c", "--count", type=click.IntRange(0), help="Stop after this many samples.")
-to_file = click.option("-o", "--output", "out", metavar="FILE", default="-", help="A file or a URL. [default: stdout]")
+listed = option("-T --filelist", "Also read the shards named in this file, one a line.", metavar="FILE")
+count = option("-c --count", "Stop after this many samples.", type=click.IntRange(0))
+to_file = option("-o --output out", "A file or a URL. [default: stdout]", metavar="FILE", default="-")
 output = options.together(to_file, options.quiet)
 
 

@@ -1,1 +1,1 @@
-"""Jobs: planning, the shard task, the pool and the cluster. The home of Dask."""
+"""Runs work as Dask tasks. Its layers, from the top: `jobs`, `exchange`, `tasks`, `cluster` and `processes`."""

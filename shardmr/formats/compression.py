@@ -94,13 +94,9 @@ def compressor(kind: str) -> Any:
 
 def drained(packer: Any, kind: str) -> bytes | None:
     """All that a compressor holds back, without ending its stream. None if its kind cannot do that."""
-    return (
-        packer.flush(isal_zlib.Z_SYNC_FLUSH)
-        if kind == "gzip"
-        else packer.flush(packer.FLUSH_BLOCK)
-        if kind == "zstd"
-        else None
-    )
+    if kind not in ("gzip", "zstd"):
+        return None
+    return packer.flush(isal_zlib.Z_SYNC_FLUSH if kind == "gzip" else packer.FLUSH_BLOCK)
 
 
 def _decompressor(kind: str) -> Any:

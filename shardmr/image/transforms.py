@@ -1,4 +1,4 @@
-"""The image ops. This module holds their geometry; `picture` holds the pixels."""
+"""The image ops. This module holds their geometry; `lazy_image` holds the pixels."""
 
 from __future__ import annotations
 

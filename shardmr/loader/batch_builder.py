@@ -1,4 +1,4 @@
-"""Turn tickets into a batch. This runs in the loader's workers, and never imports torch itself."""
+"""Reads, transforms and collates one batch's samples. This runs in the loader's workers, and never imports torch."""
 
 import os
 import random
@@ -49,14 +49,11 @@ class BuiltBatch:
         return np.array([seed_of(self.salt, name, place) for _, name, place in self.origins], np.uint64)
 
 
-@dataclass(frozen=True)
 class _SeedGlobals(Op, id="_SeedGlobals"):
     """Makes transforms that draw from global generators, as torchvision's do, repeat sample by sample."""
 
     kind = OpKind.SEEDED
-
-    def __str__(self) -> str:
-        return "seeding"
+    label = "seeding"
 
     def function(self) -> Callable[..., Any]:
         def seed_globals(sample: Any, seed: int) -> Any:

@@ -1,7 +1,7 @@
-"""Build a loader's batches on the CPU workers of a Dask cluster.
+"""Builds a loader's batches on the CPU workers of a Dask cluster.
 
-A task takes some of a row's cells, fetches them itself and returns finished samples, so reads stay large and no byte is
-fetched twice. The trainer only stacks them.
+A task takes some of a fetch group's cells (see `schedule`), reads them itself and returns finished samples. So reads stay
+large, and no byte is fetched twice. The training process only collates.
 """
 
 import pickle
@@ -18,7 +18,7 @@ from shardmr.engine.cluster.runners import TaskCall, open_runner
 from shardmr.engine.cluster.task_context import TaskContext
 from shardmr.engine.processes.pickling import Pickled
 from shardmr.loader.batch_builder import BatchBuilder, BuiltBatch, Salt
-from shardmr.loader.local_workers import Check, InProcessWorkers, build_in
+from shardmr.loader.local_workers import EpochRest, InProcessWorkers, build_in
 from shardmr.loader.range_reader import RangeReader
 from shardmr.loader.schedule import FetchGroup
 from shardmr.loader.shard_set import ShardSet
@@ -37,7 +37,7 @@ class _GroupSlice:
     salt: Salt
     use_cache: bool
     is_last: bool
-    """Whether it completes its row."""
+    """Whether it completes its group."""
 
 
 class DaskWorkers(InProcessWorkers):
@@ -47,12 +47,8 @@ class DaskWorkers(InProcessWorkers):
         super().__init__(builder)
         self._client = client
 
-    def batches(
-        self, shard_set: ShardSet, groups: Iterator[FetchGroup], salt: Salt, start: int, check: Check
-    ) -> Generator[BuiltBatch, None, None]:
-        calls = (
-            TaskCall("batches", piece, _BEFORE_SHARD_TASKS) for piece in self._pieces(shard_set, groups, salt, start)
-        )
+    def batches(self, rest: EpochRest) -> Generator[BuiltBatch, None, None]:
+        calls = (TaskCall("batches", piece, _BEFORE_SHARD_TASKS) for piece in self._pieces(rest))
         program, held = Pickled(self._builder.samples), []
 
         def limits_for(threads: int) -> tuple[int, int]:
@@ -60,17 +56,16 @@ class DaskWorkers(InProcessWorkers):
 
         with (
             open_runner(self._client) as runner,
-            closing(cluster_map(runner, _build_slice, program, "loader", calls, limits_for, check)) as results,
+            closing(cluster_map(runner, _build_slice, program, "loader", calls, limits_for, rest.check)) as results,
         ):
             for call, steps in results:
                 held.append((call.argument, pickle.loads(steps)))
                 if call.argument.is_last:
-                    yield from self._stack(held, shard_set, salt)
+                    yield from self._stack(held, rest.shard_set, rest.salt)
                     held = []
 
-    def _pieces(
-        self, shard_set: ShardSet, groups: Iterator[FetchGroup], salt: Salt, start: int
-    ) -> Iterator[_GroupSlice]:
+    def _pieces(self, rest: EpochRest) -> Iterator[_GroupSlice]:
+        shard_set, groups, salt, start, _ = rest
         needs_whole_batches = any(op.kind is OpKind.BATCH for ops in self._builder.branches for op in ops)
         for group in groups:
             steps = group.steps[max(start - group.first_step, 0) :]
@@ -79,13 +74,8 @@ class DaskWorkers(InProcessWorkers):
             for low, high in pairwise(width * edge // count for edge in range(count + 1)):
                 cells = [step[low:high] for step in steps]
                 parts = Pickled({n: shard_set.parts[n] for step in cells for n in step[:, 0].tolist()})
-                yield _GroupSlice(
-                    FetchGroup(group.first_step, cells, group.open_shards),
-                    parts,
-                    salt,
-                    shard_set.fits_cache(),
-                    high == width,
-                )
+                own = FetchGroup(group.first_step, cells, group.open_shards)
+                yield _GroupSlice(own, parts, salt, shard_set.fits_cache(), high == width)
 
     def _stack(
         self, held: list[tuple[_GroupSlice, list[list[Any]]]], shard_set: ShardSet, salt: Salt

@@ -1,10 +1,9 @@
-"""The loader: exact epochs of batches, on the computed schedule."""
+"""The public `Loader`: it iterates epochs of batches, and saves and restores its position."""
 
 import functools
 import inspect
 import os
 import re
-import threading
 import time
 import warnings
 import weakref
@@ -15,17 +14,18 @@ from typing import Any
 from shardmr import spans
 from shardmr.arguments import checked_count
 from shardmr.engine.processes.spawn import cpu_count
-from shardmr.errors import JobError, UsageError
+from shardmr.errors import UsageError
 from shardmr.loader import rank_discovery
 from shardmr.loader.batch_builder import BatchBuilder
 from shardmr.loader.dask_workers import DaskWorkers
 from shardmr.loader.delivery import Delivery
-from shardmr.loader.local_workers import ChildWorkers, InProcessWorkers
+from shardmr.loader.local_workers import ChildWorkers, EpochRest, InProcessWorkers
 from shardmr.loader.schedule import FetchGroup, RankSlice
 from shardmr.loader.shard_set import ShardSet
 from shardmr.loader.state import LoaderState
 from shardmr.monitor import rank_speed
 from shardmr.sources.base import Pipeline
+from shardmr.threads import StopFlag
 
 _MOST_DEFAULT_WORKERS = 16
 
@@ -145,11 +145,7 @@ class Loader:
     def _rest_of_epoch(self) -> Generator[Any, None, None]:
         position = self._position
         asked = counted_to = time.perf_counter()
-        stop = threading.Event()
-
-        def check() -> None:
-            if stop.is_set():
-                raise JobError("The loop over the loader has ended.")
+        stop = StopFlag()
 
         def measure() -> tuple[int, int, int, float]:
             waiting = 0 if counted_to > asked else time.perf_counter() - asked
@@ -158,8 +154,10 @@ class Loader:
         with rank_speed.reporting_speed(self._shard_set.jobs(), measure), ExitStack() as on_break:
             on_break.callback(self._workers.close)
             salt, where = (position.seed, position.epoch), spans.Where("", position.epoch, "loader")
-            built = self._workers.batches(self._shard_set, self._groups(check), salt, position.step, check)
-            batches = self._delivery.stream(built, self._workers.runs_apart, check)
+            built = self._workers.batches(
+                EpochRest(self._shard_set, self._groups(stop.check), salt, position.step, stop.check)
+            )
+            batches = self._delivery.stream(built, self._workers.runs_apart, stop.check)
             on_break.enter_context(closing(batches))
             on_break.callback(stop.set)
             for batch in batches:
@@ -194,11 +192,8 @@ class Loader:
 
 def _choose_workers(workers: Any, builder: BatchBuilder) -> InProcessWorkers:
     if workers is None:
-        workers = (
-            min(max(cpu_count() // rank_discovery.on_this_host(), 1), _MOST_DEFAULT_WORKERS)
-            if any(builder.branches)
-            else 0
-        )
+        cores = max(cpu_count() // rank_discovery.on_this_host(), 1) if any(builder.branches) else 0
+        workers = min(cores, _MOST_DEFAULT_WORKERS)
     is_named = isinstance(workers, str | os.PathLike) and re.search(r":|\.(json|ya?ml)$", os.fspath(workers))
     if is_named or hasattr(workers, "scheduler_info"):
         return DaskWorkers(builder, workers)

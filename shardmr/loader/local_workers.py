@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.processes.pool import Pool, weigh
@@ -13,7 +13,16 @@ from shardmr.loader.schedule import FetchGroup
 from shardmr.loader.shard_set import ShardSet
 from shardmr.threads import Concurrency, bounded_map, read_ahead
 
-Check = Callable[[], None]
+
+class EpochRest(NamedTuple):
+    """The batches of an epoch from step `start` on."""
+
+    shard_set: ShardSet
+    groups: Iterator[FetchGroup]
+    salt: Salt
+    start: int
+    check: Callable[[], None]
+
 
 _BATCHES_AHEAD = 16  # enough to work through a pause in training, such as its start or a checkpoint
 _BYTES_AHEAD = 512 * 2**20
@@ -28,12 +37,10 @@ class InProcessWorkers:
     def __init__(self, builder: BatchBuilder) -> None:
         self._builder = builder
 
-    def batches(
-        self, shard_set: ShardSet, groups: Iterator[FetchGroup], salt: Salt, start: int, check: Check
-    ) -> Generator[BuiltBatch, None, None]:
-        """The collated batches of the rows, in order, from step `start`."""
+    def batches(self, rest: EpochRest) -> Generator[BuiltBatch, None, None]:
+        """The collated batches, in order."""
         build = self._builder()
-        with closing(_requests(shard_set, groups, salt, start, check)) as requests:
+        with closing(_requests(rest)) as requests:
             for request in requests:
                 with restoring_generators() if self._builder.runs_user_code else nullcontext():
                     batch = build(request)
@@ -51,16 +58,14 @@ class ChildWorkers(InProcessWorkers):
         self._size = size
         self._pool: Pool | None = None
 
-    def batches(
-        self, shard_set: ShardSet, groups: Iterator[FetchGroup], salt: Salt, start: int, check: Check
-    ) -> Generator[BuiltBatch, None, None]:
+    def batches(self, rest: EpochRest) -> Generator[BuiltBatch, None, None]:
         pool = self._pool = self._pool or Pool(Pickled(self._builder))
         return bounded_map(
             lambda request: BuiltBatch.of(build_in(pool, request), request),
-            _requests(shard_set, groups, salt, start, check),
+            _requests(rest),
             Concurrency(self._size, max(2 * self._size + 1, _BATCHES_AHEAD), _BYTES_AHEAD),
             weigh=lambda item: weigh(item.batch) if isinstance(item, BuiltBatch) else 0,
-            check=check,
+            check=rest.check,
         )
 
     def close(self) -> None:
@@ -69,7 +74,7 @@ class ChildWorkers(InProcessWorkers):
         self._pool = None
 
 
-def build_in(pool: Pool, request: BatchRequest, check: Check = lambda: None) -> Any:
+def build_in(pool: Pool, request: BatchRequest, check: Callable[[], None] = lambda: None) -> Any:
     try:
         return pool.call_with_retry(request, "A loader's worker", None, check)
     except ChildError as error:
@@ -81,9 +86,8 @@ def build_in(pool: Pool, request: BatchRequest, check: Check = lambda: None) -> 
     )
 
 
-def _requests(
-    shard_set: ShardSet, groups: Iterator[FetchGroup], salt: Salt, start: int, check: Check
-) -> Generator[BatchRequest, None, None]:
+def _requests(rest: EpochRest) -> Generator[BatchRequest, None, None]:
+    shard_set, groups, salt, start, check = rest
     reader = RangeReader(shard_set.fits_cache())
     fetched = (
         reader.fetch(group, shard_set.parts, salt[1], check)[max(start - group.first_step, 0) :] for group in groups

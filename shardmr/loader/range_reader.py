@@ -1,4 +1,4 @@
-"""Get the samples of a row within reach of the workers, in large sequential reads."""
+"""Fetches the samples of several steps ahead of the workers, in large sequential reads."""
 
 import marshal
 import os
@@ -140,7 +140,7 @@ class RangeReader:
     def fetch(
         self, group: FetchGroup, parts: Mapping[int, Part] | Sequence[Part], epoch: int, check: Callable[[], None]
     ) -> list[list[SampleRef]]:
-        """The tickets of each step."""
+        """The sample references of each step."""
         readers = {number: reader for number, reader in list(self._readers.items()) if number in group.open_shards}
         wanted: dict[int, list[int]] = {}
         for number, place in np.unique(np.concatenate(group.steps), axis=0).tolist():
@@ -161,13 +161,11 @@ class RangeReader:
 
         runs = [(number, run) for number, places in wanted.items() for run in readers[number].runs(places)]
         fetched = map_io(fetch_run, runs, 1 if all(parts[number].is_nearby for number in wanted) else 16)
-        refs = {
-            (number, place): SampleRef(
-                parts[number].label, parts[number].draw_name, place, parts[number].branch, content
-            )
-            for (number, run), contents in zip(runs, fetched, strict=True)
-            for place, content in zip(run, contents, strict=True)
-        }
+        refs = {}
+        for (number, run), contents in zip(runs, fetched, strict=True):
+            label, name, branch = parts[number].label, parts[number].draw_name, parts[number].branch
+            for place, content in zip(run, contents, strict=True):
+                refs[number, place] = SampleRef(label, name, place, branch, content)
         return [[refs[number, place] for number, place in step.tolist()] for step in group.steps]
 
     def _open(self, part: Part, check: Callable[[], None]) -> _PartReader:

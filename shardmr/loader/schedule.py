@@ -1,9 +1,9 @@
-"""Which samples make each step. Pure arithmetic, so any process can work out any step.
+"""Decides which samples make each step. It is pure arithmetic, so any process can work out any step.
 
-An epoch takes the shards in windows. A window's samples are cut into cells of consecutive samples, and the cells are
-dealt at random into rows of one cell for each place in the global batch. A row is thus a few steps: each takes one
-sample of every cell, in random order. So a batch mixes the whole window, reads stay large, and no two ranks need the
-same bytes. What does not fill a batch moves on to the next window.
+An epoch takes the shards in windows of up to 256. A window's samples are cut into *cells* of consecutive samples. The
+cells are dealt at random into *fetch groups*, each with one cell for every place in the global batch. A group makes a
+few steps, each of which takes one sample from every cell. So a batch mixes the whole window, reads stay large, and no two
+ranks need the same bytes. What does not fill a batch moves on to the next window.
 
 Saved loader states name a step of this arithmetic. Changing any of it needs a new state format.
 """
@@ -48,7 +48,7 @@ class FetchGroup:
     first_step: int
     steps: Sequence[Places]
     open_shards: frozenset[int]
-    """The shards that this row and later ones of its window may need."""
+    """The shards that this group and later ones of its window may need."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Schedule:
     """Whether each batch takes evenly from all along its window."""
 
     def groups(self, epoch: int, start: int) -> Iterator[FetchGroup]:
-        """The global batches from the row that holds step `start`. The last row is the short remainder, even if empty."""
+        """The global batches from the group that holds step `start`. The last is the short remainder, even if empty."""
         carried: Places = np.empty((0, 2), np.int64)
         step = 0
         for number, runs in enumerate(self._windows(epoch)):
@@ -159,7 +159,7 @@ class _WindowOrder:
         edges = _even_edges(self.steps, min(max(cell_bytes // self._sample_bytes, 1), _CELL_SAMPLES))
         lengths = np.repeat(np.diff(edges), width)
         dealt = permutation(len(lengths), self._seed)
-        if self._schedule.is_stratified:  # each stretch of the window gives one cell to every row
+        if self._schedule.is_stratified:  # each stretch of the window gives one cell to every group
             cells = _scramble(len(lengths), self._seed).reshape(-1, width).argsort(axis=1)
             cells += width * np.arange(len(cells))[:, None]
             dealt = np.take_along_axis(cells.T, dealt.reshape(width, -1).argsort(axis=1), axis=1).ravel()
@@ -203,7 +203,7 @@ class RankSlice:
         )
 
     def groups(self, schedule: Schedule, epoch: int, start: int, earlier_world: int) -> Iterator[FetchGroup]:
-        """This rank's rows, from the one that holds step `start`. `earlier_world` ranks took the step before it."""
+        """This rank's groups, from the one that holds step `start`. `earlier_world` ranks took the step before it."""
         mine = slice(self.rank * self.batch_size, (self.rank + 1) * self.batch_size)
         looks_ahead = not self.drop_last and max(self.world_size, earlier_world) > 1
         held: FetchGroup | None = None

@@ -34,11 +34,8 @@ class ShardSet:
         numbers = [number for number, part in enumerate(self.parts) if part.shard]
         stored = [part.shard for part in self.parts if part.shard]
         commits = index.find_commits(stored)
-        self._is_from_job = (
-            bool(stored)
-            and not (self._mix or self._places)
-            and all(commit or shard.producer for shard, commit in zip(stored, commits, strict=True))
-        )
+        are_committed = all(commit or shard.producer for shard, commit in zip(stored, commits, strict=True))
+        self._is_from_job = bool(stored) and are_committed and not (self._mix or self._places)
         self._summaries: list[ShardSummary | None] = [None] * len(self.parts)
         unindexed = []
         for at, shard, commit in zip(numbers, stored, commits, strict=True):

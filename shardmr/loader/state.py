@@ -1,4 +1,4 @@
-"""Where a loader stands, and the saved form of that."""
+"""A loader's position, and its saved form."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

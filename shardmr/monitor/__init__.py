@@ -1,1 +1,1 @@
-"""What a job shows of itself: progress, status and checks."""
+"""Shows how work is going: progress, status, the dashboard page and profiles."""

@@ -76,23 +76,6 @@ class Listener:
         """A task has ended. This may raise, too."""
 
 
-class Listeners(Listener):
-    def __init__(self, *listeners: Listener) -> None:
-        self._listeners = listeners
-
-    def tick(self) -> None:
-        for listener in self._listeners:
-            listener.tick()
-
-    def report(self, task: int, samples: int, share: float) -> None:
-        for listener in self._listeners:
-            listener.report(task, samples, share)
-
-    def finish(self, task: int, result: Any) -> None:
-        for listener in self._listeners:
-            listener.finish(task, result)
-
-
 class Progress(Listener):
     """Counts and shows the work. `weights` gives each task's amount of it, in any unit.
 

@@ -1,4 +1,4 @@
-"""How fast each training rank goes. A loader tells the jobs that it follows, through their folders, and `train`."""
+"""Each training rank's speed. A loader reports it to `train`, and through their folders to the jobs that it follows."""
 
 import os
 import time
@@ -39,7 +39,7 @@ def reporting_speed(jobs: Iterable[JobFiles], measure: Callable[[], tuple[int, i
 
 
 def collect(job: JobFiles) -> list[dict[str, Any]]:
-    """The pulses that have come since the last call."""
+    """The reports that have come since the last call."""
     folder = job.file("state").parent
     files = [folder / name for name in folder.entries() if name.startswith(f"{job.id}.rank-")]
 

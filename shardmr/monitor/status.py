@@ -15,17 +15,7 @@ from shardmr.storage.job_files import Folder, JobFiles
 from shardmr.storage.location import Location
 
 _SHOWN_FAILURES = 5
-_ONLY_SAVED = (
-    "id",
-    "name",
-    "started",
-    "seconds",
-    "history",
-    "samples_per_second",
-    "bytes_per_second",
-    "stages",
-    "ranks",
-)
+_ONLY_SAVED = "id name started seconds history samples_per_second bytes_per_second stages ranks"
 _WORST_FIRST = ("failed", "vanished", "interrupted", "cancelled", "running", "done")
 
 
@@ -51,8 +41,28 @@ def failure_lines(commits: Mapping[Location, Commit | None]) -> list[str]:
     return [*lines, f"Failed samples are kept in {quarantine_of(next(iter(failed))).parent}"] if failed else []
 
 
+@dataclass(frozen=True)
+class Counts:
+    """A ledger as attributes of a status or a report."""
+
+    read: int
+    added: int
+    written: int
+    filtered: int
+    failed: int
+    skipped: int
+    """Tar members that belong to no sample, such as folders."""
+    unmatched: int
+    """Samples that a join found no partner for."""
+    unmatched_other: int
+    """Rows or samples of a join's other side that nothing matched."""
+
+    def _ledger(self) -> Ledger:
+        return Ledger(*(getattr(self, name) for name in Ledger._fields))
+
+
 @dataclass(frozen=True, repr=False)
-class Status:
+class Status(Counts):
     """A job at one moment. The counts are those of its committed shards.
 
     `state` is "running", "done", "failed", "cancelled", "interrupted" (by a signal) or "vanished" (no heartbeat).
@@ -61,14 +71,6 @@ class Status:
     state: str
     shards: int
     shards_done: int
-    read: int
-    added: int
-    written: int
-    filtered: int
-    failed: int
-    skipped: int
-    unmatched: int
-    unmatched_other: int
     error: str | None
     _commits: Mapping[Location, Commit | None] = field(compare=False)
     _note: str = field(default="", compare=False)
@@ -84,7 +86,7 @@ class Status:
         upstream: Ledger = Ledger(),
     ) -> "Status":
         done = [commit.ledger for commit in commits.values() if commit]
-        return cls(state, len(commits), len(done), *upstream.then(Ledger.total(done)), error, commits, note, upstream)
+        return cls(*upstream.then(Ledger.total(done)), state, len(commits), len(done), error, commits, note, upstream)
 
     @classmethod
     def _sum(cls, found: list["Status"]) -> "Status":
@@ -98,11 +100,10 @@ class Status:
         return pages.card(repr(self), self.shards_done, self.shards)
 
     def __repr__(self) -> str:
-        ledger = Ledger(*(getattr(self, name) for name in Ledger._fields))
         stored = size(sum(commit.size for commit in self._commits.values() if commit))
         lines = [
             f"{self.state}{self._note}: {self.shards_done:,} of {counted(self.shards, 'shard')}, {stored}",
-            ledger_line(ledger),
+            ledger_line(self._ledger()),
             *failure_lines(self._commits),
             *(self.error or "").splitlines(),
         ]
@@ -116,7 +117,11 @@ class Status:
             | ({"quarantine": quarantine_of(shard).label} if commit and commit.ledger.failed else {})
             for shard, commit in self._commits.items()
         ]
-        return {**{name: value for name, value in vars(self).items() if name[0] != "_"}, "outputs": outputs}
+        return {
+            "state": self.state,
+            **{name: value for name, value in vars(self).items() if name[0] != "_"},
+            "outputs": outputs,
+        }
 
 
 def jobs_in(out: Location) -> tuple[Folder, list[JobFiles]]:
@@ -139,13 +144,8 @@ def status_of(folder: Folder, job: JobFiles) -> Status:
         busy = f", {counted(state.in_progress, 'sample')} in open shards" if state.in_progress else ""
         note = f" (heartbeat {duration(max(time.time() - state.heartbeat, 0))} ago{busy})"
     by_shard = {folder.location / name: commits.get(name) for name in job.header.outputs}
-    return Status._of(
-        state.word if state else "vanished",
-        by_shard,
-        state.error if state else None,
-        note,
-        Ledger(**job.header.upstream or {}),
-    )
+    word, error = (state.word, state.error) if state else ("vanished", None)
+    return Status._of(word, by_shard, error, note, Ledger(**job.header.upstream or {}))
 
 
 def view_of(job: JobFiles) -> dict[str, Any]:
@@ -159,4 +159,4 @@ def view_of(job: JobFiles) -> dict[str, Any]:
     view.ledger = status._upstream.then(view.ledger)
     found = view.snapshot(status.state, 0, None, error=status.error) | {"history": [(0, 0, 0)], "bytes_per_second": 0}
     saved = load_json(job.file("view")) or {}
-    return found | {name: saved[name] for name in _ONLY_SAVED if name in saved}
+    return found | {name: saved[name] for name in _ONLY_SAVED.split() if name in saved}

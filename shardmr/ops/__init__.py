@@ -1,1 +1,1 @@
-"""What a dataset is made of: a source of parts, and ops as frozen records."""
+"""The ops of a dataset as frozen records, and the interpreter that runs them on samples."""

@@ -1,13 +1,13 @@
 """What every op is: a frozen record that says how it acts on samples."""
 
-from __future__ import annotations
-
 import functools
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, ClassVar, NamedTuple
+
+from typing_extensions import dataclass_transform
 
 
 class OpKind(Enum):
@@ -19,11 +19,16 @@ class OpKind(Enum):
     STREAM = "an iterator to an iterator"
 
 
-@dataclass(frozen=True)
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
 class Op:
-    """A subclass states an `id`, which stands for it in the hashes of commit records and so must never change."""
+    """Each subclass is a frozen dataclass.
+
+    It states an `id`, which stands for it in the hashes of commit records and so must never change.
+    """
 
     stable_id: ClassVar[str]
+    label: ClassVar[str]
+    """How it prints, with its fields in braces."""
     kind: ClassVar[OpKind] = OpKind.MAP
     runs_user_code: ClassVar[bool] = False
     passes_key: ClassVar[bool] = True
@@ -31,9 +36,10 @@ class Op:
 
     def __init_subclass__(cls, id: str) -> None:
         cls.stable_id = id
+        dataclass(cls, frozen=True)
 
     def __str__(self) -> str:
-        raise NotImplementedError
+        return self.label.format_map(vars(self))
 
     @property
     def span_name(self) -> str:

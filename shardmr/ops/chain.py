@@ -1,4 +1,4 @@
-"""Run per-sample ops on samples. Iteration, jobs and the loader all go through here."""
+"""The interpreter that runs per-sample ops on a chunk of samples. Loops, jobs and the loader all use it."""
 
 import functools
 import time

@@ -1,4 +1,4 @@
-"""Samples to a batch with the same structure, and back."""
+"""Collates samples into a batch with the same structure, and takes a batch apart again."""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence

@@ -30,7 +30,6 @@ Rekey = bool | Callable[[Any], str]
 _GROUP_BYTES = 64 * 2**20
 
 
-@dataclass(frozen=True)
 class ExchangeOp(Op, id="Order"):
     """What an exchange needs to know. This base keeps the input's order."""
 
@@ -49,7 +48,6 @@ class ExchangeOp(Op, id="Order"):
         return ((place, pickle.loads(blob)) for _, place, blob in entries)
 
 
-@dataclass(frozen=True)
 class Reshard(ExchangeOp, id="Reshard"):
     samples: int | None
     size: int | None
@@ -64,12 +62,10 @@ class Reshard(ExchangeOp, id="Reshard"):
         return len(pack(sample)[2]) if self.size else 0, sample
 
 
-@dataclass(frozen=True)
 class ShuffleAll(ExchangeOp, id="ShuffleAll"):
     seed: int
 
-    def __str__(self) -> str:
-        return f"shuffle_all(seed={self.seed})"
+    label = "shuffle_all(seed={seed})"
 
     def placed(self, rank: Any, place: int) -> Any:
         return seed_of(self.seed, place)
@@ -84,7 +80,6 @@ class _Descending:
         return other.value < self.value
 
 
-@dataclass(frozen=True)
 class Sort(ExchangeOp, id="Sort"):
     key: Key
     reverse: bool = False
@@ -97,12 +92,10 @@ class Sort(ExchangeOp, id="Sort"):
         return _Descending(value) if self.reverse else value, sample
 
 
-@dataclass(frozen=True)
 class Restore(ExchangeOp, id="Restore"):
     """Follows a grouping exchange, to bring its results back into the input's order."""
 
-    def __str__(self) -> str:
-        return "restoring the order"
+    label = "restoring the order"
 
     def rank(self, sample: Any, side: int) -> tuple[Any, Any]:
         return sample
@@ -112,7 +105,6 @@ def _groups(entries: Iterable[Entry]) -> Iterator[Iterator[Entry]]:
     return (group for _, group in groupby(entries, lambda entry: entry[0][0]))
 
 
-@dataclass(frozen=True)
 class Distinct(ExchangeOp, id="Distinct"):
     key: Key
 
@@ -131,7 +123,6 @@ class Distinct(ExchangeOp, id="Distinct"):
             context.filtered += sum(1 for _ in group)
 
 
-@dataclass(frozen=True)
 class GroupBy(ExchangeOp, id="GroupBy"):
     key: Key
     fn: Callable[..., Any]
@@ -180,7 +171,6 @@ def _takes_two(fn: Callable[..., Any]) -> bool:
     return False
 
 
-@dataclass(frozen=True)
 class Join(ExchangeOp, id="Join"):
     how: str
     key: Key

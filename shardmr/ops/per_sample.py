@@ -1,11 +1,11 @@
-"""The ops of a dataset. Each is a frozen record that says how it acts on samples."""
+"""The ops that a task can do to one shard: map, filter, decode, select and the like."""
 
 import functools
 import inspect
 import random
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, ClassVar
 
 from shardmr.errors import FieldError, UsageError
@@ -17,7 +17,6 @@ from shardmr.seeds import seed_of
 _BUILDING = threading.RLock()
 
 
-@dataclass(frozen=True)
 class FunctionOp(Op, id="Call"):
     """An op around the user's function, or around a class that is constructed once a process."""
 
@@ -57,24 +56,20 @@ class FunctionOp(Op, id="Call"):
         return self._built[0]
 
 
-@dataclass(frozen=True)
 class Map(FunctionOp, id="Map"):
     name = "map"
 
 
-@dataclass(frozen=True)
 class Filter(FunctionOp, id="Filter"):
     name = "filter"
     kind = OpKind.FILTER
 
 
-@dataclass(frozen=True)
 class FlatMap(FunctionOp, id="FlatMap"):
     name = "flat_map"
     kind = OpKind.FLAT
 
 
-@dataclass(frozen=True)
 class RandomMap(FunctionOp, id="RandomMap"):
     seed: int = 0
 
@@ -88,12 +83,10 @@ class RandomMap(FunctionOp, id="RandomMap"):
         return lambda sample, seed: fn(sample, default_rng(seed_of(seed, self.seed)))
 
 
-@dataclass(frozen=True)
 class MapImage(Map, id="MapImage"):
     runs_user_code = False
 
 
-@dataclass(frozen=True)
 class MapRandomImage(MapImage, id="MapRandomImage"):
     kind = OpKind.SEEDED
 
@@ -101,7 +94,6 @@ class MapRandomImage(MapImage, id="MapRandomImage"):
         return lambda sample, seed: self.fn._seeded(sample, seed_of(seed, self.fn.seed))
 
 
-@dataclass(frozen=True)
 class MapBatches(FunctionOp, id="MapBatches"):
     batch_size: int = 1
     format: str = "numpy"
@@ -117,7 +109,6 @@ class MapBatches(FunctionOp, id="MapBatches"):
         return lambda samples: call_on_batch(fn, samples, self.format)
 
 
-@dataclass(frozen=True)
 class Decode(Op, id="Decode"):
     decoder: str
     only: tuple[str, ...] | None
@@ -143,7 +134,6 @@ class Decode(Op, id="Decode"):
         return decode
 
 
-@dataclass(frozen=True)
 class Select(Op, id="Select"):
     fields: tuple[str, ...]
 
@@ -158,7 +148,6 @@ class Select(Op, id="Select"):
         return select
 
 
-@dataclass(frozen=True)
 class Rename(Op, id="Rename"):
     new_from_old: tuple[tuple[str, str], ...]
 
@@ -176,7 +165,6 @@ class Rename(Op, id="Rename"):
         return rename
 
 
-@dataclass(frozen=True)
 class ToTuple(Op, id="ToTuple"):
     fields: tuple[str, ...]
 
@@ -187,7 +175,6 @@ class ToTuple(Op, id="ToTuple"):
         return lambda sample: tuple([sample[codecs.find_field(sample, names)] for names in self.fields])
 
 
-@dataclass(frozen=True)
 class MapTuple(Op, id="MapTuple"):
     fns: tuple[Callable[[Any], Any] | None, ...]
 
@@ -206,15 +193,12 @@ class MapTuple(Op, id="MapTuple"):
         return map_tuple
 
 
-@dataclass(frozen=True)
 class Shuffle(Op, id="Shuffle"):
     buffer: int | None
     seed: int
 
     kind = OpKind.STREAM
-
-    def __str__(self) -> str:
-        return f"shuffle({self.buffer}, seed={self.seed})"
+    label = "shuffle({buffer}, seed={seed})"
 
     def function(self) -> Callable[..., Any]:
         def shuffle(samples: Iterable[Any], salt: object) -> Iterator[Any]:

@@ -17,7 +17,6 @@ from shardmr.ops.keys import Key
 _folding = threading.local()
 
 
-@dataclass(frozen=True)
 class Fold(Op, id="Fold"):
     init: Callable[[], Any]
     step: Callable[[Any, Any], Any]
@@ -70,7 +69,6 @@ def _returned(value: Any, name: str, before: Any) -> Any:
     return value
 
 
-@dataclass(frozen=True)
 class FoldBy(Fold, id="FoldBy"):
     """Keeps a value for each key, so that only those travel."""
 

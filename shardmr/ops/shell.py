@@ -13,7 +13,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import IO, Any
 
 from shardmr.errors import FieldError, JobError, SampleError
@@ -29,7 +29,6 @@ _SHOWN_BYTES = 600
 _running: set["subprocess.Popen[bytes]"] = set()
 
 
-@dataclass(frozen=True)
 class Shell(Op, id="Shell"):
     command: str
     base: str = "sample"

@@ -1,4 +1,4 @@
-"""Where samples come from. A source is a list of parts, and a job makes one shard of each part."""
+"""What every source offers. A source is a list of parts, and a job makes one output shard of each part."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ class Part:
     @property
     def weight(self) -> int:
         """The amount of work, in the unit that `ReadContext.consumed` counts as the part is read. 0 if unknown."""
-        return 0
+        return self.nbytes()
 
     @property
     def is_random_access(self) -> bool:

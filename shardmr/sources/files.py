@@ -38,15 +38,10 @@ class FilesPart(RandomAccessPart):
         self._folder, self.is_nearby = folder, folder.is_local
 
     def origin(self, folder: Location) -> Origin:
-        return Origin(
-            "",
-            digest(
-                [
-                    (key, [(path, *stat[:2]) for path, stat in files.values()], extra)
-                    for key, files, extra in self.entries
-                ]
-            ),
-        )
+        listed = [
+            (key, [(path, *stat[:2]) for path, stat in files.values()], more) for key, files, more in self.entries
+        ]
+        return Origin("", digest(listed))
 
     def nbytes(self) -> int:
         return sum(stat.size or 0 for entry in self.entries for _, stat in entry.files.values())
@@ -106,12 +101,7 @@ def _walk(location: Location, prefix: str, own: OwnOutputs | None) -> Iterator[t
     folder = Folder(location)
     outputs = own(folder) if own and ".shardmr" in folder.files else set()
     for name, stat in sorted(folder.files.items()):
-        if (
-            name.startswith(".")
-            or name in outputs
-            or name == "__MACOSX"
-            or name.lower() in ("thumbs.db", "desktop.ini")
-        ):
+        if name.startswith(".") or name in outputs or name.lower() in ("__macosx", "thumbs.db", "desktop.ini"):
             continue
         if not stat.is_folder:
             yield prefix + name, stat

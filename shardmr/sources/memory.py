@@ -1,7 +1,5 @@
 """Sources in this process: lists, generators, and samples that were computed earlier."""
 
-from __future__ import annotations
-
 import pickle
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -76,14 +74,14 @@ class MemoryPart(RandomAccessPart):
         self._blobs: Any = blobs
         self.entries, self._bytes = range(start, len(blobs)), blobs.bytes_from(start)
 
-    def __copy__(self) -> MemoryPart:
+    def __copy__(self) -> "MemoryPart":
         vars(part := object.__new__(MemoryPart)).update(vars(self))
         return part
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_blobs": [self._blobs[at] for at in self.entries], "entries": range(len(self.entries))}
 
-    def sliced(self, places: range) -> MemoryPart:
+    def sliced(self, places: range) -> "MemoryPart":
         part = self.__copy__()
         part.entries = self.entries[places.start : places.stop]
         part._bytes = self._bytes * len(places) // len(self.entries)

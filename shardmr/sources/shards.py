@@ -1,7 +1,5 @@
 """Stored tar shards as a source."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,10 +25,6 @@ class ShardPart(Part):
         self.is_nearby = shard.location.is_local
         self.is_repeatable = not shard.is_once or shard.location.url.startswith("pipe:")
         self.is_portable = self.is_repeatable and shard.location.protocol != "memory"
-
-    @property
-    def weight(self) -> int:
-        return self.nbytes()
 
     def nbytes(self) -> int:
         return self.shard.stat.size or 0

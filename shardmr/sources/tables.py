@@ -52,10 +52,6 @@ class TablePart(Part):
         self._file, self._dialect = file, dialect
         self._prefix = f"{number:05d}_" if is_one_of_many else ""
 
-    @property
-    def weight(self) -> int:
-        return self.nbytes()
-
     def nbytes(self) -> int:
         return self._file.stat.size or 0
 

@@ -1,1 +1,1 @@
-"""Where shards live: stores, patterns, atomic publishing, commit records and caches. The home of fsspec."""
+"""Finds, reads and publishes files in any store, and keeps the records that describe them."""

@@ -1,4 +1,4 @@
-"""Turn what a user calls a source into a list of shards, minding the jobs that write them."""
+"""Lists the shards that a path, a pattern or a URL names, and refuses those of an unfinished job."""
 
 import fnmatch
 import os

@@ -1,4 +1,4 @@
-"""Commit records: what is known about each output shard. docs/formats.md describes the files."""
+"""Commit records: one JSON file for each finished output shard. docs/formats.md describes them."""
 
 import json
 import os

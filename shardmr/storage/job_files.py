@@ -1,4 +1,4 @@
-"""What a folder knows about the jobs that write into it: their headers, states and manifests."""
+"""Reads and writes the files that describe a job in its output folder: its header, state and manifest."""
 
 import time
 from collections.abc import Collection, Mapping

@@ -1,4 +1,4 @@
-"""A file or folder in any store. Every storage call goes through here, to be worded, scrubbed and retried."""
+"""A file or folder in any store. All storage calls go through here, to get retries and errors without secrets."""
 
 import functools
 import os

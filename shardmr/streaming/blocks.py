@@ -1,6 +1,6 @@
-"""What passes between the steps of a loop: blocks of samples, each with its epoch and its window.
+"""What passes between the ops of a loop: blocks of samples, usually one a shard, each with its epoch and window.
 
-A block must be used up, or dropped, before the next is asked for. Only an `LazyBlock` one may be held.
+A block must be used up or dropped before the next is asked for. Only a `LazyBlock` may be kept for later.
 """
 
 import threading
@@ -13,12 +13,11 @@ from operator import itemgetter
 from typing import Any, ClassVar, NamedTuple
 
 from shardmr import spans
-from shardmr.errors import JobError
 from shardmr.ops.base import Op, OpKind
 from shardmr.sources.base import Part, Pipeline, Samples
 from shardmr.spans import Where
 from shardmr.storage.shard_reader import ReadContext
-from shardmr.threads import Concurrency, bounded_map
+from shardmr.threads import Concurrency, StopFlag, bounded_map
 
 
 class BlockId(NamedTuple):
@@ -38,7 +37,7 @@ class BlockId(NamedTuple):
 Blocks = Generator[tuple[BlockId, Iterable[Any]], None, None]
 Pairs = Generator[tuple[BlockId, Any], None, None]
 MakeBlocks = Callable[[int], Blocks]
-"""Starts a flow, given the number of its first epoch."""
+"""Starts the blocks, given the number of their first epoch."""
 
 
 @dataclass(frozen=True)
@@ -74,17 +73,12 @@ class IterationContext:
     resources: ExitStack = field(default_factory=ExitStack)
     runners: dict[int, Any] = field(default_factory=dict)
     lock: threading.Lock = field(default_factory=threading.Lock)
-    stop: threading.Event = field(default_factory=threading.Event)
+    stop: StopFlag = field(default_factory=StopFlag)
 
     def salt(self, epoch: int) -> object:
         return (self.seed, epoch) if epoch else self.seed
 
-    def check(self) -> None:
-        if self.stop.is_set():
-            raise JobError("The loop has ended.")
 
-
-@dataclass(frozen=True)
 class StreamOp(Op, id="Step"):
     """An op on the stream of samples."""
 
@@ -94,16 +88,16 @@ class StreamOp(Op, id="Step"):
     is_local: ClassVar[bool] = False
     """Whether it may as well be done to each piece of a split."""
 
-    def flow(self, upstream: MakeBlocks, before: Pipeline, context: IterationContext, epoch: int) -> Blocks:
+    def apply(self, upstream: MakeBlocks, before: Pipeline, context: IterationContext, epoch: int) -> Blocks:
         raise NotImplementedError
 
     def is_endless(self, is_input_endless: bool) -> bool:
         return is_input_endless
 
 
-def flattened(flow: Blocks) -> Pairs:
-    with closing(flow):
-        for block_id, block in flow:
+def flattened(stream: Blocks) -> Pairs:
+    with closing(stream):
+        for block_id, block in stream:
             for sample in block:
                 yield block_id, sample
 
@@ -115,15 +109,15 @@ def regrouped(pairs: Generator[tuple[BlockId, Any], None, None]) -> Blocks:
 
 
 def rejoined(pieces: Blocks) -> Blocks:
-    """One block of each run of pieces with the same mark."""
+    """One block of each run of pieces with the same id."""
     with closing(regrouped(pieces)) as groups:
         for block_id, lists in groups:
             yield block_id, chain.from_iterable(lists)
 
 
-def within_scopes(flow: Blocks, reorder: Callable[[Iterator[Any], BlockId], Iterable[Any]]) -> Pairs:
+def within_scopes(stream: Blocks, reorder: Callable[[Iterator[Any], BlockId], Iterable[Any]]) -> Pairs:
     """Reorder the samples of each window, or of each epoch. The blocks keep their sizes."""
-    with closing(flattened(flow)) as pairs:
+    with closing(flattened(stream)) as pairs:
         for _, group in groupby(pairs, lambda pair: pair[0].scope):
             block_ids: deque[BlockId] = deque()
             first = next(group)
@@ -146,14 +140,10 @@ def opened_ahead(parts: Sequence[Part]) -> Generator[Samples, None, None]:
     if len(parts) < 2 or not all(map(is_slow, parts)):
         yield from (part.samples(ReadContext()) for part in parts)
         return
-    stop = threading.Event()
-
-    def check() -> None:
-        if stop.is_set():
-            raise JobError("The reader has left.")
+    stop = StopFlag()
 
     def start(part: Part) -> Samples:
-        samples = part.samples(ReadContext(check=check))
+        samples = part.samples(ReadContext(check=stop.check))
         return _resume(list(islice(samples, 1)), samples)
 
     with closing(bounded_map(start, parts, Concurrency(1, 1))) as opened:

@@ -5,7 +5,6 @@ import threading
 from collections import deque
 from collections.abc import Generator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from typing import Any
 
 from shardmr.engine.cluster.cluster_map import cluster_map
@@ -16,7 +15,6 @@ from shardmr.engine.cluster.task_context import TaskContext
 from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.tasks.options import Options
 from shardmr.engine.tasks.part_runner import PartRunner, StageConfig, with_retries
-from shardmr.errors import JobError
 from shardmr.ops.base import Op
 from shardmr.ops.per_sample import gpus_of
 from shardmr.ops.spool import Blobs, freeze
@@ -25,25 +23,24 @@ from shardmr.sources.memory import MemoryPart
 from shardmr.streaming.blocks import BlockId, Blocks, IterationContext, LazyBlock
 from shardmr.streaming.ops.windows import held
 from shardmr.streaming.parallel_map import in_turn
+from shardmr.threads import StopFlag
 
 _MOST_TASKS = 256
 
 
-@dataclass(frozen=True)
 class _Freeze(Op, id="_Freeze"):
-    def __str__(self) -> str:
-        return "sending"
+    label = "sending"
 
     def function(self) -> Any:
         return freeze
 
 
-def on_cluster(ops: Sequence[Op], first_draw: int, client: Any, flow: Blocks, context: IterationContext) -> Blocks:
+def on_cluster(ops: Sequence[Op], first_draw: int, client: Any, stream: Blocks, context: IterationContext) -> Blocks:
     """One task a block. There is one window under way for each of the user's ops, besides the one being consumed."""
 
     client, gpus = context.client or client, gpus_of(ops)
     if is_inline(client or ("inline" if is_on_worker() else default_client())):
-        yield from in_turn(ops, first_draw, flow, context)
+        yield from in_turn(ops, first_draw, stream, context)
         return
     config = StageConfig.of(ops, _Freeze(), Options(pool=None if gpus else 0), 1, first_draw=first_draw)
     config.program.seal()  # now, so that code which cannot be sent is refused before a cluster starts
@@ -52,15 +49,14 @@ def on_cluster(ops: Sequence[Op], first_draw: int, client: Any, flow: Blocks, co
             context.runners[id(client)] = context.resources.enter_context(open_runner(client, gpus=gpus))
     most = max(sum(op.runs_user_code for op in ops), 1) + 1
     under_way: deque[BlockId] = deque()
-    room, ended = threading.Condition(), threading.Event()
+    room, ended = threading.Condition(), StopFlag()
 
     def check() -> None:
-        context.check()
-        if ended.is_set():
-            raise JobError("The loop has ended.")
+        context.stop.check()
+        ended.check()
 
     def calls() -> Generator[TaskCall, None, None]:
-        with closing(held(flow)) as blocks:
+        with closing(held(stream)) as blocks:
             for number, (block_id, block) in enumerate(blocks):
                 with room:
                     while len({block_id.window, *(other.window for other in under_way)}) > most:
@@ -90,8 +86,5 @@ def on_cluster(ops: Sequence[Op], first_draw: int, client: Any, flow: Blocks, co
 
 
 def _run_block(config: StageConfig, argument: tuple[Pickled[Part], object, Any], context: TaskContext) -> list[bytes]:
-
-    part, salt, where = argument[0].open(), *argument[1:]
-    return with_retries(
-        [part], lambda once: list(PartRunner(config, part, context, salt=salt, where=where).values(once))
-    )
+    part, block = argument[0].open(), argument[1:]
+    return with_retries([part], lambda once: list(PartRunner(config, part, context, _block=block).values(once)))

@@ -1,4 +1,4 @@
-"""Take a loop apart into its epochs or windows, or compute all of it now."""
+"""Takes a loop apart into its epochs or windows, or computes all of it now."""
 
 import functools
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -29,14 +29,14 @@ def epochs_or_windows(pipeline: Pipeline, by_window: bool) -> Generator["BlockRu
                 yield run
                 run.move_on(lambda: [(block_id, LazyBlock(part, block_id.where())) for block_id, part in kept(blocks)])  # noqa: B023
             except BaseException:
-                # The loop ends here, with its threads. If this stretch is wanted after all, a new loop gets to it.
+                # The loop ends here, with its threads. If this run of blocks is wanted after all, a new loop gets to it.
                 run.move_on(functools.partial(_again, pipeline, by_window, number))
                 raise
 
 
 def _groups(pipeline: Pipeline, by_window: bool) -> Generator[Blocks, None, None]:
-    with open_blocks(pipeline, by_epoch=not by_window) as flow:
-        for _, blocks in groupby(flow, lambda entry: entry[0].scope if by_window else entry[0].epoch):
+    with open_blocks(pipeline, by_epoch=not by_window) as stream:
+        for _, blocks in groupby(stream, lambda entry: entry[0].scope if by_window else entry[0].epoch):
             yield blocks
 
 
@@ -90,8 +90,8 @@ def kept(blocks: Blocks) -> Iterator[tuple[BlockId, Part]]:
 
 def executed(pipeline: Pipeline) -> list[Part]:
     """All the samples, computed now."""
-    with open_blocks(pipeline) as flow:
-        parts = [part for _, part in kept(flow)] or [MemoryPart("", Blobs(0))]
+    with open_blocks(pipeline) as stream:
+        parts = [part for _, part in kept(stream)] or [MemoryPart("", Blobs(0))]
     for number, part in enumerate(parts):
         part.name = numbered_name(number)
     return parts

@@ -1,4 +1,4 @@
-"""Put a dataset's steps together, and run them for a consumer in this process."""
+"""Connects a dataset's ops into one generator of blocks, and runs it for a consumer in this process."""
 
 import functools
 import time
@@ -34,8 +34,8 @@ from shardmr.streaming.parallel_map import Boxed, InPool, in_parallel, in_turn
 
 def iterate(pipeline: Pipeline, seed: object = 0, client: Any = None) -> Samples:
     """The samples. A task of a job passes `client="inline"`, so that it starts no tasks of its own."""
-    with open_blocks(pipeline, client is None, seed=seed, client=client) as flow:
-        for block_id, block in flow:
+    with open_blocks(pipeline, client is None, seed=seed, client=client) as stream:
+        for block_id, block in stream:
             yield from consumed(block_id, block) if client is None else block
 
 
@@ -51,10 +51,10 @@ def consumed(block_id: BlockId, block: Iterable[Any]) -> Iterable[Any]:
     return spans.timed(block, block_id.where(), "wait", between="train") if spans.recording() else block
 
 
-def _awaited(flow: Blocks) -> Blocks:
-    """A step may need a block's first sample to know its mark, so the wait for a block counts too."""
+def _awaited(stream: Blocks) -> Blocks:
+    """A step may need a block's first sample to know its id, so the wait for a block counts too."""
     start = time.time()
-    for block_id, block in flow:
+    for block_id, block in stream:
         spans.record("wait", start, time.time(), block_id.where(), 0)
         yield block_id, block
         start = time.time()
@@ -63,16 +63,16 @@ def _awaited(flow: Blocks) -> Blocks:
 @contextmanager
 def open_blocks(pipeline: Pipeline, is_consumed: bool = False, **settings: Any) -> Iterator[Blocks]:
     context = IterationContext(_samples, budget=limits.autotune_bytes / max(_tuned(pipeline), 1), **settings)
-    with context.resources, closing(_composed(pipeline, context)(0)) as flow:
+    with context.resources, closing(_composed(pipeline, context)(0)) as stream:
         try:
-            yield _awaited(flow) if is_consumed and spans.recording() else flow
+            yield _awaited(stream) if is_consumed and spans.recording() else stream
         finally:
             context.stop.set()
 
 
 def _samples(pipeline: Pipeline, context: IterationContext, epoch: int) -> Samples:
-    with closing(_composed(pipeline, replace(context, by_epoch=False))(epoch)) as flow:
-        for _, block in flow:
+    with closing(_composed(pipeline, replace(context, by_epoch=False))(epoch)) as stream:
+        for _, block in stream:
             yield from block
 
 
@@ -84,7 +84,7 @@ def _composed(pipeline: Pipeline, context: IterationContext) -> MakeBlocks:
         op = ops[start]
         window = op if isinstance(op, Window) else window
         if isinstance(op, StreamOp):
-            make = functools.partial(op.flow, make, Pipeline(source, ops[:start]), context)
+            make = functools.partial(op.apply, make, Pipeline(source, ops[:start]), context)
         elif isinstance(op, Shuffle):
             make = functools.partial(_shuffled, op, make, context)
         else:

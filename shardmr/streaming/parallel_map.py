@@ -4,7 +4,6 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 from typing import Any
 
 from shardmr.engine.processes.spawn import cpu_count
@@ -20,20 +19,19 @@ _MOST_THREADS = 256
 _MOST_CHILDREN_A_CORE = 8
 
 
-def in_turn(ops: Sequence[Op], first_draw: int, flow: Blocks, context: IterationContext) -> Blocks:
-    with closing(flow):
+def in_turn(ops: Sequence[Op], first_draw: int, stream: Blocks, context: IterationContext) -> Blocks:
+    with closing(stream):
         chain = Chain(ops, first_draw)
-        for block_id, block in flow:
+        for block_id, block in stream:
             yield block_id, run_chain(chain, block, (context.salt(block_id.epoch), block_id.block), block_id.where())
 
 
 def in_parallel(
-    ops: Sequence[Op], first_draw: int, parallel: Parallel, flow: Blocks, context: IterationContext
+    ops: Sequence[Op], first_draw: int, parallel: Parallel, stream: Blocks, context: IterationContext
 ) -> Blocks:
-    return rejoined(_results(tuple(ops), first_draw, parallel, flow, context))
+    return rejoined(_results(tuple(ops), first_draw, parallel, stream, context))
 
 
-@dataclass(frozen=True)
 class Boxed(Map, id="Boxed"):
     """Boxes its result, which may be anything, so that it is not taken for a sample."""
 
@@ -44,20 +42,19 @@ class Boxed(Map, id="Boxed"):
         return lambda sample: [self.fn(sample)]
 
 
-@dataclass(frozen=True)
 class InPool(StreamOp, id="InPool"):
     """Per-sample ops that run together in child processes, with their results in completion order."""
 
     ops: tuple[Op, ...]
     size: int
 
-    def flow(self, upstream: MakeBlocks, before: Pipeline, context: IterationContext, epoch: int) -> Blocks:
+    def apply(self, upstream: MakeBlocks, before: Pipeline, context: IterationContext, epoch: int) -> Blocks:
         parallel = Parallel(self.size, processes=True, ordered=False)
         return in_parallel(self.ops, count_draws(before.ops), parallel, upstream(epoch), context)
 
 
 def _results(
-    ops: tuple[Op, ...], first_draw: int, parallel: Parallel, flow: Blocks, context: IterationContext
+    ops: tuple[Op, ...], first_draw: int, parallel: Parallel, stream: Blocks, context: IterationContext
 ) -> Blocks:
     from shardmr.engine.processes.chunk_runner import Chunker, CrashIsolatingRunner, Program, name_of
     from shardmr.engine.processes.pickling import Pickled
@@ -66,12 +63,12 @@ def _results(
     program = Program(ops, True, first_draw)
     chunker = Chunker(batch_size_of(ops) or (None if parallel.processes else 1))
     concurrency = _pace(str(ops[-1]), parallel, context.budget)
-    block_ids: deque[BlockId] = deque()  # results take the marks in turn, so that blocks stay whole in any order
+    block_ids: deque[BlockId] = deque()  # results take the ids in turn, so that blocks stay whole in any order
     settled = threading.Condition()
 
     def chunks() -> Iterator[Chunk]:
-        with closing(flow):
-            for block_id, block in flow:
+        with closing(stream):
+            for block_id, block in stream:
                 with settled:  # but no result may stray into another epoch or window
                     while not parallel.ordered and block_ids and block_ids[-1][:2] != block_id[:2] and not has_left:
                         settled.wait()
@@ -84,9 +81,9 @@ def _results(
         run = _one_for_each_thread(program)
         if parallel.processes:
             pool = stack.enter_context(closing(Pool(Pickled(program))))
-            run = CrashIsolatingRunner(pool, name_of(ops), True, check=context.check)
+            run = CrashIsolatingRunner(pool, name_of(ops), True, check=context.stop.check)
         results = chunker.map(
-            run, chunks(), concurrency, ordered=parallel.ordered, check=context.check, linger=LINGER_SECONDS
+            run, chunks(), concurrency, ordered=parallel.ordered, check=context.stop.check, linger=LINGER_SECONDS
         )
         stack.enter_context(closing(results))
         try:

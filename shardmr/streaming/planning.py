@@ -1,4 +1,4 @@
-"""What a chain of ops amounts to, and the form that each terminal needs it in. No sample is read here."""
+"""The planning pass. It puts a pipeline in the form that a terminal runs, or says why it cannot. No sample is read."""
 
 import math
 from dataclasses import replace

@@ -28,13 +28,8 @@ def split(pipeline: Pipeline, pieces: int, equal: bool) -> list[Pipeline]:
 
     cut = after_last(ops, needs_all)
     parts = None if cut or source.branches else source.parts()
-    by_part = (
-        parts is not None
-        and not equal
-        and len(parts) >= pieces
-        and not parts[-1].epoch
-        and all(part.is_portable for part in parts)
-    )
+    has_enough = parts is not None and not equal and len(parts) >= pieces and not parts[-1].epoch
+    by_part = has_enough and all(part.is_portable for part in parts or ())
     counts = None if parts is None or by_part else counts_of(parts)
     if parts is None or (counts is None and not by_part):
         whole = Pipeline(source, ops[:cut])

@@ -1,7 +1,5 @@
 """A whole loop as the one part of a source, for the ops that a task cannot do shard by shard."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress

@@ -1,1 +1,1 @@
-"""Feed training: the schedule, the loader and what follows it. The home of torch."""
+"""`shardmr.train`: runs a training function on several ranks, and restarts it from its checkpoint."""

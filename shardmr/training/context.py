@@ -1,6 +1,7 @@
 """What a training function gets on each rank."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from shardmr.storage.location import Location
 from shardmr.training import checkpoints
 
 
+@dataclass(eq=False, repr=False)
 class TrainContext:
     """One rank's view of `shardmr.train`. `torch.distributed` is set up by the time that you get it."""
 
@@ -23,23 +25,11 @@ class TrainContext:
     world_size: int
     restarts: int
     """How many times the ranks have been started again."""
-
-    def __init__(
-        self,
-        *,
-        _dataset: Dataset,
-        _device: torch.device,
-        _ranks: int,
-        _restarts: int,
-        _checkpoint: Location | None,
-        _notify: Callable[..., None],
-    ) -> None:
-        self.dataset, self.device = _dataset, _device
-        self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
-        self.restarts = _restarts
-        self._ranks, self._checkpoint, self._notify = _ranks, _checkpoint, _notify
-        self._loaders: list[Loader] = []
-        self._loader_states: list[dict[str, Any]] = []
+    _ranks: int
+    _checkpoint: Location | None
+    _notify: Callable[..., None]
+    _loaders: list[Loader] = field(default_factory=list)
+    _loader_states: list[dict[str, Any]] = field(default_factory=list)
 
     def loader(self, batch_size: int, *, dataset: Dataset | None = None, **options: Any) -> Loader:
         """This rank's loader, on its device. `save` and `restore` include it. Options are `Dataset.loader`'s.

@@ -64,13 +64,10 @@ class RankProgram:
         descriptor = listener.detach() if listener else None
         store = dist.TCPStore(host, port, member.world_size, descriptor is not None, master_listen_fd=descriptor)
         # Workers that share a host's GPUs without dividing them up each count from 0, so there the host's count is used.
-        sees_all = (
-            "CUDA_VISIBLE_DEVICES" not in os.environ
-            and self.gpus
-            and torch.cuda.device_count() >= self.gpus * member.local_world_size
-        )
+        is_undivided = self.gpus and "CUDA_VISIBLE_DEVICES" not in os.environ
+        sees_all = is_undivided and torch.cuda.device_count() >= self.gpus * member.local_world_size
         gpu = member.local_rank * self.gpus if sees_all else member.first_gpu
-        rank_speed.listeners.append(lambda speed: child.notify("pulse", speed))
+        rank_speed.listeners.append(lambda speed: child.notify("speed", speed))
         result = self._run(store, member.rank, member.world_size, gpu, child.notify)
         if dist.is_initialized():
             dist.barrier()  # a rank that left early would look like a failure to the others
@@ -96,9 +93,8 @@ class RankProgram:
         if self.checkpoint and rank == 0:
             checkpoints.sweep(self.checkpoint)
         context = TrainContext(
-            _dataset=self.dataset, _device=device, _ranks=self.ranks, _restarts=self.restarts,
-            _checkpoint=self.checkpoint, _notify=notify,
-        )  # fmt: skip
+            self.dataset, device, rank, world_size, self.restarts, self.ranks, self.checkpoint, notify
+        )
         return self.train_fn(context)
 
 

@@ -1,7 +1,6 @@
 """`shardmr.train`: place ranks on a Dask cluster, and start them again when one is lost."""
 
 import pickle
-import threading
 import time
 import uuid
 from collections.abc import Callable, Mapping
@@ -21,6 +20,7 @@ from shardmr.monitor.progress import StatusLine, counted, duration
 from shardmr.ops.base import describe
 from shardmr.ops.failures import Caught
 from shardmr.storage.location import Location, PathLike
+from shardmr.threads import StopFlag
 from shardmr.training.rank_process import RankProgram
 
 if TYPE_CHECKING:
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 _REPLACEMENT_SECONDS = 15.0
 _SHOW_SECONDS = 1.0
+
+_CANCELLED = "The training was cancelled. With a checkpoint, training again resumes."
 
 
 @dataclass(frozen=True, repr=False)
@@ -105,7 +107,7 @@ class _Run:
     batches: set[int] = field(default_factory=set)
     shown: float = 0.0
     speeds: dict[int, Any] = field(default_factory=dict)
-    is_cancelled: threading.Event = field(default_factory=threading.Event)
+    is_cancelled: StopFlag = field(default_factory=lambda: StopFlag(_CANCELLED))
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
     started: float = field(default_factory=time.time)
 
@@ -113,10 +115,6 @@ class _Run:
         state = "cancelled" if self.is_cancelled.is_set() else "running"
         found = {"id": self.id, "kind": "training", "name": describe(self.program.train_fn), "started": self.started}
         return {**found, "state": state, "error": None, "ranks": [speed for _, speed in sorted(self.speeds.items())]}
-
-    def check(self) -> None:
-        if self.is_cancelled.is_set():
-            raise JobError("The training was cancelled. With a checkpoint, training again resumes.")
 
     def inline(self) -> list[Any]:
         if self.program.ranks != 1:
@@ -135,11 +133,8 @@ class _Run:
                 self.progress.say(f"shardmr: waiting up to {timeout:g} s for workers to run {counted(wanted, 'rank')}")
             workers = places.wait(wanted, max(timeout, 60) if runner.own_workers else timeout)
         if len(workers) < wanted:
-            need = (
-                f'{counted(gpus, "GPU")} each. Start workers with --resources "GPU=N"'
-                if gpus
-                else "a worker. Start one"
-            )
+            on_gpus = f'{counted(gpus, "GPU")} each. Start workers with --resources "GPU=N"'
+            need = on_gpus if gpus else "a worker. Start one"
             raise JobError(
                 f"The cluster has room for {len(workers)} of {counted(wanted, 'rank')}, which need {need}, ask for "
                 "less, or raise worker_timeout."
@@ -147,14 +142,8 @@ class _Run:
         runner.prepare(Requirements(gpus, timeout, say=self.progress.say))
         while True:
             try:
-                results = run_process_group(
-                    runner.client,
-                    Pickled(self.program),
-                    workers[: self._size(len(workers))],
-                    gpus,
-                    self.hear,
-                    self.check,
-                )
+                chosen, check = workers[: self._size(len(workers))], self.is_cancelled.check
+                results = run_process_group(runner.client, Pickled(self.program), chosen, gpus, self.hear, check)
                 return [pickle.loads(result) for result in results]
             except MemberFailedError as failure:
                 cause = failure.caught.exception()
@@ -169,7 +158,7 @@ class _Run:
                 self.progress.say(f"shardmr: {failure} Restarting on {counted(self._size(len(workers)), 'rank')}.")
 
     def hear(self, rank: int, kind: str, value: Any) -> None:
-        if kind == "pulse":
+        if kind == "speed":
             self.speeds[rank] = value
             return
         if kind == "batch":

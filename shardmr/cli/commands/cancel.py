@@ -14,10 +14,8 @@ from shardmr.engine.cluster.scheduler_client import scheduler_client
 def command(job: str, client: str | None, storage_options: Any) -> None:
     """Stop a job or a submitted script, from any process. Finished shards stay, and running it again resumes.
 
-    \b
-    Example:
-      shardmr cancel small/
-      shardmr cancel 3f9c1a --scheduler tcp://head:8786
+    $ shardmr cancel small/
+    $ shardmr cancel 3f9c1a --scheduler tcp://head:8786
     """
     if not shardmr.api.is_id(job, client):
         handle = shardmr.attach(job, storage_options=storage_options)

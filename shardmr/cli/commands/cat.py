@@ -5,6 +5,7 @@ import click
 
 import shardmr
 from shardmr.cli import options, streams
+from shardmr.cli.options import option
 from shardmr.errors import ShardError
 from shardmr.monitor.progress import counted
 from shardmr.sources.shards import ShardPart
@@ -14,19 +15,15 @@ from shardmr.sources.shards import ShardPart
 @streams.inputs
 @streams.listed
 @streams.count
-@click.option("-s", "--skip", type=click.IntRange(0), default=0, help="Leave out this many samples first.")
-@click.option(
-    "--shuffle", type=click.IntRange(0), default=0, metavar="N", help="Shuffle through a buffer of N samples."
-)
+@option("-s --skip", "Leave out this many samples first.", type=click.IntRange(0), default=0)
+@option("--shuffle", "Shuffle through a buffer of N samples.", type=click.IntRange(0), default=0, metavar="N")
 @options.seed
-@click.option("--salvage", is_flag=True, help="Keep the whole samples before a shard's damage, and go on.")
+@option("--salvage", "Keep the whole samples before a shard's damage, and go on.", is_flag=True)
 @streams.output
 def command(count: int | None, skip: int, shuffle: int, seed: int, salvage: bool, **given: Any) -> None:
     """Join shards into one tar, in order.
 
-    \b
-    Example:
-      shardmr cat -c 10 'train-{0000..0009}.tar' > small.tar
+    $ shardmr cat -c 10 'train-{0000..0009}.tar' > small.tar
     """
     dataset = source = streams.read(given)
     if salvage:

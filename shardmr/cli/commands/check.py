@@ -4,6 +4,7 @@ from typing import Any
 import click
 
 from shardmr.cli import options
+from shardmr.cli.options import option
 from shardmr.engine.jobs.verify import verify
 from shardmr.monitor.progress import counted
 from shardmr.storage.catalog import Catalog, locate
@@ -11,7 +12,7 @@ from shardmr.storage.catalog import Catalog, locate
 
 @click.command("check")
 @options.sources
-@click.option("--decode", is_flag=True, help="Also decode every field, pickles aside.")
+@option("--decode", "Also decode every field, pickles aside.", is_flag=True)
 @options.as_json
 @options.cluster
 @options.storage_options
@@ -22,9 +23,7 @@ def command(
 
     Missing shards and unfinished jobs count as wrong. The exit status is 1 if anything is.
 
-    \b
-    Example:
-      shardmr check 's3://bucket/train-{0000..0999}.tar'
+    $ shardmr check 's3://bucket/train-{0000..0999}.tar'
     """
     found = verify(Catalog(tuple(locate(sources, storage_options))), client, decode, not quiet)
     summary = (

@@ -9,9 +9,7 @@ from shardmr.cli import main
 def command(shell: str) -> None:
     """Print the script that completes commands, flags and file names in a shell.
 
-    \b
-    Example:
-      eval "$(shardmr completion bash)"
+    $ eval "$(shardmr completion bash)"
     """
     kind = get_completion_class(shell)
     assert kind is not None

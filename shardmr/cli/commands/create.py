@@ -8,6 +8,7 @@ import click
 
 import shardmr
 from shardmr.cli import options, streams
+from shardmr.cli.options import option
 from shardmr.errors import FieldError, StorageError, UsageError
 from shardmr.formats import codecs
 from shardmr.formats.tar.writer import pack
@@ -20,37 +21,26 @@ _SHOWN = 10
 
 @click.command("create")
 @click.argument("plan", metavar="[PLAN_FILE]", default="-")
-@click.option("-C", "--dir", "base", metavar="FOLDER", default=".", help="What the plan's paths are relative to.")
-@click.option(
-    "-f", "--delimiter", "--delim", "delimiter", metavar="CHARACTER", help="The delimiter. [default: worked out]"
-)
-@click.option(
-    "-k",
-    "--keyformat",
-    "key",
+@option("-C --dir base", "What the plan's paths are relative to.", metavar="FOLDER", default=".")
+@option("-f --delimiter --delim delimiter", "The delimiter. [default: worked out]", metavar="CHARACTER")
+@option(
+    "-k --keyformat key",
+    "Keys such as '{record:09d}' or '{column}'. [default: __key__, or the row's number]",
     metavar="FORMAT",
-    help="Keys such as '{record:09d}' or '{column}'. [default: __key__, or the row's number]",
 )
 @options.table
 @options.storage_options
 @streams.output
-def command(plan: str, base: str, delimiter: str | None, key: str | None, encoding: str | None, **given: Any) -> None:
+def command(plan: str, base: str, delimiter: str | None, key: str | None, **given: Any) -> None:
     """Make a tar from a table whose header names the fields. A column such as @jpg holds paths of files.
 
     The plan is CSV, TSV, JSON Lines or Parquet. Every path is checked before anything is written.
 
-    \b
-    Example:
-      shardmr create plan.tsv -C photos/ -o photos.tar
+    $ shardmr create plan.tsv -C photos/ -o photos.tar
     """
     delimiter = "\t" if delimiter in ("\\t", "tab") else delimiter
-    table = shardmr.from_table(
-        plan,
-        delimiter=delimiter,
-        encoding=encoding,
-        header_line=given["header_line"],
-        storage_options=given["storage_options"],
-    )
+    reading = {name: given[name] for name in ("encoding", "header_line", "storage_options")}
+    table = shardmr.from_table(plan, delimiter=delimiter, **reading)
     rows = table.cache(max_bytes=_PLAN_BYTES)
 
     def planned() -> Iterator[dict[str, Any]]:
@@ -70,18 +60,14 @@ def command(plan: str, base: str, delimiter: str | None, key: str | None, encodi
 
 def _key(form: str, number: int, row: dict[str, Any]) -> str:
     try:
-        key = (
-            re.sub(r"\{\w+", lambda found: found[0].lower(), form).format(
-                number, **{"record": number, "index": number, **row}
-            )
-            if "{" in form
-            else form % number
-        )
+        if "{" not in form:
+            return form % number
+        lowered = re.sub(r"\{\w+", lambda found: found[0].lower(), form)
+        return lowered.format(number, **{"record": number, "index": number, **row})
     except (KeyError, IndexError, ValueError, TypeError) as error:
         raise UsageError(
             f"-k {form} makes no key ({error!r}). Use {{record:09d}}, or a column's name in braces."
         ) from None
-    return key
 
 
 def _file(base: str, cell: Any, given: dict[str, Any]) -> Location | None:

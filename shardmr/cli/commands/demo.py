@@ -10,6 +10,7 @@ import click
 
 import shardmr
 from shardmr.cli import options
+from shardmr.cli.options import option
 from shardmr.errors import UsageError
 
 _SHAPES = ("disc", "ring", "square", "triangle")
@@ -19,16 +20,14 @@ _BATCH = 64
 
 
 @click.command("demo")
-@click.option("--images", metavar="FOLDER", help="Use your own images: class folders, or one class a file.")
-@click.option("-o", "--output", "out", metavar="FOLDER", help="Keep the shards here. [default: a temporary folder]")
-@click.option("--steps", type=click.IntRange(1), default=300, show_default=True, help="Training steps.")
+@option("--images", "Use your own images: class folders, or one class a file.", metavar="FOLDER")
+@option("-o --output out", "Keep the shards here. [default: a temporary folder]", metavar="FOLDER")
+@option("--steps", "Training steps.", 300, type=click.IntRange(1))
 @options.cluster
 def command(images: str | None, out: str | None, steps: int, client: str | None, quiet: bool) -> None:
     """Pack some images, resize them on Dask, and train a small network while that job runs.
 
-    \b
-    Example:
-      shardmr demo
+    $ shardmr demo
     """
     how: dict[str, Any] = {"client": client, "progress": False if quiet else None}
     with ExitStack() as stack:

@@ -7,6 +7,7 @@ from urllib.parse import quote
 import click
 
 from shardmr.cli import options
+from shardmr.cli.options import option
 from shardmr.engine.jobs.shell_tasks import CommandOptions, run_commands
 from shardmr.errors import JobError
 from shardmr.monitor.progress import StatusLine, counted
@@ -17,24 +18,12 @@ from shardmr.storage.location import Location
 
 
 @click.command("each", context_settings={"allow_interspersed_args": False})
-@click.option(
-    "-s",
-    "--shards",
-    "specs",
-    metavar="PATTERN",
-    multiple=True,
-    required=True,
-    help="The values, such as '{0000..0999}'.",
-)
-@click.option("-p", "--pool", type=click.IntRange(1), help="Commands at once. [default: one a core or worker thread]")
-@click.option("--retries", type=click.IntRange(0), default=2, show_default=True, help="More tries after a failure.")
-@click.option(
-    "--timeout", type=click.FloatRange(0, min_open=True), metavar="SECONDS", help="The time that one try may take."
-)
-@click.option(
-    "--logs", metavar="FOLDER", default="shardmr-logs", show_default=True, help="Gets VALUE.log for each value."
-)
-@click.option("--dry-run", is_flag=True, help="Print the commands, and run none.")
+@option("-s --shards specs", "The values, such as '{0000..0999}'.", metavar="PATTERN", multiple=True, required=True)
+@option("-p --pool", "Commands at once. [default: one a core or worker thread]", type=click.IntRange(1))
+@option("--retries", "More tries after a failure.", 2, type=click.IntRange(0))
+@option("--timeout", "The time that one try may take.", type=click.FloatRange(0, min_open=True), metavar="SECONDS")
+@option("--logs", "Gets VALUE.log for each value.", "shardmr-logs", metavar="FOLDER")
+@option("--dry-run", "Print the commands, and run none.", is_flag=True)
 @options.worker_timeout
 @options.cluster
 @click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True)
@@ -43,9 +32,7 @@ def command(specs: tuple[str, ...], words: tuple[str, ...], logs: str, dry_run: 
 
     A command in one quoted word goes to the shell, and the value is only ever data.
 
-    \b
-    Example:
-      shardmr each -s '{0000..0999}' -- tarproc -c 'ocr *.png' scanned-{}.tar -o ocr-{}.tar
+    $ shardmr each -s '{0000..0999}' -- tarproc -c 'ocr *.png' scanned-{}.tar -o ocr-{}.tar
     """
     values = [value for spec in specs for value in patterns.expand(spec)]
     if twice := [value for value, count in Counter(values).items() if count > 1]:

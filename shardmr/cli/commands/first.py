@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from shardmr.cli import streams
+from shardmr.cli.options import option
 from shardmr.errors import ShardmrError, UsageError
 from shardmr.formats import codecs
 from shardmr.formats.names import raw
@@ -16,30 +17,14 @@ from shardmr.ops.per_sample import Decode
 
 @click.command("first")
 @streams.inputs
-@click.option(
-    "-f",
-    "--fields",
-    "--field",
-    metavar="NAMES",
-    default="__key__",
-    show_default=True,
-    help="What to print, one after the other.",
-)
-@click.option(
-    "-S",
-    "--select",
-    metavar="EXPRESSION",
-    default="True",
-    help="Python, with the sample as _, and json and re at hand.",
-)
-@click.option("--decode", is_flag=True, help="Give the expression decoded fields, in place of bytes.")
+@option("-f --fields --field", "What to print, one after the other.", "__key__", metavar="NAMES")
+@option("-S --select", "Python, with the sample as _, and json and re at hand.", metavar="EXPRESSION", default="True")
+@option("--decode", "Give the expression decoded fields, in place of bytes.", is_flag=True)
 @streams.to_file
 def command(fields: str, select: str, decode: bool, **given: Any) -> None:
     """Print the bytes of the first sample that has the fields and matches. The exit status is 1 if none does.
 
-    \b
-    Example:
-      shardmr first -f jpg -S 'int(_["cls"]) == 3' train.tar > three.jpg
+    $ shardmr first -f jpg -S 'int(_["cls"]) == 3' train.tar > three.jpg
     """
     try:
         expression = compile(select.strip(), "-S", "eval")

@@ -3,6 +3,7 @@ from typing import Any
 import click
 
 from shardmr.cli import index_exports, options
+from shardmr.cli.options import option
 from shardmr.errors import UsageError
 from shardmr.monitor.progress import counted
 from shardmr.storage import index
@@ -11,17 +12,15 @@ from shardmr.storage.location import Location
 
 @click.command("index")
 @options.reading
-@click.option("--wids", metavar="FILE", help="Also write an index for wids, a JSON file.")
-@click.option("--dali", metavar="FOLDER", help="Also write an index for DALI here, a SHARD.idx for each shard.")
+@option("--wids", "Also write an index for wids, a JSON file.", metavar="FILE")
+@option("--dali", "Also write an index for DALI here, a SHARD.idx for each shard.", metavar="FOLDER")
 @options.storage_options
 def command(wids: str | None, dali: str | None, **given: Any) -> None:
     """Index shards that have no commit records, so that a loader starts at once.
 
     The index is kept in ~/.cache/shardmr, or in SHARDMR_CACHE or --cache-dir, which hosts can share.
 
-    \b
-    Example:
-      shardmr index 'train-{0000..0099}.tar' --wids train.json
+    $ shardmr index 'train-{0000..0099}.tar' --wids train.json
     """
     shards = [part.shard for part in options.read(given)._source.parts() if part.shard]
     if once := next((shard for shard in shards if shard.is_once), None):

@@ -21,9 +21,7 @@ _LOOKED_AT = 1000
 def command(as_json: bool, **given: Any) -> None:
     """Count shards, samples and bytes, and list the fields.
 
-    \b
-    Example:
-      shardmr info shards/
+    $ shardmr info shards/
     """
     shards = [part.shard for part in options.read(given)._source.parts() if part.shard]
     stored = [shard for shard in shards if not shard.is_once]

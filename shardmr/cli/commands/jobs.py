@@ -17,9 +17,7 @@ _FOR_DRAWING = ("cells", "per_cell", "history", "usual", "files")
 def command(client: str | None, as_json: bool) -> None:
     """List the jobs and submitted scripts of a cluster.
 
-    \b
-    Example:
-      shardmr jobs --scheduler tcp://head:8786
+    $ shardmr jobs --scheduler tcp://head:8786
     """
     with scheduler_client(client) as scheduler:
         jobs = scheduler.ask("jobs")

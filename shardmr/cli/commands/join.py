@@ -4,25 +4,22 @@ import click
 
 import shardmr
 from shardmr.cli import options
+from shardmr.cli.options import option
 
 
 @click.command("join")
 @options.reading
-@click.option("--with", "other", metavar="OTHER", help="Shards or a table. [default: the last argument]")
-@click.option(
-    "--how", type=click.Choice(["inner", "left"]), default="inner", help="left keeps samples without a match."
-)
-@click.option("-k", "--key", metavar="FIELD", default="__key__", show_default=True, help="The field to match.")
-@click.option("--other-key", metavar="FIELD", help="The other side's field or column. [default: the same]")
-@click.option("--delimiter", metavar="CHARACTER", help="The table's delimiter. [default: worked out]")
+@option("--with other", "Shards or a table. [default: the last argument]", metavar="OTHER")
+@option("--how", "left keeps samples without a match.", type=click.Choice(["inner", "left"]), default="inner")
+@option("-k --key", "The field to match.", "__key__", metavar="FIELD")
+@option("--other-key", "The other side's field or column. [default: the same]", metavar="FIELD")
+@option("--delimiter", "The table's delimiter. [default: worked out]", metavar="CHARACTER")
 @options.table
 @options.exchange
 def command(other: Any, how: Any, key: str, other_key: str | None, rekey: bool, **given: Any) -> None:
     """Add fields from other shards, or columns from a table, by key.
 
-    \b
-    Example:
-      shardmr join images/ captions.csv -o captioned/ --how left
+    $ shardmr join images/ captions.csv -o captioned/ --how left
     """
     if other is None:
         *given["sources"], other = given["sources"]

@@ -3,6 +3,7 @@ import sys
 import click
 
 from shardmr.cli import options
+from shardmr.cli.options import option
 from shardmr.engine.cluster.scheduler_client import scheduler_client
 from shardmr.errors import UsageError
 
@@ -10,13 +11,11 @@ from shardmr.errors import UsageError
 @click.command("logs")
 @click.argument("id")
 @options.where
-@click.option("-f", "--follow", is_flag=True, help="Go on until the script ends, and exit with its status.")
+@option("-f --follow", "Go on until the script ends, and exit with its status.", is_flag=True)
 def command(id: str, client: str | None, follow: bool) -> None:
     """Print what a submitted script has printed. ID is its own, or that of one of its jobs.
 
-    \b
-    Example:
-      shardmr logs 3f9c1a --scheduler tcp://head:8786 --follow
+    $ shardmr logs 3f9c1a --scheduler tcp://head:8786 --follow
     """
     with scheduler_client(client) as scheduler:
         job = scheduler.find(id)

@@ -9,20 +9,19 @@ from typing import Any
 import click
 
 from shardmr.cli import options
+from shardmr.cli.options import option
 from shardmr.errors import UsageError
 
 
 @click.command("map")
 @options.reading
-@click.option("--fn", required=True, metavar="FILE.py:NAME", help="The function from a sample to a sample.")
-@click.option("--decoder", metavar="NAME", help="Decode the fields first, images as pil, rgb8... [default: bytes]")
+@option("--fn", "The function from a sample to a sample.", required=True, metavar="FILE.py:NAME")
+@option("--decoder", "Decode the fields first, images as pil, rgb8... [default: bytes]", metavar="NAME")
 @options.job
 def command(fn: str, decoder: str | None, **given: Any) -> None:
     """Run a Python function on every sample.
 
-    \b
-    Example:
-      shardmr map 'raw/train-{0000..0099}.tar' -o clean/ --fn clean.py:process_sample --decoder pil
+    $ shardmr map 'raw/train-{0000..0099}.tar' -o clean/ --fn clean.py:process_sample --decoder pil
     """
     dataset = options.read(given)
     options.write((dataset.decode(decoder) if decoder else dataset).map(load_function(fn)), given)

@@ -6,51 +6,32 @@ import click
 import xxhash
 
 from shardmr.cli import options, streams
+from shardmr.cli.options import option
 from shardmr.engine.jobs.outputs import Target
 from shardmr.engine.jobs.sinks import TarSink
 from shardmr.engine.processes.spawn import cpu_count
 from shardmr.errors import UsageError
 from shardmr.ops.shell import DROP_STATUS, SHELL
 
-_FOR_STREAMS = {
-    "sources",
-    "partial",
-    "cache_dir",
-    "storage_options",
-    "out",
-    "pool",
-    "ordered",
-    "timeout",
-    "profile",
-    "quiet",
-}
+_FOR_STREAMS = "sources partial cache_dir storage_options out pool ordered timeout profile quiet"
 
 
 @click.command("proc", epilog=f"The exit status {DROP_STATUS} drops the sample. Any other but 0 is a failure.")
 @click.argument("sources", metavar="[SHARDS]...", nargs=-1)
 @options.read_options
-@click.option("-c", "--command", "line", metavar="COMMAND", help="The shell command.")
-@click.option("-s", "--script", metavar="FILE", help="A script to run in its place.")
-@click.option(
-    "-e",
-    "--on-error",
-    "--error-handling",
-    "on_error",
+@option("-c --command line", "The shell command.", metavar="COMMAND")
+@option("-s --script", "A script to run in its place.", metavar="FILE")
+@option(
+    "-e --on-error --error-handling on_error",
+    "After a failure: stop, leave the sample out, or keep its files as they are.",
+    "abort",
     type=click.Choice(["abort", "skip", "ignore"]),
-    default="abort",
-    show_default=True,
-    help="After a failure: stop, leave the sample out, or keep its files as they are.",
 )
-@click.option("-b", "--base", default="sample", show_default=True, help="The files' name before the field.")
-@click.option("-S", "--subdirs", is_flag=True, help="Make a sample of each subfolder that the command leaves.")
-@click.option("--count", type=click.IntRange(0), help="Stop after this many input samples.")
-@click.option(
-    "-o",
-    "--output",
-    "out",
-    metavar="OUT",
-    default="-",
-    help="A shard; or for a job, a folder or a pattern. [default: stdout]",
+@option("-b --base", "The files' name before the field.", "sample")
+@option("-S --subdirs", "Make a sample of each subfolder that the command leaves.", is_flag=True)
+@option("--count", "Stop after this many input samples.", type=click.IntRange(0))
+@option(
+    "-o --output out", "A shard; or for a job, a folder or a pattern. [default: stdout]", metavar="OUT", default="-"
 )
 @options.job_options
 def command(
@@ -62,9 +43,7 @@ def command(
     leaves are the result. With a folder or a pattern as -o, this is a job on Dask: it makes a shard of each input,
     resumes, and keeps skipped samples in quarantine.
 
-    \b
-    Example:
-      shardmr proc -p 8 -c 'gm mogrify -resize 256x256 sample.jpg' small.tar > out.tar
+    $ shardmr proc -p 8 -c 'gm mogrify -resize 256x256 sample.jpg' small.tar > out.tar
     """
     if (line is None) == (script is None):
         raise click.UsageError("Give either -c COMMAND or -s SCRIPT.")
@@ -73,7 +52,7 @@ def command(
     context = click.get_current_context()
     wants_job = any(
         context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE
-        for name in given.keys() - _FOR_STREAMS
+        for name in given.keys() - _FOR_STREAMS.split()
     )
     is_device = os.path.exists(given["out"]) and not os.path.isdir(given["out"])
     if wants_job or not (is_device or len(Target(given["out"], None, TarSink()).names) == 1):

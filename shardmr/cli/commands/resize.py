@@ -3,21 +3,20 @@ from typing import Any
 import click
 
 from shardmr.cli import options
+from shardmr.cli.options import option
 from shardmr.image.transforms import INTERPOLATIONS, Resize
 
 
 @click.command("resize")
 @options.reading
-@click.option("--size", default="256", show_default=True, metavar="N|HxW", help="The shorter side, or the exact size.")
-@click.option("--interpolation", type=click.Choice(INTERPOLATIONS), default="bicubic", show_default=True)
-@click.option("-f", "--field", metavar="NAMES", help="The image fields, if a sample has several.")
+@option("--size", "The shorter side, or the exact size.", "256", metavar="N|HxW")
+@option("--interpolation", "The filter for scaling.", "bicubic", type=click.Choice(INTERPOLATIONS))
+@option("-f --field", "The image fields, if a sample has several.", metavar="NAMES")
 @options.job
 def command(size: str, interpolation: str, field: str | None, **given: Any) -> None:
     """Resize every image, and keep the other fields as they are.
 
-    \b
-    Example:
-      shardmr resize shards/ -o small/ --size 256
+    $ shardmr resize shards/ -o small/ --size 256
     """
     try:
         sides: Any = [int(side) for side in size.lower().replace(",", "x").split("x")]

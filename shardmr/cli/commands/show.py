@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from shardmr.cli import streams
+from shardmr.cli.options import option
 from shardmr.errors import FieldError, UsageError
 from shardmr.formats import codecs
 from shardmr.formats.names import is_meta
@@ -18,24 +19,14 @@ _ON_A_SHEET = 64
 @click.command("show")
 @streams.inputs
 @streams.count
-@click.option("-f", "--fields", "--field", metavar="NAMES", help="The image fields for a sheet. [default: all]")
-@click.option(
-    "-o",
-    "--sheet",
-    "--output",
-    metavar="FILE",
-    help=f"Write a contact sheet, .png or .html, of {_ON_A_SHEET} samples or -c.",
-)
-@click.option(
-    "--labels", metavar="NAMES", default="cls txt", show_default=True, help="The fields to put under an image."
-)
+@option("-f --fields --field", "The image fields for a sheet. [default: all]", metavar="NAMES")
+@option("-o --sheet --output", f"Write a contact sheet, .png or .html, of {_ON_A_SHEET} samples or -c.", metavar="FILE")
+@option("--labels", "The fields to put under an image.", "cls txt", metavar="NAMES")
 def command(count: int | None, fields: str | None, sheet: str | None, labels: str, **given: Any) -> None:
     """Print the start of each field, or draw the images with their labels.
 
-    \b
-    Example:
-      shardmr show -c 2 small.tar
-      shardmr show small.tar --sheet sheet.png
+    $ shardmr show -c 2 small.tar
+    $ shardmr show small.tar --sheet sheet.png
     """
     if sheet is None:
         for sample in streams.limited(streams.read(given), count):
@@ -50,11 +41,8 @@ def command(count: int | None, fields: str | None, sheet: str | None, labels: st
         raise UsageError(f"A sheet cannot be saved as {sheet}. End the name in .png or .html.")
 
     def tiles(sample: dict[str, Any]) -> Iterator[contact_sheets.Tile]:
-        images = [
-            name
-            for name in sample
-            if (name in fields.lower().replace(";", " ").split() if fields else codecs.is_image(name))
-        ]
+        wanted = fields.lower().replace(";", " ").split().__contains__ if fields else codecs.is_image
+        images = list(filter(wanted, sample))
         notes = [
             _printable(sample[name].decode("utf-8-sig", "replace").strip())
             for name in labels.split()

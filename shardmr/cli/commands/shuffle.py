@@ -12,8 +12,6 @@ from shardmr.cli import options
 def command(seed: int, rekey: bool, **given: Any) -> None:
     """Shuffle all samples uniformly, across shards.
 
-    \b
-    Example:
-      shardmr shuffle sorted/ -o shuffled/ --seed 1
+    $ shardmr shuffle sorted/ -o shuffled/ --seed 1
     """
     options.write(options.read(given).shuffle_all(seed, rekey=rekey), given)

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from shardmr.cli import disk_sort, options, streams
+from shardmr.cli.options import option
 from shardmr.errors import FieldError, SampleError
 from shardmr.formats import codecs
 from shardmr.formats.names import raw
@@ -17,27 +18,15 @@ from shardmr.seeds import seed_of
 
 @click.command("sort")
 @streams.inputs
-@click.option(
-    "-s", "--sortkey", "field", metavar="FIELD", default="__key__", show_default=True, help="The field to sort by."
-)
-@click.option(
-    "-S",
-    "--sorttype",
-    "kind",
-    type=click.Choice(["text", "int", "float", "shuffle"]),
-    default="text",
-    show_default=True,
-    help="How to read it.",
-)
-@click.option("--update", is_flag=True, help="Of samples that are equal in that field, keep the last.")
+@option("-s --sortkey field", "The field to sort by.", "__key__", metavar="FIELD")
+@option("-S --sorttype kind", "How to read it.", "text", type=click.Choice(["text", "int", "float", "shuffle"]))
+@option("--update", "Of samples that are equal in that field, keep the last.", is_flag=True)
 @options.seed
 @streams.output
 def command(field: str, kind: str, update: bool, seed: int, **given: Any) -> None:
     """Sort samples into one tar, on disk in TMPDIR. Files of a sample that lie apart are brought together.
 
-    \b
-    Example:
-      tar -cf - photos | shardmr sort -o photos.tar
+    $ tar -cf - photos | shardmr sort -o photos.tar
     """
 
     def rank(sample: dict[str, Any]) -> Any:

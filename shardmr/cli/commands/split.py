@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from shardmr.cli import options, streams
+from shardmr.cli.options import option
 from shardmr.errors import DisorderError, ShardmrError, UsageError
 from shardmr.formats.compression import by_name, shard_suffix
 from shardmr.monitor.progress import counted
@@ -30,59 +31,22 @@ class _Splitter(ShardWriter):
 
 @click.command("split")
 @streams.inputs
-@click.option(
-    "-n",
-    "--samples",
-    "--num-samples",
-    type=options.Count(),
-    default=100_000,
-    show_default=True,
-    help="The most samples in a shard.",
-)
-@click.option(
-    "-s",
-    "--size",
-    "--max-size",
-    type=options.Bytes(),
-    default="1e9",
-    show_default=True,
-    help="The most bytes of a shard on disk.",
-)
-@click.option(
-    "-o",
-    "--output",
-    "out",
-    metavar="OUT",
-    default="shard",
-    show_default=True,
-    help="A prefix, or a pattern with {shard:04d} or %04d.",
-)
-@click.option("-z", "--compress", is_flag=True, help="Write .tgz files.")
-@click.option("--maxshards", type=click.IntRange(1), help="Stop after this many shards.")
-@click.option("--start", type=click.IntRange(0), default=0, help="The first shard's number.")
-@click.option(
-    "-C",
-    "--command",
-    "after",
+@option("-n --samples --num-samples", "The most samples in a shard.", 100_000, type=options.Count())
+@option("-s --size --max-size", "The most bytes of a shard on disk.", "1e9", type=options.Bytes())
+@option("-o --output out", "A prefix, or a pattern with {shard:04d} or %04d.", "shard", metavar="OUT")
+@option("-z --compress", "Write .tgz files.", is_flag=True)
+@option("--maxshards", "Stop after this many shards.", type=click.IntRange(1))
+@option("--start", "The first shard's number.", type=click.IntRange(0), default=0)
+@option(
+    "-C --command after",
+    "Run after each shard, with {shard}, {abspath}, {basename} and {dirname} filled in.",
     metavar="COMMAND",
-    help="Run after each shard, with {shard}, {abspath}, {basename} and {dirname} filled in.",
 )
 @options.quiet
-def command(
-    samples: int,
-    size: float,
-    out: str,
-    compress: bool,
-    maxshards: int | None,
-    start: int,
-    after: str | None,
-    **given: Any,
-) -> None:
+def command(out: str, compress: bool, maxshards: int | None, start: int, after: str | None, **given: Any) -> None:
     """Cut a stream of samples into numbered shards. No sample is cut in two.
 
-    \b
-    Example:
-      tar -cf - --sort=name -C /data train | shardmr split -s 1e9 -o train
+    $ tar -cf - --sort=name -C /data train | shardmr split -s 1e9 -o train
     """
     dataset, pattern = streams.read(given), _pattern(out, compress)
     url = Location.of(pattern).url
@@ -97,18 +61,20 @@ def command(
             _run(after, name)
 
     writer = _Splitter(
-        pattern, samples, size, post=announce, start_shard=start, storage_options=given["storage_options"]
+        pattern,
+        given["samples"],
+        given["size"],
+        post=announce,
+        start_shard=start,
+        storage_options=given["storage_options"],
     )
     writer.most = maxshards
     try:
         with writer:
             streams.write_all(dataset, writer, given["quiet"])
     except DisorderError as error:
-        written = (
-            f" Samples in the {counted(len(writer.shards), 'shard')} from {writer.shards[0]} on may lack fields."
-            if writer.shards
-            else ""
-        )
+        done = writer.shards
+        written = f" Samples in the {counted(len(done), 'shard')} from {done[0]} on may lack fields." if done else ""
         raise DisorderError(f"{error}{written}") from None
     except _EnoughError:
         click.echo(f"Stopped after {counted(len(writer.shards), 'shard')}; the input has more samples.", err=True)

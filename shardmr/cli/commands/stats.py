@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from shardmr.cli import options
+from shardmr.cli.options import option
 from shardmr.formats.codecs.registry import is_image
 from shardmr.formats.names import is_meta
 from shardmr.monitor.progress import counted, size
@@ -46,9 +47,9 @@ class _Totals:
 
 @click.command("stats")
 @options.reading
-@click.option("-k", "--key", "label", metavar="FIELD", default="cls", show_default=True, help="The field to count by.")
-@click.option("-f", "--field", "image", metavar="FIELD", help="The image field. [default: each sample's first]")
-@click.option("--pixels/--no-pixels", default=True, help="Decode the images, for each channel's mean and deviation.")
+@option("-k --key label", "The field to count by.", "cls", metavar="FIELD")
+@option("-f --field image", "The image field. [default: each sample's first]", metavar="FIELD")
+@option("--pixels/--no-pixels", "Decode the images, for each channel's mean and deviation.", default=True)
 @options.as_json
 @options.cluster
 @options.storage_options
@@ -57,9 +58,7 @@ def command(
 ) -> None:
     """Read every sample, and give the fields' sizes, the counts by label and the channels' statistics.
 
-    \b
-    Example:
-      shardmr stats shards/ --json
+    $ shardmr stats shards/ --json
     """
     step = functools.partial(_Totals.add, label=label, image=image, pixels=pixels)
     totals = options.read(given).reduce(

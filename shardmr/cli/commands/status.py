@@ -6,6 +6,7 @@ import click
 
 import shardmr
 from shardmr.cli import options
+from shardmr.cli.options import option
 from shardmr.monitor import pages
 from shardmr.monitor.status import Status, jobs_in, ledger_line, status_of, view_of
 from shardmr.storage.commits import Ledger
@@ -14,9 +15,9 @@ from shardmr.storage.location import Location
 
 @click.command("status")
 @click.argument("job", metavar="OUT|ID")
-@click.option("--shards", is_flag=True, help="Also show each shard's ledger.")
-@click.option("--html", metavar="FILE", help="Also save the dashboard's view, as one file.")
-@click.option("--wait", is_flag=True, help="Wait for the end. The exit status is then 1 unless the job is done.")
+@option("--shards", "Also show each shard's ledger.", is_flag=True)
+@option("--html", "Also save the dashboard's view, as one file.", metavar="FILE")
+@option("--wait", "Wait for the end. The exit status is then 1 unless the job is done.", is_flag=True)
 @options.as_json
 @options.where
 @options.storage_options
@@ -27,9 +28,7 @@ def command(
 
     Several jobs in one folder are shown one by one; the JSON adds them up, and lists them under "jobs".
 
-    \b
-    Example:
-      shardmr status small/ --json
+    $ shardmr status small/ --json
     """
     if shardmr.api.is_id(job, client):
         if shards:

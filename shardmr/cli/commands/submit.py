@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from shardmr.cli import options
+from shardmr.cli.options import option
 from shardmr.engine.cluster.config_file import would_start
 from shardmr.engine.cluster.connect import CLUSTER_VARIABLE, dask_client, default_client, is_local
 from shardmr.engine.cluster.scheduler_client import SchedulerClient, scheduler_client
@@ -25,7 +26,7 @@ class _Submit(click.Command):
 @click.argument("arguments", metavar="[-- ARGUMENTS...]", nargs=-1, type=click.UNPROCESSED)
 @options.where
 @options.worker_timeout
-@click.option("-d", "--detach", is_flag=True, help="Print the id and return at once.")
+@option("-d --detach", "Print the id and return at once.", is_flag=True)
 def command(
     script: Path, arguments: tuple[str, ...], client: str | None, worker_timeout: float | None, detach: bool
 ) -> None:
@@ -34,20 +35,17 @@ def command(
     The Python files beside it go along, and its jobs use that cluster. Without --detach this shows its output, and
     exits with its status.
 
-    \b
-    Example:
-      shardmr submit jobs/resize_images.py --scheduler tcp://head:8786 --detach -- /data/raw /data/small
+    $ shardmr submit jobs/resize_images.py --scheduler tcp://head:8786 --detach -- /data/raw /data/small
     """
     client = client or default_client()
     if client == "inline":
         raise UsageError(f"submit needs a cluster. To run inline, use {CLUSTER_VARIABLE}=inline python {script}")
     is_ours = not detach and (is_local(client) or would_start(client))
     with ExitStack() as stack:
-        scheduler = (
-            SchedulerClient(stack.enter_context(dask_client(client, cpu_count()))[0])
-            if is_ours
-            else stack.enter_context(scheduler_client(client, worker_timeout))
-        )
+        if is_ours:
+            scheduler = SchedulerClient(stack.enter_context(dask_client(client, cpu_count()))[0])
+        else:
+            scheduler = stack.enter_context(scheduler_client(client, worker_timeout))
         id = scheduler.submit(script, list(arguments), worker_timeout)
         if is_ours:
             stack.callback(scheduler.ask, "forget", id=id)

@@ -9,48 +9,35 @@ from typing import Any
 import click
 
 from shardmr.cli import streams
+from shardmr.cli.options import option
 from shardmr.errors import FieldError
 from shardmr.formats import codecs
 from shardmr.formats.names import is_meta, raw
 from shardmr.monitor.progress import counted
 
-_ESCAPES = str.maketrans(
-    {
-        "\\": "\\\\",
-        "\t": "\\t",
-        "\n": "\\n",
-        "\r": "\\r",
-        **{chr(n): f"\\x{n:02x}" for n in (*range(9), 11, 12, *range(14, 32))},
-    }
-)
+_CONTROLS = {chr(n): f"\\x{n:02x}" for n in range(32)}
+_ESCAPES = str.maketrans(_CONTROLS | {"\\": "\\\\", "\t": "\\t", "\n": "\\n", "\r": "\\r"})
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
 @click.command("tsv")
 @streams.inputs
-@click.option(
-    "-f", "--fields", metavar="NAMES", help='Such as "cls txt;json". [default: the first sample\'s text fields]'
-)
+@option("-f --fields", 'Such as "cls txt;json". [default: the first sample\'s text fields]', metavar="NAMES")
 @streams.count
-@click.option("--nokey", is_flag=True, help="Leave the key out.")
-@click.option("--noheader", is_flag=True, help="Leave the header row out.")
-@click.option("--csv", "as_csv", is_flag=True, help="Write CSV. A cell that a spreadsheet would run gets a ' in front.")
+@option("--nokey", "Leave the key out.", is_flag=True)
+@option("--noheader", "Leave the header row out.", is_flag=True)
+@option("--csv as_csv", "Write CSV. A cell that a spreadsheet would run gets a ' in front.", is_flag=True)
 @streams.to_file
 def command(fields: str | None, count: int | None, nokey: bool, noheader: bool, as_csv: bool, **given: Any) -> None:
     """Print fields as a table, a row a sample. Tabs, newlines and backslashes are escaped with a backslash.
 
-    \b
-    Example:
-      shardmr tsv -f 'cls txt' small.tar
+    $ shardmr tsv -f 'cls txt' small.tar
     """
     source = streams.read(given)
     samples = iter(streams.limited(source, count))
     first = list(islice(samples, 1))
-    names = (
-        fields.split()
-        if fields
-        else [name for sample in first for name in sample if not is_meta(name) and _is_text(name)]
-    )
+    texts = [name for sample in first for name in sample if not is_meta(name) and _is_text(name)]
+    names = fields.split() if fields else texts
     columns, line = ["__key__"] * (not nokey) + names, _csv_line if as_csv else _tsv_line
     missing: Counter[str] = Counter()
     rows = 0
@@ -90,13 +77,8 @@ def _cell(sample: Mapping[str, Any], names: str) -> bytes | None:
     name = next((name for name in names.lower().split(";") if name in sample), None)
     if name is None:
         return None
-    return (
-        raw(sample[name])
-        if is_meta(name)
-        else codecs.gunzip(name, sample[name])
-        if name.endswith(".gz")
-        else sample[name]
-    )
+    value = raw(sample[name]) if is_meta(name) else sample[name]
+    return codecs.gunzip(name, value) if name.endswith(".gz") else value
 
 
 def _harmless(cell: str) -> str:

@@ -1,7 +1,5 @@
 """A bounded, ordered map whose calls are Dask tasks. Windowed loops and loaders stream their work through it."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing

@@ -21,11 +21,8 @@ def is_cluster_file(client: Any) -> bool:
 
 def would_start(client: Any) -> bool:
     """Whether this is a cluster file whose cluster would live in this process, and is not yet running."""
-    return (
-        is_cluster_file(client)
-        and (path := os.path.abspath(client)) not in _started
-        and not _spec_in(path).get("address")
-    )
+    path = os.path.abspath(client) if is_cluster_file(client) else None
+    return path is not None and path not in _started and not _spec_in(path).get("address")
 
 
 def load_early(client: Any) -> None:

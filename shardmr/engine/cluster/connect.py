@@ -1,4 +1,4 @@
-"""The one way to say where work runs: what `client=`, `--scheduler` and `SHARDMR_CLUSTER` may name."""
+"""Turns what `client=`, `--scheduler` or `SHARDMR_CLUSTER` names into a Dask client."""
 
 import json
 import os
@@ -117,11 +117,8 @@ def _address_in(path: str, timeout: float) -> str:
             with open(path, "rb") as file:
                 return json.load(file)["address"]
         except (OSError, ValueError, KeyError, TypeError) as error:
-            if (
-                not path.endswith(".json")
-                or time.monotonic() - started > timeout
-                or isinstance(error, KeyError | TypeError)
-            ):
+            may_come = path.endswith(".json") and not isinstance(error, KeyError | TypeError)
+            if not may_come or time.monotonic() - started > timeout:
                 raise JobError(
                     f"{path} is no scheduler file ({error}). Give an address such as tcp://head:8786, the file of `dask "
                     "scheduler --scheduler-file`, or a cluster file that ends in .yaml."

@@ -138,14 +138,7 @@ async def _scheduler(descriptor: int) -> None:
 async def _worker(address: str, folder: str, gpus: int) -> None:
     from distributed import Worker
 
-    worker = await Worker(
-        address,
-        nthreads=gpus or 1,
-        host=_LOOPBACK,
-        protocol="tcp",
-        dashboard_address=f"{_LOOPBACK}:0",
-        local_directory=folder,
-        memory_limit=0,
-        resources={"GPU": gpus} if gpus else None,
-    )
+    on_loopback: dict[str, Any] = {"host": _LOOPBACK, "protocol": "tcp", "dashboard_address": f"{_LOOPBACK}:0"}
+    sizes: dict[str, Any] = {"nthreads": gpus or 1, "memory_limit": 0, "resources": {"GPU": gpus} if gpus else None}
+    worker = await Worker(address, local_directory=folder, **on_loopback | sizes)
     await worker.finished()

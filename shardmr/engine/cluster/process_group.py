@@ -1,4 +1,4 @@
-"""Run a group of long-lived processes that need each other, one to a place on a Dask cluster."""
+"""Starts one long-lived process for each training rank on Dask workers, and stops them all if one fails."""
 
 import math
 import queue
@@ -111,7 +111,7 @@ def run_process_group(
                     if kind == "meeting":
                         for other in range(1, len(workers)):
                             start(other, (values[0], values[1]))
-                    elif kind == "pulse":
+                    elif kind == "speed":
                         hear(rank, kind, *values)
                     elif number >= heard[rank]:
                         heard[rank] = number + 1
@@ -158,11 +158,8 @@ def _ending(session: Session, future: Any, is_worker_gone: bool) -> _Ending | No
         pass
     except WorkerDiedError:
         is_worker_gone = True
-    return (
-        _Ending([], caught=Caught.of(ShardmrError("Its Dask worker is gone.")), is_death=True)
-        if is_worker_gone
-        else None
-    )
+    gone = ShardmrError("Its Dask worker is gone.")
+    return _Ending([], caught=Caught.of(gone), is_death=True) if is_worker_gone else None
 
 
 def _run_member(program: Pickled[Any], member: Member, context: TaskContext) -> _Ending:
@@ -173,7 +170,7 @@ def _run_member(program: Pickled[Any], member: Member, context: TaskContext) -> 
 
     def hear(*values: Any) -> None:
         context.send(len(ending.notes), *values)
-        if values[0] != "pulse":  # those are of no use later
+        if values[0] != "speed":  # those are of no use later
             ending.notes.append(values)
 
     threads = str(max(cpu_count() // (2 * member.local_world_size), 1))

@@ -1,4 +1,4 @@
-"""Run calls as Dask delayed tasks in a sliding window, or inline. Everything that shardmr distributes comes here."""
+"""`run_tasks`: runs calls as Dask delayed tasks, a few for each worker at a time, or else in this thread."""
 
 import functools
 import time
@@ -10,8 +10,7 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
-from shardmr.engine.cluster import task_context
-from shardmr.engine.cluster.connect import dask_client, default_client, is_inline
+from shardmr.engine.cluster import connect, task_context
 from shardmr.engine.cluster.scheduler_client import SchedulerClient, Snapshot
 from shardmr.engine.cluster.session import (
     NotReadyError,
@@ -31,7 +30,7 @@ from shardmr.engine.cluster.workers import (
     worker_resources,
 )
 from shardmr.engine.processes.spawn import cpu_count
-from shardmr.monitor.progress import Listener, Listeners, Progress
+from shardmr.monitor.progress import Listener, Progress
 from shardmr.ops.failures import Caught
 
 _TICK_SECONDS = 0.1
@@ -70,7 +69,9 @@ class Tasks:
 class Runner:
     dashboard_link: str | None = None
 
-    def run(self, tasks: Tasks, listener: Listener) -> Generator[tuple[int, Any], None, None]:
+    def run(
+        self, tasks: Tasks, tick: Callable[[], None], report: Callable[..., None]
+    ) -> Generator[tuple[int, Any], None, None]:
         raise NotImplementedError
 
     def showing(self, snapshot: Snapshot, cancel: Callable[[], None]) -> AbstractContextManager[None]:
@@ -82,18 +83,20 @@ class InlineRunner(Runner):
     def __init__(self, use_cores: bool) -> None:
         self._load = ClusterLoad(tasks_per_host={"": 1} if use_cores else {})
 
-    def run(self, tasks: Tasks, listener: Listener) -> Generator[tuple[int, Any], None, None]:
+    def run(
+        self, tasks: Tasks, tick: Callable[[], None], report: Callable[..., None]
+    ) -> Generator[tuple[int, Any], None, None]:
         run = uuid.uuid4().hex
         try:
             for number, call in enumerate(tasks.calls):
-                listener.tick()
+                tick()
                 with task_context.job_state(run, self._load) as job:
-                    place = TaskContext(job, interrupt=listener.tick, send=functools.partial(listener.report, number))
+                    context = TaskContext(job, tick, functools.partial(report, number))
                     try:
-                        result = tasks.fn(tasks.shared, call.argument, place)
+                        result = tasks.fn(tasks.shared, call.argument, context)
                     except Exception as error:
                         Caught.of(error).reraise(call.name)
-                add_seconds(tasks.seconds, place.seconds)
+                add_seconds(tasks.seconds, context.seconds)
                 yield number, result
         finally:
             task_context.release(run)
@@ -113,16 +116,18 @@ class DaskRunner(Runner):
         if not self.own_workers:
             check_workers(self.client, requirements, check)
 
-    def run(self, tasks: Tasks, listener: Listener) -> Generator[tuple[int, Any], None, None]:
-        self.prepare(tasks.requirements, listener.tick)
-        return _SubmitLoop(self, tasks, listener).run()
+    def run(
+        self, tasks: Tasks, tick: Callable[[], None], report: Callable[..., None]
+    ) -> Generator[tuple[int, Any], None, None]:
+        self.prepare(tasks.requirements, tick)
+        return _SubmitLoop(self, tasks, tick, report).run()
 
 
 class _SubmitLoop:
     """Keeps a few calls for each worker thread on the scheduler. One graph of them all would take long to start."""
 
-    def __init__(self, runner: DaskRunner, tasks: Tasks, listener: Listener) -> None:
-        self.tasks, self.listener, self.own_workers = tasks, listener, runner.own_workers
+    def __init__(self, runner: DaskRunner, tasks: Tasks, tick: Callable[[], None], report: Callable[..., None]) -> None:
+        self.tasks, self.tick, self.report, self.own_workers = tasks, tick, report, runner.own_workers
         self.session = Session(runner.client, tasks.fn, tasks.shared, tasks.title, bool(self.own_workers), tasks.id)
         self.session.seconds = tasks.seconds
         self.waiting = enumerate(tasks.calls)
@@ -135,12 +140,12 @@ class _SubmitLoop:
         self.first: Prerequisite | None = None
 
     def run(self) -> Generator[tuple[int, Any], None, None]:
-        self.session.listen(self.listener.report)
+        self.session.listen(self.report)
         if self.tasks.requirements.gpus:
             self.session.keep_warm()
         try:
             while self.left:
-                self.listener.tick()
+                self.tick()
                 self._count_workers()
                 self._submit()
                 yield from self._collect()
@@ -193,7 +198,7 @@ class _SubmitLoop:
             try:
                 result = self.session.take(future, _COUNT_SECONDS)
             except NotReadyError:  # its worker has died since, and it runs again
-                self.listener.tick()
+                self.tick()
             except WorkerDiedError as death:  # tasks that merely shared the dead worker come here too
                 self.again.append(entry := self.in_flight.pop(future))
                 self.session.allow_retry(entry[0], death)
@@ -211,11 +216,11 @@ def open_runner(
     say: Callable[[str], None] = lambda message: None,
 ) -> Iterator[Runner]:
     """A runner on what `client=` names, or the runner that it is. A local cluster has `workers`, or one a core."""
-    client = default_client() if client is None else client
-    if isinstance(client, Runner) or is_inline(client):
+    client = connect.default_client() if client is None else client
+    if isinstance(client, Runner) or connect.is_inline(client):
         yield client if isinstance(client, Runner) else InlineRunner(use_cores=False)
         return
-    with dask_client(client, workers or cpu_count(), gpus, timeout) as found:
+    with connect.dask_client(client, workers or cpu_count(), gpus, timeout) as found:
         runner = DaskRunner(*found)
         if runner.dashboard_link:
             say(f"Dask dashboard: {runner.dashboard_link}")
@@ -229,14 +234,18 @@ def run_tasks(
 
     The listeners hear of each result first. The first exception is raised, and stops the other calls.
     """
-    listener = Listeners(progress, *others)
+
+    def tell(event: str, *values: Any) -> None:
+        for listener in (progress, *others):
+            getattr(listener, event)(*values)
+
     tasks = replace(tasks, requirements=replace(tasks.requirements, say=progress.say))
     workers = min(tasks.count, tasks.most or cpu_count())
     with (
         closing(progress),
         open_runner(client, workers, tasks.requirements.gpus, say=progress.say) as runner,
-        closing(runner.run(tasks, listener)) as results,
+        closing(runner.run(tasks, functools.partial(tell, "tick"), functools.partial(tell, "report"))) as results,
     ):
         for number, result in results:
-            listener.finish(number, result)
+            tell("finish", number, result)
             yield number, result

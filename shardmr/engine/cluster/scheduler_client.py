@@ -1,4 +1,4 @@
-"""The near side of a scheduler's board: ask it things, and keep a job's view on it current."""
+"""The client for shardmr's scheduler plugin. It lists and cancels jobs, submits scripts and sends a job's progress."""
 
 import base64
 import json
@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from shardmr.engine.cluster import connect
 from shardmr.engine.cluster.config_file import would_start
-from shardmr.engine.cluster.connect import CLUSTER_VARIABLE, dask_client, default_client, is_inline, is_local
 from shardmr.engine.cluster.scripts import PARENT_VARIABLE
 from shardmr.engine.cluster.workers import (
     TIMEOUT_VARIABLE,
@@ -154,11 +154,11 @@ def _code_of(script: Path) -> list[Path]:
 @contextmanager
 def scheduler_client(client: Any, timeout: float | None = None) -> Iterator[SchedulerClient]:
     """For asking about a cluster that is running already."""
-    client = default_client() if client is None else client
-    if is_local(client) or is_inline(client) or would_start(client):
+    client = connect.default_client() if client is None else client
+    if connect.is_local(client) or connect.is_inline(client) or would_start(client):
         raise UsageError(
             "This needs a scheduler that runs apart from this process. Give its address or its scheduler file, with "
-            f"--scheduler, client= or {CLUSTER_VARIABLE}."
+            f"--scheduler, client= or {connect.CLUSTER_VARIABLE}."
         )
-    with dask_client(client, timeout=timeout) as (connected, _):
+    with connect.dask_client(client, timeout=timeout) as (connected, _):
         yield SchedulerClient(connected)

@@ -1,6 +1,6 @@
-"""What shardmr keeps on a Dask scheduler: its jobs' views, their page and metrics, and the submitted scripts.
+"""shardmr's scheduler plugin. It holds the progress of jobs, serves their page and metrics, and runs submitted scripts.
 
-Callers reach it through one of the scheduler's own handlers, so it has the cluster's TLS. HTTP only ever reads.
+Clients call it over the scheduler's own connection, so it has the cluster's TLS. Nothing can be changed over HTTP.
 """
 
 import json
@@ -56,12 +56,10 @@ class JobsPlugin(SchedulerPlugin):
         return {"running": running, "cancel": view["id"] in self._to_cancel}
 
     def on_jobs(self) -> list[dict[str, Any]]:
-        views = [
-            {**view, "state": "vanished"}
-            if view["state"] == "running" and time.monotonic() - heard > SILENT_SECONDS
-            else view
-            for heard, view in self._views.values()
-        ]
+        views = []
+        for heard, view in self._views.values():
+            is_silent = view["state"] == "running" and time.monotonic() - heard > SILENT_SECONDS
+            views.append({**view, "state": "vanished"} if is_silent else view)
         return sorted([*views, *(script.view() for script in self._scripts.values())], key=lambda view: view["started"])
 
     def on_submit(self, **submission: Any) -> str:

@@ -1,4 +1,4 @@
-"""Tasks that belong together on one Dask cluster: how they are sent, run, heard from and stopped."""
+"""Submits the tasks that share one function to a cluster, collects their results, and stops them."""
 
 import asyncio
 import itertools
@@ -24,7 +24,7 @@ from shardmr.storage.backends.errors import scrub
 from shardmr.threads import repeating
 
 TaskFunction = Callable[[Any, Any, TaskContext], Any]
-"""Takes what the tasks share, the task's own argument, and its host. It is ours; the user's code is in parcels."""
+"""Takes what the tasks share, the task's own argument, and its context. The user's code is inside, as `Pickled`."""
 
 _Reply = tuple[Any, Caught | None, list[spans.Span], dict[str, float]]
 
@@ -141,7 +141,7 @@ class Session:
         from dask.task_spec import DataNode, Task, TaskRef
 
         order = (fn, argument, self.id, number, self.load, self._is_our_cluster, spans.recording())
-        # Dask calls a task by what precedes the first number. The board finds a job's tasks by that number and the id.
+        # Dask calls a task by what precedes the first number. The plugin finds a job's tasks by that number and the id.
         key = f"shardmr:{title.replace('-', '_')}-{number}-{name}-{self.id}-{next(self._serial)}"
         shared = DataNode(None, self._shared) if isinstance(self._shared, bytes) else TaskRef(self._shared.key)
         inputs = shared, DataNode(None, pickle.dumps(order)), *(TaskRef(future.key) for future in earlier)
@@ -260,6 +260,9 @@ def _serve(shared: bytes, order: tuple[Any, ...], earlier: _Reply | None = None)
     worker = get_worker()
     is_cancelled, memory, gpus = dask_internals.current_task(worker)
 
+    def send(*values: Any) -> None:
+        worker.log_event(session, (tag, *values))
+
     def interrupt() -> None:
         if is_cancelled():
             raise JobError("The task was cancelled.")
@@ -267,27 +270,17 @@ def _serve(shared: bytes, order: tuple[Any, ...], earlier: _Reply | None = None)
     try:
         with task_context.job_state(session, load) as job, spans.collecting(is_profiled) as recorded:
             recorded += earlier[2] if earlier else []
-            place = TaskContext(
-                job,
-                host_of(worker.address),
-                memory=memory,
-                # On the user's cluster, threads share an interpreter, and a crash should not cost them a worker.
-                least_pool=0 if is_our_cluster else 1,
-                gpus=gpus,
-                interrupt=interrupt,
-                send=lambda *values: worker.log_event(session, (tag, *values)),
-            )
-            result = fn(
-                place.keep("shared", lambda: pickle.loads(isal_zlib.decompress(shared))),
-                (argument, earlier[0]) if earlier else argument,
-                place,
-            )
+            # On the user's cluster, threads share an interpreter, and a crash should not cost them a worker.
+            least_pool = 0 if is_our_cluster else 1
+            context = TaskContext(job, interrupt, send, host_of(worker.address), memory, gpus, least_pool)
+            opened = context.keep("shared", lambda: pickle.loads(isal_zlib.decompress(shared)))
+            result = fn(opened, (argument, earlier[0]) if earlier else argument, context)
     except (Exception, SystemExit) as error:
         return None, Caught.of(error), [], {}
-    for stage, seconds in place.seconds.items():
+    for stage, seconds in context.seconds.items():
         context_meter.digest_metric(f"shardmr-{stage}", seconds, "seconds")
-    add_seconds(place.seconds, earlier[3] if earlier else {})
-    return result, None, recorded, dict(place.seconds)
+    add_seconds(context.seconds, earlier[3] if earlier else {})
+    return result, None, recorded, dict(context.seconds)
 
 
 def is_on_worker() -> bool:

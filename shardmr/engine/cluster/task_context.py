@@ -1,4 +1,4 @@
-"""What a task needs from the process that it runs in: children, word from the driver, and a way to report."""
+"""What a running task can use: its job's child processes on this worker, the stop flag, and a way to report."""
 
 import functools
 import math
@@ -54,23 +54,19 @@ _lock = threading.RLock()
 _current: ContextVar["TaskContext | None"] = ContextVar("shardmr_host", default=None)
 
 
+@dataclass
 class TaskContext:
-    def __init__(
-        self,
-        job: WorkerJobState,
-        name: str = "",
-        *,
-        memory: int | None = None,
-        least_pool: int = 0,
-        gpus: int = 0,
-        interrupt: Callable[[], None] = lambda: None,
-        send: Callable[..., None] = lambda *values: None,
-    ) -> None:
-        self._job, self.name, self._memory, self._interrupt, self.send = job, name, memory, interrupt, send
-        self._least_pool = least_pool
-        self._gpus, self._reported = gpus, time.monotonic()
-        self.seconds: defaultdict[str, float] = defaultdict(float)
-        """What the task has spent on each of its stages."""
+    _job: WorkerJobState
+    _interrupt: Callable[[], None]
+    send: Callable[..., None]
+    """Passes values to the driver's listener."""
+    name: str = ""
+    _memory: int | None = None
+    _gpus: int = 0
+    _least_pool: int = 0
+    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    """What the task has spent on each of its stages."""
+    _reported: float = field(default_factory=time.monotonic)
 
     def spent(self, step: str, since: float, where: Where, items: int) -> None:
         now = time.time()
@@ -108,7 +104,7 @@ class TaskContext:
             _current.reset(token)
 
     def program(self, pickled: Pickled[Any]) -> Any:
-        """The parcel's value, opened once in this process."""
+        """The pickled value, opened once in this process."""
         with _lock:
             return self._job.pickles.setdefault(pickled.token, pickled).open()
 
@@ -120,7 +116,7 @@ class TaskContext:
             return self._job.kept[name]
 
     def pool(self, pickled: Pickled[Any], gpus: int = 0) -> Pool:
-        """The children that run a parcel. If the worker has more GPUs than each needs, they share them out."""
+        """The children that run a pickled program. If the worker has more GPUs than each needs, they share them out."""
         with _lock:
             self.check()
             if pickled.token not in self._job.pools:
@@ -138,7 +134,7 @@ def default_pool_size() -> int:
 
 @contextmanager
 def job_state(run: str, load: ClusterLoad) -> Iterator[WorkerJobState]:
-    """The job's resident, for the length of a task."""
+    """The job's state in this process, for the length of a task."""
     with _lock:
         if not _jobs:
             threading.Thread(target=_evict_idle, name="shardmr-evict", daemon=True).start()

@@ -1,4 +1,4 @@
-"""Before work starts on a cluster: wait for its workers, and check that they can do the work."""
+"""Asks the scheduler about its workers, waits for them, and checks that they can do a job's work."""
 
 import asyncio
 import os
@@ -101,11 +101,8 @@ def _await_workers(
         check()
         waited = time.monotonic() - started
         if waited >= timeout or is_fixed(client):
-            cure = (
-                f'Start one with --resources "GPU={requirements.gpus}"'
-                if requirements.gpus
-                else "Start one, or look at the batch queue"
-            )
+            with_gpus = f'Start one with --resources "GPU={requirements.gpus}"'
+            cure = with_gpus if requirements.gpus else "Start one, or look at the batch queue"
             raise JobError(
                 f"The job needs {wanted}, and the cluster has no such worker after {duration(waited)}. {cure}. To wait "
                 "longer, raise worker_timeout (--worker-timeout)."
@@ -186,7 +183,7 @@ def scheduler_request(client: Any) -> Iterator[None]:
 
 
 def threads_of(client: Any) -> dict[str, int]:
-    """Each worker's threads. On a large cluster this is a much smaller answer than a census."""
+    """Each worker's threads. On a large cluster this is a much smaller answer than `worker_resources`."""
     with scheduler_request(client):
         return client.nthreads()
 

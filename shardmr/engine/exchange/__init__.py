@@ -1,0 +1,1 @@
+"""Moves samples between shards, for shuffling, sorting, grouping and joining."""

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any
 
 from shardmr.engine.cluster.runners import TaskCall
 from shardmr.engine.cluster.task_context import TaskContext
@@ -11,8 +11,9 @@ from shardmr.engine.exchange.spills import rekeyed
 from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.tasks.stage_runner import StageRunner
 from shardmr.errors import ShardError
+from shardmr.ops.base import Op
 from shardmr.ops.chain import Chain, run_chain
-from shardmr.ops.exchange_ops import Join
+from shardmr.ops.exchange_ops import Join, Rekey
 from shardmr.ops.per_sample import Decode, Rename, Select
 from shardmr.sources.base import Part, Samples
 from shardmr.sources.exchanged import Exchanged
@@ -36,11 +37,8 @@ def join(
     )
     is_stored = all(part.shard and part.is_random_access for side in sides for part in side)
     may_fail = bool(ops) and stages.options.failure_cap > 0  # only an exchange could set such samples aside
-    if (
-        not (order.key == order.other_key == "__key__" and keeps_keys and is_stored)
-        or may_fail
-        or len(sides[0]) != len(sides[1])
-    ):
+    by_key = order.key == order.other_key == "__key__"
+    if may_fail or not (by_key and keeps_keys and is_stored) or len(sides[0]) != len(sides[1]):
         return None
     pairs = list(zip(*sides, strict=True))
     if len({left.name for left, _ in pairs}) < len(pairs):
@@ -58,38 +56,32 @@ def _is_aligned(_: None, pair: Pickled[tuple[ShardPart, ShardPart]], context: Ta
     return left == right and len(set(left)) == len(left)
 
 
+@dataclass
 class JoinedPart(Part):
+    order: Join
+    pair: tuple[Part, Part]
+    ops: Sequence[Sequence[Op]]
+    number: int
+    version: str | None
+    rekey: Rekey
+
     is_merged = True
 
-    def __init__(
-        self, order: Join, pair: tuple[Part, Part], ops: Any, number: int, version: str | None, rekey: Any
-    ) -> None:
-        self.name, self.label = pair[0].name, f"{order} of {pair[0].label}"
-        self._order, self._pair, self._ops, self._number, self._version, self._rekey = (
-            order,
-            pair,
-            ops,
-            number,
-            version,
-            rekey,
-        )
-
-    @property
-    def weight(self) -> int:
-        return sum(part.weight for part in self._pair)
+    def __post_init__(self) -> None:
+        self.name, self.label = self.pair[0].name, f"{self.order} of {self.pair[0].label}"
 
     def nbytes(self) -> int:
-        return self.weight
+        return sum(part.nbytes() for part in self.pair)
 
     def origin(self, folder: Location) -> Origin:
-        return Origin("an exchange", self._version)
+        return Origin("an exchange", self.version)
 
     def samples(self, context: ReadContext) -> Samples:
         sides = (
             run_chain(Chain(ops), part.samples(ReadContext()), None, Where(part.name, 0, "job"))
-            for part, ops in zip(self._pair, self._ops, strict=True)
+            for part, ops in zip(self.pair, self.ops, strict=True)
         )
         for at, (sample, other) in enumerate(zip_longest(*sides, fillvalue={})):
             if sample.get("__key__") != other.get("__key__"):
-                raise ShardError(f"{self._pair[0].label} or {self._pair[1].label} changed during the join. Run again.")
-            yield rekeyed(self._order.joined(sample, other), self._rekey, self._number, at)
+                raise ShardError(f"{self.pair[0].label} or {self.pair[1].label} changed during the join. Run again.")
+            yield rekeyed(self.order.joined(sample, other), self.rekey, self.number, at)

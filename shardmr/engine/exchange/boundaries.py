@@ -1,4 +1,4 @@
-"""Where to cut an exchange's samples into even parts. Pure arithmetic."""
+"""Picks the boundaries between an exchange's output parts, so that those come out even."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -53,9 +53,6 @@ def by_size(sizes: Any, size: int, most: int | None) -> list[int]:
     low, high = 0, room  # the least room that needs no more parts
     while low < high:
         middle = (low + high) // 2
-        low, high = (
-            (low, middle)
-            if before[-1] <= middle * parts * 2 and len(greedy(middle)) <= parts + 1
-            else (middle + 1, high)
-        )
+        is_enough = before[-1] <= middle * parts * 2 and len(greedy(middle)) <= parts + 1
+        low, high = (low, middle) if is_enough else (middle + 1, high)
     return greedy(high)

@@ -1,4 +1,4 @@
-"""The first half of an exchange: spill every part in rank order, and cut the spills into the result's parts."""
+"""Runs the first half of an exchange: each input is sorted into a spill, and the spills are cut into new parts."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -169,14 +169,8 @@ class Exchange:
         config = StageConfig.of(ops, Rank(order, side), replace(options, ordered=True), len(parts))
         weights = [sum(part.weight for part in groups[at][1]) for at in to_run]
         title = f"{order}{', the other side' * side}"
-        results = stages.run(
-            spills.run_mapper,
-            config,
-            map(call, to_run),
-            weights,
-            title,
-            lambda result: result.ledger.read,
-        )
+        calls = map(call, to_run)
+        results = stages.run(spills.run_mapper, config, calls, weights, title, lambda result: result.ledger.read)
         for number, summary in results:
             found[to_run[number]] = summary
             done.append(summary)

@@ -12,6 +12,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import xxhash
@@ -39,7 +40,6 @@ _MERGE_BYTES = 32 * 2**20
 _WRITE_BYTES = 2**20
 
 
-@dataclass(frozen=True)
 class Rank(Op, id="Rank"):
     """A mapper's last op."""
 
@@ -203,10 +203,6 @@ class Bucket(Part):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "ranges": self._ranges()}
 
-    @property
-    def weight(self) -> int:
-        return self.size
-
     def nbytes(self) -> int:
         return self.size
 
@@ -222,11 +218,7 @@ class Bucket(Part):
         )
         streams = [_entries(*span, first, block, context) for span, first in zip(ranges, firsts, strict=True)]
         del firsts
-        entries = (
-            (entry for stream in streams for entry in stream)
-            if isinstance(self.order, Reshard)
-            else heapq.merge(*streams)
-        )
+        entries = chain.from_iterable(streams) if isinstance(self.order, Reshard) else heapq.merge(*streams)
         for at, (place, sample) in enumerate(self.order.merge(entries, context)):
             yield ((place, at), sample) if self.keeps_places else rekeyed(sample, self.rekey, self.number, at)
 

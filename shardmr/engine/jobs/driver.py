@@ -1,4 +1,4 @@
-"""Carry out a plan: hand the shard pairs to a runner, and keep the account."""
+"""Runs a job from the user's process: plans it, submits a task for each shard, and adds up the results."""
 
 import os
 import threading
@@ -83,11 +83,9 @@ class Driver(Listener):
             if self.to_run and not self.is_inline:
                 config.program.seal()  # now, so that code which cannot be sent is refused before anything is claimed
         reused = len(self.plan.pairs) - len(self.to_run)
+        weights, shown = [pair.part.weight for pair in self.to_run], options.progress is not False
         self.progress = Progress(
-            [pair.part.weight for pair in self.to_run],
-            reused,
-            shown=options.progress is not False,
-            counts=lambda commit: (commit.ledger.read, commit.ledger.failed),
+            weights, reused, shown=shown, counts=lambda made: (made.ledger.read, made.ledger.failed)
         )
         self._view = JobView(
             {"id": self.id, "kind": "job", "name": self._config.title, "out": self.files[0].folder.label},
@@ -111,7 +109,7 @@ class Driver(Listener):
         return {pair.output: pair.commit for pair in self.plan.pairs}
 
     def was_finished(self) -> bool:
-        """Whether an earlier run has left nothing to do, not even in the books."""
+        """Whether an earlier run has left nothing to do, not even in the job's files."""
         states = (job.state() for job in self._state_writer.jobs.values())
         return not (self.to_run or self.plan.leftovers) and all(state and state.state == "done" for state in states)
 

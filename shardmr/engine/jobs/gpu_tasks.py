@@ -1,4 +1,4 @@
-"""A shard with a GPU op takes two tasks: any worker prepares its samples into a spill, and a GPU worker finishes it."""
+"""The two tasks of a shard with a GPU op. Any worker runs the earlier ops into a spill, and a GPU worker the rest."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,10 +18,8 @@ from shardmr.storage.commits import Code, Commit
 from shardmr.storage.location import Location
 
 
-@dataclass(frozen=True)
 class _InOrder(Reshard, id="_InOrder"):
-    def __str__(self) -> str:
-        return "preparing for the GPU"
+    label = "preparing for the GPU"
 
 
 @dataclass(frozen=True)

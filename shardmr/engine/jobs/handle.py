@@ -1,4 +1,4 @@
-"""The handle of a job: one that this process runs in the background, or one that it only watches."""
+"""The public `Job` and `Report`. A job either runs in this process's background, or is watched from outside."""
 
 import atexit
 import os
@@ -14,9 +14,8 @@ from shardmr.engine.processes.spawn import stop_on_sigterm, stopping_on_sigterm
 from shardmr.errors import JobError
 from shardmr.monitor import pages
 from shardmr.monitor.progress import counted, duration
-from shardmr.monitor.status import Status, failure_lines, ledger_line, status_of, view_of
+from shardmr.monitor.status import Counts, Status, failure_lines, ledger_line, status_of, view_of
 from shardmr.storage.catalog import Catalog
-from shardmr.storage.commits import Ledger
 from shardmr.storage.job_files import Folder, JobFiles, State
 from shardmr.storage.location import Location, PathLike
 
@@ -35,20 +34,9 @@ class WaitTimeoutError(JobError, TimeoutError):
 
 
 @dataclass(frozen=True, repr=False)
-class Report(Generic[D]):
+class Report(Counts, Generic[D]):
     """A job's ledger, over reused shards too: `read + added == written + filtered + failed`."""
 
-    read: int
-    added: int
-    written: int
-    filtered: int
-    failed: int
-    skipped: int
-    """Tar members that belong to no sample, such as folders."""
-    unmatched: int
-    """Samples that a join found no partner for."""
-    unmatched_other: int
-    """Rows or samples of a join's other side that nothing matched."""
     shards_run: int
     shards_reused: int
     seconds: float
@@ -60,11 +48,8 @@ class Report(Generic[D]):
     _lines: tuple[str, ...] = ()
 
     def _repr_html_(self) -> str:
-        return pages.card(
-            repr(self),
-            self.shards_run + self.shards_reused,
-            len(self.reasons) * self._is_dry + self.shards_run + self.shards_reused,
-        )
+        done = self.shards_run + self.shards_reused
+        return pages.card(repr(self), done, done + len(self.reasons) * self._is_dry)
 
     def __repr__(self) -> str:
         if self._is_dry:
@@ -75,7 +60,7 @@ class Report(Generic[D]):
             lines[_SHOWN:] = [f"and {len(lines) - _SHOWN:,} more"] if len(lines) > _SHOWN else []
         else:
             head = f"{counted(self.shards_run, 'shard')} run and {self.shards_reused:,} reused, in {duration(self.seconds)}"
-            lines = [ledger_line(Ledger(*(getattr(self, name) for name in Ledger._fields)))]
+            lines = [ledger_line(self._ledger())]
         return "\n  ".join([head, *lines, *self._lines])
 
 
@@ -119,7 +104,7 @@ class Job(Generic[D]):
                 f"The job in {self._files[0].folder} is {status.state}. {status.error or 'Run it again to resume.'}"
             )
         return Report(
-            **{name: getattr(status, name) for name in Ledger._fields}, shards_run=status.shards - state.reused,
+            *status._ledger(), shards_run=status.shards - state.reused,
             shards_reused=state.reused, seconds=state.heartbeat - state.started, dataset=self._output(follow=False),
             reasons={}, _lines=tuple(failure_lines(status._commits)),
         )  # fmt: skip

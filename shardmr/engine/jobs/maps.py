@@ -1,4 +1,4 @@
-"""The engine's two maps, for use by hand: over a pool of processes, and over a Dask cluster."""
+"""`imap_unordered` and `distributed_map_unordered`: a function over a pool of processes, or over a cluster."""
 
 import functools
 import os

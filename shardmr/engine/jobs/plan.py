@@ -62,13 +62,8 @@ def make_plan(parts: Sequence[Part], target: Target, code: Code, options: Option
         pairs.append(pair := Pair(part, output, part.origin(parent)))
         (folders.get(parent) or folders.setdefault(parent, (Folder(parent), [])))[1].append(pair)
     is_listed = parts[0].name == numbered_name(0) and not parts[0].shard
-    pattern = (
-        target.pattern.name
-        if target.pattern
-        else f"shard-%06d{target.sink.suffix}"
-        if is_listed and target.folder
-        else ""
-    )
+    numbered = f"shard-%06d{target.sink.suffix}" if is_listed and target.folder else ""
+    pattern = target.pattern.name if target.pattern else numbered
     plan = JobPlan(pairs, folders, code, pattern, [])
     for folder, its_pairs in folders.values():
         _ReuseCheck(folder, its_pairs, code, options).decide()
@@ -187,11 +182,8 @@ def code_change(earlier: Code, present: Code) -> str | None:
 def _warn_of_orphans(folder: Folder, pairs: list[Pair]) -> None:
     names = {pair.output.name for pair in pairs}
     for job in folder.jobs:
-        earlier = (
-            {}
-            if names.isdisjoint(job.header.outputs)
-            else dict(zip(job.header.outputs, job.header.inputs, strict=True))
-        )
+        is_same_job = not names.isdisjoint(job.header.outputs)
+        earlier = dict(zip(job.header.outputs, job.header.inputs, strict=True)) if is_same_job else {}
         orphans = [
             name
             for name in sorted(earlier.keys() & folder.files.keys() - names)

@@ -46,13 +46,8 @@ def _run(options: CommandOptions, arguments: Sequence[str], context: TaskContext
         for attempt in range(options.retries + 1):
             pause_after(attempt, 0.25)
             try:
-                status = run_command(
-                    arguments,
-                    options.folder if os.path.isdir(options.folder) else None,
-                    log,
-                    options.timeout,
-                    context.check,
-                )
+                folder = options.folder if os.path.isdir(options.folder) else None
+                status = run_command(arguments, folder, log, options.timeout, context.check)
                 problem = None if status == 0 else outcome(status, options.timeout)
             except OSError as error:
                 problem = f"could not start {arguments[0]}: {error.strerror}"

@@ -1,7 +1,5 @@
 """The format of a job's outputs. A sink names them, encodes samples, writes a file, and reads one back to verify it."""
 
-from __future__ import annotations
-
 import functools
 import time
 from collections.abc import Callable, Iterable
@@ -85,13 +83,10 @@ class TarSink:
         return shard.stream(context) if is_ours else shard.samples(context)
 
 
-@dataclass(frozen=True)
 class EncodeForTar(Op, id="Write"):
     quality: int
     span_name = "encode"
-
-    def __str__(self) -> str:
-        return "write"
+    label = "write"
 
     def function(self) -> Callable[..., Any]:
         return functools.partial(pack, quality=self.quality)

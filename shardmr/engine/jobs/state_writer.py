@@ -1,4 +1,4 @@
-"""Keep a job's header, heartbeat and manifest in each folder that it writes to."""
+"""Writes a job's header, heartbeat and manifest into each folder that the job writes to."""
 
 import threading
 import time
@@ -8,16 +8,8 @@ from dataclasses import replace
 
 from shardmr.engine.jobs.plan import JobPlan, Pair
 from shardmr.errors import JobError, StorageError
-from shardmr.storage.commits import (
-    Code,
-    Commit,
-    confirm_commit,
-    load_record,
-    quarantine_of,
-    record_of,
-    save_record,
-    short_hash,
-)
+from shardmr.storage import commits
+from shardmr.storage.commits import Code, Commit
 from shardmr.storage.job_files import HEARTBEAT_SECONDS, Folder, Header, JobFiles, State, io_threads, shuffled_place
 from shardmr.storage.location import Location
 from shardmr.threads import map_io
@@ -27,7 +19,7 @@ _RECORD_SECONDS = 15.0  # longer than the retries of one write, and shorter than
 
 
 def code_id(code: Code) -> str:
-    return short_hash([digest for _, digest in code])
+    return commits.short_hash([digest for _, digest in code])
 
 
 def check_still_ours(job: JobFiles, code: str) -> None:
@@ -45,7 +37,7 @@ class JobStateWriter:
         reused = sum(not pair.reason for pair in plan.pairs)
         self.state = State("running", code_id(plan.code), time.time(), time.time(), run=run, reused=reused)
         self.jobs = {
-            location: JobFiles(location, short_hash(sorted(pair.output.name for pair in pairs)))
+            location: JobFiles(location, commits.short_hash(sorted(pair.output.name for pair in pairs)))
             for location, (_, pairs) in plan.folders.items()
         }
         self.lost: JobError | None = None
@@ -57,7 +49,7 @@ class JobStateWriter:
         """Claim the outputs. From here on, any record that one of them has is current."""
         self._each(self._open)
         for leftover in self._plan.leftovers:
-            for file in (record_of(leftover), quarantine_of(leftover), leftover):
+            for file in (commits.record_of(leftover), commits.quarantine_of(leftover), leftover):
                 file.remove()
         self._heartbeat.start()
 
@@ -85,7 +77,7 @@ class JobStateWriter:
         job.save_header(Header(self._plan.pattern, names, [pair.origin.name for pair in pairs], order, upstream))
         for stale in [job, *others] if redone else []:
             stale.file("manifest").remove()
-        recorded = [record_of(folder.location / name) for name in redone if name in folder.recorded]
+        recorded = [commits.record_of(folder.location / name) for name in redone if name in folder.recorded]
         map_io(Location.remove, recorded, io_threads(folder.location))
         covered = {*names, *(leftover.name for leftover in self._plan.leftovers)}
         for other in others:
@@ -146,8 +138,8 @@ def _final_commit(folder: Folder, pair: Pair) -> Commit:
 
 def _recorded_commit(shard: Location) -> Commit | None:
     """What the record says, if that is true of the file."""
-    record = load_record(shard)
-    commit = confirm_commit(shard, record[0]) if record else None
+    record = commits.load_record(shard)
+    commit = commits.confirm_commit(shard, record[0]) if record else None
     if record and commit and commit != record[0]:
-        save_record(shard, commit, record[1])
+        commits.save_record(shard, commit, record[1])
     return commit

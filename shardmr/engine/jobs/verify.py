@@ -93,12 +93,8 @@ def _verify_shard(decode: bool, shard: StoredShard, context: TaskContext) -> Fin
     found = Findings(1, 0, 0, [])
     try:
         commit = None if shard.is_once else load_commit(shard.location)
-        if (
-            commit is None
-            and shard.location.can_list
-            and not shard.is_once
-            and record_of(shard.location).stat_or_none()
-        ):
+        may_have_record = shard.location.can_list and not shard.is_once
+        if commit is None and may_have_record and record_of(shard.location).stat_or_none():
             found.problems.append(f"{shard.location} has a damaged commit record. Run its job again to restore it.")
         found.with_records = commit is not None
         state = xxhash.xxh3_128()

@@ -1,4 +1,4 @@
-"""The task of one shard pair: read, process in a pool, write, commit. Running it twice is harmless."""
+"""The task that makes one shard: it reads, runs the ops, writes, and commits. Running it twice is harmless."""
 
 import functools
 import time
@@ -14,17 +14,8 @@ from shardmr.engine.tasks.part_runner import PartRunner, StageConfig, with_retri
 from shardmr.errors import TransientError
 from shardmr.formats.tar.headers import BLOCK
 from shardmr.sources.base import Part
-from shardmr.storage.commits import (
-    Code,
-    Commit,
-    Ledger,
-    Origin,
-    confirm_commit,
-    home_of,
-    load_commit,
-    save_record,
-    scratch_of,
-)
+from shardmr.storage import commits
+from shardmr.storage.commits import Code, Commit, Ledger, Origin
 from shardmr.storage.job_files import JobFiles
 from shardmr.storage.location import Location
 
@@ -57,9 +48,9 @@ def run_write_task(
 
 def _committed(code: Code, task: WriteTask) -> Commit | None:
     """The commit of another run of this task, if one has finished."""
-    commit = load_commit(task.output)
+    commit = commits.load_commit(task.output)
     if commit and code_id(commit.code) == code_id(code) and commit.origin == task.origin:
-        return confirm_commit(task.output, commit)
+        return commits.confirm_commit(task.output, commit)
     return None
 
 
@@ -74,7 +65,7 @@ def _make(
 ) -> Commit:
     output, started = task.output, time.monotonic()
     with ExitStack() as stack:
-        file = stack.enter_context(output.create(scratch_of(output.parent)))
+        file = stack.enter_context(output.create(commits.scratch_of(output.parent)))
         quarantine = Quarantine(output, stack)
         runner = PartRunner(config, part, context, task.allowance, quarantine)
         spent = functools.partial(context.spent, "write", where=runner.where)
@@ -89,7 +80,7 @@ def _make(
         quarantine.publish(may_exist=task.is_redo)
         version = file.publish()
     commit = Commit(
-        size, digest, version, home_of(output), earlier[0].then(runner.ledger()), sum(blocks) * BLOCK,
+        size, digest, version, commits.home_of(output), earlier[0].then(runner.ledger()), sum(blocks) * BLOCK,
         task.origin, code, time.monotonic() - started, (*earlier[1], *quarantine.summary()),
     )  # fmt: skip
     commit = _record(output, commit, blocks)
@@ -105,12 +96,12 @@ def _record(output: Location, commit: Commit, blocks: list[int]) -> Commit:
     """
     while True:
         if commit.version is not None:
-            save_record(output, commit, blocks)
-        confirmed = confirm_commit(output, commit)
+            commits.save_record(output, commit, blocks)
+        confirmed = commits.confirm_commit(output, commit)
         if confirmed is None:
             raise TransientError(f"{output} was replaced by another writer as it was committed")
         if confirmed.version == commit.version:
             if commit.version is None:  # a store without versions
-                save_record(output, commit, blocks)
+                commits.save_record(output, commit, blocks)
             return commit
         commit = confirmed

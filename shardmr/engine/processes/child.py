@@ -67,7 +67,7 @@ def _exactly(connection: socket.socket, size: int) -> Any:
 
 
 def main(parent: int, descriptor: int) -> None:
-    """The first message is a parcel of a function that makes the function to call on each later one."""
+    """The first message is a pickled function that makes the function to call on each later one."""
     die_with(parent)
     connection = socket.socket(fileno=descriptor)
     connection.set_inheritable(False)

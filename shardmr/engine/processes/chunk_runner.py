@@ -1,4 +1,4 @@
-"""Cut a stream of samples into chunks, and run ops on a chunk in a way that survives a crashing sample."""
+"""Cuts a stream of samples into chunks, and runs ops on them in a way that survives a crashing sample."""
 
 import functools
 import time

@@ -1,4 +1,4 @@
-"""Send the user's code to other processes, which may be unable to import it."""
+"""Pickles the user's code for other processes, which may be unable to import it."""
 
 import functools
 import io
@@ -70,7 +70,7 @@ def _own_path(cwd: str, *path: str) -> list[str]:
 class Pickled(Generic[T]):
     """A value that crosses processes as opaque bytes, with the sender's limits and import path.
 
-    Dask ends a worker that fails to unpickle a task. A parcel is opened inside the task, where that is only an error.
+    Dask ends a worker that fails to unpickle a task. This one is opened inside the task, where that is only an error.
     """
 
     def __init__(self, value: T) -> None:

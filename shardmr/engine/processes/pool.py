@@ -207,11 +207,8 @@ def weigh(value: Any, depth: int = 3) -> int:
     if isinstance(value, bytes | bytearray | str):
         return len(value)
     if isinstance(value, dict | list | tuple):
-        return (
-            sum(weigh(part, depth - 1) for part in (value.values() if isinstance(value, dict) else value))
-            if depth
-            else 0
-        )
+        parts = value.values() if isinstance(value, dict) else value
+        return sum(weigh(part, depth - 1) for part in parts) if depth else 0
     if hasattr(value, "getbands"):
         return 4 * value.width * value.height
     size = getattr(value, "nbytes", 0)

@@ -1,4 +1,4 @@
-"""Keep failed samples, as they were read, in a tar beside the job's records."""
+"""Keeps failed samples in a quarantine tar, and decides when too many of them have failed."""
 
 import pickle
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""One pass of a dataset's ops over one part, in a pool, with every sample accounted for. Every kind of task uses it."""
+"""Runs a dataset's ops over one part, in a pool, and counts what becomes of every sample."""
 
 import re
 import time
@@ -66,6 +66,7 @@ class StageConfig:
         per_sample = (*(op for op in ops if op.kind is not OpKind.STREAM), last)
         last_batch = max((at for at, op in enumerate(ops) if op.kind is OpKind.BATCH), default=0)
         is_plain = options.pool is None and not ops and not last.runs_user_code
+        needs_child = gpus_of(ops) and options.pool != 0 and not is_inline(options.client)
         return cls(
             program=Pickled(program(per_sample, options.failure_cap < 1, first_draw)),
             # Per-sample ops do not care about order, so shuffles move to the end, where samples are plain bytes.
@@ -74,11 +75,7 @@ class StageConfig:
             shuffles=tuple(op for op in ops[last_batch:] if isinstance(op, Shuffle)),
             op_names=name_of(per_sample),
             batch_size=batch_size_of(ops),
-            pool=1
-            if gpus_of(ops) and options.pool != 0 and not is_inline(options.client)
-            else 0
-            if is_plain
-            else options.pool,
+            pool=1 if needs_child else 0 if is_plain else options.pool,
             gpus=gpus_of(ops),
             title=_title(per_sample),
             ordered=options.ordered,
@@ -110,27 +107,19 @@ def with_retries(parts: Sequence[Part], attempt: Callable[[bool], T]) -> T:
     return retrying(both) if all(part.is_repeatable for part in parts) else both()
 
 
+@dataclass
 class PartRunner:
-    def __init__(
-        self,
-        config: StageConfig,
-        part: Part,
-        context: TaskContext,
-        allowance: float = 0,
-        quarantine: Quarantine | None = None,
-        *,
-        salt: object = None,
-        where: Where | None = None,
-    ) -> None:
-        self._salt, self.where = salt or (0, part.draw_name), where or Where(part.name, 0, "job")
-        self._config, self._part, self._context, self._allowance, self._quarantine = (
-            config,
-            part,
-            context,
-            allowance,
-            quarantine,
-        )
-        self._read_context = ReadContext(check=context.check)
+    _config: StageConfig
+    _part: Part
+    _context: TaskContext
+    _allowance: float = 0
+    _quarantine: Quarantine | None = None
+    _block: tuple[object, Where] | None = None
+    """For a loop: the salt of the draws, and where in the loop the part is."""
+
+    def __post_init__(self) -> None:
+        self._salt, self.where = self._block or ((0, self._part.draw_name), Where(self._part.name, 0, "job"))
+        self._read_context = ReadContext(check=self._context.check)
         self._started, self._children = time.monotonic(), 1
         self._read = self._added = self._filtered = self._failed = 0
 
@@ -197,13 +186,8 @@ class PartRunner:
             else:
                 return
         self._children = size
-        guarded = CrashIsolatingRunner(
-            context.pool(config.program, config.gpus),
-            config.op_names,
-            self._allowance < 1,
-            config.timeout,
-            context.check,
-        )
+        pool = context.pool(config.program, config.gpus)
+        guarded = CrashIsolatingRunner(pool, config.op_names, self._allowance < 1, config.timeout, context.check)
         first = list(islice(chunks, 2))
         if len(first) < 2:  # a tiny shard is not worth threads
             yield from map(chunker.timed(guarded), first)

@@ -1,7 +1,5 @@
 """The folder for the temporary files that tasks pass to each other."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 import uuid

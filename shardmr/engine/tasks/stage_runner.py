@@ -1,6 +1,5 @@
-"""Run the stages that come before a terminal's own, on one cluster, with one scratch folder and one failure budget."""
+"""Runs the stages of an exchange or a reduction, one after the other, on one cluster."""
 
-import threading
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import ExitStack, nullcontext
 from typing import Any
@@ -11,11 +10,11 @@ from shardmr.engine.cluster.session import TaskFunction
 from shardmr.engine.cluster.workers import Requirements
 from shardmr.engine.tasks.options import Options
 from shardmr.engine.tasks.scratch import Scratch
-from shardmr.errors import JobError
 from shardmr.monitor.progress import Listener, Progress, StatusLine
 from shardmr.monitor.view import JobView, Running
 from shardmr.sources.base import Part
 from shardmr.storage.location import Location
+from shardmr.threads import StopFlag
 
 
 def first_inputs(parts: Sequence[Part]) -> list[Location]:
@@ -84,11 +83,10 @@ class _StageCard(Listener):
     def __init__(self, tasks: Tasks, title: str | None, progress: Progress) -> None:
         names = [f"task {number}" for number in range(tasks.count)]
         self._view, self._progress = JobView({"id": tasks.id, "kind": "stage", "name": title}, names), progress
-        self._view.seconds, self.cancelled = tasks.seconds, threading.Event()
+        self._view.seconds, self.cancelled = tasks.seconds, StopFlag("The job was cancelled. Run it again to resume.")
 
     def tick(self) -> None:
-        if self.cancelled.is_set():
-            raise JobError("The job was cancelled. Run it again to resume.")
+        self.cancelled.check()
 
     def finish(self, task: int, result: Any) -> None:
         self._view.finish(task)

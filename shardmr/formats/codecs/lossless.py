@@ -1,4 +1,4 @@
-"""Any plain value as a sample of bytes, and back without loss. docs/formats.md describes the note. Nothing is pickled."""
+"""Stores any plain value as a sample of bytes, and restores it exactly, without pickle. See docs/formats.md."""
 
 import io
 import json
@@ -60,13 +60,8 @@ def _described(value: Any, name: Any, fields: dict[str, bytes]) -> list[Any]:
     if named in ("txt", "text", "cls") and type(value) is (int if named == "cls" else str):
         return stored(type(value).__name__, "", str(value).encode("utf-8", "surrogatepass"))
     if module in ("numpy", "torch") and hasattr(value, "shape"):
-        kind = (
-            "tensor"
-            if module == "torch"
-            else "array"
-            if hasattr(value, "__len__") and not hasattr(value, "index")
-            else "scalar"
-        )
+        is_array = hasattr(value, "__len__") and not hasattr(value, "index")
+        kind = "tensor" if module == "torch" else "array" if is_array else "scalar"
         return stored(kind, "npy", codecs.encode("npy", value, 100, str(name)))
     if module == "PIL":
         form = "PNG" if value.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16") else "TIFF"

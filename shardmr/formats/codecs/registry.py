@@ -1,4 +1,4 @@
-"""Field values to bytes and back, by the field's extension. Heavy libraries load on first use."""
+"""One codec for each extension: the kind of value that a field holds, and how to decode and encode it."""
 
 import functools
 import importlib

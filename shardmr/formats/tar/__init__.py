@@ -1,0 +1,1 @@
+"""Reads and writes the tar format, and groups its members into samples."""

@@ -1,4 +1,4 @@
-"""Put members together into samples: in one pass, or from a table of the whole shard."""
+"""Groups a tar's members into samples: in one pass, or from a table of all its members."""
 
 import marshal
 import os

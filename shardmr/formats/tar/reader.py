@@ -1,4 +1,4 @@
-"""Walk the members of a tar stream, verifying every header and the end marker."""
+"""Reads the members of a tar stream, and verifies every header and the end marker."""
 
 import re
 import struct

@@ -1,0 +1,1 @@
+"""Moves batches to the GPU, and transforms them there."""

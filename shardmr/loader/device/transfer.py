@@ -88,11 +88,8 @@ class DeviceTransfer:
                     "DecodeJpeg got images that are decoded already. Use decode(only=...) for the other fields."
                 )
             try:
-                images = (
-                    op._apply(images, Draws(item.seeds, number), self._device)
-                    if isinstance(op, DeviceOp)
-                    else op(images)
-                )
+                draws = Draws(item.seeds, number)
+                images = op._apply(images, draws, self._device) if isinstance(op, DeviceOp) else op(images)
             except BadImageError as error:
                 label, _, place = item.origins[error.place]
                 raise SampleError(

@@ -1,4 +1,4 @@
-"""What every kind of store offers, and how its failures are worded and retried."""
+"""The interface that each kind of store implements."""
 
 import random
 from collections.abc import Collection, Iterator

@@ -1,7 +1,5 @@
 """Turn a storage library's errors into ours, with no secrets in their text."""
 
-from __future__ import annotations
-
 import errno
 import re
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,5 @@
 """Try again after a failure that may pass, with longer and longer pauses."""
 
-from __future__ import annotations
-
 import random
 import time
 from collections.abc import Callable

@@ -1,8 +1,7 @@
-"""The streaming ops that need no more than the samples as they come."""
+"""`take`, `skip`, `batch`, `unbatch` and `prefetch`."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
 from itertools import groupby, islice
 from typing import Any
 
@@ -25,37 +24,32 @@ from shardmr.streaming.blocks import (
 from shardmr.threads import LINGER_SECONDS, Concurrency, bounded_map
 
 
-@dataclass(frozen=True)
 class Take(StreamOp, id="Take"):
     count: int
 
-    def __str__(self) -> str:
-        return f"take({self.count})"
+    label = "take({count})"
 
     def is_endless(self, is_input_endless: bool) -> bool:
         return False
 
-    def flow(self, upstream: MakeBlocks, before: Pipeline, context: IterationContext, epoch: int) -> Blocks:
+    def apply(self, upstream: MakeBlocks, before: Pipeline, context: IterationContext, epoch: int) -> Blocks:
         return regrouped(_sliced(upstream(epoch), 0, self.count))
 
 
-@dataclass(frozen=True)
 class Skip(StreamOp, id="Skip"):
     count: int
 
-    def __str__(self) -> str:
-        return f"skip({self.count})"
+    label = "skip({count})"
 
-    def flow(self, upstream: MakeBlocks, before: Pipeline, context: IterationContext, epoch: int) -> Blocks:
+    def apply(self, upstream: MakeBlocks, before: Pipeline, context: IterationContext, epoch: int) -> Blocks:
         return regrouped(_sliced(upstream(epoch), self.count, None))
 
 
-def _sliced(flow: Blocks, start: int, stop: int | None) -> Pairs:
-    with closing(flattened(flow)) as pairs:
+def _sliced(stream: Blocks, start: int, stop: int | None) -> Pairs:
+    with closing(flattened(stream)) as pairs:
         yield from islice(pairs, start, stop)
 
 
-@dataclass(frozen=True)
 class Batch(StreamOp, id="Batch"):
     size: int
     drop_remainder: bool = False
@@ -64,13 +58,13 @@ class Batch(StreamOp, id="Batch"):
     def __str__(self) -> str:
         return f"batch({self.size}{', drop_remainder=True' * self.drop_remainder})"
 
-    def flow(self, upstream: MakeBlocks, before: Pipeline, context: IterationContext, epoch: int) -> Blocks:
+    def apply(self, upstream: MakeBlocks, before: Pipeline, context: IterationContext, epoch: int) -> Blocks:
         return regrouped(self._batches(upstream(epoch), context))
 
-    def _batches(self, flow: Blocks, context: IterationContext) -> Pairs:
+    def _batches(self, stream: Blocks, context: IterationContext) -> Pairs:
         from shardmr.ops.collate import collate, deliver, to_numpy
 
-        with closing(flattened(flow)) as pairs:
+        with closing(flattened(stream)) as pairs:
             for _, rest in groupby(pairs, lambda pair: context.by_epoch and pair[0].epoch):
                 while len(held := list(islice(rest, self.size))) >= (self.size if self.drop_remainder else 1):
                     with spans.timing(self.span_name, held[0][0].where(), len(held)):
@@ -78,16 +72,13 @@ class Batch(StreamOp, id="Batch"):
                     yield held[0][0], deliver(batch, to_numpy)
 
 
-@dataclass(frozen=True)
 class Unbatch(StreamOp, id="Unbatch"):
     is_local = True
+    label = "unbatch()"
 
-    def __str__(self) -> str:
-        return "unbatch()"
-
-    def flow(self, upstream: MakeBlocks, before: Pipeline, context: IterationContext, epoch: int) -> Blocks:
-        with closing(upstream(epoch)) as flow:
-            for block_id, block in flow:
+    def apply(self, upstream: MakeBlocks, before: Pipeline, context: IterationContext, epoch: int) -> Blocks:
+        with closing(upstream(epoch)) as stream:
+            for block_id, block in stream:
                 yield block_id, _unbatched(block, block_id)
 
 
@@ -102,7 +93,6 @@ def _unbatched(block: Iterable[Any], block_id: BlockId) -> Iterator[Any]:
         yield from samples
 
 
-@dataclass(frozen=True)
 class Prefetch(StreamOp, id="Prefetch"):
     depth: int
     is_hint = is_local = True
@@ -110,16 +100,10 @@ class Prefetch(StreamOp, id="Prefetch"):
     def __str__(self) -> str:
         return f"prefetch({shown(self.depth)})"
 
-    def flow(self, upstream: MakeBlocks, before: Pipeline, context: IterationContext, epoch: int) -> Blocks:
+    def apply(self, upstream: MakeBlocks, before: Pipeline, context: IterationContext, epoch: int) -> Blocks:
         concurrency = TunedDepth(context.budget) if self.depth == AUTOTUNE else Concurrency(1, self.depth)
         pairs = flattened(upstream(epoch))
+        options: dict[str, Any] = {"check": context.stop.check, "linger": LINGER_SECONDS}
         return regrouped(
-            bounded_map(
-                lambda pair: pair,
-                pairs,
-                concurrency,
-                weigh=lambda pair: weigh(pair[1]),
-                check=context.check,
-                linger=LINGER_SECONDS,
-            )
+            bounded_map(lambda pair: pair, pairs, concurrency, weigh=lambda pair: weigh(pair[1]), **options)
         )

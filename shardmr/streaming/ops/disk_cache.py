@@ -15,23 +15,17 @@ from shardmr.storage.catalog import Catalog, OwnOutputs
 from shardmr.storage.location import Location
 
 
-@dataclass(frozen=True)
 class StoreInCache(Op, id="Store"):
     kind = OpKind.SEEDED  # for a key, where a value has none
-
-    def __str__(self) -> str:
-        return "storing the cache"
+    label = "storing the cache"
 
     def function(self) -> Callable[..., Any]:
         return lambda value, seed: lossless.to_sample(value, f"{seed:016x}")
 
 
-@dataclass(frozen=True)
 class LoadFromCache(Op, id="Load"):
     passes_key = False
-
-    def __str__(self) -> str:
-        return "loading the cache"
+    label = "loading the cache"
 
     def function(self) -> Callable[..., Any]:
         return lossless.from_sample

@@ -4,7 +4,7 @@ import queue
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from itertools import groupby, islice
 from typing import Any
 
@@ -21,7 +21,6 @@ from shardmr.threads import LINGER_SECONDS, Concurrency, bounded_map
 _Turn = tuple[Samples, list[Any], Exception | None]
 
 
-@dataclass(frozen=True)
 class Interleave(StreamOp, id="Interleave"):
     fn: Callable[[Any], Iterable[Any]]
     cycle_length: int
@@ -32,7 +31,7 @@ class Interleave(StreamOp, id="Interleave"):
     def __str__(self) -> str:
         return f"interleave({describe(self.fn)}, cycle_length={self.cycle_length})"
 
-    def flow(self, upstream: MakeBlocks, before: Pipeline, context: IterationContext, epoch: int) -> Blocks:
+    def apply(self, upstream: MakeBlocks, before: Pipeline, context: IterationContext, epoch: int) -> Blocks:
         with closing(flattened(upstream(epoch))) as pairs:
             for (its_epoch, window), group in groupby(pairs, lambda pair: pair[0][:2]):
                 inners = (self._inner(sample, n, context, block_id) for n, (block_id, sample) in enumerate(group))
@@ -108,6 +107,6 @@ class Interleave(StreamOp, id="Interleave"):
             return taken
 
         return bounded_map(
-            turn, line, concurrency, ordered=self.parallel.ordered, weigh=lambda turn: weigh(turn, 4), check=context.check,
+            turn, line, concurrency, ordered=self.parallel.ordered, weigh=lambda turn: weigh(turn, 4), check=context.stop.check,
             linger=LINGER_SECONDS,
         )  # fmt: skip

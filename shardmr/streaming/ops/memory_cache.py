@@ -1,7 +1,7 @@
-"""Keep what a pass computed, for later passes and later epochs."""
+"""`cache()` and `repeat`: they keep what one pass computed, for the later ones."""
 
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import chain, count, islice
 from typing import Any
 
@@ -13,7 +13,6 @@ from shardmr.streaming.blocks import BlockId, Blocks, IterationContext, LazyBloc
 KEPT_BYTES = 10**9
 
 
-@dataclass(frozen=True)
 class Cache(StreamOp, id="Cache"):
     """Holds `max_bytes` in memory, and the rest in a temporary file."""
 
@@ -22,14 +21,12 @@ class Cache(StreamOp, id="Cache"):
         default_factory=dict, init=False, compare=False, repr=False
     )
     is_hint = is_local = True
-
-    def __str__(self) -> str:
-        return "cache()"
+    label = "cache()"
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_kept": {}}
 
-    def flow(self, upstream: MakeBlocks, before: Pipeline, context: IterationContext, epoch: int) -> Blocks:
+    def apply(self, upstream: MakeBlocks, before: Pipeline, context: IterationContext, epoch: int) -> Blocks:
         # A DataLoader's worker may get other shards in its next pass.
         share = frozenset(part.label for part in before.source.chosen) if isinstance(before.source, Chosen) else None
         if share not in self._kept:
@@ -39,7 +36,7 @@ class Cache(StreamOp, id="Cache"):
             block_id = BlockId(epoch + later, None if window is None else (epoch, window), block)
             yield block_id, LazyBlock(part, block_id.where())
 
-    def _first_pass(self, flow: Blocks, epoch: int, share: object) -> Blocks:
+    def _first_pass(self, stream: Blocks, epoch: int, share: object) -> Blocks:
         blobs, kept = Blobs(self.max_bytes), []
 
         def keeping(block: Any) -> Any:
@@ -47,8 +44,8 @@ class Cache(StreamOp, id="Cache"):
                 blobs.append(freeze(sample))
                 yield sample
 
-        with closing(flow):
-            for block_id, block in flow:
+        with closing(stream):
+            for block_id, block in stream:
                 start = len(blobs)
                 yield block_id, (samples := keeping(block))
                 for _ in samples:  # what the consumer passed over
@@ -58,7 +55,6 @@ class Cache(StreamOp, id="Cache"):
         self._kept[share] = kept  # only now, so that a pass that was left early counts for nothing
 
 
-@dataclass(frozen=True)
 class Repeat(Cache, id="Repeat"):
     times: int | None
     keeps: bool
@@ -71,11 +67,11 @@ class Repeat(Cache, id="Repeat"):
     def is_endless(self, is_input_endless: bool) -> bool:
         return self.times is None or (is_input_endless and self.times > 0)
 
-    def flow(self, upstream: MakeBlocks, before: Pipeline, context: IterationContext, epoch: int) -> Blocks:
+    def apply(self, upstream: MakeBlocks, before: Pipeline, context: IterationContext, epoch: int) -> Blocks:
         for _ in count() if self.times is None else range(self.times):
             has_samples = self.times is not None
-            with closing(super().flow(upstream, before, context, epoch) if self.keeps else upstream(epoch)) as flow:
-                for block_id, block in flow:
+            with closing(super().apply(upstream, before, context, epoch) if self.keeps else upstream(epoch)) as stream:
+                for block_id, block in stream:
                     epoch = max(epoch, block_id.epoch)
                     if not has_samples:  # an endless repeat of nothing must end
                         block, has_samples = _peeked(block)

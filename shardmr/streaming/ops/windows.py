@@ -4,7 +4,7 @@ import logging
 import sys
 from collections.abc import Generator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import count, islice
 from typing import Any
 
@@ -19,7 +19,6 @@ _BLOCK_SAMPLES = 1000
 logger = logging.getLogger("shardmr")
 
 
-@dataclass(frozen=True)
 class Window(StreamOp, id="Window"):
     blocks: int | None
     bytes: float | None
@@ -35,7 +34,7 @@ class Window(StreamOp, id="Window"):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "client": "inline"}  # whoever it is sent to does the work
 
-    def flow(self, upstream: MakeBlocks, before: Pipeline, context: IterationContext, epoch: int) -> Blocks:
+    def apply(self, upstream: MakeBlocks, before: Pipeline, context: IterationContext, epoch: int) -> Blocks:
         cutter = _Cutter(self)
         with closing(held(upstream(epoch))) as blocks:
             for block_id, block in blocks:
@@ -60,12 +59,10 @@ class _Cutter:
     def place(self, epoch: int, weight: int) -> object:
         """What stands for the next block's window."""
         limit = self._window
-        if (
-            not self._sizes
-            or (limit.preserve_epoch and epoch != self._epoch)
-            or self._blocks == limit.blocks
-            or (limit.bytes and self._sizes[-1] + weight > limit.bytes)
-        ):
+        is_full = self._blocks == limit.blocks or (
+            limit.bytes and self._sizes and self._sizes[-1] + weight > limit.bytes
+        )
+        if not self._sizes or is_full or (limit.preserve_epoch and epoch != self._epoch):
             self._sizes.append(0)
             self._epoch, self._blocks = epoch, 0
         self._sizes[-1] += weight
@@ -86,10 +83,10 @@ class _Cutter:
             print(f"shardmr: {line}", file=sys.stderr)
 
 
-def held(flow: Blocks) -> Generator[tuple[BlockId, LazyBlock], None, None]:
+def held(stream: Blocks) -> Generator[tuple[BlockId, LazyBlock], None, None]:
     """Blocks that can wait their turn, and travel. A stream is cut into blocks here."""
-    with closing(flow):
-        for block_id, block in flow:
+    with closing(stream):
+        for block_id, block in stream:
             if isinstance(block, LazyBlock) and block.part.is_portable and block.part.is_bounded:
                 yield block_id, block
                 continue
