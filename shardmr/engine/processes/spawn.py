@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from shardmr.errors import Terminated
@@ -32,10 +33,16 @@ _starters: dict[int, "_Starter"] = {}
 
 
 def cpu_count() -> int:
-    """The cores that this process may use, by its affinity and its cgroup's quota."""
-    import dask.system
+    """The cores that this process may use, by its affinity and its cgroup's quota.
 
-    return dask.system.cpu_count()
+    Dask has a function for this, but importing it takes as long as a small stream command takes to run.
+    """
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup v2 and v1
+        with suppress(OSError, ValueError):
+            quota, period = (int(word) for name in names for word in Path("/sys/fs/cgroup", name).read_text().split())
+            count = min(count, -(-quota // period)) if quota > 0 else count
+    return count
 
 
 def start_process(
