@@ -64,7 +64,7 @@ def other_seed(*parts):
         (schedule, "_UNPACKED_BYTES", 2**31, "large compressed shards"),
         (schedule, "_growing_edges", lambda total: [0, total], "a job's 12 shards"),
         (schedule, "split_mix", lambda state: seeds.split_mix(state + 1), "600 shards"),
-        (schedule.MixSchedule, "is_stratified", False, "a mix"),
+        (schedule.MixSchedule, "is_stratified", False, "a mix until all"),
         (
             schedule.RankSlice,
             "_held_back",
@@ -84,8 +84,9 @@ def test_the_digests_notice_a_change(monkeypatch, tmp_path, owner, name, value, 
     assert digest((ORDERS | DRAWS)[case](tmp_path)) != DIGESTS[case]
 
 
-def test_the_finished_jobs_notice_another_id_but_not_another_class_name(monkeypatch, finished_jobs):
-    monkeypatch.setattr(per_sample.Decode, "__name__", "Renamed")
+def test_the_finished_jobs_notice_another_id_but_not_another_class_name(request, monkeypatch, finished_jobs):
+    request.addfinalizer(lambda: setattr(per_sample.Decode, "__name__", "Decode"))
+    per_sample.Decode.__name__ = "Renamed"
     assert run_job("decode").shards_reused == 2
     monkeypatch.setattr(per_sample.Decode, "stable_id", "Renamed")
     with pytest.raises(smr.ShardmrError, match="The code has changed"):

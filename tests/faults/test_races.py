@@ -41,8 +41,8 @@ def test_a_run_that_records_after_another_has_published_does_not_leave_a_false_r
 
     def then_lose_the_race(draft):
         version = publish(draft)
-        if draft._location.name == "in-001.tar" and first_time(tmp_path / "raced"):
-            draft._location.write((tmp_path / "in" / "in-001.tar").read_bytes())  # the same size, and other bytes
+        if draft.location.name == "in-001.tar" and first_time(tmp_path / "raced"):
+            draft.location.write((tmp_path / "in" / "in-001.tar").read_bytes())  # the same size, and other bytes
         return version
 
     monkeypatch.setattr(PendingFile, "publish", then_lose_the_race)
