@@ -118,6 +118,24 @@ def until(condition, seconds=60):
     return result
 
 
+def stops_between(least, most, measure):
+    """Waits for a growing number to reach `least` and come to rest, and checks that it never passes `most`.
+
+    No event says that nothing more will happen, so rest is a pause. A slow machine cannot make that fail.
+    """
+    until(lambda: measure() >= least)
+    last = None
+    while (now := measure()) != last:
+        assert least <= now <= most
+        last = now
+        time.sleep(0.25)
+
+
+def outlast(started, times):
+    """Takes `times` as long as everything since `started`, so that its share of the time is large on any machine."""
+    time.sleep(0.2 + times * (time.monotonic() - started))
+
+
 def first_time(marker):
     """True for exactly one caller, among all processes."""
     try:

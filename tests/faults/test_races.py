@@ -26,7 +26,7 @@ def test_two_drivers_on_one_output_leave_records_that_describe_the_files(tmp_pat
             return {**sample, "txt": os.urandom(random.randrange(2000))}
         open(f"ready{os.getpid()}", "w")
         while len([name for name in os.listdir() if name.startswith("ready")]) < 2:
-            pass
+            time.sleep(0.001)
         print(smr.read("in").map(unrepeatable).write(sys.argv[1], client="inline", **json.loads(sys.argv[2])).written)
     """
     drivers = [start_script(tmp_path, source, output.url, json.dumps(output.options)) for _ in range(2)]

@@ -2,8 +2,7 @@
 
 import os
 import signal
-import threading
-import time
+from itertools import islice
 
 import pytest
 from support import INLINE, first_time, make_shards, start_script, until
@@ -81,20 +80,24 @@ def test_a_reader_waits_through_a_restart(tmp_path):
     producer.terminate()
     producer.communicate()
     (tmp_path / "go").touch()
-    restart = threading.Timer(1, lambda: start_script(tmp_path, PRODUCER).communicate())
-    restart.start()
-    assert [sample["cls"] for sample in smr.read(tmp_path / "out", follow=True).decode()] == list(range(24))
-    restart.join()
+    gap = next(n for n in range(12) if not (tmp_path / f"out/.shardmr/in-{n:03d}.tar.json").exists())
+    samples = iter(smr.read(tmp_path / "out", follow=True).decode())
+    head = list(islice(samples, 2 * gap))
+    restarted = start_script(tmp_path, "    time.sleep(0.5)" + PRODUCER)  # meanwhile, the reader is at the gap
+    assert [sample["cls"] for sample in [*head, *samples]] == list(range(24))
+    restarted.communicate()
 
 
 def test_a_failed_producers_error_reaches_the_trainer(tmp_path):
     def process(sample):
-        time.sleep(0.01)
+        until((tmp_path / "go").exists)
         return sample if sample["cls"] != b"50" else 1 / 0
 
     job = smr.read(make_shards(tmp_path / "in", [6] * 20)).map(process).submit(tmp_path / "out")
+    loader = loader_of(job.dataset)
+    (tmp_path / "go").touch()
     with pytest.raises(smr.ShardmrError, match=r"job that makes it failed.*s00050.*ZeroDivisionError"):
-        list(loader_of(job.dataset))
+        list(loader)
 
 
 def test_following_nothing_ends_in_an_error(tmp_path):
@@ -103,9 +106,15 @@ def test_following_nothing_ends_in_an_error(tmp_path):
 
 
 def test_a_job_on_s3_can_be_followed(tmp_path, bucket, client):
-    dataset = smr.read(make_shards(tmp_path / "in", [6] * 8)).map(lambda sample: time.sleep(0.02) or sample)
+    dataset = smr.read(make_shards(tmp_path / "in", [6] * 8)).map(
+        lambda sample: until((tmp_path / "go").exists) and sample
+    )
     job = dataset.submit(f"{bucket.url}/out", storage_options=bucket.options, client=client)
-    live = as_lists(loader_of(smr.read(f"{bucket.url}/out", follow=True, storage_options=bucket.options), workers=0))
+    loader = loader_of(smr.read(f"{bucket.url}/out", follow=True, storage_options=bucket.options), workers=0)
+    with pytest.raises(TypeError, match="no length yet"):
+        len(loader)
+    (tmp_path / "go").touch()
+    live = as_lists(loader)
     job.result()
     assert live == as_lists(loader_of(dataset.write(tmp_path / "out", **INLINE).dataset, workers=0))
 

@@ -11,7 +11,20 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import INLINE, children, encoded, make_shards, members_of, photo, run_script, tar_bytes, until, write_tar
+from support import (
+    INLINE,
+    children,
+    encoded,
+    make_shards,
+    members_of,
+    outlast,
+    photo,
+    run_script,
+    stops_between,
+    tar_bytes,
+    until,
+    write_tar,
+)
 
 import shardmr as smr
 
@@ -259,15 +272,21 @@ def test_a_stalled_consumer_holds_a_bounded_number_of_bytes(tmp_path, web):
     smr.read(make_shards(tmp_path / "in", [30] * 4, 1_000_000)).write(tmp_path / "out", **INLINE)
     batches = iter(numbers(f"{web.url}/out/in-{{000..003}}.tar").loader(2, workers=1, format="numpy"))
     next(batches)
-    time.sleep(1)
-    assert web.sent < 60_000_000
+    stops_between(30_000_000, 60_000_000, lambda: web.sent)
 
 
 def test_the_loader_reports_how_long_training_waited(tmp_path):
+    def stall_near_the_end(value):
+        if next(counter) == 8:
+            outlast(started, 2)
+        return value
+
     dataset = smr.read(make_shards(tmp_path, [10]))
-    starved, fed = dataset.map(lambda sample: time.sleep(0.02) or sample).loader(1, **HERE), dataset.loader(1, **HERE)
-    assert len(list(starved)) == len([time.sleep(0.05) for _ in fed])
-    assert 0 < fed.wait_share < starved.wait_share <= 1
+    starved, fed = dataset.map(stall_near_the_end).loader(1, **HERE), dataset.loader(1, **HERE)
+    for steps in (starved, map(stall_near_the_end, fed)):
+        counter, started = iter(range(10)), time.monotonic()
+        assert sum(1 for _ in steps) == 10
+    assert 0 < fed.wait_share < 0.5 < starved.wait_share <= 1
 
 
 def test_items_and_loose_files_load_without_being_written(tmp_path):
@@ -286,8 +305,7 @@ def test_a_cluster_builds_the_same_batches_a_bounded_number_ahead_and_survives_a
     dataset = numbers(make_shards(tmp_path / "in", [1001] * 4))
     batches = iter(dataset.map(logged).loader(8, workers=client, format="numpy", drop_last=False))
     head = [next(batches)[0].tolist()]
-    time.sleep(1)
-    assert (tmp_path / "log").stat().st_size < 2000
+    stops_between(500, 1999, lambda: (tmp_path / "log").stat().st_size)
     os.kill(next(iter(client.run(os.getpid).values())), 9)
     assert head + epoch(batches) == epoch(dataset.loader(8, drop_last=False, **HERE))
 

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 from PIL import Image
-from support import cli, make_shards, upper
+from support import cli, make_shards, outlast, upper
 
 import shardmr as smr
 
@@ -20,8 +20,15 @@ def steps(profile):
 
 
 def test_a_loop_has_a_lane_a_step_with_shards_and_epochs(tmp_path):
+    def slow(sample):
+        if next(calls) == 19:
+            outlast(started, 2)
+        return sample
+
+    dataset = smr.read(make_shards(tmp_path, [5, 5])).repeat(2).map(upper).map(slow, 2).prefetch(2)
+    calls, started = iter(range(20)), time.monotonic()
     with smr.profile() as profile:
-        found = list(smr.read(make_shards(tmp_path, [5, 5])).repeat(2).map(upper).map(slow, 2).prefetch(2))
+        found = list(dataset)
     assert len(found) == 20 and steps(profile) == {"open", "read", "map(upper", "map(slow", "wait", "train"}
     own = [span for span in profile.spans if "slow" in span.step]
     assert {(span.shard, span.epoch) for span in own} == {(f"in-00{n}.tar", epoch) for n in (0, 1) for epoch in (0, 1)}
@@ -33,8 +40,10 @@ def test_a_loop_has_a_lane_a_step_with_shards_and_epochs(tmp_path):
 
 def test_slow_training_is_named_as_the_bottleneck():
     with smr.profile() as profile:
-        for _ in smr.range(10):
-            time.sleep(0.03)
+        numbers, started = smr.range(10), time.monotonic()
+        for n in numbers:
+            if n == 8:
+                outlast(started, 20)
     assert profile.bottleneck == "train"
 
 

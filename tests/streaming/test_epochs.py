@@ -5,13 +5,12 @@ import logging
 import os
 import pickle
 import threading
-import time
 from itertools import islice
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import INLINE, children, keys, make_shards, until
+from support import INLINE, children, keys, make_shards, stops_between, until
 
 import shardmr as smr
 
@@ -95,9 +94,7 @@ def test_a_windowed_loop_runs_ahead_by_a_window_a_stage_and_stops_when_left(tmp_
     log = tmp_path / "log"
     numbers = iter(smr.range(1000, samples_per_shard=5).map(noting(log)).window(2, client=client))
     next(numbers)
-    until(lambda: len(calls(log)) >= 20)
-    time.sleep(0.5)
-    assert len(calls(log)) == 20
+    stops_between(20, 20, lambda: len(calls(log)))
     numbers.close()
     until(lambda: not client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)))
 

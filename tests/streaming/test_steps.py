@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import INLINE, children, keys, make_shards, read_tars, run_script, until, upper
+from support import INLINE, children, is_gone, keys, make_shards, read_tars, run_script, stops_between, until, upper
 
 import shardmr as smr
 
@@ -74,20 +74,30 @@ def test_a_map_on_processes_keeps_the_order_and_the_draws():
 
 
 def test_unordered_results_overtake_but_stay_in_their_epoch():
-    dataset = (
-        smr.range(6, samples_per_shard=2).repeat(2).map(lambda n: time.sleep(0.3 * (n == 0)) or n, 4, ordered=False)
-    )
-    epochs = [list(epoch) for epoch in dataset.iter_epochs()]
+    arrived = threading.Semaphore(0)
+
+    def zero_last(n):
+        if n == 0:
+            assert all(arrived.acquire(timeout=60) for _ in range(5))
+            assert not arrived.acquire(timeout=0.1), "a result of the next epoch came first"
+        return n
+
+    def note(n):
+        if n:
+            arrived.release()
+        return n
+
+    dataset = smr.range(6, samples_per_shard=2).repeat(2).map(zero_last, 4, ordered=False)
+    epochs = [list(map(note, epoch)) for epoch in dataset.iter_epochs()]
     assert [(sorted(epoch), epoch[-1]) for epoch in epochs] == [(list(range(6)), 0)] * 2
 
 
 def test_prefetch_runs_ahead_by_its_depth_and_no_further():
     made = []
     numbers = iter(smr.range(100).map(lambda n: made.append(n) or n).prefetch(5))
-    next(numbers)
-    until(lambda: len(made) >= 6)
-    time.sleep(0.1)
-    assert len(made) == 6
+    for taken in (1, 2):
+        next(numbers)
+        stops_between(taken + 5, taken + 5, lambda: len(made))
 
 
 def test_batches_are_collated():
@@ -96,7 +106,8 @@ def test_batches_are_collated():
 
 
 def test_autotune_adds_calls_that_wait_and_stays_within_its_budget(limit):
-    def peak(size):
+    def peak(size, least):
+        """The most calls at once, by the time that 50 results have followed a peak of `least`."""
         running, most = [], [0]
 
         def wait(_):
@@ -106,20 +117,24 @@ def test_autotune_adds_calls_that_wait_and_stays_within_its_budget(limit):
             running.pop()
             return bytes(size)
 
-        assert sum(1 for _ in smr.range(200).map(wait, smr.AUTOTUNE)) == 200
+        results = iter(smr.range(2000).map(wait, smr.AUTOTUNE))
+        assert any(most[0] >= least for _ in results)
+        assert sum(1 for _ in itertools.islice(results, 50)) == 50
         return most[0]
 
     limit("autotune_bytes", 3_500_000)
-    assert peak(10**6) <= 4 < peak(10)
+    assert 2 <= peak(10**6, 2) <= 4 < peak(10, 5)
+    assert list(smr.range(200).map(lambda n: time.sleep(0.002) or n, smr.AUTOTUNE)) == list(range(200))
 
 
 def test_autotune_deepens_a_buffer_for_a_consumer_that_comes_in_bursts():
-    made, lead = [], 0
-    for n in smr.range(160).map(lambda n: time.sleep(0.002) or made.append(n) or n).prefetch(smr.AUTOTUNE):
-        if n % 20 == 0:
-            time.sleep(0.15)
-            lead = max(lead, len(made) - n)
-    assert lead > 8
+    def lead_after_a_pause(n):
+        time.sleep(0.1)
+        return len(made) - n
+
+    made = []
+    numbers = smr.range(4000).map(lambda n: time.sleep(0.002) or made.append(n) or n).prefetch(smr.AUTOTUNE)
+    assert any(lead_after_a_pause(n) > 8 for n in numbers if n % 20 == 0)
 
 
 def unlucky(n):
@@ -155,8 +170,9 @@ def test_leaving_a_loop_leaves_nothing_behind(name):
     threads, processes = set(threading.enumerate()), children()
     for number, _ in enumerate(BACKGROUND[name](lambda n: time.sleep(0.005) or n)):
         if number == 5:
+            assert set(threading.enumerate()) - threads and (name != "processes" or children() - processes)
             break
-    assert set(threading.enumerate()) <= threads and children() <= processes
+    assert number == 5 and set(threading.enumerate()) <= threads and children() <= processes
 
 
 def test_python_exits_cleanly_while_a_loops_threads_are_inside_torch(tmp_path):
@@ -227,10 +243,13 @@ def test_large_integers_survive_a_batch():
         assert list(smr.from_items(values).batch(2).unbatch()) == values
 
 
-def test_leaving_a_loop_ends_its_shell_commands():
+def test_leaving_a_loop_ends_its_shell_commands(tmp_path):
     processes = children()
-    next(iter(smr.from_items([{"cls": n} for n in range(4)]).shell("grep -q 0 sample.cls || sleep 100", 3)))
-    assert children() <= processes
+    command = f"grep -q 0 sample.cls || {{ touch {tmp_path}/$$; sleep 100; }}"
+    for _ in smr.from_items([{"cls": n} for n in range(4)]).shell(command, 3):
+        until(lambda: len(os.listdir(tmp_path)) >= 2)
+        break
+    assert children() <= processes and all(is_gone(int(pid)) for pid in os.listdir(tmp_path))
 
 
 def test_a_stock_data_loader_gets_the_same_samples_on_any_number_of_workers():

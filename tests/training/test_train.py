@@ -93,11 +93,12 @@ def test_ranks_do_not_starve_the_job_that_feeds_them(tmp_path, client):
         return sample
 
     def train_fn(context):
-        (tmp_path / "training").touch()
+        if first_time(tmp_path / "training"):
+            assert len(list(tmp_path.glob("out/*.tar"))) < 200
         return sum(len(labels) for (labels,) in context.loader(2, workers=0))
 
     job = smr.read(make_shards(tmp_path / "in", [1] * 200)).map(gated).submit(tmp_path / "out", client=client)
-    assert smr.train(train_fn, numbers(job.dataset), ranks=2, client=client).results == [100, 100]
+    assert smr.train(train_fn, numbers(job.dataset), ranks=2, client=client, max_restarts=0).results == [100, 100]
     assert job.result().written == 200
 
 

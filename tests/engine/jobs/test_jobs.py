@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import select
 import shutil
 import time
 import urllib.request
@@ -18,6 +19,7 @@ from support import (
     read_tars,
     run_script,
     shard_bytes,
+    stops_between,
     until,
     upper,
     write_tar,
@@ -26,9 +28,16 @@ from support import (
 import shardmr as smr
 
 
-def with_pid(sample):
-    time.sleep(0.01)
-    return {**sample, "txt": str(os.getpid())}
+def with_pid(folder):
+    """Notes its process in each sample. It is slow until a second process has joined in, however long that takes."""
+    folder.mkdir()
+
+    def note(sample):
+        (folder / str(os.getpid())).touch()
+        time.sleep(0.1 * (len(os.listdir(folder)) < 2))
+        return {**sample, "txt": str(os.getpid())}
+
+    return note
 
 
 def pids(report):
@@ -133,21 +142,26 @@ def test_a_copied_folder_still_counts_as_done(tmp_path):
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 def test_one_shard_uses_every_core_and_many_do_not_oversubscribe(tmp_path):
     cores = len(os.sched_getaffinity(0))
-    one = smr.read(make_shards(tmp_path / "one", [50 * cores])).map(with_pid).write(tmp_path / "a")
-    many = smr.read(make_shards(tmp_path / "many", [10] * 8 * cores)).map(with_pid).write(tmp_path / "b")
+    one = smr.read(make_shards(tmp_path / "one", [100 * cores])).map(with_pid(tmp_path / "x")).write(tmp_path / "a")
+    many = (
+        smr.read(make_shards(tmp_path / "many", [10] * 8 * cores)).map(with_pid(tmp_path / "y")).write(tmp_path / "b")
+    )
     assert 1 < len(pids(one)) <= cores and 1 < len(pids(many)) <= cores
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 def test_the_last_large_shard_takes_the_cores_that_fall_idle(tmp_path):
-    smr.read(make_shards(tmp_path / "in", [500] + [1] * 20)).map(with_pid).write(tmp_path / "out")
+    note = with_pid(tmp_path / "pids")
+    dataset = smr.read(make_shards(tmp_path / "in", [500] + [1] * 20))
+    dataset.map(lambda sample: note(sample) if int(sample["cls"]) < 500 else sample).write(tmp_path / "out")
     large = read_tars(tmp_path / "out" / "in-000.tar")
     assert keys(large) == keys(captions(range(500))) and len({sample["txt"] for sample in large}) > 1
 
 
 def test_unordered_output_has_every_sample(tmp_path):
     def slow_start(sample):
-        time.sleep(1.0 * (sample["cls"] == b"0"))
+        (tmp_path / sample["__key__"]).touch()
+        until(lambda: sample["cls"] != b"0" or len(list(tmp_path.glob("s0*"))) == 30)
         return sample
 
     dataset = smr.read(make_shards(tmp_path / "in", [30])).map(slow_start)
@@ -162,9 +176,9 @@ def test_tasks_are_named_after_shards_and_submitted_in_a_window(tmp_path, client
 
     job = smr.read(make_shards(tmp_path / "in", [1] * 40)).map(gated).submit(tmp_path / "out", client=client)
     until(lambda: any(client.processing().values()))
-    time.sleep(0.5)
+    stops_between(4, 19, lambda: client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)))
     known = client.run_on_scheduler(lambda dask_scheduler: list(dask_scheduler.tasks))
-    assert 2 <= len(known) < 20 and all(".tar" in key and "in-0" in key for key in known)
+    assert known and all(".tar" in key and "in-0" in key for key in known)
     assert (job.status().state, job.status().shards_done) == ("running", 0)
     (tmp_path / "go").touch()
     assert job.result().written == job.status().shards_done == 40
@@ -263,10 +277,22 @@ def test_a_function_that_cannot_travel_is_refused_before_anything_is_written(tmp
 
 
 def test_a_terminal_gets_a_bar(tmp_path, monkeypatch):
-    screen, terminal = pty.openpty()
+    def shows(*parts):
+        while select.select([screen], [], [], 0)[0]:
+            shown.extend(os.read(screen, 65536))
+        return all(part.encode() in shown for part in parts)
+
+    def midway():
+        return shows("\r", "█", "░", "1/2 shards", " left")
+
+    def paced(sample):
+        """The bar is drawn only now and then, so the second shard lingers until it has been seen."""
+        time.sleep(0.05 * (int(sample["cls"]) >= 40 and not midway()))
+        return sample
+
+    (screen, terminal), shown = pty.openpty(), bytearray()
     with open(terminal, "w") as stderr:
         monkeypatch.setattr("sys.stderr", stderr)
-        smr.read(make_shards(tmp_path / "in", [40, 40])).map(with_pid).write(tmp_path / "out", client="inline")
-        shown = os.read(screen, 65536).decode()
+        smr.read(make_shards(tmp_path / "in", [40, 400])).map(paced).write(tmp_path / "out", client="inline")
+        assert until(lambda: shows("2/2 shards", "samples/s")) and midway()
     os.close(screen)
-    assert all(part in shown for part in ("\r", "█", "░", "1/2 shards", "2/2 shards", "samples/s", " left"))

@@ -1,12 +1,12 @@
 import itertools
 import os
 import signal
-import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
 import pytest
-from support import children, encoded, is_gone, photo, start_script, until, write_tar
+from support import children, encoded, is_gone, photo, start_script, stops_between, until, write_tar
 
 import shardmr as smr
 
@@ -27,14 +27,13 @@ def test_a_slow_item_does_not_hold_back_the_others(tmp_path):
     assert list(results) == [0]
 
 
-@pytest.mark.parametrize(("size", "most"), [(1, 8), (40_000_000, 4)])
-def test_a_slow_consumer_bounds_what_is_taken_in_count_and_bytes(size, most):
+@pytest.mark.parametrize(("size", "least", "most"), [(1, 6, 8), (40_000_000, 3, 4)])
+def test_a_slow_consumer_bounds_what_is_taken_in_count_and_bytes(size, least, most):
     taken = []
     before = children()
     results = smr.imap_unordered(lambda data: data, (taken.append(n) or bytes(size) for n in itertools.count()), pool=2)
     next(results)
-    time.sleep(1)
-    assert len(taken) <= most
+    stops_between(least, most, lambda: len(taken))
     results.close()
     assert children() <= before
 
@@ -79,17 +78,19 @@ def test_the_hand_written_recipe_runs_on_plain_dask_workers(tmp_path, client):
 
 
 def test_distributed_results_come_in_completion_order_and_errors_name_the_pair(tmp_path, client):
-    def slow_if_first(number, marker):
-        if number == 0:
-            until(marker.exists)
-            time.sleep(1)
-        marker.touch()
+    def held_if_first(number, folder):
+        (folder / f"began{number}").touch()
+        until((folder / ("began0" if number else "go")).exists)
         return number
 
-    assert smr.distributed_map_unordered(slow_if_first, [(n, tmp_path / "m") for n in range(2)], client=client) == [
-        1,
-        0,
-    ]
+    with ThreadPoolExecutor() as thread:
+        pairs = [(n, tmp_path) for n in range(2)]
+        results = thread.submit(smr.distributed_map_unordered, held_if_first, pairs, client=client)
+        until(lambda: len(list(tmp_path.glob("began*"))) == 2)
+        # The scheduler forgets a task once its result has been taken.
+        until(lambda: client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)) == 1)
+        (tmp_path / "go").touch()
+    assert results.result() == [1, 0]
     with pytest.raises(smr.ShardmrError, match=r"failed on \(1, 0\)") as caught:
         smr.distributed_map_unordered(lambda a, b: a / b, [(1, 1), (1, 0)])
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
