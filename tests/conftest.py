@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import threading
@@ -6,6 +7,7 @@ import uuid
 import pytest
 from hypothesis import HealthCheck, settings
 from servers import WebServer, plain_cluster, serving
+from support import ROOT
 
 # No library may go looking for credentials at a cloud's metadata address, or for a proxy.
 os.environ.update(
@@ -24,6 +26,42 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# A fifth of the life of a short process goes on looking for cycles among the objects of Dask and PyTorch: over and
+# over while it imports them, and again as it exits.
+SITECUSTOMIZE = """
+import atexit, gc, os
+if "TESTS_STOCK_COLLECTOR" not in os.environ:
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
+"""
+gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def child_interpreters(tmp_path_factory):
+    """Every process that a test starts imports this checkout, and spends little time collecting garbage."""
+    folder = tmp_path_factory.mktemp("site")
+    (folder / "sitecustomize.py").write_text(SITECUSTOMIZE)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", f"{folder}{os.pathsep}{ROOT}", prepend=os.pathsep)
+        yield
+
+
+@pytest.fixture
+def stock_collector(monkeypatch):
+    """For a test of how a process exits."""
+    monkeypatch.setenv("TESTS_STOCK_COLLECTOR", "1")
+
+
+@pytest.fixture
+def support_in_scripts(monkeypatch):
+    """Lets the scripts that a test starts import `support`."""
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
+
 
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
@@ -32,7 +70,7 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def shared_cluster(tmp_path_factory):
-    with plain_cluster(tmp_path_factory.mktemp("cluster"), 2) as client:
+    with plain_cluster(tmp_path_factory.mktemp("cluster"), 2, is_full=True) as client:
         yield client
 
 

@@ -15,10 +15,12 @@ from support import until
 
 # With Dask's own intervals, an idle cluster of two workers takes a seventh of a core to watch itself.
 SLOW_TIMERS = {
-    "DASK_DISTRIBUTED__WORKER__PROFILE__INTERVAL": "1s",
+    "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
+    "DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__INTERVAL": "5s",
     "DASK_DISTRIBUTED__WORKER__MEMORY__MONITOR_INTERVAL": "500ms",
     "DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL": "500ms",
 }
+LOOPBACK = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0"]
 
 
 class WebServer(ThreadingHTTPServer):
@@ -97,21 +99,23 @@ def running(*arguments, cwd):
 
 
 @contextmanager
-def plain_cluster(folder, workers, *worker_options):
-    """A client of a stock `dask scheduler` and `dask worker`, which cannot import the tests' modules."""
+def plain_cluster(folder, workers, *worker_options, is_full=False):
+    """A client of a stock `dask scheduler` and `dask worker`, which cannot import the tests' modules.
+
+    A full one has Dask's dashboard, and nannies that restart its workers. They double the cost of starting it.
+    """
     from distributed import Client
 
     def address():
         with suppress(OSError, ValueError):
             return json.loads((folder / "scheduler.json").read_text())["address"]
 
-    loopback = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard"]
+    scheduler = ["--port", 0, "--scheduler-file", "scheduler.json", "--dashboard" if is_full else "--no-dashboard"]
+    worker = ["--no-dashboard", "--nthreads", 1, "--local-directory", folder, *worker_options]
     with ExitStack() as stack:
-        stack.enter_context(
-            running("dask", "scheduler", *loopback[:-1], "--port", 0, "--scheduler-file", "scheduler.json", cwd=folder)
-        )
-        options = [*loopback, "--nworkers", workers, "--nthreads", 1, "--local-directory", folder, *worker_options]
-        stack.enter_context(running("dask", "worker", until(address), *options, cwd=folder))
+        stack.enter_context(running("dask", "scheduler", *LOOPBACK, *scheduler, cwd=folder))
+        for own in [["--nworkers", workers]] if is_full else [["--no-nanny"]] * workers:
+            stack.enter_context(running("dask", "worker", until(address), *LOOPBACK, *worker, *own, cwd=folder))
         client = stack.enter_context(Client(address(), set_as_default=False))
         client.wait_for_workers(workers, timeout=120)
         yield client

@@ -11,7 +11,6 @@ import psutil
 import pytest
 from support import (
     INLINE,
-    ROOT,
     cli,
     is_gone,
     leftovers,
@@ -22,6 +21,8 @@ from support import (
 )
 
 import shardmr as smr
+
+pytestmark = pytest.mark.usefixtures("support_in_scripts")
 
 STEPS = ["mid-shard", "before publishing", "before the record", "after the record"]
 DRIVER_STEPS = [*STEPS, "before the header", "before the manifest", "before the last state"]
@@ -73,7 +74,7 @@ JOB = """
 
 def start_job(output, step, victim, **options):
     arguments = json.dumps([step, victim, output.url, {**options, **output.options}])
-    return start_script(output.folder, JOB, arguments, env={**os.environ, "PYTHONPATH": str(ROOT / "tests")})
+    return start_script(output.folder, JOB, arguments)
 
 
 def finish(process, tmp_path, status):
@@ -119,7 +120,7 @@ SLOW = """
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 @pytest.mark.parametrize("front", ["python", "command"])
-def test_a_signal_stops_everything_and_leaves_a_job_that_resumes(tmp_path, on_disk, number, front):
+def test_a_signal_stops_everything_and_leaves_a_job_that_resumes(tmp_path, on_disk, stock_collector, number, front):
     output = on_disk
     start = {
         "python": "    smr.read('in').map(slow).write('out', version=1, pool=1)",
@@ -178,7 +179,7 @@ def test_a_really_full_file_system_is_the_same(tmp_path, on_disk):
         subprocess.run(["umount", tmp_path / "out"], check=True)
 
 
-def test_a_script_that_exits_without_waiting_says_so_and_leaves_nothing_running(tmp_path):
+def test_a_script_that_exits_without_waiting_says_so_and_leaves_nothing_running(tmp_path, stock_collector):
     make_shards(tmp_path / "in", [20])
     _, errors = run_script(tmp_path, SLOW + "    smr.read('in').map(slow).submit('out')")
     assert "job.result()" in errors and "interrupted" in cli("status", tmp_path / "out").stdout

@@ -175,7 +175,7 @@ def test_leaving_a_loop_leaves_nothing_behind(name):
     assert number == 5 and set(threading.enumerate()) <= threads and children() <= processes
 
 
-def test_python_exits_cleanly_while_a_loops_threads_are_inside_torch(tmp_path):
+def test_python_exits_cleanly_while_a_loops_threads_are_inside_torch(tmp_path, stock_collector):
     script = """
         import torch
         def busy(n):

@@ -17,7 +17,7 @@ from support import INLINE, ROOT, cli, make_shards, run_script, shard_bytes, unt
 import shardmr as smr
 
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
-WORKER = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--nthreads", 1]
+WORKER = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard", "--no-nanny", "--nthreads", 1]
 
 
 def test_a_script_finds_its_cluster_in_the_environment(tmp_path, client):
@@ -138,7 +138,7 @@ def test_tls_works_through_dasks_settings_also_for_a_submitted_script(tmp_path):
         "import shardmr\nshardmr.read('in').map(lambda s: {**s, 'txt': s['txt'].upper()}).write('out')"
     )
     with (
-        running("dask", "scheduler", *WORKER[:4], "--port", 0, *flags, cwd=tmp_path),
+        running("dask", "scheduler", *WORKER[:5], "--port", 0, *flags, cwd=tmp_path),
         running("dask", "worker", *WORKER, *flags, cwd=tmp_path),
     ):
         until(lambda: (tmp_path / "s.json").exists() and (tmp_path / "s.json").read_text().endswith("}"))

@@ -12,7 +12,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import (
     INLINE,
-    ROOT,
     captions,
     cli,
     encoded,
@@ -288,13 +287,11 @@ KILLED = """
 @pytest.mark.parametrize(
     "op", ["shuffle_all(1)", "sort('txt')", "distinct('cls')", "reshard(samples=7)", "join(smr.read('in').sort())"]
 )
-def test_a_driver_killed_in_either_phase_resumes_to_the_same_bytes(tmp_path, op, phase):
+def test_a_driver_killed_in_either_phase_resumes_to_the_same_bytes(tmp_path, support_in_scripts, op, phase):
     make_shards(tmp_path / "in", [10] * 4)
 
     def run(*arguments):
-        process = start_script(
-            tmp_path, KILLED.replace("{op}", op), *arguments, env={**os.environ, "PYTHONPATH": str(ROOT / "tests")}
-        )
+        process = start_script(tmp_path, KILLED.replace("{op}", op), *arguments)
         return process.communicate()[1] and process.returncode
 
     assert run(phase, "out") == -signal.SIGKILL or (tmp_path / "sprung").exists()

@@ -5,7 +5,7 @@ import time
 
 import pytest
 import torch
-from servers import plain_cluster, running
+from servers import LOOPBACK, plain_cluster, running
 from support import INLINE, make_shards, read_tars, shard_bytes
 
 import shardmr as smr
@@ -14,7 +14,7 @@ import shardmr as smr
 @pytest.fixture(scope="module")
 def with_gpus(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gpus")
-    options = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--nthreads", 2, "--resources", "GPU=2"]
+    options = [*LOOPBACK, "--no-dashboard", "--no-nanny", "--nthreads", 2, "--resources", "GPU=2"]
     with plain_cluster(folder, 1) as client, running("dask", "worker", client.scheduler.address, *options, cwd=folder):
         client.wait_for_workers(2, timeout=120)
         yield client

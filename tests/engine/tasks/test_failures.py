@@ -151,7 +151,7 @@ def test_a_child_is_held_to_its_workers_memory_limit(tmp_path):
             time.sleep(60 + len(held) * 0)
         return sample
 
-    with plain_cluster(tmp_path, 1, "--memory-limit", "400MB") as client:
+    with plain_cluster(tmp_path, 1, "--memory-limit", "400MB", is_full=True) as client:
         workers = client.nthreads()
         report = (
             smr.read(make_shards(tmp_path / "in", [6]))
