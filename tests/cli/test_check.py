@@ -28,5 +28,5 @@ def test_check_lists_everything_that_is_wrong(tmp_path, client):
 
 def test_check_can_decode_every_field(tmp_path):
     path = write_tar(tmp_path / "a.tar", [{"__key__": "good", "json": b"1"}, {"__key__": "bad", "jpg": b"?"}])
-    cli("check", path)
+    cli("check", path, "--scheduler", "inline")
     assert 'sample "bad": Field "jpg"' in cli("check", path, "--decode", status=1).stdout

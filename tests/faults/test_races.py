@@ -15,7 +15,8 @@ from shardmr.storage.location import Location, PendingFile
 
 def check(output):
     options = json.dumps(output.options.get("storage_options", {}))
-    assert "OK: checked 3 shards (3 against" in cli("check", output.url, "--storage-options", options).stdout
+    run = cli("check", output.url, "--storage-options", options, "--scheduler", "inline")
+    assert "OK: checked 3 shards (3 against" in run.stdout
 
 
 def test_two_drivers_on_one_output_leave_records_that_describe_the_files(tmp_path, output):

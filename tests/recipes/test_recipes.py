@@ -40,7 +40,8 @@ def test_fashion_mnist_learns_from_files_in_its_format(tmp_path):
         for name, array in (("images-idx3", images), ("labels-idx1", labels)):
             header = struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape)
             (tmp_path / f"{split}-{name}-ubyte.gz").write_bytes(gzip.compress(header + array.tobytes()))
-    assert float(re.search(r"accuracy ([\d.]+) on 110 ", recipe("fashion_mnist.py", "--data", tmp_path))[1]) > 0.9
+    out = recipe("fashion_mnist.py", "--data", tmp_path, "--epochs", 2)
+    assert float(re.search(r"accuracy ([\d.]+) on 110 ", out)[1]) > 0.9
 
 
 # torchrun's store would listen on every interface. It reuses one that this process has already opened, on loopback.
