@@ -8,13 +8,16 @@ INSTALL = $(BIN)/uv pip install --quiet --python $(VENV) $(addprefix --find-link
 # The tests start hundreds of processes. Without bytecode, each would compile Dask and PyTorch again.
 unexport PYTHONDONTWRITEBYTECODE
 
+# One more than two cores need, since a test often waits for a process or a timeout.
+JOBS ?= 3
+
 .PHONY: demo test lint install
 
 demo: install
 	$(BIN)/shardmr demo
 
 test: install
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n $(JOBS) --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .
@@ -29,4 +32,5 @@ $(VENV)/.installed: pyproject.toml requirements-dev.txt
 	$(BIN)/pip install --quiet uv==0.13.15
 	$(INSTALL) -r requirements-dev.txt -e .
 	$(INSTALL) --no-deps dask-kubernetes==2026.3.0  # for the operator's schemas alone
+	$(BIN)/python -c 'import distributed, torch'  # compiles them once, and not in each of pytest's workers
 	touch $@
