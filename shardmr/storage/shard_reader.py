@@ -6,9 +6,9 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from shardmr.errors import DisorderError, ShardError, TruncatedError
+from shardmr.errors import DisorderError, ShardError, ShardmrError, TruncatedError
 from shardmr.formats import compression
 from shardmr.formats.compression import ChunkReader
 from shardmr.formats.tar.grouping import MemberTable, Sample, stream_samples
@@ -40,6 +40,16 @@ class ReadContext:
     """Called while waiting for the store. It may raise, to stop."""
     watch: Callable[[bytes], None] = lambda chunk: None
     """Gets the stored bytes of a shard that is streamed."""
+    set_aside: Callable[[dict[str, Any], ShardmrError], None] | None = None
+
+    def reject(self, sample: dict[str, Any], error: ShardmrError) -> None:
+        """For a source that cannot make a sample of its input. A job may count it as failed; otherwise this raises.
+
+        `sample` has a `__key__`, a `__url__`, and the input as it was, for the quarantine.
+        """
+        if self.set_aside is None:
+            raise error
+        self.set_aside(sample, error)
 
 
 @dataclass(slots=True)

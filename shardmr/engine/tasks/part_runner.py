@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.processes.pool import pool_concurrency
 from shardmr.engine.tasks.failed_samples import ADVICE, HOPELESS_SAMPLES, HOPELESS_SHARDS, Quarantine
 from shardmr.engine.tasks.options import Options
-from shardmr.errors import DisorderError, SampleError
+from shardmr.errors import DisorderError, SampleError, ShardmrError
 from shardmr.ops.base import Op, OpKind
 from shardmr.ops.chain import Chunk, Outcome
 from shardmr.ops.failures import Failure
@@ -119,7 +120,12 @@ class PartRunner:
 
     def __post_init__(self) -> None:
         self._salt, self.where = self._block or ((0, self._part.draw_name), Where(self._part.name, 0, "job"))
-        self._read_context = ReadContext(check=self._context.check)
+        self._read_context = ReadContext(
+            check=self._context.check, set_aside=self._reject if self._quarantine else None
+        )
+        self._rejected: deque[tuple[Failure, Any]] = deque()
+        """Failures that another thread has met, which this one has yet to count."""
+        self._rejections = 0
         self._started, self._children = time.monotonic(), 1
         self._read = self._added = self._filtered = self._failed = 0
 
@@ -148,17 +154,31 @@ class PartRunner:
 
     def _account(self, outcomes: Generator[tuple[Chunk, Outcome], None, None]) -> Generator[Any, None, None]:
         for chunk, outcome in outcomes:
+            self._count_rejected()
             self._read += len(chunk.samples)
             self._context.seconds[self._config.title] += outcome.seconds / self._children
             self._added += outcome.added
             self._filtered += outcome.filtered
             for failure in outcome.failures:
-                self._set_aside(replace(failure, url=failure.url or self._part.label), chunk)
+                self._set_aside(failure, chunk.samples[failure.position - chunk.first])
             self._context.check()
             self._context.report(self._read, self._share_done())
             yield from outcome.values
+        self._count_rejected()
 
-    def _set_aside(self, failure: Failure, chunk: Chunk) -> None:
+    def _reject(self, sample: dict[str, Any], error: ShardmrError) -> None:
+        self._rejections += 1
+        if self._rejections > self._allowance:
+            raise type(error)(f"{error}\n{ADVICE}")
+        self._rejected.append((Failure.of(self._rejections, sample, "reading", error), sample))
+
+    def _count_rejected(self) -> None:
+        while self._rejected:
+            self._read += 1
+            self._set_aside(*self._rejected.popleft())
+
+    def _set_aside(self, failure: Failure, sample: Any) -> None:
+        failure = replace(failure, url=failure.url or self._part.label)
         self._failed += 1
         if self._quarantine is None:
             raise failure.error()
@@ -167,7 +187,7 @@ class PartRunner:
             raise failure.error(spent * (self._failed > 1) + ADVICE)
         if self._config.is_small and HOPELESS_SAMPLES <= self._failed == self._read and self._share_done() < 0.5:
             raise failure.error(f"So did all {self._failed:,} samples before it. Fix the op, and run again.")
-        self._quarantine.add(failure, chunk.samples[failure.position - chunk.first])
+        self._quarantine.add(failure, sample)
 
     def _outcomes(self, samples: Generator[Any, None, None]) -> Generator[tuple[Chunk, Outcome], None, None]:
         config, context = self._config, self._context

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmr.errors import FieldError
+from shardmr.formats.kinds import ARRAY, tagged
 from shardmr.settings import limits, past_limit
 
 Array = NDArray[Any]
@@ -18,12 +19,25 @@ _TEN_MAGIC = b"~TenBin~"
 
 
 def as_array(value: Any) -> Array:
-    """An array from an array, a list or a torch tensor on any device."""
-    return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    """An array from an array, a list or a tensor on any device. Floats that NumPy lacks widen to float32."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        value = value.float() if is_torch_only(value) else value
+    return np.asarray(value)
 
 
-def load_npy(data: bytes) -> Array:
-    return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+def is_torch_only(value: Any) -> bool:
+    """Whether a tensor has a dtype that NumPy lacks."""
+    return str(getattr(value, "dtype", "")).startswith(("torch.bfloat", "torch.float8"))
+
+
+def load_npy(data: bytes, allow_pickle: bool = False) -> Array:
+    try:
+        return np.lib.format.read_array(io.BytesIO(data), allow_pickle=allow_pickle)
+    except ValueError as error:
+        if "allow_pickle" in str(error):
+            raise FieldError("it holds pickled objects. If you trust the shard, pass allow_pickle=True.") from None
+        raise
 
 
 def dump_npy(value: Any) -> bytes:
@@ -31,11 +45,12 @@ def dump_npy(value: Any) -> bytes:
     return buffer.getvalue()
 
 
-def load_npz(data: bytes) -> dict[str, Array]:
+def load_npz(data: bytes, allow_pickle: bool) -> dict[str, Array]:
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         if sum(entry.file_size for entry in archive.infolist()) > limits.decompressed_bytes:
             raise FieldError(f"its decompressed size is {past_limit('decompressed_bytes')}")
-        return {name.removesuffix(".npy"): load_npy(archive.read(name)) for name in archive.namelist()}
+        found = {name: load_npy(archive.read(name), allow_pickle) for name in archive.namelist()}
+    return {name.removesuffix(".npy"): tagged(array, ARRAY) for name, array in found.items()}
 
 
 def dump_npz(value: Any) -> bytes:
@@ -47,14 +62,14 @@ def dump_npz(value: Any) -> bytes:
     return buffer.getvalue()
 
 
-def load_ten(data: bytes) -> list[Array]:
+def load_ten(data: bytes, allow_pickle: bool) -> list[Array]:
     chunks = list(_ten_chunks(data))
     found = []
     for header, payload in zip(chunks[::2], chunks[1::2], strict=True):
         (rank,) = struct.unpack_from("<q", header, 16)
         dtype = np.dtype(header[:8].rstrip(b"\0").decode())
         found.append(np.frombuffer(payload, dtype).reshape(struct.unpack_from(f"<{rank}q", header, 24)).copy())
-    return found
+    return [tagged(array, ARRAY) for array in found]
 
 
 def dump_ten(value: Any) -> bytes:

@@ -9,12 +9,9 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from shardmr.errors import FieldError
 from shardmr.formats.codecs import jpeg
 from shardmr.formats.codecs.arrays import Array, as_array
+from shardmr.formats.codecs.registry import IMAGE_FORMATS
 from shardmr.settings import limits, past_limit
 
-_FORMATS = {
-    "jpg": "JPEG", "jpeg": "JPEG", "png": "PNG", "webp": "WEBP", "ppm": "PPM", "pgm": "PPM", "tif": "TIFF",
-    "tiff": "TIFF", "bmp": "BMP", "gif": "GIF", "avif": "AVIF",
-}  # fmt: skip
 _DEEP_MODES = ("I;16", "I;16L", "I;16B", "I;16N", "I", "F")
 _CHANNELS = (1, 2, 3, 4)
 
@@ -104,7 +101,7 @@ def grey_or_rgb(value: Any) -> Array:
 
 def encode_image(value: Any, extension: str, quality: int) -> bytes:
     """The bytes of an image in the format that an extension names."""
-    kind = _FORMATS[extension]
+    kind = IMAGE_FORMATS[extension]
     if isinstance(value, Image.Image):
         image = value
     else:
@@ -137,7 +134,7 @@ def _readable(data: bytes) -> list[str]:
     if data.startswith((b"\xff\xd8", b"\x89PNG")):
         return ["JPEG", "PNG"]
     Image.init()
-    return [kind for kind in dict.fromkeys(_FORMATS.values()) if kind in Image.OPEN]
+    return [kind for kind in dict.fromkeys(IMAGE_FORMATS.values()) if kind in Image.OPEN]
 
 
 def _channels_last(value: Any) -> Array:

@@ -7,11 +7,11 @@ import json
 import operator
 import pickle
 from collections.abc import Callable, Mapping
-from enum import Enum
 from typing import Any, NamedTuple
 
 from shardmr.errors import FieldError, ShardmrError, UsageError
 from shardmr.formats import compression
+from shardmr.formats.kinds import ARRAY, IMAGE, Kind, Tag, alias, is_array, tagged
 from shardmr.formats.names import is_meta
 from shardmr.settings import limits, past_limit
 
@@ -29,16 +29,16 @@ DECODERS: dict[str, tuple[str, str]] = {
 }  # fmt: skip
 """Each decoder's name, with the form and the mode of the images that it gives."""
 
-
-class Kind(Enum):
-    """What a field holds, once it is decoded."""
-
-    TEXT = "text"
-    INTEGER = "a whole number"
-    DATA = "numbers, text, lists and dicts"
-    ARRAY = "one or more arrays"
-    IMAGE = "an image"
-    OBJECT = "any Python object"
+IMAGE_FORMATS = {
+    name: pillows_name
+    for pillows_name, names in {
+        "JPEG": "jpg jpeg jpe jfif mpo", "PNG": "png apng", "WEBP": "webp", "PPM": "ppm pgm pbm pnm pfm",
+        "TIFF": "tif tiff", "BMP": "bmp", "GIF": "gif", "AVIF": "avif avifs", "JPEG2000": "jp2 j2k j2c jpc jpf jpx",
+        "QOI": "qoi", "SGI": "sgi", "DDS": "dds", "ICO": "ico", "PCX": "pcx", "DIB": "dib", "TGA": "tga",
+    }.items()
+    for name in names.split()
+}  # fmt: skip
+"""Each image extension, with Pillow's name for its format. Those that Pillow tells by the weakest signs come last."""
 
 
 class Codec(NamedTuple):
@@ -47,6 +47,9 @@ class Codec(NamedTuple):
     """Takes the bytes, the name of the decoder for images, and whether pickles are allowed."""
     encode: Callable[[Any, str, int], bytes]
     """Takes the value, the extension, and the quality for lossy formats."""
+
+
+_HOLD_ARRAYS = (Kind.ARRAY, Kind.OBJECT)
 
 
 def extension(field: str) -> str:
@@ -66,6 +69,13 @@ def kind_of(field: str) -> Kind | None:
 
 def is_image(field: str) -> bool:
     return kind_of(field) is Kind.IMAGE
+
+
+@functools.lru_cache(maxsize=4096)
+def tag_by_name(field: Any) -> Tag | None:
+    """What a field's name says of an array in it. `;` separates alternatives."""
+    kinds = set(map(kind_of, field.split(";"))) if isinstance(field, str) else set()
+    return IMAGE if Kind.IMAGE in kinds else ARRAY if any(kinds) else None
 
 
 def is_plain(field: str) -> bool:
@@ -123,17 +133,27 @@ def find_field(sample: Mapping[str, Any], names: str) -> str:
     raise FieldError(f'The sample has no field "{names}"; its fields are {present}. Name one of those, or filter it.')
 
 
-def check_decoder(kind: str) -> None:
+def check_decoder(kind: Any) -> None:
+    if not isinstance(kind, str):
+        raise UsageError(
+            f'decode takes the name of a decoder for images, such as "pil", not {kind!r}. '
+            'Give your own decoders by extension, as in decode(codecs={"flac": fn}).'
+        )
     if kind not in DECODERS:
         raise UsageError(f"There is no decoder {kind!r}. Use one of: {', '.join(sorted(DECODERS))}.")
 
 
-def decode(field: str, data: bytes, kind: str, allow_pickle: bool) -> Any:
-    """The Python value of a field. An unknown extension stays bytes."""
+def decode(field: str, data: bytes, kind: str, allow_pickle: bool, own: Callable[[bytes], Any] | None = None) -> Any:
+    """The Python value of a field, by the user's `own` decoder if there is one. An unknown extension stays bytes."""
     try:
         if field.endswith(".gz"):
             data = gunzip(field, data)
-        return codec.decode(data, kind, allow_pickle) if (codec := codec_of(field)) else data
+        if own:
+            value = own(data)
+            return tagged(alias(value), tag_by_name(field) or ARRAY) if is_array(value) else value
+        codec = codec_of(field)
+        value = codec.decode(data, kind, allow_pickle) if codec else data
+        return tagged(value, ARRAY) if codec and codec.kind in _HOLD_ARRAYS and is_array(value) else value
     except Exception as error:
         raise FieldError(f'Field "{field}" cannot be decoded: {_reason(error)}') from error
 
@@ -243,10 +263,10 @@ def _simple(kind: Kind, load: Callable[[bytes], Any], dump: Callable[[Any], byte
 
 
 def _of_arrays(name: str) -> Codec:
-    return _simple(
+    return Codec(
         Kind.ARRAY,
-        lambda data: getattr(_module("arrays"), f"load_{name}")(data),
-        lambda value: getattr(_module("arrays"), f"dump_{name}")(value),
+        lambda data, _, allow_pickle: getattr(_module("arrays"), f"load_{name}")(data, allow_pickle),
+        lambda value, _, __: getattr(_module("arrays"), f"dump_{name}")(value),
     )
 
 
@@ -262,7 +282,7 @@ _CODECS = {
         "ten tb": _of_arrays("ten"),
         "pth": Codec(Kind.OBJECT, _load_torch, _dump_torch),
         "pyd pkl pickle": Codec(Kind.OBJECT, _load_pickle, lambda value, _, __: pickle.dumps(value, protocol=4)),
-        "jpg jpeg png webp ppm pgm tif tiff bmp gif avif": Codec(
+        " ".join(IMAGE_FORMATS): Codec(
             Kind.IMAGE,
             lambda data, decoder, _: _module("images").decode_image(data, *DECODERS[decoder]),
             lambda value, name, quality: _module("images").encode_image(value, name, quality),
