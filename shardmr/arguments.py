@@ -1,6 +1,6 @@
 """Checks of the arguments that many public functions share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from shardmr.errors import UsageError
@@ -19,6 +19,9 @@ def checked_quality(quality: int) -> int:
 
 
 Fields = str | Iterable[str]
+
+FieldsOrSlots = str | int | Sequence[str | int]
+"""The names of fields, or the numbers of a tuple's slots."""
 
 
 def checked_fields(groups: Iterable[Fields]) -> tuple[str, ...]:

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, Literal
 
-from shardmr.arguments import Fields, checked_count, checked_fields
+from shardmr.arguments import Fields, FieldsOrSlots, checked_count, checked_fields
 from shardmr.engine.tasks.options import JobOptions, Options, lists_job_options
 from shardmr.errors import UsageError
-from shardmr.formats import codecs
+from shardmr.formats.codecs.registry import check_decoder
+from shardmr.formats.kinds import Kind
 from shardmr.image.transforms import ImageOp, RandomImageOp
 from shardmr.loader import rank_discovery
 from shardmr.loader.torch_dataset import TorchDataset
@@ -33,7 +34,9 @@ from shardmr.ops.per_sample import (
     Select,
     Shuffle,
     ToTuple,
+    appended,
 )
+from shardmr.other_apis import METHODS, NoLengthError, explains_keywords
 from shardmr.sources import tables
 from shardmr.sources.base import Chosen, Pipeline, Source
 from shardmr.sources.exchanged import Exchanged
@@ -72,22 +75,55 @@ class Dataset:
     def __repr__(self) -> str:
         return ".".join(map(str, [self._source, *self._ops]))
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            raise AttributeError(
+                f"A Dataset has no attribute {name!r}. {METHODS.get(name, '')}".strip(), name=name, obj=self
+            )
+
+        @property
+        def __len__(self) -> Any:
+            raise NoLengthError(
+                "A Dataset has no len(). count() gives the number of samples. For PyTorch, use dataset.loader(batch_size), "
+                "or DataLoader(dataset.to_torch())."
+            )
+
+    def __bool__(self) -> bool:
+        return True
+
     def _then(self, op: Op) -> Dataset:
-        return Dataset(self._source, (*self._ops, op))
+        return Dataset(self._source, appended(self._ops, op))
 
     # Per sample
 
-    def decode(self, kind: str = "rgb8", only: Fields | None = None, allow_pickle: bool = False) -> Dataset:
+    @explains_keywords
+    def decode(
+        self,
+        kind: str = "rgb8",
+        only: Fields | None = None,
+        allow_pickle: bool = False,
+        *,
+        codecs: Mapping[str, Callable[[bytes], Any]] | None = None,
+    ) -> Dataset:
         """Turn fields that are still bytes into values, by their extensions.
 
-        `kind` names the form of images, and `only` the fields or extensions to decode.
+        `kind` names the form of images, also of those that an image op made. `only` names the fields or extensions to
+        decode. `codecs` gives your own decoders, by extension; each takes bytes.
 
-            dataset.decode("pil", only="jpg cls")
+            dataset.decode("pil", only="jpg cls flac", codecs={"flac": my_decoder})
         """
-        codecs.check_decoder(kind)
+        for given in (kind, *filter(callable, (only, allow_pickle))):
+            check_decoder(given)
+        if not isinstance(codecs := codecs or {}, Mapping) or not all(
+            isinstance(n, str) and callable(f) for n, f in codecs.items()
+        ):
+            raise UsageError('codecs takes a function of bytes for each extension, as in {"flac": my_decoder}.')
         names = None if only is None else tuple(name for names in checked_fields([only]) for name in names.split(";"))
-        return self._then(Decode(kind, names, allow_pickle))
+        own = tuple((name.lower().lstrip("."), fn) for name, fn in codecs.items())
+        return self._then(Decode(kind, names, allow_pickle, own))
 
+    @explains_keywords
     def map(
         self,
         fn: Callable[..., Any],
@@ -117,6 +153,7 @@ class Dataset:
         """
         return self._then(RandomMap(fn, init_kwargs, seed))
 
+    @explains_keywords
     def filter(self, fn: Callable[..., Any], *, init_kwargs: Mapping[str, Any] | None = None) -> Dataset:
         """Keep the samples for which `fn(sample)` is true. A job counts the others as filtered."""
         return self._then(Filter(fn, init_kwargs))
@@ -134,7 +171,7 @@ class Dataset:
         format: Literal["numpy", "torch", "list"] = "numpy",
         init_kwargs: Mapping[str, Any] | None = None,
     ) -> Dataset:
-        """Call `fn` on batches of at most `batch_size` samples of one shard.
+        """Call `fn` on batches of `batch_size` samples of one shard. The last of a shard may be smaller.
 
         A batch is collated as a loader's is, or with `format="list"` is a list of samples. `fn` returns either form.
         With `gpus`, a job runs it on workers that have Dask's `GPU` resource, while others do the ops before it.
@@ -181,6 +218,7 @@ class Dataset:
         """
         return self._then(Select(checked_fields(fields)))
 
+    @explains_keywords
     def rename(self, old_to_new: Mapping[str, str] | None = None, /, **new_from_old: str) -> Dataset:
         """Rename fields, given as `{"old": "new"}` or as `new="old"`; `;` gives alternatives for the old name.
 
@@ -188,6 +226,7 @@ class Dataset:
         """
         return self._then(Rename((*((new, old) for old, new in (old_to_new or {}).items()), *new_from_old.items())))
 
+    @explains_keywords
     def to_tuple(self, *fields: Fields) -> Dataset:
         """Turn each sample into a tuple of these fields; `;` gives alternatives.
 
@@ -195,6 +234,7 @@ class Dataset:
         """
         return self._then(ToTuple(checked_fields(fields)))
 
+    @explains_keywords
     def map_tuple(self, *fns: Callable[[Any], Any] | None) -> Dataset:
         """Apply one function to each slot of a tuple. `None` leaves its slot alone."""
         if not all(fn is None or callable(fn) for fn in fns):
@@ -286,9 +326,14 @@ class Dataset:
             )
         return self._then(Shuffle(None if buffer is None else checked_count("buffer", buffer), seed))
 
-    def batch(self, n: int, drop_remainder: bool = False) -> Dataset:
-        """Collate every `n` samples into a NumPy batch, as a loader does. A `map` after this gets whole batches."""
-        return self._then(basic.Batch(checked_count("n", n), drop_remainder))
+    def batch(self, n: int, drop_remainder: bool = False, *, format: Literal["numpy", "torch"] = "numpy") -> Dataset:
+        """Collate every `n` samples into a batch, as a loader does. A `map` after this gets whole batches.
+
+        Images are NHWC arrays, or with `format="torch"` NCHW tensors.
+        """
+        if format not in ("numpy", "torch"):
+            raise UsageError(f'format={format!r} must be "numpy" or "torch".')
+        return self._then(basic.Batch(checked_count("n", n), drop_remainder, format))
 
     def unbatch(self) -> Dataset:
         """Take batches apart into samples."""
@@ -561,6 +606,9 @@ class Dataset:
         world_size: int | None = None,
         *,
         on_device: Sequence[Any] = (),
+        images: FieldsOrSlots | None = None,
+        masks: FieldsOrSlots | None = None,
+        boxes: FieldsOrSlots | None = None,
     ) -> Loader:
         """Batches for training: each sample once an epoch, in an order that the seed and the epoch fix.
 
@@ -575,6 +623,8 @@ class Dataset:
             device: Where the tensors go. For CUDA they are pinned and copied ahead of the step.
             on_device: Ops from `shardmr.device`, or functions, applied there to each batch of images.
             format: "torch" gives images as NCHW tensors, and "numpy" as NHWC arrays. Text and bytes come as lists.
+            images: The fields or slots that are images; no others are then. By default each value's origin tells.
+            masks, boxes: Those that `on_device` must move with the images, unless an image op has named them.
             drop_last: With False, a last short batch delivers what is left, for evaluation.
             rank, world_size: By default from `torch.distributed`, then from `RANK` and `WORLD_SIZE`.
         """
@@ -584,7 +634,7 @@ class Dataset:
         return Loader(
             planning.plan(self._pipeline(), "loader", shuffle=shuffle).pipeline, batch_size=batch_size, shuffle=shuffle,
             seed=seed, workers=workers, drop_last=drop_last, rank=rank, world_size=world_size,
-            delivery=Delivery(format, device, on_device),
+            delivery=Delivery(format, device, on_device), named={Kind.IMAGE: images, Kind.MASK: masks, Kind.BOXES: boxes},
         )  # fmt: skip
 
     def to_torch(self, *, rank: int | None = None, world_size: int | None = None) -> TorchDataset:

@@ -10,10 +10,12 @@ from support import INLINE, captions, cli, plain
 import shardmr as smr
 from shardmr.formats.codecs.lossless import from_sample
 
+FIXTURES = Path(__file__).with_name("fixtures")
 
-@pytest.fixture(params=sorted(path.name for path in Path(__file__).with_name("fixtures").iterdir()))
-def stored(request, tmp_path):
-    return shutil.copytree(Path(__file__).with_name("fixtures") / request.param, tmp_path / "stored")
+
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(FIXTURES / "v1", tmp_path / "stored")
 
 
 def test_a_jobs_folder_reads_checks_and_resumes(stored):
@@ -71,3 +73,8 @@ def test_a_jobs_view_is_saved_as_a_page(stored):
     cli("status", stored / "watched", "--html", stored / "job.html")
     (view,) = stored.glob("watched/.shardmr/jobs/*.view.json")
     assert json.dumps(json.loads(view.read_text())["stages"]) in (stored / "job.html").read_text()
+
+
+def test_a_cache_of_format_2_keeps_kinds_and_dtypes():
+    (sample,) = smr.read(FIXTURES / "later" / "cache-2.tar").map(from_sample).batch(1, format="torch")
+    assert (sample["pose"].shape, str(sample["half"].dtype)) == ((1, 2, 2, 3), "torch.bfloat16")

@@ -151,7 +151,7 @@ def _inherited(result: Any, known: list[_Known], slots: int | None) -> Any:
             in_place = next((old for old in known if has_same_places and old.path == path), None)
             if old := _origin(array, known, in_place, slots is not None and has_same_places, kept):
                 is_alike = getattr(old.array, "dtype", None) == array.dtype and _shape(old.array) == array.shape
-                tag = old.tag if is_alike else old.tag._replace(made_from=None)
+                tag = old.tag._replace(is_converted=False, made_from=old.tag.made_from if is_alike else None)
                 tag = tag if _shape(old.array) == array.shape else tag._replace(layout=None)
                 result = _replaced(result, path, tagged(alias(array), tag))
     return result
@@ -167,7 +167,10 @@ def _origin(array: Any, known: list[_Known], in_place: _Known | None, in_slots: 
     alike = [old for old in known if _shape(old.array) == array.shape]
     if len({old.tag[:2] for old in alike}) == 1 and (in_slots or alike[0].tag.kind is not Kind.ARRAY):
         return alike[0]
-    return in_place if in_place and id(in_place.array) not in kept else None
+    if in_place and id(in_place.array) in kept:  # the slots were reordered, so their names say nothing
+        gone = [old for old in known if id(old.array) not in kept]
+        return gone[0] if len(gone) == 1 else in_place._replace(tag=Tag(None))
+    return in_place
 
 
 def _shape(value: Any) -> tuple[int, ...]:

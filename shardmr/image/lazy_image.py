@@ -10,7 +10,16 @@ from PIL import Image
 
 from shardmr.formats.codecs import jpeg
 from shardmr.formats.codecs.arrays import Array
-from shardmr.formats.codecs.images import decode_array, to_uint8
+from shardmr.formats.codecs.images import (
+    DEEP_MODES,
+    channels_last,
+    convert_mode,
+    decode_array,
+    eight_bits,
+    open_image,
+    stored_values,
+    to_uint8,
+)
 
 _SIMD_FILTERS = {
     "bilinear": simd.FilterType.bilinear,
@@ -23,16 +32,40 @@ _local = threading.local()
 
 
 class LazyImage:
-    def __init__(self, value: Any) -> None:
-        self._value = bytes(value) if isinstance(value, bytearray | memoryview) else value
-        self._jpeg = jpeg.probe(self._value) if isinstance(self._value, bytes) else None
+    def __init__(self, value: Any, mode: str = "RGB", may_be_deep: bool = False) -> None:
+        """Bytes are decoded to `mode`: "L", "RGB", "RGBA", or "raw" for their own. With `may_be_deep`, cuts keep 16 bits."""
+        value = bytes(value) if isinstance(value, bytearray | memoryview) else value
+        self._is_encoded, self._keeps_depth = isinstance(value, bytes), mode == "raw"
+        self._jpeg = jpeg.probe(value) if self._is_encoded else None
+        self._mode = ("L" if self._jpeg.channels == 1 else "RGB") if self._jpeg and mode == "raw" else mode
+        self.value = open_image(value) if self._is_encoded and not self._jpeg else value
         self._array: Array | None = None
-        self.height, self.width = self._jpeg.upright_size if self._jpeg else self.pixels().shape[:2]
+        self._may_be_deep = may_be_deep or self._keeps_depth or not self._is_encoded
+        if isinstance(self.value, Image.Image):
+            self.width, self.height = self.value.size
+        else:
+            self.height, self.width = self._jpeg.upright_size if self._jpeg else self.pixels().shape[:2]
+
+    @property
+    def has_palette(self) -> bool:
+        return getattr(self.value, "mode", None) == "P"
 
     def pixels(self) -> Array:
+        """All of them, HWC. An array or a tensor keeps its dtype."""
         if self._array is None:
-            value = self._value
-            self._array = decode_array(value, "RGB") if isinstance(value, bytes) else to_uint8(value)
+            value = self.value
+            if isinstance(value, bytes):
+                self._array = decode_array(value, self._mode)
+            elif not isinstance(value, Image.Image):
+                self._array = channels_last(value)
+            elif (value.mode in DEEP_MODES and self._may_be_deep) or (
+                self._keeps_depth and value.mode in ("1", "L", "LA", "RGB", "RGBA")
+            ):
+                self._array = np.atleast_3d(stored_values(value))
+            else:
+                self._array = to_uint8(
+                    convert_mode(value, self._mode) if self._is_encoded and not self._keeps_depth else value
+                )
         return self._array
 
     def mirror(self) -> Array:
@@ -46,7 +79,7 @@ class LazyImage:
         """The pixels in a box. What lies outside the image is black."""
         bottom, right = max(top + height, 0), max(left + width, 0)
         inside = self._down_to(bottom, 1)[0][max(top, 0) : bottom, max(left, 0) : right]
-        result = np.zeros((height, width, inside.shape[2]), np.uint8)
+        result = np.zeros((height, width, inside.shape[2]), inside.dtype)
         result[max(-top, 0) :, max(-left, 0) :][: inside.shape[0], : inside.shape[1]] = inside
         return result
 
@@ -60,8 +93,13 @@ class LazyImage:
         array, shrink = self._down_to(top + height, shrink)
         y, x, rows, columns = (side / shrink for side in (top, left, height, width))
         region = array[int(y) : math.ceil(y + rows), int(x) : math.ceil(x + columns)]
+        if region.dtype != np.uint8 and not self._keeps_depth:
+            region = eight_bits(region, wide=isinstance(self.value, Image.Image))
+            region = region.repeat(len(self._mode), 2)[:, :, :3] if self._is_encoded else region
         if region.shape[:2] == size:
             return region.copy()
+        if region.dtype != np.uint8:
+            return _resize_deep(region, size, interpolation)
         if interpolation in _SIMD_FILTERS:
             return _resize(region, simd.CropBox(x % 1, y % 1, columns, rows), size, interpolation)
         image = Image.fromarray(region[:, :, 0] if region.shape[2] == 1 else region)
@@ -73,7 +111,7 @@ class LazyImage:
 
     def _down_to(self, rows: int, shrink: int) -> tuple[Array, int]:
         """At least the first `rows` rows, and the factor by which they were shrunk."""
-        array = self._jpeg.decode(shrink=shrink, rows=max(rows, 64)) if self._jpeg else None
+        array = self._jpeg.decode(self._mode, shrink=shrink, rows=max(rows, 64)) if self._jpeg else None
         return (self.pixels(), 1) if array is None else (array, shrink)
 
 
@@ -86,3 +124,14 @@ def _resize(array: Array, box: simd.CropBox, size: tuple[int, int], interpolatio
     source = simd.ImageData(width, height, _PIXEL_TYPES[channels], array.tobytes())
     _local.resizer.resize(source, target, options)
     return np.frombuffer(bytearray(target.get_buffer()), np.uint8).reshape(*size, channels)
+
+
+def _resize_deep(array: Array, size: tuple[int, int], interpolation: str) -> Array:
+    resample = Image.Resampling[interpolation.upper()]
+    planes = [
+        Image.fromarray(plane.astype(np.float32)).resize(size[::-1], resample) for plane in array.transpose(2, 0, 1)
+    ]
+    scaled = np.stack(list(map(np.asarray, planes)), 2)
+    if array.dtype.kind in "iu":
+        scaled = np.rint(scaled).clip(np.iinfo(array.dtype).min, np.iinfo(array.dtype).max)
+    return scaled > 0.5 if array.dtype == bool else scaled.astype(array.dtype)

@@ -1,34 +1,42 @@
-"""The image ops. This module holds their geometry; `lazy_image` holds the pixels."""
+"""The image ops. Each says which box of an image to take, and `geometry` moves the pixels, the masks and the boxes."""
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
-from shardmr.errors import FieldError, ShardmrError, UsageError
+from shardmr.arguments import checked_count, checked_fields
+from shardmr.errors import FieldError, UsageError
 from shardmr.formats import codecs
+from shardmr.formats.codecs.registry import tag_by_name
+from shardmr.formats.kinds import IMAGE, Kind, tag_of, tagged
 from shardmr.formats.names import is_meta
-
-if TYPE_CHECKING:
-    from shardmr.formats.codecs.arrays import Array
-    from shardmr.image.lazy_image import LazyImage
+from shardmr.seeds import seed_of
 
 Size = int | tuple[int, int]
+
+_Names = tuple[Sequence[str], Sequence[str], Sequence[str]]
+"""The fields that are images, masks and boxes."""
 
 INTERPOLATIONS = ("nearest", "box", "bilinear", "hamming", "bicubic", "lanczos")
 _PILLOW_CODES = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 
+_USUAL_EXTENSIONS = ("jpg", "jpeg", "png", "webp", "ppm", "pgm", "tif", "tiff", "bmp", "gif", "avif")
+
 
 @dataclass(frozen=True, repr=False)
 class ImageOp:
-    """What the image ops share: finding the field, and the source of randomness."""
+    """What the image ops share: finding the fields, and the source of randomness."""
 
     _: KW_ONLY
     field: str | Sequence[str] | None = None
+    masks: str | Sequence[str] | None = None
+    boxes: str | Sequence[str] | None = None
 
     _is_random: ClassVar[bool] = False
 
@@ -39,6 +47,8 @@ class ImageOp:
             raise UsageError(f"padding={padding!r} must be one whole number, for all four sides.")
         if hasattr(self, "interpolation"):
             object.__setattr__(self, "interpolation", _checked_interpolation(self.interpolation))
+        for names in (self.masks, self.boxes):
+            checked_fields(["none" if names is None else names])
 
     def __call__(self, sample: Any) -> Any:
         """Apply the op. Called by hand, a random op draws from Python's global generator."""
@@ -52,30 +62,49 @@ class ImageOp:
         ]
         return f"{type(self).__name__}({', '.join(shown)})"
 
-    def _seeded(self, sample: Any, seed: int) -> Any:
+    def __getstate__(self) -> dict[str, Any]:
+        """A user's subclass is hashed by this, so newer arguments count only if they are used."""
+        newer = ("masks", "boxes", "mask_fill", "max_size", "upscale")
+        return {
+            name: value for name, value in vars(self).items() if name not in newer or value != getattr(type(self), name)
+        }
+
+    def _mask_names(self) -> list[str]:
+        return [name for names in _listed(self.masks) for name in names.split(";")]
+
+    def _seeded(self, sample: Any, seed: int, mode_of: Callable[[str], str] = lambda name: "RGB") -> Any:
         if isinstance(sample, tuple):
             raise FieldError(f"{self!r} needs a dict sample or an image, not a tuple. Put it before to_tuple.")
         if not isinstance(sample, Mapping):
-            return self._run("image", sample, seed)
-        return {
-            **sample,
-            **{
-                name: self._run(name, sample[name], seed)
-                for name in image_fields(sample, self.field, type(self).__name__)
-            },
-        }
+            return self._changes({"image": sample}, (["image"], *self._followers(sample)), seed, mode_of)["image"]
+        masks, boxes = self._followers(sample)
+        images = image_fields(sample, self.field, type(self).__name__, masks)
+        return {**sample, **self._changes(sample, (images, masks, boxes), seed, mode_of)}
 
-    def _run(self, name: str, value: Any, seed: int) -> Array:
-        from shardmr.image.lazy_image import LazyImage
+    def _followers(self, sample: Any) -> tuple[list[str], list[str]]:
+        masks, boxes = (
+            [codecs.find_field(sample, each) for each in _listed(names)] for names in (self.masks, self.boxes)
+        )
+        return masks, boxes
 
-        try:
-            if name.endswith(".gz") and isinstance(value, bytes):
-                value = codecs.gunzip(name, value)
-            return self._apply(LazyImage(value), seed)
-        except (ShardmrError, OSError, SyntaxError, ValueError) as error:
-            raise FieldError(f'Field "{name}" does not work as an image: {error}') from error
+    def _changes(
+        self, sample: Mapping[str, Any], names: _Names, seed: int, mode_of: Callable[[str], str]
+    ) -> dict[str, Any]:
+        """The new values of the fields. Each view of an image gets its own draws."""
+        if isinstance(views := sample[names[0][0]], tuple):
+            return _by_view(
+                self._changes(
+                    {name: _view(sample[name], at) for own in names for name in own}, names, seed_of(seed, at), mode_of
+                )
+                for at in range(len(views))
+            )
+        from shardmr.image.geometry import transform
 
-    def _apply(self, picture: LazyImage, seed: int) -> Array:
+        geometry_of = functools.partial(self._geometry, seed=seed)
+        return transform(sample, names, geometry_of, mode_of, getattr(self, "mask_fill", 0))
+
+    def _geometry(self, height: int, width: int, seed: int) -> tuple[Any, ...]:
+        """The fields of a `Geometry`, for an image of this size."""
         raise NotImplementedError
 
 
@@ -91,17 +120,37 @@ class RandomImageOp(ImageOp):
 
 @dataclass(frozen=True, repr=False)
 class Resize(ImageOp):
-    """Scale the shorter side to `size`, or the image to exactly `(height, width)`, with antialiasing."""
+    """Scale the shorter side to `size`, or the image to exactly `(height, width)`, with antialiasing.
+
+    With `max_size`, the longer side stays within that. With `upscale=False`, no side grows.
+    """
 
     size: Size
     interpolation: str = "bicubic"
+    _: KW_ONLY
+    max_size: int | None = None
+    upscale: bool = True
 
-    def _apply(self, picture: LazyImage, seed: int) -> Array:
-        height, width = picture.height, picture.width
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.max_size is not None and checked_count("max_size", self.max_size) and not isinstance(self.size, int):
+            raise UsageError("max_size bounds the longer side, so size must be one number, for the shorter side.")
+
+    def _geometry(self, height: int, width: int, seed: int) -> tuple[Any, ...]:
         size = self.size
         if isinstance(size, int):
-            size = (size, size * width // height) if height <= width else (size * height // width, size)
-        return picture.resize(0, 0, height, width, size, self.interpolation)
+            short, long = size, size * max(height, width) // min(height, width)
+            if self.max_size and long > self.max_size:
+                short, long = max(self.max_size * short // long, 1), self.max_size
+            size = (short, long) if height <= width else (long, short)
+        return (
+            0,
+            0,
+            height,
+            width,
+            size if self.upscale else (min(size[0], height), min(size[1], width)),
+            self.interpolation,
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -109,10 +158,12 @@ class CenterCrop(ImageOp):
     """Cut `size` from the middle. A smaller image is padded with black."""
 
     size: Size
+    _: KW_ONLY
+    mask_fill: float = 0
 
-    def _apply(self, picture: LazyImage, seed: int) -> Array:
-        height, width = pair(self.size)
-        return picture.crop(_centred(picture.height - height), _centred(picture.width - width), height, width)
+    def _geometry(self, height: int, width: int, seed: int) -> tuple[Any, ...]:
+        rows, columns = pair(self.size)
+        return _centred(height - rows), _centred(width - columns), rows, columns
 
 
 @dataclass(frozen=True, repr=False)
@@ -121,15 +172,15 @@ class RandomCrop(RandomImageOp):
 
     size: Size
     padding: int = 0
+    _: KW_ONLY
+    mask_fill: float = 0
 
-    def _apply(self, picture: LazyImage, seed: int) -> Array:
-        rng = random.Random(seed)
-        height, width = pair(self.size)
+    def _geometry(self, height: int, width: int, seed: int) -> tuple[Any, ...]:
+        rng, (rows, columns) = random.Random(seed), pair(self.size)
         top, left = (
-            rng.randint(*sorted((-self.padding, spare + self.padding)))
-            for spare in (picture.height - height, picture.width - width)
+            rng.randint(*sorted((-self.padding, spare + self.padding))) for spare in (height - rows, width - columns)
         )
-        return picture.crop(top, left, height, width)
+        return top, left, rows, columns
 
 
 @dataclass(frozen=True, repr=False)
@@ -147,9 +198,12 @@ class RandomResizedCrop(RandomImageOp):
             if not 0 < low <= high:
                 raise UsageError(f"{name}={(low, high)} must be (least, greatest), both above 0.")
 
-    def _apply(self, picture: LazyImage, seed: int) -> Array:
-        box = random_box(picture.height, picture.width, self.scale, self.ratio, random.Random(seed))
-        return picture.resize(*box, pair(self.size), self.interpolation)
+    def _geometry(self, height: int, width: int, seed: int) -> tuple[Any, ...]:
+        return (
+            *random_box(height, width, self.scale, self.ratio, random.Random(seed)),
+            pair(self.size),
+            self.interpolation,
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -158,25 +212,99 @@ class RandomHorizontalFlip(RandomImageOp):
 
     p: float = 0.5
 
-    def _apply(self, picture: LazyImage, seed: int) -> Array:
-        return picture.mirror() if seed / 2**64 < self.p else picture.pixels()
+    def _geometry(self, height: int, width: int, seed: int) -> tuple[Any, ...]:
+        return 0, 0, height, width, None, "nearest", seed / 2**64 < self.p
 
 
-def image_fields(sample: Mapping[str, Any], field: str | Sequence[str] | None, op: str) -> Sequence[str]:
-    """The fields that `field` names, or else the sample's one image field."""
-    present = [name for name in sample if not is_meta(name)]
+@dataclass(frozen=True, repr=False, init=False)
+class Views(RandomImageOp):
+    """Turn the image into a tuple of `n` views. Each goes through the ops with draws of its own.
+
+    The masks and boxes that the ops name become tuples too. `field`, `masks` and `boxes` given here hold for all the ops.
+
+        dataset.map(Views(2, RandomResizedCrop(224), RandomHorizontalFlip()))
+    """
+
+    n: int
+    ops: tuple[ImageOp, ...]
+
+    def __init__(
+        self,
+        n: int,
+        *ops: ImageOp,
+        field: str | Sequence[str] | None = None,
+        masks: str | Sequence[str] | None = None,
+        boxes: str | Sequence[str] | None = None,
+        seed: int = 0,
+    ) -> None:
+        if not ops or not all(isinstance(op, ImageOp) and not isinstance(op, Views) for op in ops):
+            raise UsageError(
+                "Views takes a number, and then ops from shardmr.image. Put other transforms in a later map."
+            )
+        shared = {"field": field, "masks": masks, "boxes": boxes}
+        for name, value in shared.items():
+            named = [each for each in (value, *(getattr(op, name) for op in ops)) if each is not None]
+            if len({tuple(_listed(each)) for each in named}) > 1:
+                raise UsageError(f"The ops of Views must agree on {name}=. Give it once, to Views itself.")
+            shared[name] = next(iter(named), None)
+        vars(self).update(shared, n=checked_count("n", n), ops=ops, seed=seed)
+
+    def _changes(
+        self, sample: Mapping[str, Any], names: _Names, seed: int, mode_of: Callable[[str], str]
+    ) -> dict[str, Any]:
+        def view(number: int) -> dict[str, Any]:
+            values = dict(sample)
+            for at, op in enumerate(self.ops):
+                values = op._changes(values, names, seed_of(seed, number, at, getattr(op, "seed", 0)), mode_of)
+            return {
+                name: tagged(value, (tag_of(value) or IMAGE)._replace(view=number)) for name, value in values.items()
+            }
+
+        if isinstance(sample[names[0][0]], tuple):
+            raise FieldError(f'Field "{names[0][0]}" holds views already. Ask one Views for all of them.')
+        return _by_view(map(view, range(self.n)))
+
+
+def _by_view(views: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    listed = list(views)
+    return {name: tuple(view[name] for view in listed) for name in listed[0]}
+
+
+def _view(value: Any, number: int) -> Any:
+    return value[number] if isinstance(value, tuple) and value else value
+
+
+def _listed(names: str | Sequence[str] | None) -> Sequence[str]:
+    return names.split() if isinstance(names, str) else names or ()
+
+
+def image_fields(
+    sample: Mapping[str, Any], field: str | Sequence[str] | None, op: str, masks: Sequence[str] = ()
+) -> Sequence[str]:
+    """The fields that `field` names, or else the sample's one image field. `masks` are none of them."""
     if field is not None:
-        wanted = field.split() if isinstance(field, str) else field
-        return [codecs.find_field(sample, names) for names in wanted]
-    found = [name for name in present if codecs.is_image(name)]
+        named = [codecs.find_field(sample, names) for names in _listed(field)]
+        if found := [name for name in named if name not in masks]:
+            return found
+        raise FieldError(f"{op} has no image to follow: field= names only masks. Name the image there.")
+    present = [name for name in sample if not is_meta(name)]
+    if len(named := [name for name in present if codecs.is_image(name) and name not in masks]) == 1 and not tag_of(
+        sample[named[0]]
+    ):
+        return named
+    kinds = {name: tag.kind for name in present if (tag := tag_of(_view(sample[name], 0)) or tag_by_name(name))}
+    found = [name for name, kind in kinds.items() if kind is Kind.IMAGE and name not in masks]
+    # A name that is an image's comes first, and a usual format before a rare one.
+    for is_likely in (codecs.is_image, lambda name: codecs.extension(name) in _USUAL_EXTENSIONS):
+        found = list(filter(is_likely, found)) or found
     if not found:
         from shardmr.formats.codecs.images import is_picture
 
-        found = [name for name in present if is_picture(sample[name])]
+        found = [name for name in present if name not in masks and is_picture(_view(sample[name], 0))]
     if len(found) != 1:
         raise FieldError(
             f"The sample has {'several image fields' if found else 'no image field'} among {', '.join(present)}. "
-            f"Choose with field=, as in {op}(..., field={(found or ['jpg'])[0]!r})."
+            f"Choose with field=, as in {op}(..., field={(found or ['jpg'])[0]!r}), and name any masks with masks=."
         )
     return found
 

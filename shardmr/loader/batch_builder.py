@@ -3,7 +3,7 @@
 import os
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,13 +13,14 @@ import numpy as np
 
 from shardmr import spans
 from shardmr.errors import ShardError
+from shardmr.formats.kinds import Kind
 from shardmr.formats.tar.grouping import stream_samples
 from shardmr.formats.tar.reader import Scanner
 from shardmr.loader.range_reader import FileRange, SampleRef, TarBytes, check_unchanged, shard_changed_error
-from shardmr.ops.base import Op, OpKind
+from shardmr.ops.base import Op, OpKind, after_last
 from shardmr.ops.chain import Chain, Chunk
-from shardmr.ops.collate import collate
-from shardmr.ops.per_sample import ToTuple
+from shardmr.ops.collate import Collator
+from shardmr.ops.per_sample import FunctionOp, ToTuple
 from shardmr.seeds import seed_of
 from shardmr.sources.base import Pipeline
 from shardmr.spans import Where
@@ -72,11 +73,23 @@ class BatchBuilder:
 
     branches: tuple[tuple[Op, ...], ...]
     """All the ops for each dataset of a mix, or for the only one."""
+    collate: Collator
 
     @classmethod
-    def of(cls, pipeline: Pipeline) -> "BatchBuilder":
+    def of(cls, pipeline: Pipeline, named: Mapping[Kind, Any]) -> "BatchBuilder":
+        """`named` has the loader's `images=`, `masks=` and `boxes=`."""
         own = [branch.ops for branch in pipeline.source.branches] or [()]
-        return cls(tuple((*first, *pipeline.ops) for first in own))
+        ops = (*own[0], *pipeline.ops)
+        made_at = after_last(ops, lambda op: isinstance(op, ToTuple))
+        slots: tuple[str, ...] = getattr(ops[made_at - 1], "fields", ()) if made_at else ()
+        may_be_reordered = any(isinstance(op, FunctionOp) for op in ops[made_at:])
+        declared: dict[str | int, Kind] = {}
+        for kind, names in named.items():
+            for name in names.split() if isinstance(names, str) else [names] if isinstance(names, int) else names or ():
+                at = next((at for at, slot in enumerate(slots) if name in (slot, *slot.split(";"))), None)
+                declared[name if at is None or may_be_reordered else at] = kind
+        collator = Collator(slots, declared=declared, has_all_images=named[Kind.IMAGE] is not None)
+        return cls(tuple((*first, *pipeline.ops) for first in own), collator)
 
     @property
     def runs_user_code(self) -> bool:
@@ -85,9 +98,6 @@ class BatchBuilder:
     def __call__(self) -> Callable[[BatchRequest], Any]:
         make_samples = self.samples()
         return lambda request: self.collate(make_samples(request))
-
-    def collate(self, samples: list[Any]) -> Any:
-        return collate(samples, next((op.fields for op in reversed(self.branches[0]) if isinstance(op, ToTuple)), None))
 
     def samples(self) -> Callable[[BatchRequest], list[Any]]:
         chains = [Chain((_SeedGlobals(), *ops), -1) if self.runs_user_code else Chain(ops) for ops in self.branches]

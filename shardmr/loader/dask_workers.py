@@ -4,6 +4,7 @@ A task takes some of a fetch group's cells (see `schedule`), reads them itself a
 large, and no byte is fetched twice. The training process only collates.
 """
 
+import functools
 import pickle
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
@@ -17,12 +18,13 @@ from shardmr.engine.cluster.cluster_map import cluster_map
 from shardmr.engine.cluster.runners import TaskCall, open_runner
 from shardmr.engine.cluster.task_context import TaskContext
 from shardmr.engine.processes.pickling import Pickled
-from shardmr.loader.batch_builder import BatchBuilder, BuiltBatch, Salt
+from shardmr.loader.batch_builder import BatchBuilder, BatchRequest, BuiltBatch, Salt
 from shardmr.loader.local_workers import EpochRest, InProcessWorkers, build_in
 from shardmr.loader.range_reader import RangeReader
 from shardmr.loader.schedule import FetchGroup
 from shardmr.loader.shard_set import ShardSet
 from shardmr.ops.base import OpKind
+from shardmr.ops.chain import Outcome
 from shardmr.sources.base import Part
 
 _TASK_SAMPLES = 128
@@ -49,7 +51,7 @@ class DaskWorkers(InProcessWorkers):
 
     def batches(self, rest: EpochRest) -> Generator[BuiltBatch, None, None]:
         calls = (TaskCall("batches", piece, _BEFORE_SHARD_TASKS) for piece in self._pieces(rest))
-        program, held = Pickled(self._builder.samples), []
+        program, held = Pickled(functools.partial(_sample_maker, self._builder)), []
 
         def limits_for(threads: int) -> tuple[int, int]:
             return (size := min(2 * threads + 1, _MOST_IN_FLIGHT)), size
@@ -78,11 +80,11 @@ class DaskWorkers(InProcessWorkers):
                 yield _GroupSlice(own, parts, salt, shard_set.fits_cache(), high == width)
 
     def _stack(
-        self, held: list[tuple[_GroupSlice, list[list[Any]]]], shard_set: ShardSet, salt: Salt
+        self, held: list[tuple[_GroupSlice, list[Outcome]]], shard_set: ShardSet, salt: Salt
     ) -> Iterator[BuiltBatch]:
         for step in range(len(held[0][1])):
             places = [place for piece, _ in held for place in piece.group.steps[step].tolist()]
-            batch = self._builder.collate([sample for _, steps in held for sample in steps[step]])
+            batch = self._builder.collate([sample for _, steps in held for sample in steps[step].values])
             parts = [(shard_set.parts[number], place) for number, place in places]
             yield BuiltBatch(batch, salt, [(part.label, part.draw_name, place) for part, place in parts])
 
@@ -92,4 +94,12 @@ def _build_slice(program: Pickled[Callable[[], Any]], piece: _GroupSlice, contex
     steps = reader.fetch(piece.group, piece.parts.open(), piece.salt[1], context.check)
     # Always in a child: the ops seed global generators, which a worker's threads would share.
     pool = context.pool(program)
-    return cloudpickle.dumps([build_in(pool, (piece.salt, refs), context.check) if refs else [] for refs in steps], 5)
+    return cloudpickle.dumps(
+        [build_in(pool, (piece.salt, refs), context.check) if refs else Outcome() for refs in steps], 5
+    )
+
+
+def _sample_maker(builder: BatchBuilder) -> Callable[[BatchRequest], Outcome]:
+    """An outcome takes its samples' tags along to another process."""
+    make = builder.samples()
+    return lambda request: Outcome(make(request))

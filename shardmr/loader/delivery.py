@@ -6,7 +6,7 @@ from typing import Any
 
 from shardmr.errors import UsageError
 from shardmr.loader.batch_builder import BuiltBatch
-from shardmr.ops.collate import deliver, to_numpy, to_tensor
+from shardmr.ops.collate import CONVERTERS, BatchWatcher, deliver
 
 
 class Delivery:
@@ -15,7 +15,7 @@ class Delivery:
             raise UsageError(f'format={form!r} must be "torch" or "numpy".')
         if form == "numpy" and (device is not None or on_device):
             raise UsageError('NumPy batches stay on the CPU. Leave device and on_device out, or use format="torch".')
-        self._convert = to_numpy if form == "numpy" else to_tensor
+        self._convert, self._watcher = CONVERTERS[form], BatchWatcher(form, is_loader=True)
         self._stage = None
         if device is not None or on_device:
             from shardmr.loader.device import transfer
@@ -27,8 +27,13 @@ class Delivery:
     ) -> Generator[Any, None, None]:
         """The batches as the caller gets them. With `ahead`, `built` may be driven from another thread."""
         if self._stage:
-            yield from self._stage.stream(built, ahead, check)
+            yield from self._stage.stream(self._checked(built), ahead, check)
             return
+        with closing(self._checked(built)) as checked:
+            yield from (deliver(item.batch, self._convert) for item in checked)
+
+    def _checked(self, built: Generator[BuiltBatch, None, None]) -> Generator[BuiltBatch, None, None]:
         with closing(built):
             for item in built:
-                yield deliver(item.batch, self._convert)
+                self._watcher.check(item.batch)
+                yield item

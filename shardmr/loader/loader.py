@@ -15,6 +15,7 @@ from shardmr import spans
 from shardmr.arguments import checked_count
 from shardmr.engine.processes.spawn import cpu_count
 from shardmr.errors import UsageError
+from shardmr.formats.kinds import Kind
 from shardmr.loader import rank_discovery
 from shardmr.loader.batch_builder import BatchBuilder
 from shardmr.loader.dask_workers import DaskWorkers
@@ -48,6 +49,7 @@ class Loader:
         rank: int | None,
         world_size: int | None,
         delivery: Delivery,
+        named: Mapping[Kind, Any],
     ) -> None:
         if not hasattr(seed, "__index__"):
             raise UsageError(f"seed={seed!r} must be a whole number, the same on every rank.")
@@ -56,7 +58,7 @@ class Loader:
         )
         self._position = LoaderState(int(seed), bool(shuffle), self._rank_slice.world_size)
         self._source, self._delivery = pipeline.source, delivery
-        self._workers = _choose_workers(workers, BatchBuilder.of(pipeline))
+        self._workers = _choose_workers(workers, BatchBuilder.of(pipeline, named))
         self._active: Callable[[], Generator[Any, None, None] | None] = lambda: None
         self._waited = self._elapsed = 0.0
         weakref.finalize(self, self._workers.close)

@@ -33,6 +33,12 @@ class Op:
     runs_user_code: ClassVar[bool] = False
     passes_key: ClassVar[bool] = True
     """Whether a dict that it returns without a key gets the sample's."""
+    moves_values: ClassVar[bool] = False
+    """Whether it takes the names of fields away. The user's code may, too."""
+    reads_kinds: ClassVar[bool] = False
+    """Whether what it does depends on the kinds of values."""
+    ends_samples: ClassVar[bool] = False
+    """Whether it makes something else of each sample, so that no kind matters after it."""
 
     def __init_subclass__(cls, id: str) -> None:
         cls.stable_id = id
@@ -79,3 +85,17 @@ def after_last(ops: Sequence[Op], is_wanted: Callable[[Op], bool]) -> int:
 def count_draws(ops: Sequence[Op]) -> int:
     """The number of random ops among these, which is the number of the next one."""
     return sum(op.kind is OpKind.SEEDED for op in ops)
+
+
+def stage_starts(ops: Sequence[Op]) -> list[int]:
+    """Where to cut per-sample ops into stages, so that each `map_batches` gets full batches.
+
+    A stage regroups the samples that the one before it left. It starts as early as it can, where they are smallest.
+    """
+    starts, start, is_uneven = [0], 0, False
+    for at, op in enumerate(ops):
+        if op.kind is OpKind.BATCH and is_uneven:
+            starts.append(start)
+        is_uneven |= op.kind in (OpKind.FILTER, OpKind.FLAT, OpKind.BATCH)
+        start = start if op.kind in (OpKind.MAP, OpKind.STREAM) else at + 1
+    return starts

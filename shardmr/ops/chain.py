@@ -4,12 +4,14 @@ import functools
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, count, islice, repeat
+from itertools import chain, count, islice, pairwise, repeat
 from typing import Any
 
 from shardmr import spans
-from shardmr.errors import FieldError, SampleError, UsageError
-from shardmr.ops.base import Op, OpKind
+from shardmr.errors import FieldError, SampleError, StorageError, Terminated, UsageError
+from shardmr.formats.codecs.registry import tag_by_name
+from shardmr.formats.kinds import keeping_tags, list_tags, restore_tags
+from shardmr.ops.base import Op, OpKind, after_last
 from shardmr.ops.failures import Caught, Failure
 from shardmr.ops.per_sample import batch_size_of
 from shardmr.seeds import seed_of
@@ -17,6 +19,10 @@ from shardmr.spans import Where
 
 _MAP, _SEEDED, _FILTER = OpKind.MAP, OpKind.SEEDED, OpKind.FILTER
 _QUICK_SECONDS, _QUICK_CHUNKS = 1e-4, 16  # where a sample takes under this, ops are timed in one chunk of so many
+
+_Entry = tuple[int | None, Any, tuple[Any, ...]]
+"""A sample's position in its shard, the sample, and the place that seeds its draws."""
+_Batch = list[tuple[int | None, Any]]
 
 
 @dataclass
@@ -30,6 +36,15 @@ class Chunk:
     scattered: list[tuple[Any, ...]] | None = None
     """Each sample's place, if they are not consecutive after all."""
     where: Where = Where()  # noqa: RUF009 - immutable
+    skipped: frozenset[int] = frozenset()
+    """The positions of samples to leave out of a batch."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "tags": list_tags(self.samples)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        restore_tags(state["samples"], state.pop("tags"))
+        vars(self).update(state)
 
     def places(self) -> Iterable[tuple[Any, ...]]:
         return self.scattered or zip(repeat(self.salt), count(self.first))
@@ -50,10 +65,20 @@ class Outcome:
     nbytes: int = 0
     seconds: float = 0.0
     cpu_seconds: float = 0.0
+    origins: list[int | None] = field(default_factory=list)
+    """If the chain traces them, the position of the sample that each value came from. None if it came from a batch."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "tags": list_tags(self.values)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        restore_tags(state["values"], state.pop("tags"))
+        vars(self).update(state)
 
     def absorb(self, other: "Outcome") -> None:
         self.values += other.values
         self.failures += other.failures
+        self.origins += other.origins
         self.added += other.added
         self.filtered += other.filtered
         self.nbytes += other.nbytes
@@ -66,16 +91,22 @@ class Chain:
     adding a `decode` does not change them.
     """
 
-    def __init__(self, ops: Sequence[Op], first_draw: int = 0) -> None:
+    def __init__(self, ops: Sequence[Op], first_draw: int = 0, traces: bool = False) -> None:
         self.ops = ops
         self._steps: list[tuple[OpKind, Callable[..., Any], int]] = []
-        for op in ops:
+        # Tags are carried through the user's functions only as far as something reads them.
+        tracked = after_last(ops, lambda op: op.reads_kinds) if ops and ops[-1].ends_samples else len(ops)
+        for at, op in enumerate(ops):
             try:
-                self._steps.append((op.kind, op.function(), first_draw))
+                fn = op.function()
             except Exception as error:
                 raise SampleError(f"{op} could not be set up: {Caught.of(error).summary}") from error
+            if at < tracked and (op.moves_values or op.runs_user_code) and op.kind not in (_FILTER, OpKind.BATCH):
+                fn = keeping_tags(fn, tag_by_name, op.kind is OpKind.FLAT)
+            self._steps.append((op.kind, fn, first_draw))
             first_draw += op.kind is OpKind.SEEDED
         self._barriers = [at for at, op in enumerate(ops) if op.kind is OpKind.BATCH]
+        self._traces = traces or bool(self._barriers)
         self._at = self._untimed = 0
         self._seconds = [0.0] * len(ops)
 
@@ -120,30 +151,28 @@ class Chain:
         return call
 
     def _run(self, chunk: Chunk, stop_at_failure: bool) -> Outcome:
-        outcome = Outcome()
         if self._barriers:
-            try:
-                return self._run_batched(chunk)
-            except (Exception, SystemExit) as error:
-                if len(chunk.samples) == 1:
-                    return Outcome(failures=[self._failure(chunk.first, chunk.samples[0], error)])
-            for single in chunk.singles():  # to find the samples that spoil the batch
-                outcome.absorb(self._run(single, False))
-                if stop_at_failure and outcome.failures:
-                    break
-            return outcome
-        push, end, values = self._push, len(self._steps), outcome.values
-        for position, sample, place in zip(count(chunk.first), chunk.samples, chunk.places()):
+            return self._run_batched(chunk, stop_at_failure)
+        return self._run_each(
+            zip(count(chunk.first), chunk.samples, chunk.places()), 0, len(self._steps), stop_at_failure
+        )
+
+    def _run_each(self, entries: Iterable[_Entry], start: int, end: int, stop_at_failure: bool) -> Outcome:
+        outcome = Outcome()
+        push, values, traces = self._push, outcome.values, self._traces
+        for position, sample, place in entries:
             before = len(values), outcome.added, outcome.filtered
             try:
                 # Ops get a copy, since a sample that fails is kept as it was.
-                push(sample.copy() if type(sample) is dict else sample, 0, end, place, outcome)
+                push(sample.copy() if type(sample) is dict else sample, start, end, place, outcome)
             except (Exception, SystemExit) as error:
                 del values[before[0] :]
                 outcome.added, outcome.filtered = before[1:]
-                outcome.failures.append(self._failure(position, sample, error))
+                outcome.failures.append(Failure.of(position, sample, str(self.ops[self._at]), error))
                 if stop_at_failure:
                     break
+            if traces:
+                outcome.origins += [position] * (len(values) - before[0])
         return outcome
 
     def _push(self, value: Any, start: int, end: int, place: tuple[Any, ...], outcome: Outcome) -> None:
@@ -173,28 +202,86 @@ class Chain:
             value = result
         outcome.values.append(value)
 
-    def _run_batched(self, chunk: Chunk) -> Outcome:
-        outcome = Outcome([sample.copy() if type(sample) is dict else sample for sample in chunk.samples])
-        start = 0
-        for end in [*self._barriers, len(self._steps)]:
-            entering, outcome.values = outcome.values, []
+    def _run_batched(self, chunk: Chunk, stop_at_failure: bool) -> Outcome:
+        entries = {entry[0]: entry for entry in zip(count(chunk.first), chunk.samples, chunk.places())}
+        wanted = (entry for position, entry in entries.items() if position not in chunk.skipped)
+        outcome = self._run_each(wanted, 0, self._barriers[0], stop_at_failure)
+        for at, end in pairwise([*self._barriers, len(self._steps)]):
+            size, entering = self.ops[at].batch_size, list(zip(outcome.origins, outcome.values, strict=True))  # type: ignore[attr-defined]
+            outcome.values, outcome.origins = [], []
             spare = zip(repeat(chunk.salt), repeat(chunk.first), count())
-            for value, place in zip(entering, chain(islice(chunk.places(), len(chunk.samples)), spare), strict=False):
-                self._push(value, start, end, place, outcome)
-            if end < len(self._steps):
-                self._at, size = end, self.ops[end].batch_size  # type: ignore[attr-defined]
-                entering, outcome.values = outcome.values, []
-                for first in range(0, len(entering), size):
-                    batch = entering[first : first + size]
-                    results = self._steps[end][1](batch)
-                    outcome.values += results
-                    outcome.added += max(len(results) - len(batch), 0)
-                    outcome.filtered += max(len(batch) - len(results), 0)
-            start = end + 1
+            new_places = chain(islice(chunk.places(), len(chunk.samples)), spare)
+            for first in range(0, len(entering), size):
+                if stop_at_failure and outcome.failures:
+                    break
+                batch, results = self._call_batch(at, entering[first : first + size], entries, outcome, stop_at_failure)
+                origins = [origin for origin, _ in batch] if len(results) == len(batch) else [None] * len(results)
+                name = seed_of(entries[chunk.first][2], at, first, _key_of(batch[0][1]) if batch else "")
+                following = [
+                    (None, _with_key(result, f"{name:016x}_{n}"), place)
+                    if origin is None
+                    else (origin, result, entries[origin][2])
+                    for n, (origin, result, place) in enumerate(zip(origins, results, new_places, strict=False))
+                ]
+                outcome.added += max(len(results) - len(batch), 0)
+                outcome.filtered += max(len(batch) - len(results), 0)
+                outcome.absorb(self._run_each(following, at + 1, end, stop_at_failure))
         return outcome
 
-    def _failure(self, position: int, sample: Any, error: BaseException) -> Failure:
-        return Failure.of(position, sample, str(self.ops[self._at]), error)
+    def _call_batch(
+        self, at: int, batch: _Batch, entries: Mapping[Any, _Entry], outcome: Outcome, stop_at_failure: bool
+    ) -> tuple[_Batch, list[Any]]:
+        """The samples of a batch that are not bad, and what the function makes of them together."""
+        op, fn = str(self.ops[at]), self._steps[at][1]
+        results, error = _attempt(fn, [sample for _, sample in batch])
+        if error is None:
+            return batch, results
+        good = []
+        for origin, sample in batch:
+            # A sample is bad if it fails alone, and also in a full batch of its copies: some functions need full ones.
+            own_error = _attempt(fn, [sample])[1] if len(batch) > 1 else error
+            if own_error and len(batch) > 1:
+                own_error = own_error if _attempt(fn, [sample] * len(batch))[1] else None
+            if own_error is None:
+                good.append((origin, sample))
+                continue
+            outcome.failures.append(Failure.of(origin, sample if origin is None else entries[origin][1], op, own_error))
+            if stop_at_failure:
+                return [], []
+        if good and len(good) < len(batch):
+            if at == self._barriers[0]:  # made again, since the function may have changed them in place
+                again = self._run_each([entries[origin] for origin in dict(good)], 0, at, False)
+                good = list(zip(again.origins, again.values, strict=True)) if len(again.values) == len(good) else good
+            results, error = _attempt(fn, [sample for _, sample in good])
+        if good and error:
+            raise batch_error(op, entries[min(entries)][1], len(good), error) from error
+        return good, results if good else []
+
+
+def _attempt(fn: Callable[[list[Any]], list[Any]], samples: list[Any]) -> tuple[list[Any], BaseException | None]:
+    try:
+        return fn(samples), None
+    except (StorageError, Terminated):
+        raise
+    except (Exception, SystemExit) as error:
+        return [], error
+
+
+def batch_error(op: str, first: Any, size: int, error: BaseException) -> SampleError:
+    failure = Failure.of(0, first, op, error)
+    return SampleError(
+        f'{op} failed on a batch of {size:,} samples, from "{failure.key}"{f" of {failure.url}" * bool(failure.url)} on, '
+        f"though no single one is to blame: {failure.caught.summary}\nFix the function, or lower batch_size if it ran out "
+        "of memory."
+    )
+
+
+def _key_of(sample: Any) -> Any:
+    return sample.get("__key__") if isinstance(sample, Mapping) else None
+
+
+def _with_key(sample: Any, key: str) -> Any:
+    return {"__key__": key, **sample} if type(sample) is dict and "__key__" not in sample else sample
 
 
 def _several(results: Any) -> Any:

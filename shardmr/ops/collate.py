@@ -1,161 +1,144 @@
-"""Collates samples into a batch with the same structure, and takes a batch apart again."""
+"""Collates samples into a batch with the same structure, and takes a batch apart again.
 
+Whether an array is an image is decided here alone: by what the user declared, by its tag, by its field's name, and only
+then by its shape.
+"""
+
+import copy
+import logging
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from shardmr.errors import FieldError
-from shardmr.formats import codecs
-from shardmr.formats.codecs.arrays import Array, as_array
+from shardmr.errors import FieldError, UsageError
+from shardmr.formats.codecs.arrays import Array, as_array, is_torch_only
 from shardmr.formats.codecs.images import is_picture, to_uint8
+from shardmr.formats.codecs.registry import tag_by_name
+from shardmr.formats.kinds import ARRAY, IMAGE, Kind, Tag, is_tensor, keeping_tags, tag_of, tagged
+
+logger = logging.getLogger("shardmr")
 
 
-class Images:
-    """A batch of images, NHWC. The mark tells `deliver` which arrays to turn into NCHW."""
+@dataclass
+class Column:
+    """The arrays of one field or slot, stacked."""
 
-    def __init__(self, array: Array) -> None:
-        self.array, self.nbytes = array, array.nbytes
+    array: Array
+    tag: Tag
+    name: str
+    is_images: bool = False
+    """Whether it is NHWC, and becomes NCHW as a tensor."""
+    is_guess: bool = False
+    """Whether only its shape says so."""
+    torch_dtype: str | None = None
+    """The dtype that it had, if NumPy lacks that."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.array.nbytes
 
 
 class EncodedImages(list[bytes]):
     """A batch of images that are still bytes."""
 
 
-def collate(samples: Sequence[Any], names: Any = None, *, ragged: bool = False) -> Any:
-    """Stack numbers and arrays, and list all else. `names` is the field, or a tuple's fields, where known.
+@dataclass(frozen=True)
+class Collator:
+    slots: tuple[str, ...] = ()
+    """The fields that a tuple was made from."""
+    is_ragged: bool = False
+    """Whether arrays of different shapes are listed, and not refused."""
+    declared: Mapping[str | int, Kind] = field(default_factory=dict)
+    """The fields or slots that the user named as images, masks or boxes."""
+    has_all_images: bool = False
+    """Whether nothing but the declared images is one."""
 
-    With `ragged`, arrays of different shapes are listed and not refused.
-    """
-    first = samples[0]
-    if isinstance(first, Mapping) and all(isinstance(sample, Mapping) for sample in samples):
-        odd = next((sample for sample in samples if sample.keys() != first.keys()), None)
-        if odd is None:
-            return {name: collate([sample[name] for sample in samples], name, ragged=ragged) for name in first}
-        if names is None:
-            raise FieldError(
-                f'The samples "{first.get("__key__")}" and "{odd.get("__key__")}" differ in the fields '
-                f"{sorted(first.keys() ^ odd.keys())}, so they make no batch. Use select, rename or to_tuple first."
+    def __call__(self, samples: Sequence[Any]) -> Any:
+        """Stack numbers and arrays, and list all else."""
+        first = samples[0]
+        places = first if isinstance(first, Mapping) else range(len(first)) if isinstance(first, tuple) else [0]
+        if missing := [place for place in self.declared if place not in places]:
+            raise UsageError(
+                f"{missing[0]!r} was named as {self.declared[missing[0]].value}, and the samples have only "
+                f"{list(places)}. Name a field, or the number of a tuple's slot."
             )
-    elif isinstance(first, tuple) and all(
-        isinstance(sample, tuple) and len(sample) == len(first) for sample in samples
-    ):
-        slots = names if isinstance(names, tuple) and len(names) == len(first) else [""] * len(first)
-        columns = [
-            collate(column, slot, ragged=ragged) for column, slot in zip(zip(*samples, strict=True), slots, strict=True)
-        ]
-        return type(first)(*columns) if hasattr(first, "_fields") else tuple(columns)
-    elif all(isinstance(sample, int | float | np.number | np.bool_) for sample in samples):
-        numbers = np.array(samples)
-        is_lossy = numbers.dtype.kind == "f" and any(
-            isinstance(n, int | np.integer) and abs(int(n)) > 2**53 for n in samples
-        )
-        if is_lossy and all(isinstance(n, int | np.integer) and 0 <= int(n) < 2**64 for n in samples):
-            return np.array([int(n) for n in samples], np.uint64)
-        return list(samples) if is_lossy or numbers.dtype == object else numbers
-    elif all(isinstance(sample, np.ndarray | Image.Image) or _is_tensor(sample) for sample in samples):
-        return _stack(samples, names if isinstance(names, str) else "", ragged)
-    elif (
-        isinstance(names, str)
-        and any(map(codecs.is_image, names.split(";")))
-        and all(isinstance(sample, bytes) for sample in samples)
-    ):
-        return EncodedImages(samples)
-    return list(samples)
+        is_bare = not isinstance(first, Mapping | tuple)
+        return self._collate(samples, "", False, self.declared.get(0) if is_bare else None, is_top=True)
 
+    def _collate(self, values: Sequence[Any], name: str, is_slot: bool, kind: Kind | None, is_top: bool = False) -> Any:
+        first, declared = values[0], self.declared if is_top else {}
+        if isinstance(first, Mapping) and all(isinstance(value, Mapping) for value in values):
+            odd = next((value for value in values if value.keys() != first.keys()), None)
+            if odd is None:
+                return {
+                    key: self._collate([value[key] for value in values], str(key), False, declared.get(key, kind))
+                    for key in first
+                }
+            if is_top:
+                raise FieldError(
+                    f'The samples "{first.get("__key__")}" and "{odd.get("__key__")}" differ in the fields '
+                    f"{sorted(first.keys() ^ odd.keys())}, so they make no batch. Use select, rename or to_tuple first."
+                )
+        elif isinstance(first, tuple) and all(
+            isinstance(value, tuple) and len(value) == len(first) for value in values
+        ):
+            names = self.slots if is_top and len(self.slots) == len(first) else [""] * len(first)
+            columns = [
+                self._collate(column, names[at], True, declared.get(at, kind))
+                for at, column in enumerate(zip(*values, strict=True))
+            ]
+            return getattr(first, "_make", tuple)(columns)
+        elif all(isinstance(value, int | float | np.number | np.bool_) for value in values):
+            return _numbers(values)
+        elif all(isinstance(value, np.ndarray | Image.Image) or is_tensor(value) for value in values):
+            return self._stack(values, name, is_slot, kind)
+        elif all(isinstance(value, bytes) for value in values):
+            is_named = tag_by_name(name) is IMAGE and not self.has_all_images
+            return EncodedImages(values) if kind is Kind.IMAGE or (is_named and not kind) else list(values)
+        return list(values)
 
-def deliver(batch: Any, convert: Callable[[Any, bool], Any]) -> Any:
-    """A collated batch with `convert(array, is_images)` applied to each array and each list of encoded images."""
-    if isinstance(batch, Images):
-        return convert(batch.array, True)
-    if isinstance(batch, EncodedImages):
-        return convert(list(batch), True)
-    if isinstance(batch, np.ndarray):
-        return convert(batch, False)
-    return map_structure(batch, lambda part: deliver(part, convert)) if isinstance(batch, dict | tuple) else batch
-
-
-def map_structure(batch: dict[str, Any] | tuple[Any, ...], fn: Callable[[Any], Any]) -> Any:
-    if isinstance(batch, dict):
-        return {name: fn(part) for name, part in batch.items()}
-    return type(batch)(*map(fn, batch)) if hasattr(batch, "_fields") else tuple(map(fn, batch))
-
-
-def to_numpy(array: Array, is_images: bool) -> Array:
-    return array
-
-
-def to_tensor(array: Any, is_images: bool) -> Any:
-    """A tensor over the array's memory. Images become NCHW, and stay channels-last in memory."""
-    import torch
-
-    if isinstance(array, list):
-        return array
-    if array.dtype.kind not in "biufc":
-        return array.tolist()
-    tensor = torch.from_numpy(array)
-    return tensor.permute(0, 3, 1, 2) if is_images else tensor
-
-
-def uncollate(batch: Any) -> list[Any]:
-    """The samples of a batch."""
-    if isinstance(batch, Mapping | tuple):
-        parts = dict(batch) if isinstance(batch, Mapping) else dict(enumerate(batch))
-        columns = {name: uncollate(part) for name, part in parts.items()}
-        if len({len(column) for column in columns.values()}) > 1:
-            lengths = ", ".join(f"{name} has {len(column)}" for name, column in columns.items())
-            raise FieldError(f"The parts of a batch must be equally long, but {lengths}.")
-        rows = zip(*columns.values(), strict=True)
-        return [dict(zip(columns, row, strict=True)) for row in rows] if isinstance(batch, Mapping) else list(rows)
-    if isinstance(batch, list):
-        return batch
-    if getattr(batch, "ndim", 0):
-        return batch.tolist() if batch.ndim == 1 else list(batch.detach().cpu() if _is_tensor(batch) else batch)
-    raise FieldError(f"A {type(batch).__name__} is not a batch. Give a dict of lists or arrays, or a list of samples.")
-
-
-def call_on_batch(fn: Callable[[Any], Any], samples: list[Any], form: str) -> list[Any]:
-    """The samples that `fn` makes of a batch. If it keeps their number, they keep their keys."""
-    convert = to_tensor if form == "torch" else to_numpy
-    results = uncollate(fn(samples if form == "list" else deliver(collate(samples, ragged=True), convert)))
-    if len(results) != len(samples):
-        return results
-    return [
-        {"__key__": sample["__key__"], **result}
-        if isinstance(result, dict) and isinstance(sample, Mapping) and "__key__" in sample
-        else result
-        for sample, result in zip(samples, results, strict=True)
-    ]
-
-
-def _is_tensor(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
-
-
-def _stack(values: Sequence[Any], name: str, ragged: bool) -> Any:
-    alternatives = name.split(";")
-    named_image = any(map(codecs.is_image, alternatives))
-    first = values[0]
-    if is_picture(first):
-        is_images = isinstance(first, Image.Image) or named_image or not any(map(codecs.codec_of, alternatives))
-    else:
-        is_images = named_image and first.ndim == 2
-    arrays = [_pixels(value) if is_images else as_array(value) for value in values]
-    odd = next((array for array in arrays if array.shape != arrays[0].shape), None)
-    if odd is None:
+    def _stack(self, values: Sequence[Any], name: str, is_slot: bool, declared: Kind | None) -> Any:
+        first, named = values[0], tag_by_name(name)
+        is_pil = isinstance(first, Image.Image)
+        tag = tag_of(first) or (IMAGE if is_pil else named) or Tag(None)
+        if named is ARRAY and tag.kind in (Kind.IMAGE, None) and not (is_slot or is_pil):
+            tag = ARRAY  # an image in an npy field was put there to stay as it is
+        if declared:
+            is_images, tag = declared is Kind.IMAGE, tag._replace(kind=declared)
+        elif self.has_all_images or tag.kind not in (Kind.IMAGE, None):
+            is_images = False
+        else:
+            is_images = is_picture(first) or (tag.kind is Kind.IMAGE and named is IMAGE and first.ndim == 2)
+        arrays = [_pixels(value) if is_images else as_array(value) for value in values]
+        if odd := [array.shape for array in arrays if array.shape != arrays[0].shape]:
+            if self.is_ragged:
+                return list(values)
+            cure = "Resize((height, width)), CenterCrop or RandomResizedCrop" if is_images else "a map that pads them"
+            raise FieldError(
+                f"{f'The field {name!r}' if name else 'A value'} has the shapes {arrays[0].shape} and {odd[0]} in one "
+                f"batch. Give them one size first, with {cure}."
+            )
         stacked = np.empty((len(arrays), *arrays[0].shape), np.result_type(*{array.dtype for array in arrays}))
         np.stack(arrays, out=stacked)
-        return Images(stacked) if is_images else stacked
-    if ragged:
-        return list(values)
-    cure = "Resize((height, width)), CenterCrop or RandomResizedCrop" if is_images else "a map that pads them"
-    raise FieldError(
-        f"{f'The field {name!r}' if name else 'A value'} has the shapes {arrays[0].shape} and {odd.shape} in one batch. "
-        f"Give them one size first, with {cure}."
+        is_guess = is_images and tag.kind is None
+        if is_images and not is_pil and (is_guess or first.ndim == 2):
+            tag = tag._replace(layout=(is_tensor(first), first.ndim))
+        has_one_dtype = is_torch_only(first) and all(getattr(value, "dtype", None) == first.dtype for value in values)
+        return Column(stacked, tag, name, is_images, is_guess, str(first.dtype)[6:] if has_one_dtype else None)
+
+
+def _numbers(values: Sequence[Any]) -> Any:
+    numbers = np.array(values)
+    is_lossy = numbers.dtype.kind == "f" and any(
+        isinstance(n, int | np.integer) and abs(int(n)) > 2**53 for n in values
     )
+    if is_lossy and all(isinstance(n, int | np.integer) and 0 <= int(n) < 2**64 for n in values):
+        return np.array([int(n) for n in values], np.uint64)
+    return list(values) if is_lossy or numbers.dtype == object else numbers
 
 
 def _pixels(value: Any) -> Array:
@@ -163,4 +146,153 @@ def _pixels(value: Any) -> Array:
     if isinstance(value, Image.Image):
         return to_uint8(value)
     array = as_array(value)
-    return array.transpose(1, 2, 0) if array.ndim == 3 and _is_tensor(value) else np.atleast_3d(array)
+    if array.ndim not in (2, 3):
+        raise FieldError(
+            f"A value of shape {array.shape} was named as an image. Give an HW or HWC array, or a CHW tensor."
+        )
+    return array.transpose(1, 2, 0) if array.ndim == 3 and is_tensor(value) else np.atleast_3d(array)
+
+
+def deliver(batch: Any, convert: Callable[[Any], Any]) -> Any:
+    """A collated batch with `convert` applied to each column, array of numbers and list of encoded images."""
+    if isinstance(batch, Column | np.ndarray | EncodedImages):
+        return convert(batch)
+    if isinstance(batch, dict):
+        return {name: deliver(part, convert) for name, part in batch.items()}
+    return (
+        getattr(batch, "_make", tuple)([deliver(part, convert) for part in batch])
+        if isinstance(batch, tuple)
+        else batch
+    )
+
+
+def to_numpy(value: Any) -> Any:
+    if isinstance(value, Column):
+        return tagged(value.array, value.tag)
+    return list(value) if isinstance(value, list) else value
+
+
+def to_tensor(value: Any) -> Any:
+    """A tensor over the array's memory. Images become NCHW, and stay channels-last in memory."""
+    import torch
+
+    array = value.array if isinstance(value, Column) else value
+    if isinstance(array, list) or array.dtype.kind not in "biufc":
+        return list(array) if isinstance(array, list) else array.tolist()
+    tensor = torch.from_numpy(array if array.dtype.isnative else array.astype(array.dtype.newbyteorder()))
+    if not isinstance(value, Column):
+        return tensor
+    tensor = tensor.to(getattr(torch, value.torch_dtype)) if value.torch_dtype else tensor
+    return tagged(tensor.permute(0, 3, 1, 2) if value.is_images else tensor, value.tag)
+
+
+CONVERTERS = {"numpy": to_numpy, "torch": to_tensor}
+
+
+class BatchWatcher:
+    """Warns, once for each field, of a guess that it is an image, and of a change in its form from batch to batch."""
+
+    def __init__(self, form: str, is_loader: bool = False) -> None:
+        self._form, self._is_loader = form, is_loader
+        self._forms: dict[tuple[Any, ...], str | None] = {}
+
+    def check(self, batch: Any, path: tuple[Any, ...] = ()) -> Any:
+        if isinstance(batch, dict | tuple):
+            for step, part in batch.items() if isinstance(batch, dict) else enumerate(batch):
+                self.check(part, (*path, step))
+        if isinstance(batch, Column):
+            self._check_guess(batch, path)
+        elif not (isinstance(batch, list) and hasattr(batch[0], "shape")):  # arrays of several shapes
+            form = (
+                "an array"
+                if isinstance(batch, np.ndarray)
+                else f"a {'list' if isinstance(batch, list) else type(batch).__name__}"
+            )
+            if (earlier := self._forms.setdefault(path, form)) not in (form, None):
+                self._forms[path] = None
+                logger.warning(
+                    "%s is %s in one batch and %s in another, because its samples differ in their keys or types. Use "
+                    "map to give them all the same ones, or to put each value in a list, as in [value].",
+                    _label(path), earlier, form,
+                )  # fmt: skip
+        return batch
+
+    def _check_guess(self, column: Column, path: tuple[Any, ...]) -> None:
+        if not column.is_guess or column.array.dtype == np.uint8 or (*path, "guess") in self._forms:
+            return
+        if self._is_loader or (column.tag.layout == (True, 3)) != (self._form == "torch"):
+            self._forms[(*path, "guess")] = None
+            logger.warning(
+                "%s is taken for an image, by its shape alone, so its channels may be moved. Say what it is: %s.",
+                _label(path),
+                "name the images with loader(images=...), or pass images=[] if there are none"
+                if self._is_loader
+                else 'end its field\'s name in ".npy" if it is no image, and in ".png" if it is one',
+            )
+
+
+def _label(path: tuple[Any, ...]) -> str:
+    return f"sample{''.join(f'[{step!r}]' for step in path)}"
+
+
+def uncollate(batch: Any) -> list[Any]:
+    """The samples of a batch."""
+    if isinstance(batch, Mapping | tuple):
+        parts = dict(batch) if isinstance(batch, Mapping) else dict(enumerate(batch))
+        columns = {name: uncollate(part) for name, part in parts.items() if not _is_hollow(part)}
+        if len({len(column) for column in columns.values()}) > 1:
+            lengths = ", ".join(f"{name} has {len(column)}" for name, column in columns.items())
+            raise FieldError(f"The parts of a batch must be equally long, but {lengths}.")
+        rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        if len(columns) < len(parts):
+            rows = [{name: row[name] if name in row else copy.deepcopy(parts[name]) for name in parts} for row in rows]
+        return rows if isinstance(batch, Mapping) else [getattr(batch, "_make", tuple)(row.values()) for row in rows]
+    if isinstance(batch, list):
+        return batch
+    if not getattr(batch, "ndim", 0):
+        raise FieldError(
+            f"A {type(batch).__name__} is not a batch. Give a dict of lists or arrays, or a list of samples."
+        )
+    if batch.ndim == 1:
+        return batch.tolist()
+    tag, rows = tag_of(batch), list(batch.detach().cpu() if is_tensor(batch) else batch)
+    if tag and tag.layout:
+        rows = [_in_layout(row, *tag.layout) for row in rows]
+    return [tagged(row, tag._replace(layout=None)) for row in rows] if tag and tag.kind else rows
+
+
+def _is_hollow(batch: Any) -> bool:
+    """Whether it has only empty dicts and tuples, and so no length."""
+    parts = batch.values() if isinstance(batch, Mapping) else batch
+    return isinstance(batch, Mapping | tuple) and all(map(_is_hollow, parts))
+
+
+def _in_layout(image: Any, as_tensor: bool, dimensions: int) -> Any:
+    """A row of a batch of images, as its sample had it."""
+    array = _pixels(image)
+    array = array[:, :, 0] if dimensions == 2 else array.transpose(2, 0, 1) if as_tensor else array
+    if not as_tensor:
+        return array
+    tensor = sys.modules["torch"].from_numpy(array)
+    return tensor.to(image.dtype) if is_tensor(image) else tensor
+
+
+def on_batches(fn: Callable[[Any], Any], form: str) -> Callable[[list[Any]], list[Any]]:
+    """The function from samples to those that `fn` makes of their batch. If it keeps their number, they keep their keys."""
+    collate, watcher, tracked = Collator(is_ragged=True), BatchWatcher(form), keeping_tags(fn, tag_by_name)
+
+    def call(samples: list[Any]) -> list[Any]:
+        if form == "list":  # copies, since a batch that fails is tried again
+            results = uncollate(fn([sample.copy() if type(sample) is dict else sample for sample in samples]))
+        else:
+            results = uncollate(tracked(deliver(watcher.check(collate(samples)), CONVERTERS[form])))
+        if len(results) != len(samples):
+            return results
+        return [
+            {"__key__": sample["__key__"], **result}
+            if isinstance(result, dict) and isinstance(sample, Mapping) and "__key__" in sample
+            else result
+            for sample, result in zip(samples, results, strict=True)
+        ]
+
+    return call

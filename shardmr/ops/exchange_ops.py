@@ -6,7 +6,6 @@ samples. Ties keep the input's order.
 
 import functools
 import inspect
-import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby
@@ -19,7 +18,7 @@ from shardmr.ops import keys
 from shardmr.ops.base import Op, describe
 from shardmr.ops.failures import Failure
 from shardmr.ops.keys import Key
-from shardmr.ops.spool import Spool
+from shardmr.ops.spool import Spool, thaw
 from shardmr.seeds import seed_of
 from shardmr.storage.shard_reader import ReadContext
 
@@ -45,7 +44,7 @@ class ExchangeOp(Op, id="Order"):
 
     def merge(self, entries: Iterable[Entry], context: ReadContext) -> Iterator[tuple[int, Any]]:
         """The resulting samples, each with the place of the input that it stands for."""
-        return ((place, pickle.loads(blob)) for _, place, blob in entries)
+        return ((place, thaw(blob)) for _, place, blob in entries)
 
 
 class Reshard(ExchangeOp, id="Reshard"):
@@ -119,7 +118,7 @@ class Distinct(ExchangeOp, id="Distinct"):
     def merge(self, entries: Iterable[Entry], context: ReadContext) -> Iterator[tuple[int, Any]]:
         for group in _groups(entries):
             _, place, blob = next(group)
-            yield place, pickle.loads(blob)
+            yield place, thaw(blob)
             context.filtered += sum(1 for _ in group)
 
 
@@ -194,7 +193,7 @@ class Join(ExchangeOp, id="Join"):
                 if side:
                     others.blobs.append(blob)
                     continue
-                sample, is_used = pickle.loads(blob), True
+                sample, is_used = thaw(blob), True
                 context.added += max(len(others) - 1, 0)
                 yield from ((place, self.joined(sample, other)) for other in others)
                 if not others:

@@ -77,15 +77,17 @@ def _try(call: Any, value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Failure:
-    position: int
-    """The sample's place in its shard."""
+    position: int | None
+    """The sample's place in its shard. None for one that a batch function made."""
     key: str
     url: str
     op: str
     caught: Caught
+    made: Any = None
+    """That sample, if it has no place."""
 
     @classmethod
-    def of(cls, position: int, sample: Any, op: str, error: BaseException) -> "Failure":
+    def of(cls, position: int | None, sample: Any, op: str, error: BaseException) -> "Failure":
         """The failure of a sample. Trouble with storage is not the sample's fault, and is raised."""
         if isinstance(error, StorageError | Terminated):
             raise error
@@ -93,7 +95,7 @@ class Failure:
         key, url = str(known.get("__key__", position)), str(known.get("__url__", ""))
         if isinstance(error, OSError) and error.errno in _IO_ERRNOS:
             raise storage_error(error, f"run {op} on", f'sample "{key}"', {}) from error
-        return cls(position, key, url, op, Caught.of(error))
+        return cls(position, key, url, op, Caught.of(error), sample if position is None else None)
 
     def __str__(self) -> str:
         return f'{self.op} failed on sample "{self.key}"{f" of {self.url}" if self.url else ""}: {self.caught.summary}'

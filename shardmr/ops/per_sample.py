@@ -5,12 +5,14 @@ import inspect
 import random
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import field
+from dataclasses import field, replace
 from typing import Any, ClassVar
 
 from shardmr.errors import FieldError, UsageError
 from shardmr.formats import codecs
+from shardmr.formats.kinds import Kind, tag_of
 from shardmr.formats.names import is_meta
+from shardmr.image.transforms import ImageOp
 from shardmr.ops.base import Op, OpKind, Parallel, describe
 from shardmr.seeds import seed_of
 
@@ -84,14 +86,26 @@ class RandomMap(FunctionOp, id="RandomMap"):
 
 
 class MapImage(Map, id="MapImage"):
-    runs_user_code = False
+    decoded_by: "Decode | None" = field(default=None, compare=False, kw_only=True)
+    """The `decode` that follows. The op decodes bytes to the mode that this wants."""
+
+    runs_user_code, reads_kinds = False, True
+
+    def function(self) -> Callable[..., Any]:
+        if type(self.fn).__call__ is not ImageOp.__call__:  # a subclass with its own
+            return self.fn
+        return lambda sample: self.fn._seeded(sample, 0, self._mode_of)
+
+    def _mode_of(self, name: str) -> str:
+        later = self.decoded_by
+        return codecs.DECODERS[later.decoder][1] if later and later.wants(name) else "RGB"
 
 
 class MapRandomImage(MapImage, id="MapRandomImage"):
     kind = OpKind.SEEDED
 
     def function(self) -> Callable[..., Any]:
-        return lambda sample, seed: self.fn._seeded(sample, seed_of(seed, self.fn.seed))
+        return lambda sample, seed: self.fn._seeded(sample, seed_of(seed, self.fn.seed), self._mode_of)
 
 
 class MapBatches(FunctionOp, id="MapBatches"):
@@ -101,37 +115,65 @@ class MapBatches(FunctionOp, id="MapBatches"):
 
     name = "map_batches"
     kind = OpKind.BATCH
+    reads_kinds = True
 
     def function(self) -> Callable[..., Any]:
-        from shardmr.ops.collate import call_on_batch
+        from shardmr.ops.collate import on_batches
 
-        fn = self._callable()
-        return lambda samples: call_on_batch(fn, samples, self.format)
+        return on_batches(self._callable(), self.format)
 
 
 class Decode(Op, id="Decode"):
     decoder: str
     only: tuple[str, ...] | None
     allow_pickle: bool
+    own_codecs: tuple[tuple[str, Callable[[bytes], Any]], ...] = ()
+    masks: tuple[str, ...] = ()
+    """The fields that a later op names as masks. They keep their values, whatever the decoder."""
+
+    reads_kinds = True
 
     def __str__(self) -> str:
         only = f", only={' '.join(self.only)!r}" if self.only is not None else ""
         return f"decode({self.decoder!r}{only})"
 
+    @property
+    def runs_user_code(self) -> bool:  # type: ignore[override]
+        return bool(self.own_codecs)
+
+    def wants(self, name: str) -> bool:
+        return not is_meta(name) and (self.only is None or name in self.only or codecs.extension(name) in self.only)
+
     def function(self) -> Callable[..., Any]:
-        @functools.lru_cache(maxsize=1024)
-        def wanted(name: str) -> bool:
-            return not is_meta(name) and (self.only is None or name in self.only or codecs.extension(name) in self.only)
+        decoder_of = functools.lru_cache(maxsize=1024)(self._decoder_of)
 
         def decode(sample: Any) -> Any:
-            return {
-                name: codecs.decode(name, value, self.decoder, self.allow_pickle)
-                if isinstance(value, bytes) and wanted(name)
-                else value
-                for name, value in _as_dict(sample).items()
-            }
+            return {name: fn(value) if (fn := decoder_of(name)) else value for name, value in _as_dict(sample).items()}
 
         return decode
+
+    def _decoder_of(self, name: str) -> Callable[[Any], Any] | None:
+        own = (
+            dict(self.own_codecs).get(name) or dict(self.own_codecs).get(codecs.extension(name))
+            if isinstance(name, str)
+            else None
+        )
+        is_mask = name in self.masks and not own and codecs.kind_of(name) is Kind.IMAGE
+        form, mode = codecs.DECODERS[self.decoder]
+
+        def decode(value: Any) -> Any:
+            if isinstance(value, bytes):
+                if not is_mask:
+                    return codecs.decode(name, value, self.decoder, self.allow_pickle, own)
+                value = codecs.images_module().decode_mask(value, name)
+            elif type(value) is tuple and value and tag_of(value[0]):
+                return tuple(map(decode, value))
+            # The default decoder leaves alone what was decoded before an image op, as it does what was not touched.
+            if (tag := tag_of(value)) and (tag.made_from == "bytes" or (tag.made_from and self.decoder != "rgb8")):
+                return codecs.images_module().as_decoded(value, tag, form, mode)
+            return value
+
+        return decode if isinstance(name, str) and self.wants(name) else None
 
 
 class Select(Op, id="Select"):
@@ -151,6 +193,8 @@ class Select(Op, id="Select"):
 class Rename(Op, id="Rename"):
     new_from_old: tuple[tuple[str, str], ...]
 
+    moves_values = True
+
     def __str__(self) -> str:
         return f"rename({', '.join(f'{new}={old!r}' for new, old in self.new_from_old)})"
 
@@ -167,6 +211,8 @@ class Rename(Op, id="Rename"):
 
 class ToTuple(Op, id="ToTuple"):
     fields: tuple[str, ...]
+
+    moves_values = True
 
     def __str__(self) -> str:
         return f"to_tuple({' '.join(self.fields)!r})"
@@ -218,6 +264,19 @@ class Shuffle(Op, id="Shuffle"):
 
 def gpus_of(ops: Iterable[Op]) -> int:
     return max((op.gpus for op in ops if isinstance(op, MapBatches)), default=0)
+
+
+def appended(ops: tuple[Op, ...], op: Op) -> tuple[Op, ...]:
+    """The ops with one more. Image ops and `decode` learn of each other, so that their order loses nothing."""
+    told = list(ops)
+    for at, earlier in reversed(list(enumerate(ops))):
+        if isinstance(op, MapImage) and isinstance(earlier, Decode) and (masks := op.fn._mask_names()):
+            told[at] = replace(earlier, masks=(*earlier.masks, *masks))
+        elif isinstance(op, Decode) and isinstance(earlier, MapImage) and not earlier.decoded_by:
+            told[at] = replace(earlier, decoded_by=op)
+        elif isinstance(op, Decode) and earlier.runs_user_code and earlier.kind is not OpKind.FILTER:
+            break  # the user's function has seen the op's result
+    return (*told, op)
 
 
 def _as_dict(sample: Any) -> Mapping[str, Any]:

@@ -23,7 +23,7 @@ class Fold(Op, id="Fold"):
     combine: Callable[[Any, Any], Any]
     title: str = ""
 
-    runs_user_code = True
+    runs_user_code = ends_samples = True
 
     def __post_init__(self) -> None:
         if not all(map(callable, (self.init, self.step, self.combine))):

@@ -8,20 +8,32 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from shardmr.errors import FieldError
+from shardmr.formats.kinds import list_tags, restore_tags
 from shardmr.storage.backends.errors import storage_error
 
 
 def freeze(value: Any) -> bytes:
-    """Any value, exactly. Bytes are not re-encoded, and decoded values are not encoded."""
+    """Any value, exactly. Bytes are not re-encoded, and decoded values are not encoded. Tags follow the pickle."""
     try:
-        return pickle.dumps(value, 5)
+        data = pickle.dumps(value, 5)
     except (pickle.PicklingError, AttributeError, TypeError):
         import cloudpickle
 
         try:
-            return cloudpickle.dumps(value, 5)
+            data = cloudpickle.dumps(value, 5)
         except Exception as error:
             raise FieldError(f"A sample cannot be kept for later, since it cannot be pickled: {error}.") from error
+    tags = list_tags(value)
+    return b"%b%b%020d" % (data, pickle.dumps(tags, 5), len(data)) if tags else data
+
+
+def without_tags(frozen: bytes) -> bytes:
+    return frozen if frozen.endswith(pickle.STOP) else frozen[: int(frozen[-20:])]
+
+
+def thaw(frozen: bytes) -> Any:
+    value = pickle.loads(frozen)
+    return value if frozen.endswith(pickle.STOP) else restore_tags(value, pickle.loads(frozen[int(frozen[-20:]) :]))
 
 
 class Blobs:
@@ -87,4 +99,4 @@ class Spool(Sequence[Any]):
 
     def __getitem__(self, at: Any) -> Any:
         chosen = range(len(self))[at]
-        return [self[number] for number in chosen] if isinstance(chosen, range) else pickle.loads(self.blobs[chosen])
+        return [self[number] for number in chosen] if isinstance(chosen, range) else thaw(self.blobs[chosen])

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
 
+from shardmr.errors import ShardError
 from shardmr.formats.names import numbered_key
 from shardmr.ops.base import Op
 from shardmr.ops.fingerprint import digest
@@ -209,6 +210,16 @@ def counts_of(parts: Sequence[Part]) -> list[int] | None:
         return None
     summaries = iter(index.summarise([part.shard for part in parts if part.shard]))
     return [next(summaries).count if part.length is None else part.length for part in parts]
+
+
+def quick_count(parts: Sequence[Part]) -> int:
+    """The samples of the parts whose counts are at hand: in memory, in commit records, or in small local shards."""
+    shards = [part.shard for part in parts if part.shard and part.is_random_access]
+    recorded = list(map(index.from_commit, shards, index.find_commits(shards)))
+    rest = [shard for shard, summary in zip(shards, recorded, strict=True) if not summary and shard.location.is_local]
+    with suppress(ShardError):  # damage past what the caller reads is none of its business
+        recorded += index.summarise(rest) if sum(shard.stat.size or 0 for shard in rest) < 2**28 else []
+    return sum(part.length or 0 for part in parts) + sum(summary.count for summary in recorded if summary)
 
 
 def numbered_name(number: int) -> str:

@@ -1,6 +1,5 @@
 """Sources in this process: lists, generators, and samples that were computed earlier."""
 
-import pickle
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from shardmr.errors import SampleError, ShardmrError
 from shardmr.ops.failures import Caught
 from shardmr.ops.fingerprint import digest
-from shardmr.ops.spool import Blobs
+from shardmr.ops.spool import Blobs, thaw, without_tags
 from shardmr.sources.base import Part, RandomAccessPart, Samples, Source, keyed, numbered_name
 from shardmr.storage.catalog import OwnOutputs
 from shardmr.storage.commits import Origin
@@ -91,7 +90,7 @@ class MemoryPart(RandomAccessPart):
         return self._bytes
 
     def origin(self, folder: Location) -> Origin:
-        return Origin("", digest([digest(self._blobs[at]) for at in self.entries]))
+        return Origin("", digest([digest(without_tags(self._blobs[at])) for at in self.entries]))
 
     def sample(self, at: int) -> Any:
-        return pickle.loads(self._blobs[self.entries[at]])
+        return thaw(self._blobs[self.entries[at]])

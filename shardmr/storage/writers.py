@@ -9,6 +9,7 @@ from shardmr.arguments import checked_quality
 from shardmr.errors import ShardmrError, UsageError
 from shardmr.formats import compression
 from shardmr.formats.tar.writer import Archive, Packed, pack
+from shardmr.other_apis import explains_keywords
 from shardmr.storage import patterns
 from shardmr.storage.backends.pipes import StreamUpload
 from shardmr.storage.location import Location, PathLike, PendingFile
@@ -25,11 +26,12 @@ class TarWriter:
     """
 
     _is_durable = True
+    _file: PendingFile | None = None
 
+    @explains_keywords
     def __init__(
         self, url: PathLike | IO[bytes], *, quality: int = 90, storage_options: Mapping[str, Any] | None = None
     ) -> None:
-        self._file: PendingFile | None = None
         self._quality = checked_quality(quality)
         if isinstance(url, str | os.PathLike):
             location = Location.of(url, storage_options)
@@ -101,6 +103,7 @@ class ShardWriter:
 
     shards: list[str]
 
+    @explains_keywords
     def __init__(
         self,
         pattern: PathLike,

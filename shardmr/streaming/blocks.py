@@ -13,6 +13,7 @@ from operator import itemgetter
 from typing import Any, ClassVar, NamedTuple
 
 from shardmr import spans
+from shardmr.errors import ShardmrError
 from shardmr.ops.base import Op, OpKind
 from shardmr.sources.base import Part, Pipeline, Samples
 from shardmr.spans import Where
@@ -58,6 +59,19 @@ def reading(samples: Any, where: Where) -> Any:
 
 
 @dataclass
+class InputCount:
+    """How many samples a loop's source has: as far as that is `known` beforehand, and as far as the loop has `seen`."""
+
+    known: int | None = None
+    seen: int = 0
+
+    def counting(self, samples: Iterable[Any]) -> Iterator[Any]:
+        for sample in samples:
+            self.seen += 1
+            yield sample
+
+
+@dataclass
 class IterationContext:
     """What the steps of one loop share."""
 
@@ -70,6 +84,9 @@ class IterationContext:
     """If set, it replaces every op's own."""
     budget: float = 0
     """Bytes for each tuned step."""
+    input_count: InputCount | None = None
+    set_aside: Callable[[dict[str, Any], ShardmrError], None] | None = None
+    """A job's way to take a source's bad input as a failed sample."""
     resources: ExitStack = field(default_factory=ExitStack)
     runners: dict[int, Any] = field(default_factory=dict)
     lock: threading.Lock = field(default_factory=threading.Lock)
@@ -131,14 +148,14 @@ def _noting(pairs: Iterable[tuple[BlockId, Any]], block_ids: deque[BlockId]) -> 
         yield sample
 
 
-def opened_ahead(parts: Sequence[Part]) -> Generator[Samples, None, None]:
+def opened_ahead(parts: Sequence[Part], context: ReadContext) -> Generator[Samples, None, None]:
     """Each part's samples. While one is read, the next is opened on a thread if that takes a download."""
 
     def is_slow(part: Part) -> bool:
         return part.shard is not None and not (part.is_nearby or part.shard.is_once or part.shard.producer)
 
     if len(parts) < 2 or not all(map(is_slow, parts)):
-        yield from (part.samples(ReadContext()) for part in parts)
+        yield from (part.samples(context) for part in parts)
         return
     stop = StopFlag()
 

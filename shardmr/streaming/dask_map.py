@@ -14,7 +14,8 @@ from shardmr.engine.cluster.session import is_on_worker
 from shardmr.engine.cluster.task_context import TaskContext
 from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.tasks.options import Options
-from shardmr.engine.tasks.part_runner import PartRunner, StageConfig, with_retries
+from shardmr.engine.tasks.part_runner import PartRunner, with_retries
+from shardmr.engine.tasks.stage_config import StageConfig
 from shardmr.ops.base import Op
 from shardmr.ops.per_sample import gpus_of
 from shardmr.ops.spool import Blobs, freeze
@@ -43,7 +44,7 @@ def on_cluster(ops: Sequence[Op], first_draw: int, client: Any, stream: Blocks, 
         yield from in_turn(ops, first_draw, stream, context)
         return
     config = StageConfig.of(ops, _Freeze(), Options(pool=None if gpus else 0), 1, first_draw=first_draw)
-    config.program.seal()  # now, so that code which cannot be sent is refused before a cluster starts
+    config.seal()
     with context.lock:
         if id(client) not in context.runners:
             context.runners[id(client)] = context.resources.enter_context(open_runner(client, gpus=gpus))

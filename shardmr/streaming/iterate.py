@@ -5,15 +5,19 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from shardmr import spans
 from shardmr.engine.tasks.options import Options
-from shardmr.ops.base import AUTOTUNE, Op, OpKind, after_last, count_draws
+from shardmr.monitor.empty_results import warn_if_nothing_matched
+from shardmr.ops.base import AUTOTUNE, Op, OpKind, after_last, count_draws, stage_starts
 from shardmr.ops.per_sample import Shuffle
 from shardmr.settings import limits
-from shardmr.sources.base import Pipeline, Samples, Source
+from shardmr.sources.base import Pipeline, Samples, Source, quick_count
 from shardmr.sources.exchanged import Exchanged
+from shardmr.storage.commits import Ledger
+from shardmr.storage.shard_reader import ReadContext
 from shardmr.streaming.blocks import (
     BlockId,
     Blocks,
@@ -32,9 +36,9 @@ from shardmr.streaming.ops.windows import Window
 from shardmr.streaming.parallel_map import Boxed, InPool, in_parallel, in_turn
 
 
-def iterate(pipeline: Pipeline, seed: object = 0, client: Any = None) -> Samples:
+def iterate(pipeline: Pipeline, seed: object = 0, client: Any = None, **settings: Any) -> Samples:
     """The samples. A task of a job passes `client="inline"`, so that it starts no tasks of its own."""
-    with open_blocks(pipeline, client is None, seed=seed, client=client) as stream:
+    with open_blocks(pipeline, client is None, seed=seed, client=client, **settings) as stream:
         for block_id, block in stream:
             yield from consumed(block_id, block) if client is None else block
 
@@ -43,6 +47,7 @@ def map_in_pool(pipeline: Pipeline, seed: object, fn: Callable[[Any], Any], size
     """`fn` of each sample, in completion order. The last ops move into the pool too: bytes are far cheaper to send."""
     source, ops = pipeline
     cut = after_last(ops, lambda op: op.kind is OpKind.STREAM)
+    cut += stage_starts(ops[cut:])[-1]
     pooled = InPool((*ops[cut:], Boxed(fn)), size)
     return (result for (result,) in iterate(Pipeline(source, (*ops[:cut], pooled)), seed))
 
@@ -71,7 +76,7 @@ def open_blocks(pipeline: Pipeline, is_consumed: bool = False, **settings: Any) 
 
 
 def _samples(pipeline: Pipeline, context: IterationContext, epoch: int) -> Samples:
-    with closing(_composed(pipeline, replace(context, by_epoch=False))(epoch)) as stream:
+    with closing(_composed(pipeline, replace(context, by_epoch=False, input_count=None))(epoch)) as stream:
         for _, block in stream:
             yield from block
 
@@ -88,7 +93,8 @@ def _composed(pipeline: Pipeline, context: IterationContext) -> MakeBlocks:
         elif isinstance(op, Shuffle):
             make = functools.partial(_shuffled, op, make, context)
         else:
-            make = functools.partial(_mapped, ops[start:stop], count_draws(ops[:start]), window, make, context)
+            for low, high in pairwise([*(start + at for at in stage_starts(ops[start:stop])), stop]):
+                make = functools.partial(_mapped, ops[low:high], count_draws(ops[:low]), window, make, context)
     return make
 
 
@@ -109,28 +115,32 @@ def _groups(ops: Sequence[Op]) -> Iterator[tuple[int, int]]:
 
 
 def _read(source: Source, is_windowed: bool, context: IterationContext, epoch: int) -> Blocks:
+    count = context.input_count
+    counted: Callable[[Any], Iterable[Any]] = count.counting if count else lambda samples: samples
     if isinstance(source, Mixed):
         with closing(source.samples(context, epoch)) as samples:
-            yield BlockId(epoch, None, "mix"), samples
+            yield BlockId(epoch, None, "mix"), counted(samples)
         return
+    upstream = Ledger()
     if isinstance(source, Exchanged):
         from shardmr.engine.jobs.reduce import exchanged
 
         # The spills must outlast this step, since later ones may hold blocks that are still unread.
-        parts = context.resources.enter_context(exchanged(source, Options(client=context.client)))
+        parts, upstream = context.resources.enter_context(exchanged(source, Options(client=context.client)))
     else:
         parts = source.parts()
+    if count and count.known is None:
+        count.known = upstream.read or quick_count(parts)
     is_timed = any(part.is_computed and not part.is_repeatable for part in parts[:1])  # by the loop that it comes from
-    block_ids = (BlockId(epoch + part.epoch, None, part.draw_name) for part in parts)
+    ids = (BlockId(epoch + part.epoch, None, part.draw_name) for part in parts)
     if is_windowed:
-        yield from (
-            (block_id, LazyBlock(part, block_id.where())) for block_id, part in zip(block_ids, parts, strict=True)
-        )
+        yield from ((id, LazyBlock(part, id.where())) for id, part in zip(ids, parts, strict=True))
         return
-    with closing(opened_ahead(parts)) as opened:
-        for block_id, samples in zip(block_ids, opened, strict=False):
+    with closing(opened_ahead(parts, read := ReadContext(set_aside=context.set_aside))) as opened:
+        for block_id, samples in zip(ids, opened, strict=False):
             with closing(samples):
-                yield block_id, samples if is_timed else reading(samples, block_id.where())
+                yield block_id, counted(samples if is_timed else reading(samples, block_id.where()))
+    warn_if_nothing_matched(read.unmatched, upstream.written)
 
 
 def _shuffled(op: Shuffle, upstream: MakeBlocks, context: IterationContext, epoch: int) -> Blocks:

@@ -56,7 +56,7 @@ class InPool(StreamOp, id="InPool"):
 def _results(
     ops: tuple[Op, ...], first_draw: int, parallel: Parallel, stream: Blocks, context: IterationContext
 ) -> Blocks:
-    from shardmr.engine.processes.chunk_runner import Chunker, CrashIsolatingRunner, Program, name_of
+    from shardmr.engine.processes.chunk_runner import Chunker, CrashIsolatingRunner, Program, names_of_ops
     from shardmr.engine.processes.pickling import Pickled
     from shardmr.engine.processes.pool import Pool
 
@@ -81,7 +81,9 @@ def _results(
         run = _one_for_each_thread(program)
         if parallel.processes:
             pool = stack.enter_context(closing(Pool(Pickled(program))))
-            run = CrashIsolatingRunner(pool, name_of(ops), True, check=context.stop.check)
+            run = CrashIsolatingRunner(
+                pool, names_of_ops(ops), True, check=context.stop.check, has_batches=bool(batch_size_of(ops))
+            )
         results = chunker.map(
             run, chunks(), concurrency, ordered=parallel.ordered, check=context.stop.check, linger=LINGER_SECONDS
         )

@@ -70,7 +70,9 @@ def _for_loader(pipeline: Pipeline, shuffle: bool) -> Pipeline:
             raise UsageError("A loader cannot keep random draws in cache(). Store them first, with cache(path).")
         if op.kind in (OpKind.MAP, OpKind.SEEDED, OpKind.BATCH):
             kept.append(op)
-        elif not (shuffle if isinstance(op, Shuffle) else keeps_count(op)):
+        elif isinstance(op, Shuffle) and not shuffle:
+            raise UsageError(f"A loader does the shuffling itself. Leave {op} out, or leave shuffle=False out.")
+        elif not keeps_count(op):
             raise not_one_to_one(op)
     if isinstance(source, Mixed):
         if any(branch.source.is_mix for branch in source.branches):

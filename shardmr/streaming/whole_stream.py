@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
+from typing import Any
 
 from shardmr.errors import ShardmrError
 from shardmr.formats.compression import shard_suffix
@@ -13,7 +14,7 @@ from shardmr.storage.catalog import OwnOutputs
 from shardmr.storage.commits import Origin
 from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import ReadContext
-from shardmr.streaming.blocks import StreamOp
+from shardmr.streaming.blocks import InputCount, StreamOp
 from shardmr.streaming.iterate import iterate
 from shardmr.streaming.ops.interleave import Interleave
 from shardmr.streaming.ops.mix import Mixed
@@ -96,4 +97,16 @@ class _Stream(Part):
         return Origin("", self._version)
 
     def samples(self, context: ReadContext) -> Samples:
-        return iterate(self._pipeline, client="inline")
+        """What the loop's ops dropped, and what `take` left unread, counts as filtered."""
+        count, given, rejected = InputCount(), 0, 0
+
+        def set_aside(sample: dict[str, Any], error: ShardmrError) -> None:
+            nonlocal rejected
+            rejected += 1
+            context.reject(sample, error)
+
+        with closing(iterate(self._pipeline, client="inline", input_count=count, set_aside=set_aside)) as samples:
+            for sample in samples:
+                given += 1
+                yield sample
+        context.filtered += max(max((count.known or 0) - rejected, count.seen) - given, 0)

@@ -35,7 +35,7 @@ def test_every_form_of_image_gives_the_same_writable_array():
     forms = [
         encoded(pixels, "PNG"),
         Image.fromarray(pixels),
-        pixels / np.float32(255),
+        next(iter(smr.from_items([{"png": encoded(pixels, "PNG")}]).decode("rgb")))["png"],
         torch.from_numpy(pixels).permute(2, 0, 1),
     ]
     for op in (Resize(32), CenterCrop(32), RandomCrop(32), RandomResizedCrop(32), RandomHorizontalFlip(1.0)):

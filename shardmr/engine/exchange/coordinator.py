@@ -12,9 +12,10 @@ from shardmr.engine.exchange.boundaries import by_count, by_size, quantiles
 from shardmr.engine.exchange.spills import Bucket, Mapper, Rank, SpillSummary
 from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.tasks.failed_samples import ADVICE, RETRY_ADVICE, failure_limit_reason
-from shardmr.engine.tasks.part_runner import StageConfig
+from shardmr.engine.tasks.stage_config import StageConfig
 from shardmr.engine.tasks.stage_runner import StageRunner
 from shardmr.errors import JobError
+from shardmr.monitor.empty_results import warn_if_nothing_matched
 from shardmr.ops.base import Op
 from shardmr.ops.exchange_ops import ExchangeOp, Join, Reshard, Restore
 from shardmr.ops.fingerprint import digest, fingerprint
@@ -108,6 +109,7 @@ class Exchange:
         if source.order.groups and source.ordered:
             placed = [replace(bucket, keeps_places=True) for bucket in buckets]
             buckets, (merged,) = self._exchange(Restore(), [(placed, ())], node, count)
+            warn_if_nothing_matched(merged.unmatched, ledger.written)
             ledger = ledger.then(merged)
         for bucket in buckets:
             bucket.rekey, bucket.label = source.rekey, str(source.order)

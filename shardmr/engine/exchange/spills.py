@@ -20,7 +20,8 @@ import xxhash
 from shardmr.engine.cluster.task_context import TaskContext
 from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.tasks.failed_samples import Quarantine
-from shardmr.engine.tasks.part_runner import PartRunner, StageConfig, with_retries
+from shardmr.engine.tasks.part_runner import PartRunner, with_retries
+from shardmr.engine.tasks.stage_config import StageConfig
 from shardmr.errors import JobError, MissingError, SampleError
 from shardmr.ops.base import Op
 from shardmr.ops.exchange_ops import Entry, ExchangeOp, Rekey, Reshard

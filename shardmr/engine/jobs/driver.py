@@ -23,11 +23,12 @@ from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.processes.spawn import cpu_count, stopping_on_sigterm
 from shardmr.engine.tasks.failed_samples import ADVICE, RETRY_ADVICE, failure_limit_reason
 from shardmr.engine.tasks.options import Options
-from shardmr.engine.tasks.part_runner import StageConfig
 from shardmr.engine.tasks.scratch import Scratch
+from shardmr.engine.tasks.stage_config import StageConfig
 from shardmr.engine.tasks.stage_runner import first_inputs
 from shardmr.errors import JobError, ShardmrError, UsageError
 from shardmr.monitor import rank_speed
+from shardmr.monitor.empty_results import warn_if_empty, warn_if_nothing_matched
 from shardmr.monitor.progress import Listener, Progress
 from shardmr.monitor.status import failure_lines
 from shardmr.monitor.view import JobView, Running
@@ -81,7 +82,7 @@ class Driver(Listener):
             self._scratch = self._scratch or Scratch(options, short_hash(str(target)), target.first_folder() / OURS)
         for config in [self._gpu_stages.before, self._gpu_stages.after] if self._gpu_stages else [self._config]:
             if self.to_run and not self.is_inline:
-                config.program.seal()  # now, so that code which cannot be sent is refused before anything is claimed
+                config.seal()
         reused = len(self.plan.pairs) - len(self.to_run)
         weights, shown = [pair.part.weight for pair in self.to_run], options.progress is not False
         self.progress = Progress(
@@ -137,6 +138,8 @@ class Driver(Listener):
         self._state_writer.close("done")
         # Where a task ran twice, the shard that stayed counts.
         self._view.ledger = Ledger.total(pair.commit.ledger for pair in self.plan.pairs if pair.commit)
+        warn_if_nothing_matched(self._view.ledger.unmatched, self.plan.upstream.written)
+        warn_if_empty(self.ledger, self.commits())
         if self._scratch:
             self._scratch.clear()
 

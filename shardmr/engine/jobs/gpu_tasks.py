@@ -9,7 +9,7 @@ from shardmr.engine.exchange.spills import Bucket, Mapper, Rank, SpillSummary
 from shardmr.engine.jobs.write_task import WriteTask, run_write_task
 from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.tasks.options import Options
-from shardmr.engine.tasks.part_runner import StageConfig
+from shardmr.engine.tasks.stage_config import StageConfig
 from shardmr.ops.base import Op, count_draws
 from shardmr.ops.exchange_ops import Reshard
 from shardmr.ops.per_sample import gpus_of

@@ -15,8 +15,9 @@ from shardmr.engine.processes.chunk_runner import Program
 from shardmr.engine.processes.pickling import Pickled, pickle_by_value
 from shardmr.engine.processes.spawn import stopping_on_sigterm
 from shardmr.engine.tasks.options import Options
-from shardmr.engine.tasks.part_runner import PartRunner, StageConfig, with_retries
+from shardmr.engine.tasks.part_runner import PartRunner, with_retries
 from shardmr.engine.tasks.scratch import Scratch
+from shardmr.engine.tasks.stage_config import StageConfig
 from shardmr.engine.tasks.stage_runner import StageRunner
 from shardmr.errors import MissingError
 from shardmr.ops.base import Op
@@ -25,7 +26,7 @@ from shardmr.ops.fingerprint import fingerprint
 from shardmr.ops.per_sample import Shuffle, gpus_of
 from shardmr.ops.reductions import Fold
 from shardmr.sources.base import Part, Source
-from shardmr.storage.commits import short_hash
+from shardmr.storage.commits import Ledger, short_hash
 from shardmr.storage.location import Location
 
 _ROOT = Location("/")
@@ -36,7 +37,7 @@ class _Folding(Program):
     """Gives one value for a whole chunk, so that no sample has to come back from the pool."""
 
     def __call__(self) -> Callable[[Chunk], Outcome]:
-        chain, fold = Chain(self.ops), self.ops[-1]
+        chain, fold = Chain(self.ops, self.first_draw), self.ops[-1]
         assert isinstance(fold, Fold)
 
         def run(chunk: Chunk) -> Outcome:
@@ -49,14 +50,14 @@ class _Folding(Program):
 
 
 @contextmanager
-def exchanged(source: Source, options: Options) -> Iterator[Sequence[Part]]:
+def exchanged(source: Source, options: Options) -> Iterator[tuple[Sequence[Part], Ledger]]:
     """The parts of a source with an exchange, for reading in this process. The spills go when the block ends."""
     scratch = Scratch(options, None)
     try:
         node = Node.of(source, lambda leaf: leaf.finished_parts(), None, _ROOT)
         with closing(StageRunner(options, scratch, is_light=True, gpus=node.gpus)) as stages:
-            parts = Exchange(stages).prepare(node).parts
-        yield parts
+            ready = Exchange(stages).prepare(node)
+        yield ready.parts, ready.ledger
     finally:
         scratch.clear()
 

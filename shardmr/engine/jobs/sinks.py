@@ -86,6 +86,7 @@ class TarSink:
 class EncodeForTar(Op, id="Write"):
     quality: int
     span_name = "encode"
+    ends_samples = True
     label = "write"
 
     def function(self) -> Callable[..., Any]:

@@ -10,7 +10,8 @@ from shardmr.engine.jobs.sinks import Sink
 from shardmr.engine.jobs.state_writer import check_still_ours, code_id
 from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.tasks.failed_samples import Quarantine
-from shardmr.engine.tasks.part_runner import PartRunner, StageConfig, with_retries
+from shardmr.engine.tasks.part_runner import PartRunner, with_retries
+from shardmr.engine.tasks.stage_config import StageConfig
 from shardmr.errors import TransientError
 from shardmr.formats.tar.headers import BLOCK
 from shardmr.sources.base import Part

@@ -3,13 +3,13 @@
 import functools
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shardmr.engine.processes.pool import Pool, weigh
 from shardmr.errors import ChildError
 from shardmr.ops.base import Op, OpKind
-from shardmr.ops.chain import Chain, Chunk, Outcome
+from shardmr.ops.chain import Chain, Chunk, Outcome, batch_error
 from shardmr.ops.failures import Failure
 from shardmr.spans import Where
 from shardmr.threads import Concurrency, bounded_map
@@ -27,9 +27,10 @@ class Program:
     ops: tuple[Op, ...]
     stop_at_failure: bool
     first_draw: int = 0
+    traces: bool = False
 
     def __call__(self) -> Callable[[Chunk], Outcome]:
-        return functools.partial(self._run, Chain(self.ops, self.first_draw))
+        return functools.partial(self._run, Chain(self.ops, self.first_draw, self.traces))
 
     def _run(self, chain: Chain, chunk: Chunk) -> Outcome:
         started, cpu_started = time.perf_counter(), time.thread_time()
@@ -40,7 +41,7 @@ class Program:
         return outcome
 
 
-def name_of(ops: Sequence[Op]) -> str:
+def names_of_ops(ops: Sequence[Op]) -> str:
     """What to blame when a process dies, and cannot say in which op."""
     return " or ".join(
         map(str, [op for op in ops if op.runs_user_code] or [op for op in ops if op.kind is not OpKind.STREAM])
@@ -108,18 +109,37 @@ class CrashIsolatingRunner:
     stop_at_failure: bool
     timeout: float | None = None
     check: Callable[[], None] = lambda: None
+    has_batches: bool = False
 
     def __call__(self, chunk: Chunk) -> Outcome:
-        timeout = self.timeout and self.timeout * len(chunk.samples)
-        try:
-            return self.pool.call_with_retry(chunk, self.op_names, timeout, self.check)
-        except ChildError as error:
-            death = error.with_traceback(None)
-        if len(chunk.samples) == 1:
-            return Outcome(failures=[Failure.of(chunk.first, chunk.samples[0], self.op_names, death)])
-        outcome = Outcome()
+        result = self._attempt(chunk)
+        if isinstance(result, Outcome):
+            return result
+        outcome, deaths = Outcome(), []
         for single in chunk.singles():
-            outcome.absorb(self(single))
-            if self.stop_at_failure and outcome.failures:
+            own = result if len(chunk.samples) == 1 else self._attempt(single)
+            if isinstance(own, ChildError):
+                deaths.append(Failure.of(single.first, single.samples[0], self.op_names, own))
+                own = Outcome(failures=deaths[-1:])
+            outcome.absorb(own)
+            if self.stop_at_failure and (deaths if self.has_batches else outcome.failures):
                 break
-        return outcome
+        if not self.has_batches:
+            return outcome
+        # What a batch function makes of single samples is not its result. The rest must run together.
+        if deaths and (self.stop_at_failure or len(deaths) == len(chunk.samples)):
+            return Outcome(failures=deaths)
+        if deaths:
+            result = self._attempt(replace(chunk, skipped=frozenset(death.position or 0 for death in deaths)))
+        if isinstance(result, ChildError):
+            raise batch_error(self.op_names, chunk.samples[0], len(chunk.samples) - len(deaths), result)
+        result.failures += deaths
+        return result
+
+    def _attempt(self, chunk: Chunk) -> Outcome | ChildError:
+        try:
+            return self.pool.call_with_retry(
+                chunk, self.op_names, self.timeout and self.timeout * len(chunk.samples), self.check
+            )
+        except ChildError as error:
+            return error.with_traceback(None)

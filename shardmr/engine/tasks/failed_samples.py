@@ -37,7 +37,7 @@ class Quarantine:
         while name in fields:
             name = "shardmr." + name
         # The sample's own key may be what the writer refused.
-        for key in (failure.key, f"failed-{failure.position:09d}-{self.count}"):
+        for key in (failure.key, f"failed-{failure.position or 0:09d}-{self.count}"):
             with suppress(FieldError):
                 packed = pack({"__key__": key, **fields, name: note})
                 if archive.refusal(packed) is None:

@@ -1,27 +1,22 @@
 """Runs a dataset's ops over one part, in a pool, and counts what becomes of every sample."""
 
-import re
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from itertools import chain, islice
-from typing import Any, TypeVar
+from itertools import chain, groupby, islice, zip_longest
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeVar
 
-from shardmr.engine.cluster.connect import is_inline
 from shardmr.engine.cluster.task_context import TaskContext
-from shardmr.engine.processes.chunk_runner import Chunker, CrashIsolatingRunner, Program, name_of
-from shardmr.engine.processes.pickling import Pickled
+from shardmr.engine.processes.chunk_runner import Chunker, CrashIsolatingRunner
 from shardmr.engine.processes.pool import pool_concurrency
-from shardmr.engine.tasks.failed_samples import ADVICE, HOPELESS_SAMPLES, HOPELESS_SHARDS, Quarantine
-from shardmr.engine.tasks.options import Options
+from shardmr.engine.tasks.failed_samples import ADVICE, HOPELESS_SAMPLES, Quarantine
+from shardmr.engine.tasks.stage_config import StageConfig
 from shardmr.errors import DisorderError, SampleError, ShardmrError
-from shardmr.ops.base import Op, OpKind
 from shardmr.ops.chain import Chunk, Outcome
 from shardmr.ops.failures import Failure
-from shardmr.ops.per_sample import FunctionOp, Shuffle, batch_size_of, gpus_of
-from shardmr.ops.reductions import Fold
 from shardmr.sources.base import Part
 from shardmr.spans import Where
 from shardmr.storage.backends.retry import retrying
@@ -31,66 +26,6 @@ from shardmr.storage.shard_reader import ReadContext
 T = TypeVar("T")
 
 _POOL_PAYS_SECONDS = 1.0
-
-
-@dataclass(frozen=True)
-class StageConfig:
-    """What all the tasks of one stage share."""
-
-    program: Pickled[Program]
-    early_shuffles: tuple[Shuffle, ...]
-    shuffles: tuple[Shuffle, ...]
-    op_names: str
-    batch_size: int | None
-    pool: int | None
-    ordered: bool
-    timeout: float | None
-    is_small: bool
-    """Whether there are too few shards for the driver to see in time that every sample fails."""
-    gpus: int = 0
-    title: str = "copy"
-    """What Dask's dashboard calls the tasks."""
-    is_steady: bool = False
-    """Whether chunks must be cut the same way in every run."""
-
-    @classmethod
-    def of(
-        cls,
-        ops: Sequence[Op],
-        last: Op,
-        options: Options,
-        parts: int,
-        program: type[Program] = Program,
-        first_draw: int = 0,
-    ) -> "StageConfig":
-        """`last` turns a sample into what the task wants of it, and runs in the pool too."""
-        per_sample = (*(op for op in ops if op.kind is not OpKind.STREAM), last)
-        last_batch = max((at for at, op in enumerate(ops) if op.kind is OpKind.BATCH), default=0)
-        is_plain = options.pool is None and not ops and not last.runs_user_code
-        needs_child = gpus_of(ops) and options.pool != 0 and not is_inline(options.client)
-        return cls(
-            program=Pickled(program(per_sample, options.failure_cap < 1, first_draw)),
-            # Per-sample ops do not care about order, so shuffles move to the end, where samples are plain bytes.
-            # Those before a map_batches decide its batches, and move to the start.
-            early_shuffles=tuple(op for op in ops[:last_batch] if isinstance(op, Shuffle)),
-            shuffles=tuple(op for op in ops[last_batch:] if isinstance(op, Shuffle)),
-            op_names=name_of(per_sample),
-            batch_size=batch_size_of(ops),
-            pool=1 if needs_child else 0 if is_plain else options.pool,
-            gpus=gpus_of(ops),
-            title=_title(per_sample),
-            ordered=options.ordered,
-            timeout=options.timeout,
-            is_small=parts < HOPELESS_SHARDS,
-        )
-
-
-def _title(ops: Sequence[Op]) -> str:
-    """The name of the function or class that does the most of the work."""
-    doers = [(op, re.findall(r"\w+", str(op))) for op in ops if isinstance(op, FunctionOp) or op.runs_user_code]
-    # A lambda or a fold's first argument says less than the op's own name.
-    names = [words[0] if isinstance(op, Fold) or words[1:2] == ["lambda"] else words[:2][-1] for op, words in doers]
-    return "+".join(list(dict.fromkeys(names))[:3]) or re.findall(r"\w+", str(ops[-1]))[0]
 
 
 def with_retries(parts: Sequence[Part], attempt: Callable[[bool], T]) -> T:
@@ -108,6 +43,26 @@ def with_retries(parts: Sequence[Part], attempt: Callable[[bool], T]) -> T:
     return retrying(both) if all(part.is_repeatable for part in parts) else both()
 
 
+class _Counts(NamedTuple):
+    read: int
+    added: int
+    filtered: int
+    seconds: float
+    failed: list[tuple[Failure, Any]]
+
+
+@dataclass(eq=False)
+class _Input:
+    """A sample as it was read."""
+
+    sample: Any
+    has_failed: bool = False
+
+
+def _failed_sample(failure: Failure, chunk: Chunk) -> Any:
+    return failure.made if failure.position is None else chunk.samples[failure.position - chunk.first]
+
+
 @dataclass
 class PartRunner:
     _config: StageConfig
@@ -123,8 +78,8 @@ class PartRunner:
         self._read_context = ReadContext(
             check=self._context.check, set_aside=self._reject if self._quarantine else None
         )
-        self._rejected: deque[tuple[Failure, Any]] = deque()
-        """Failures that another thread has met, which this one has yet to count."""
+        self._queued: deque[_Counts] = deque()
+        """What any thread has done, and the consumer's has yet to count."""
         self._rejections = 0
         self._started, self._children = time.monotonic(), 1
         self._read = self._added = self._filtered = self._failed = 0
@@ -132,9 +87,11 @@ class PartRunner:
     def values(self, in_one_pass: bool) -> Generator[Any, None, None]:
         """What the last op made of each sample."""
         samples = self._part.stream(self._read_context) if in_one_pass else self._part.samples(self._read_context)
+        for shuffle in self._config.early_shuffles:
+            samples = shuffle.function()(samples, self._part.name)
         try:
-            with closing(self._outcomes(samples)) as outcomes:
-                values = self._account(outcomes)
+            with closing((self._in_stages if self._config.earlier else self._in_one_stage)(samples)) as made:
+                values: Iterator[Any] = made
                 for shuffle in self._config.shuffles:
                     values = shuffle.function()(values, self._part.name)
                 yield from values
@@ -152,30 +109,81 @@ class PartRunner:
             context.skipped, context.unmatched, context.unmatched_other,
         )  # fmt: skip
 
-    def _account(self, outcomes: Generator[tuple[Chunk, Outcome], None, None]) -> Generator[Any, None, None]:
-        for chunk, outcome in outcomes:
-            self._count_rejected()
-            self._read += len(chunk.samples)
-            self._context.seconds[self._config.title] += outcome.seconds / self._children
-            self._added += outcome.added
-            self._filtered += outcome.filtered
-            for failure in outcome.failures:
-                self._set_aside(failure, chunk.samples[failure.position - chunk.first])
-            self._context.check()
-            self._context.report(self._read, self._share_done())
-            yield from outcome.values
-        self._count_rejected()
+    def _in_one_stage(self, samples: Iterator[Any]) -> Generator[Any, None, None]:
+        with closing(self._outcomes(self._config, samples)) as outcomes:
+            for chunk, outcome in outcomes:
+                failed = [(failure, _failed_sample(failure, chunk)) for failure in outcome.failures]
+                self._queued.append(
+                    _Counts(len(chunk.samples), outcome.added, outcome.filtered, outcome.seconds, failed)
+                )
+                self._count_queued()
+                yield from outcome.values
+        self._count_queued()
+
+    def _in_stages(self, samples: Iterator[Any]) -> Generator[Any, None, None]:
+        """As in one stage, a sample that fails anywhere gives no value, also if a `flat_map` made several of it."""
+        with ExitStack() as stack:
+            pairs: Iterator[tuple[_Input | None, Any]] = ((_Input(sample), sample) for sample in samples)
+            for at, config in enumerate([*self._config.earlier, self._config]):
+                pairs = stack.enter_context(closing(self._stage(config, pairs, is_first=not at)))
+            for origin, group in groupby(pairs, itemgetter(0)):
+                values: Any = map(itemgetter(1), group)
+                values = list(values) if origin else values
+                if origin and origin.has_failed:
+                    self._added -= len(values)
+                else:
+                    for value in values:
+                        self._count_queued()
+                        yield value
+        self._count_queued()
+
+    def _stage(
+        self, config: StageConfig, pairs: Iterator[tuple["_Input | None", Any]], is_first: bool
+    ) -> Generator[tuple["_Input | None", Any], None, None]:
+        """This may run on the thread that feeds the next stage, so it only queues what there is to count."""
+        inputs: dict[int | None, _Input | None] = {}
+
+        def entering() -> Iterator[Any]:
+            for position, (origin, value) in enumerate(pairs):
+                inputs[position] = origin
+                yield value
+
+        with closing(self._outcomes(config, entering())) as outcomes:
+            for chunk, outcome in outcomes:
+                own: dict[int | None, _Input | None] = {
+                    position: inputs.pop(position) for position in range(chunk.first, chunk.first + len(chunk.samples))
+                }
+                failed = []
+                for failure in outcome.failures:
+                    if self._quarantine is None or self._allowance < 1:
+                        self._set_aside(failure, None)  # which raises
+                    origin = own.get(failure.position)
+                    if not (origin and origin.has_failed):
+                        failed.append((failure, origin.sample if origin else _failed_sample(failure, chunk)))
+                    if origin:
+                        origin.has_failed = True
+                added = outcome.added - (len(outcome.failures) - len(failed))
+                self._queued.append(
+                    _Counts(len(chunk.samples) * is_first, added, outcome.filtered, outcome.seconds, failed)
+                )
+                self._context.check()
+                yield from zip_longest(map(own.get, outcome.origins[: len(outcome.values)]), outcome.values)
 
     def _reject(self, sample: dict[str, Any], error: ShardmrError) -> None:
         self._rejections += 1
         if self._rejections > self._allowance:
             raise type(error)(f"{error}\n{ADVICE}")
-        self._rejected.append((Failure.of(self._rejections, sample, "reading", error), sample))
+        self._queued.append(_Counts(1, 0, 0, 0, [(Failure.of(self._rejections, sample, "reading", error), sample)]))
 
-    def _count_rejected(self) -> None:
-        while self._rejected:
-            self._read += 1
-            self._set_aside(*self._rejected.popleft())
+    def _count_queued(self) -> None:
+        while self._queued:
+            read, added, filtered, seconds, failed = self._queued.popleft()
+            self._read, self._added, self._filtered = self._read + read, self._added + added, self._filtered + filtered
+            self._context.seconds[self._config.title] += seconds / self._children
+            for failure, sample in failed:
+                self._set_aside(failure, sample)
+            self._context.check()
+            self._context.report(self._read, self._share_done())
 
     def _set_aside(self, failure: Failure, sample: Any) -> None:
         failure = replace(failure, url=failure.url or self._part.label)
@@ -189,12 +197,11 @@ class PartRunner:
             raise failure.error(f"So did all {self._failed:,} samples before it. Fix the op, and run again.")
         self._quarantine.add(failure, sample)
 
-    def _outcomes(self, samples: Generator[Any, None, None]) -> Generator[tuple[Chunk, Outcome], None, None]:
-        config, context = self._config, self._context
+    def _outcomes(self, config: StageConfig, samples: Iterator[Any]) -> Generator[tuple[Chunk, Outcome], None, None]:
+        context = self._context
         chunker = Chunker(config.batch_size or (1 if config.timeout else None), config.is_steady)
-        for shuffle in config.early_shuffles:
-            samples = shuffle.function()(samples, self._part.name)
-        chunks = self._timed(chunker.cut(samples, self._salt, self.where))
+        chunks = chunker.cut(samples, self._salt, self.where)
+        chunks = self._timed(chunks) if config is (*self._config.earlier, self._config)[0] else chunks
         size = max(context.pool_size(config.pool), config.timeout is not None)
         if size == 0:
             run = chunker.timed(context.program(config.program)())
@@ -207,7 +214,9 @@ class PartRunner:
                 return
         self._children = size
         pool = context.pool(config.program, config.gpus)
-        guarded = CrashIsolatingRunner(pool, config.op_names, self._allowance < 1, config.timeout, context.check)
+        guarded = CrashIsolatingRunner(
+            pool, config.op_names, self._allowance < 1, config.timeout, context.check, bool(config.batch_size)
+        )
         first = list(islice(chunks, 2))
         if len(first) < 2:  # a tiny shard is not worth threads
             yield from map(chunker.timed(guarded), first)

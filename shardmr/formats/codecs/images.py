@@ -7,25 +7,30 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from shardmr.errors import FieldError
-from shardmr.formats.codecs import jpeg
+from shardmr.formats.codecs import jpeg, registry
 from shardmr.formats.codecs.arrays import Array, as_array
-from shardmr.formats.codecs.registry import IMAGE_FORMATS
+from shardmr.formats.codecs.registry import IMAGE_FORMATS, codec_of
+from shardmr.formats.kinds import IMAGE, Kind, Tag, alias, is_array, is_tensor, tag_of, tagged
 from shardmr.settings import limits, past_limit
 
-_DEEP_MODES = ("I;16", "I;16L", "I;16B", "I;16N", "I", "F")
+DEEP_MODES = ("I;16", "I;16L", "I;16B", "I;16N", "I", "F")
 _CHANNELS = (1, 2, 3, 4)
 
 
 def decode_image(data: bytes, form: str, mode: str) -> Any:
     """An image in one of the forms and modes of `codecs.DECODERS`."""
-    if form == "pil":
-        return convert_mode(open_image(data), mode)
+    found = jpeg.probe(data) if form != "pil" and mode != "raw" else None
+    if found and (array := found.decode(mode)) is not None:
+        return tagged(_in_form(array, form, mode), Tag(Kind.IMAGE, is_converted=True) if "float" in form else IMAGE)
+    image = open_image(data)
     if mode == "raw":
-        image = open_image(data)
-        array = np.array(image)
-        # Pillow widens some 16-bit formats to 32 bits.
-        return array.astype(np.uint16) if image.mode[0] == "I" and image.format != "TIFF" else array
-    array = decode_array(data, mode)
+        return tagged(stored_values(image), Tag(Kind.IMAGE, palette=palette_of(image)))
+    tag = Tag(Kind.IMAGE, is_converted=image.mode != mode or form.endswith("float"))
+    image = convert_mode(image, mode)
+    return tagged(image if form == "pil" else _in_form(np.atleast_3d(np.array(image)), form, mode), tag)
+
+
+def _in_form(array: Array, form: str, mode: str) -> Any:
     if form.endswith("float"):
         array = array / np.float32(255)
     if form.startswith("torch"):
@@ -33,6 +38,62 @@ def decode_image(data: bytes, form: str, mode: str) -> Any:
 
         return torch.from_numpy(np.ascontiguousarray(array.transpose(2, 0, 1)))
     return array[:, :, 0] if mode == "L" else array
+
+
+def stored_values(image: Image.Image) -> Array:
+    """An image's own values, in its own depth. For a palette image they are the indices."""
+    array = np.array(image)
+    # Pillow widens some 16-bit formats to 32 bits.
+    return array.astype(np.uint16) if image.mode[0] == "I" and image.format not in ("TIFF", None) else array
+
+
+def palette_of(image: Image.Image) -> bytes | None:
+    return bytes(image.getpalette() or [0]).ljust(768, b"\0") if image.mode == "P" else None
+
+
+def decode_mask(value: Any, field: str) -> Any:
+    """A mask's values as an array or a tensor, from bytes or any decoded form."""
+    tag = tag_of(value) or IMAGE
+    if tag.is_converted:
+        raise FieldError(
+            'a decoder has changed its values. Leave it out of decode with only=, or use decode("raw") for it.'
+        )
+    if isinstance(value, bytes):
+        value = registry.decode(field if codec_of(field) else "png", value, "raw", False)
+        tag = tag_of(value) or tag
+    if isinstance(value, Image.Image):
+        value, tag = stored_values(value), tag._replace(palette=palette_of(value))
+    array = alias(value) if is_array(value) else np.asarray(value)
+    return tagged(array, Tag(Kind.MASK, tag.view, tag.palette, made_from="bytes"))
+
+
+def as_decoded(value: Any, tag: Tag, form: str, mode: str) -> Any:
+    """An image op's result in a decoder's form. A mask gets that form's class, and keeps its values."""
+    if tag.kind is Kind.MASK:
+        if form == "pil" and value.ndim == 2:
+            value = _mask_image(as_array(value), tag)
+        elif form.startswith("torch"):
+            import torch
+
+            value = torch.as_tensor(value if is_tensor(value) else np.ascontiguousarray(value))
+    elif mode == "raw":
+        value = value[:, :, 0] if value.shape[2] == 1 else value
+    elif form != "pil" and value.dtype == np.uint8 and value.shape[2] == len(mode):
+        value = _in_form(value, form, mode)
+    else:
+        array = eight_bits(value, wide=value.dtype == np.int32)
+        image = convert_mode(Image.fromarray(array[:, :, 0] if array.shape[2] == 1 else array), mode)
+        value = image if form == "pil" else _in_form(np.atleast_3d(np.array(image)), form, mode)
+    return tagged(alias(value) if is_array(value) else value, tag._replace(made_from=None))
+
+
+def _mask_image(array: Array, tag: Tag) -> Image.Image:
+    if array.dtype.kind in "iu" and array.dtype.itemsize > 1 and array.dtype not in (np.uint16, np.int32):
+        array = array.astype(np.uint8 if array.min() >= 0 and array.max() < 256 else np.int32)
+    image = Image.fromarray(array)
+    if tag.palette and image.mode == "L":
+        image.putpalette(tag.palette)
+    return image
 
 
 def decode_array(data: bytes, mode: str) -> Array:
@@ -64,8 +125,8 @@ def open_image(data: bytes) -> Image.Image:
 
 def convert_mode(image: Image.Image, mode: str) -> Image.Image:
     """The image in mode L, RGB or RGBA."""
-    if image.mode in _DEEP_MODES:
-        image = Image.fromarray(_eight_bits(np.array(image), wide=True))
+    if image.mode in DEEP_MODES:
+        image = Image.fromarray(eight_bits(np.array(image), wide=True))
     if mode != "RGBA" and image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == mode else image.convert(mode)
@@ -83,9 +144,9 @@ def to_uint8(value: Any) -> Array:
     """uint8 HWC pixels from a PIL image, an HW or HWC array, or a CHW tensor."""
     if isinstance(value, Image.Image):
         if value.mode not in ("L", "RGB", "RGBA"):
-            value = convert_mode(value, "L" if value.mode in ("1", "LA", *_DEEP_MODES) else "RGB")
+            value = convert_mode(value, "L" if value.mode in ("1", "LA", *DEEP_MODES) else "RGB")
         return np.atleast_3d(np.array(value))
-    return _eight_bits(_channels_last(value))
+    return eight_bits(channels_last(value))
 
 
 def grey_or_rgb(value: Any) -> Array:
@@ -96,31 +157,48 @@ def grey_or_rgb(value: Any) -> Array:
             return array
         value = Image.fromarray(array)
     image = open_image(value) if isinstance(value, bytes) else value
-    return to_uint8(convert_mode(image, "L" if image.mode in ("1", "L", "LA", *_DEEP_MODES) else "RGB"))
+    return to_uint8(convert_mode(image, "L" if image.mode in ("1", "L", "LA", *DEEP_MODES) else "RGB"))
 
 
 def encode_image(value: Any, extension: str, quality: int) -> bytes:
     """The bytes of an image in the format that an extension names."""
     kind = IMAGE_FORMATS[extension]
+    tag = tag_of(value)
+    if tag and tag.kind is Kind.MASK and kind != "JPEG" and getattr(value, "ndim", 2) == 2:
+        return _encode_mask(value if isinstance(value, Image.Image) else _mask_image(as_array(value), tag), kind)
     if isinstance(value, Image.Image):
         image = value
     else:
-        array = _channels_last(value)
+        array = channels_last(value)
         deep = array.shape[2] == 1 and (
             (array.dtype == np.uint16 and (kind in ("PNG", "TIFF") or extension == "pgm"))
-            or (array.dtype in (np.float32, np.int32) and kind == "TIFF")
+            or (array.dtype in (np.float32, np.int32) and (kind == "TIFF" or extension == "pfm"))
         )
-        array = array if deep else _eight_bits(array)
+        array = array if deep else eight_bits(array)
         if kind == "JPEG" and array.shape[2] in (1, 3):
             return jpeg.encode(array, quality)
         image = Image.fromarray(array[:, :, 0] if array.shape[2] == 1 else array)
     if extension == "pgm":
         image = image if image.mode in ("I;16", "I") else convert_mode(image, "L")
-    elif not _holds(kind, image.mode):
-        alpha = kind in ("PNG", "WEBP", "AVIF", "GIF") and image.has_transparency_data
-        image = convert_mode(image, "RGBA" if alpha else "L" if image.mode in _DEEP_MODES else "RGB")
-    lossy = {"quality": quality} if kind in ("JPEG", "WEBP", "AVIF") else {}
-    image.save(buffer := io.BytesIO(), kind, **lossy)
+    elif extension in ("pbm", "pfm"):
+        image = image.convert("1" if extension == "pbm" else "F")
+    elif not _holds(kind, image.mode) or (kind == "QOI" and image.mode == "L"):
+        alpha = kind in ("PNG", "WEBP", "AVIF", "GIF", "JPEG2000", "QOI", "TGA", "ICO") and image.has_transparency_data
+        image = convert_mode(image, "RGBA" if alpha else "L" if image.mode in DEEP_MODES else "RGB")
+    options: dict[str, Any] = {"quality": quality} if kind in ("JPEG", "WEBP", "AVIF") else {}
+    if kind == "ICO" and max(image.size) > 256:
+        raise FieldError("an icon has at most 256 pixels a side. Resize it, or use another format.")
+    image.save(buffer := io.BytesIO(), kind, **options, sizes=[image.size], no_jp2=extension in ("j2k", "j2c", "jpc"))
+    return buffer.getvalue()
+
+
+def _encode_mask(image: Image.Image, kind: str) -> bytes:
+    if image.mode == "I" and kind != "TIFF" and 0 <= (values := np.array(image)).min() <= values.max() < 2**16:
+        image = Image.fromarray(values.astype(np.uint16))
+    keeps = kind == "TIFF" or (kind, image.mode) == ("PPM", "I;16") or (_holds(kind, image.mode) and image.mode != "I")
+    if not keeps or kind in ("AVIF", "ICO", "WEBP", "QOI"):
+        raise FieldError(f"{kind} would change the values of this mask. Rename the field to end in .png, .tif or .npy.")
+    image.save(buffer := io.BytesIO(), kind, optimize=False)
     return buffer.getvalue()
 
 
@@ -137,7 +215,7 @@ def _readable(data: bytes) -> list[str]:
     return [kind for kind in dict.fromkeys(IMAGE_FORMATS.values()) if kind in Image.OPEN]
 
 
-def _channels_last(value: Any) -> Array:
+def channels_last(value: Any) -> Array:
     array = as_array(value)
     if array.ndim == 3 and hasattr(value, "detach") and array.shape[0] in _CHANNELS:
         array = array.transpose(1, 2, 0)
@@ -149,7 +227,7 @@ def _channels_last(value: Any) -> Array:
     return np.atleast_3d(array)
 
 
-def _eight_bits(array: Array, wide: bool = False) -> Array:
+def eight_bits(array: Array, wide: bool = False) -> Array:
     """Scale to uint8. Integers are 16-bit values if they are uint16 or `wide`."""
     if array.dtype == np.uint8:
         return array

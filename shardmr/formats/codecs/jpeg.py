@@ -20,6 +20,7 @@ class Jpeg(NamedTuple):
     data: bytes
     height: int
     width: int
+    channels: int
     orientation: int
     height_at: int  # where the height is stored; 0 if decoding cannot stop early
 
@@ -72,7 +73,7 @@ def probe(data: bytes) -> Jpeg | None:
     if bits != 8 or channels not in (1, 3) or not 0 < height * width <= limits.image_pixels:
         return None
     upright = orientation if orientation is not None and 1 <= orientation <= 8 else 1
-    return Jpeg(data, height, width, upright, height_at if scan_channels == channels else 0)
+    return Jpeg(data, height, width, channels, upright, height_at if scan_channels == channels else 0)
 
 
 def encode(array: Array, quality: int) -> bytes:

@@ -7,11 +7,14 @@ from typing import Any
 
 from shardmr.errors import FieldError
 from shardmr.formats import codecs
+from shardmr.formats.kinds import Kind, Tag, list_tags, restore_tags
 from shardmr.formats.names import is_meta
 from shardmr.formats.tar.writer import pack
 
-FORMAT = 1
+FORMAT = 2
 NOTE = "shardmr.json"
+
+_WIDENED = ".float32.npy"
 
 
 def to_sample(value: Any, spare_key: str) -> dict[str, Any]:
@@ -21,7 +24,15 @@ def to_sample(value: Any, spare_key: str) -> dict[str, Any]:
         if all(type(value[name]) is bytes and not is_meta(name) and name == name.lower() for name in names):
             return value
     fields: dict[str, bytes] = {}
-    note = {"format": FORMAT, "value": _described(value, "value", fields)}
+    note = {"format": 1, "value": _described(value, "value", fields)}
+    # Format 2 adds what the names do not tell.
+    kinds = [
+        [path, tag.kind and tag.kind.name, tag.view, tag.palette and tag.palette.hex(), tag.made_from]
+        for path, tag in list_tags(value)
+        if (not path or tag != codecs.tag_by_name(path[-1])) and all(type(step) in (str, int) for step in path)
+    ]
+    if kinds or any(name.endswith(_WIDENED) for name in fields):
+        note |= {"format": 2, "kinds": kinds}
     return {"__key__": value["__key__"] if is_sample else spare_key, **fields, NOTE: json.dumps(note).encode()}
 
 
@@ -31,7 +42,11 @@ def from_sample(sample: Mapping[str, Any]) -> Any:
     note = json.loads(sample[NOTE])
     if note["format"] > FORMAT:
         raise FieldError(f"The cache has format {note['format']}, from a newer shardmr. Upgrade shardmr to read it.")
-    return _rebuilt(note["value"], sample)
+    tags = [
+        (path, Tag(kind and Kind[kind], view, palette and bytes.fromhex(palette), made_from=made_from))
+        for path, kind, view, palette, made_from in note.get("kinds", ())
+    ]
+    return restore_tags(_rebuilt(note["value"], sample), tags)
 
 
 def _is_writable(key: Any, names: list[Any]) -> bool:
@@ -62,6 +77,8 @@ def _described(value: Any, name: Any, fields: dict[str, bytes]) -> list[Any]:
     if module in ("numpy", "torch") and hasattr(value, "shape"):
         is_array = hasattr(value, "__len__") and not hasattr(value, "index")
         kind = "tensor" if module == "torch" else "array" if is_array else "scalar"
+        if str(value.dtype).startswith(("torch.bfloat", "torch.float8")):
+            return stored(str(value.dtype), _WIDENED[1:], codecs.encode("npy", value, 100, str(name)))
         return stored(kind, "npy", codecs.encode("npy", value, 100, str(name)))
     if module == "PIL":
         form = "PNG" if value.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16") else "TIFF"
@@ -103,12 +120,12 @@ def _rebuilt(description: list[Any], sample: Mapping[str, Any]) -> Any:
     if kind in ("list", "tuple"):
         return (list if kind == "list" else tuple)(_rebuilt(part, sample) for part in content)
     data = sample[content]
-    if kind in ("array", "scalar", "tensor"):
-        array = codecs.decode("npy", data, "raw", False)
-        if kind == "tensor":
+    if kind in ("array", "scalar", "tensor") or kind.startswith("torch."):
+        array = codecs.decode("npy", data, "raw", False).view()  # a view has no tag
+        if kind not in ("array", "scalar"):
             import torch
 
-            return torch.from_numpy(array)
+            return torch.from_numpy(array).to(None if kind == "tensor" else getattr(torch, kind[6:]))
         return array[()] if kind == "scalar" else array
     if kind == "pil":
         from shardmr.formats.codecs.images import open_image

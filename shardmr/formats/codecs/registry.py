@@ -258,6 +258,11 @@ def _module(name: str) -> Any:
     return importlib.import_module(f"{__package__}.{name}")
 
 
+def images_module() -> Any:
+    """`codecs.images`, which loads NumPy and Pillow."""
+    return _module("images")
+
+
 def _simple(kind: Kind, load: Callable[[bytes], Any], dump: Callable[[Any], bytes]) -> Codec:
     return Codec(kind, lambda data, _, __: load(data), lambda value, _, __: dump(value))
 
@@ -284,8 +289,8 @@ _CODECS = {
         "pyd pkl pickle": Codec(Kind.OBJECT, _load_pickle, lambda value, _, __: pickle.dumps(value, protocol=4)),
         " ".join(IMAGE_FORMATS): Codec(
             Kind.IMAGE,
-            lambda data, decoder, _: _module("images").decode_image(data, *DECODERS[decoder]),
-            lambda value, name, quality: _module("images").encode_image(value, name, quality),
+            lambda data, decoder, _: images_module().decode_image(data, *DECODERS[decoder]),
+            lambda value, name, quality: images_module().encode_image(value, name, quality),
         ),
     }.items()
     for name in names.split()

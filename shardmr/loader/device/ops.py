@@ -27,7 +27,8 @@ class Draws:
     """The random numbers of one op for the samples of one batch."""
 
     seeds: Any
-    op: int
+    op: object
+    """The op's number, and for any view but the first, the view's too."""
 
     def uniform(self, number: int) -> Any:
         """The `number`th draw of each sample, from 0 up to 1."""
@@ -37,6 +38,20 @@ class Draws:
 class DeviceOp:
     def _apply(self, images: Any, draws: Draws, device: torch.device) -> Tensor:
         raise NotImplementedError
+
+
+class GeometricOp(DeviceOp):
+    """An op that only moves pixels, and so can move masks too."""
+
+    def _move_boxes(self, boxes: Tensor, size: tuple[int, int], draws: Draws) -> tuple[Tensor, tuple[int, int]]:
+        """(N, n, 4) boxes in images of this height and width, and the images' size afterwards."""
+        raise NotImplementedError
+
+
+def _cropped(boxes: Tensor, tops: Any, lefts: Any, size: tuple[int, int]) -> tuple[Tensor, tuple[int, int]]:
+    corners = _send(np.stack([lefts, tops, lefts, tops], -1).reshape(-1, 1, 4), boxes.device, torch.int64)
+    moved = (boxes - corners).clamp(min=0).minimum(_send([*size[::-1]] * 2, boxes.device, torch.int64))
+    return moved.to(boxes.dtype), size
 
 
 def _send(values: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
@@ -65,7 +80,7 @@ class Normalize(DeviceOp):
 
 
 @dataclass(frozen=True)
-class CenterCrop(DeviceOp):
+class CenterCrop(GeometricOp):
     """Cut `size` from the middle of each image."""
 
     size: Size
@@ -75,9 +90,13 @@ class CenterCrop(DeviceOp):
         top, left = round((images.shape[2] - height) / 2), round((images.shape[3] - width) / 2)
         return images[:, :, top : top + height, left : left + width]
 
+    def _move_boxes(self, boxes: Tensor, size: tuple[int, int], draws: Draws) -> tuple[Tensor, tuple[int, int]]:
+        height, width = pair(checked_size(self.size))
+        return _cropped(boxes, round((size[0] - height) / 2), round((size[1] - width) / 2), (height, width))
+
 
 @dataclass(frozen=True)
-class RandomCrop(DeviceOp):
+class RandomCrop(GeometricOp):
     """Cut `size` from a different random place in each image, after adding `padding` zeros a side."""
 
     size: Size
@@ -86,17 +105,23 @@ class RandomCrop(DeviceOp):
     def _apply(self, images: Tensor, draws: Draws, device: torch.device) -> Tensor:
         images = F.pad(images, [self.padding] * 4) if self.padding else images
         height, width = _fitting(self, self.size, images)
-        tops, lefts = (
-            _send(draws.uniform(axis) * (images.shape[axis] - side + 1), device, torch.int64)
-            for axis, side in ((2, height), (3, width))
-        )
+        tops, lefts = (_send(each, device, torch.int64) for each in self._corners(images.shape[2:], draws))
         # A view of every possible crop, from which one gather takes each image's own.
         crops = images.unfold(2, height, 1).unfold(3, width, 1).permute(0, 2, 3, 4, 5, 1)
         return crops[torch.arange(len(images), device=device), tops, lefts].permute(0, 3, 1, 2)
 
+    def _corners(self, padded: Sequence[int], draws: Draws) -> list[Any]:
+        """Each crop's top and left, in images of this height and width."""
+        sides = zip((2, 3), padded, pair(checked_size(self.size)), strict=True)
+        return [(draws.uniform(axis) * (whole - side + 1)).astype(np.int64) for axis, whole, side in sides]
+
+    def _move_boxes(self, boxes: Tensor, size: tuple[int, int], draws: Draws) -> tuple[Tensor, tuple[int, int]]:
+        tops, lefts = self._corners([side + 2 * self.padding for side in size], draws)
+        return _cropped(boxes, tops - self.padding, lefts - self.padding, pair(checked_size(self.size)))
+
 
 @dataclass(frozen=True)
-class RandomHorizontalFlip(DeviceOp):
+class RandomHorizontalFlip(GeometricOp):
     """Mirror each image with probability `p`."""
 
     p: float = 0.5
@@ -105,6 +130,13 @@ class RandomHorizontalFlip(DeviceOp):
         return torch.where(
             _send(draws.uniform(0) < self.p, device, torch.bool).view(-1, 1, 1, 1), images.flip(3), images
         )
+
+    def _move_boxes(self, boxes: Tensor, size: tuple[int, int], draws: Draws) -> tuple[Tensor, tuple[int, int]]:
+        left, top, right, bottom = boxes.unbind(-1)
+        mirrored = torch.stack([size[1] - right, top, size[1] - left, bottom], -1)
+        return torch.where(
+            _send(draws.uniform(0) < self.p, boxes.device, torch.bool).view(-1, 1, 1), mirrored, boxes
+        ), size
 
 
 @dataclass(frozen=True)

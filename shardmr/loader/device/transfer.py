@@ -1,5 +1,6 @@
 """The device stage: pin a batch, copy it on a side stream and run its ops there, all ahead of the training step."""
 
+import logging
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from typing import Any
@@ -7,13 +8,18 @@ from typing import Any
 import torch
 
 from shardmr.errors import SampleError, ShardmrError, UsageError
+from shardmr.formats.kinds import Kind
 from shardmr.image.transforms import ImageOp
 from shardmr.loader.batch_builder import BuiltBatch
-from shardmr.loader.device.ops import BadImageError, DecodeJpeg, DeviceOp, Draws
-from shardmr.ops.collate import deliver, to_tensor
+from shardmr.loader.device.ops import BadImageError, DecodeJpeg, DeviceOp, Draws, GeometricOp
+from shardmr.ops.collate import Column, EncodedImages, deliver, to_tensor
 from shardmr.threads import read_ahead
 
 _BATCHES_AHEAD = 2
+
+_SIGNED = {
+    f"torch.uint{bits}": getattr(torch, f"int{bits}") for bits in (16, 32, 64)
+}  # most ops lack the unsigned ones
 
 
 class DeviceTransfer:
@@ -30,6 +36,8 @@ class DeviceTransfer:
             if at and isinstance(op, DecodeJpeg):
                 raise UsageError("DecodeJpeg must be the first op in on_device.")
         self._decodes = bool(self._ops) and isinstance(self._ops[0], DecodeJpeg)
+        self._moves_pixels = self._decodes or any(isinstance(op, GeometricOp) for op in self._ops)
+        self._warned: set[str] = set()
 
     def stream(
         self, built: Generator[BuiltBatch, None, None], ahead: bool, check: Callable[[], None]
@@ -58,37 +66,75 @@ class DeviceTransfer:
 
     def _move(self, item: BuiltBatch) -> tuple[Any, list[torch.Tensor]]:
         tensors: list[torch.Tensor] = []
-        found_images = False
+        parts: list[Any] = []
+        deliver(item.batch, parts.append)
+        images = [part for part in parts if isinstance(part, Column) and part.is_images]
+        # Indices into a palette are a mask, unless the batch has no other image.
+        images = [column for column in images if not column.tag.palette] or images
+        if self._ops and not images and not (self._decodes and any(isinstance(part, list) for part in parts)):
+            raise UsageError(
+                "on_device found no images in the batch. Decode them first, begin with DecodeJpeg, or name them with images=."
+            )
 
-        def move(value: Any, is_images: bool) -> Any:
-            nonlocal found_images
-            if isinstance(value, list):  # encoded images
-                if not self._decodes:
-                    return value
-            else:
-                value = to_tensor(value, is_images)
-                if isinstance(value, list):
-                    return value
+        def move(part: Any) -> Any:
+            value = to_tensor(part)
+            if not isinstance(value, list):
                 value = (value.pin_memory() if self._is_cuda else value).to(self._device, non_blocking=self._is_cuda)
-            if is_images and self._ops:
-                found_images = True
-                value = self._run_ops(value, item)
+            elif not (self._decodes and isinstance(part, EncodedImages)):
+                return value
+            if self._ops and (isinstance(value, list) or any(part is column for column in images)):
+                value = self._run_ops(value, item, part.tag.view if isinstance(part, Column) else 0)
+            elif self._moves_pixels and isinstance(part, Column):
+                value = self._follow(value, part, item, images)
             tensors.append(value)
             return value
 
-        batch = deliver(item.batch, move)
-        if self._ops and not found_images:
-            raise UsageError("on_device found no images in the batch. Decode them first, or begin with DecodeJpeg.")
-        return batch, tensors
+        return deliver(item.batch, move), tensors
 
-    def _run_ops(self, images: Any, item: BuiltBatch) -> torch.Tensor:
+    def _follow(self, value: torch.Tensor, column: Column, item: BuiltBatch, images: list[Column]) -> torch.Tensor:
+        """Masks and boxes after the ops that move pixels, with the draws of their view. Anything else stays as it is."""
+        kind, view = column.tag[:2]
+        if self._decodes and kind in (Kind.MASK, Kind.BOXES):
+            raise UsageError(
+                "DecodeJpeg cannot move masks or boxes. Use an op from shardmr.image, with masks= and boxes=."
+            )
+        image = next((image for image in images if image.tag.view == view), images[0] if images else None)
+        size = image.array.shape[1:3] if image else (0, 0)
+        moves = [(op, _draws(item, number, view)) for number, op in enumerate(self._ops) if isinstance(op, GeometricOp)]
+        if kind is Kind.BOXES:
+            for op, draws in moves:
+                value, size = op._move_boxes(value, size, draws)
+            return value
+        is_last = value.ndim in (3, 4) and value.shape[-2:] == size
+        if not is_last and not (value.ndim == 4 and value.shape[1:3] == size):
+            if kind is Kind.MASK or column.is_images:
+                raise UsageError(
+                    f"A mask of shape {tuple(value.shape[1:])} does not fit images of {size}. Make them agree."
+                )
+            return value
+        if kind not in (Kind.MASK, Kind.IMAGE):
+            if column.name not in self._warned:
+                self._warned.add(column.name)
+                logging.getLogger("shardmr").warning(
+                    "%s has the size of the images, but on_device does not move it with them. If it is a mask, name it "
+                    "with loader(masks=...).", f'The field "{column.name}"' if column.name else "A slot",
+                )  # fmt: skip
+            return value
+        planes = value[:, None] if value.ndim == 3 else value if is_last else value.permute(0, 3, 1, 2)
+        planes = planes.view(_SIGNED.get(str(value.dtype), value.dtype))
+        for op, draws in moves:
+            planes = op._apply(planes, draws, self._device)
+        planes = planes[:, 0] if value.ndim == 3 else planes if is_last else planes.permute(0, 2, 3, 1)
+        return planes.contiguous().view(value.dtype)
+
+    def _run_ops(self, images: Any, item: BuiltBatch, view: int) -> torch.Tensor:
         for number, op in enumerate(self._ops):
             if isinstance(op, DecodeJpeg) and not isinstance(images, list):
                 raise UsageError(
                     "DecodeJpeg got images that are decoded already. Use decode(only=...) for the other fields."
                 )
             try:
-                draws = Draws(item.seeds, number)
+                draws = _draws(item, number, view)
                 images = op._apply(images, draws, self._device) if isinstance(op, DeviceOp) else op(images)
             except BadImageError as error:
                 label, _, place = item.origins[error.place]
@@ -100,6 +146,10 @@ class DeviceTransfer:
             except Exception as error:
                 raise ShardmrError(f"The on_device op {op!r} failed: {type(error).__name__}: {error}") from error
         return images.contiguous(memory_format=torch.channels_last) if images.ndim == 4 else images
+
+
+def _draws(item: BuiltBatch, op: int, view: int) -> Draws:
+    return Draws(item.seeds, (op, view) if view else op)
 
 
 def _checked_device(name: Any) -> torch.device:

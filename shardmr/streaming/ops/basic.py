@@ -53,23 +53,26 @@ def _sliced(stream: Blocks, start: int, stop: int | None) -> Pairs:
 class Batch(StreamOp, id="Batch"):
     size: int
     drop_remainder: bool = False
+    format: str = "numpy"
     is_local = True
 
     def __str__(self) -> str:
-        return f"batch({self.size}{', drop_remainder=True' * self.drop_remainder})"
+        form = ", format='torch'" * (self.format == "torch")
+        return f"batch({self.size}{', drop_remainder=True' * self.drop_remainder}{form})"
 
     def apply(self, upstream: MakeBlocks, before: Pipeline, context: IterationContext, epoch: int) -> Blocks:
         return regrouped(self._batches(upstream(epoch), context))
 
     def _batches(self, stream: Blocks, context: IterationContext) -> Pairs:
-        from shardmr.ops.collate import collate, deliver, to_numpy
+        from shardmr.ops.collate import CONVERTERS, BatchWatcher, Collator, deliver
 
+        collate, watcher = Collator(is_ragged=True), BatchWatcher(self.format)
         with closing(flattened(stream)) as pairs:
             for _, rest in groupby(pairs, lambda pair: context.by_epoch and pair[0].epoch):
                 while len(held := list(islice(rest, self.size))) >= (self.size if self.drop_remainder else 1):
                     with spans.timing(self.span_name, held[0][0].where(), len(held)):
-                        batch = collate([sample for _, sample in held], ragged=True)
-                    yield held[0][0], deliver(batch, to_numpy)
+                        batch = watcher.check(collate([sample for _, sample in held]))
+                    yield held[0][0], deliver(batch, CONVERTERS[self.format])
 
 
 class Unbatch(StreamOp, id="Unbatch"):

@@ -17,6 +17,7 @@ from shardmr.storage.location import Location
 
 class StoreInCache(Op, id="Store"):
     kind = OpKind.SEEDED  # for a key, where a value has none
+    reads_kinds = True
     label = "storing the cache"
 
     def function(self) -> Callable[..., Any]:

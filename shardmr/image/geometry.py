@@ -1,0 +1,128 @@
+"""What an image op does to the plane, and the same movement for an image, a mask and boxes."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardmr.errors import FieldError, ShardmrError
+from shardmr.formats import codecs
+from shardmr.formats.codecs.arrays import Array, as_array
+from shardmr.formats.codecs.images import decode_mask, to_uint8
+from shardmr.formats.codecs.registry import tag_by_name
+from shardmr.formats.kinds import ARRAY, IMAGE, Kind, Tag, is_tensor, tag_of, tagged
+from shardmr.image.lazy_image import LazyImage
+
+
+class Geometry(NamedTuple):
+    """Cut a box, which may reach outside the image; scale it to `size`, if there is one; and perhaps mirror it."""
+
+    top: int
+    left: int
+    height: int
+    width: int
+    size: tuple[int, int] | None = None
+    interpolation: str = "nearest"
+    mirrors: bool = False
+
+    def move_image(self, image: LazyImage) -> Array:
+        if self.size:
+            return image.resize(*self[:4], self.size, self.interpolation)
+        if self[:4] != (0, 0, image.height, image.width):
+            return image.crop(*self[:4])
+        return image.mirror() if self.mirrors else image.pixels()
+
+    def move_mask(self, mask: Any, image_size: tuple[int, int], fill: float) -> Any:
+        """By nearest neighbour. The mask is HW, HWC, or a stack of HW planes, and keeps its class and dtype."""
+        shape = tuple(mask.shape)
+        is_stack = shape[-2:] == image_size and (is_tensor(mask) or shape[:2] != image_size)
+        if not is_stack and shape[:2] != image_size:
+            raise FieldError(
+                f"its shape is {shape}, and the image's height and width are {image_size}. Make them agree."
+            )
+        array, first_axis = as_array(mask), len(shape) - 2 if is_stack else 0
+        for axis, (start, length) in enumerate([(self.top, self.height), (self.left, self.width)]):
+            count = self.size[axis] if self.size else length
+            # Summed step by step, as Pillow does, so that ties fall the same way.
+            picks = start + np.cumsum([length / count / 2, *[length / count] * (count - 1)]).astype(np.int64)
+            picks = picks[::-1] if axis and self.mirrors else picks
+            array = array.take(picks, first_axis + axis, mode="clip")
+            if (outside := (picks < 0) | (picks >= image_size[axis])).any():
+                np.moveaxis(array, first_axis + axis, 0)[outside] = fill
+        return mask.new_tensor(array) if is_tensor(mask) else array
+
+    def move_boxes(self, boxes: Any) -> Any:
+        """Clipped to the result. A box that lies outside it stays, with no area, so that labels keep their places."""
+        array = as_array(boxes)
+        array = array if array.size else array.reshape(0, 4)
+        if array.ndim != 2 or array.shape[1] != 4 or array.dtype.kind not in "fiu":
+            raise FieldError(
+                f"it has the shape {array.shape} and the dtype {array.dtype}. Give (n, 4) numbers, as xyxy."
+            )
+        height, width = self.size or (self.height, self.width)
+        moved = (array - np.tile([self.left, self.top], 2)) * np.tile([width / self.width, height / self.height], 2)
+        moved = moved.clip(0, np.tile([width, height], 2))
+        if self.mirrors:
+            moved[:, [0, 2]] = width - moved[:, [2, 0]]
+        moved = moved.astype(np.float32 if self.size and array.dtype.kind != "f" else array.dtype)
+        return sys.modules["torch"].from_numpy(moved) if is_tensor(boxes) else moved
+
+
+def transform(
+    sample: Mapping[str, Any],
+    fields: tuple[Sequence[str], Sequence[str], Sequence[str]],
+    geometry_of: Callable[[int, int], tuple[Any, ...]],
+    mode_of: Callable[[str], str],
+    mask_fill: float,
+) -> dict[str, Any]:
+    """The new values of a sample's images, masks and boxes. `geometry_of` takes a height and a width.
+
+    Masks and boxes follow the first image. `mode_of` gives the mode to decode a field to.
+    """
+    results: dict[str, Any] = {}
+    first: tuple[Geometry, tuple[int, int]] | None = None
+    name, role = "", "an image"
+    try:
+        for name in fields[0]:
+            value, mode = sample[name], mode_of(name)
+            tag, is_pixels = tag_of(value) or IMAGE, tag_by_name(name) is not ARRAY
+            if isinstance(value, bytes) and not is_pixels:
+                value = codecs.decode(name, value, "raw", False)
+            elif tag.is_converted and "float" in str(getattr(value, "dtype", "")):
+                value = to_uint8(value)  # which is what the decoder made it from
+            image = LazyImage(
+                codecs.gunzip(name, value) if name.endswith(".gz") and isinstance(value, bytes) else value,
+                mode,
+                _holds_16_bits(name),
+            )
+            size = image.height, image.width
+            geometry = Geometry(*geometry_of(*size))
+            first = first or (geometry, size)
+            if tag.palette or tag.kind is Kind.MASK or (image.has_palette and (len(fields[0]) > 1 or mode == "raw")):
+                results[name] = _moved_mask(value if tag_of(value) else image.value, name, geometry, size, mask_fill)
+                continue
+            made_from = "bytes" if isinstance(value, bytes) else tag.made_from or "pixels"
+            moved = geometry.move_image(image).view()
+            results[name] = tagged(moved, Tag(Kind.IMAGE, tag.view, made_from=made_from) if is_pixels else ARRAY)
+        assert first is not None
+        role = "a mask"
+        for name in fields[1]:
+            results[name] = _moved_mask(sample[name], name, *first, mask_fill)
+        role = "boxes"
+        for name in fields[2]:
+            value = sample[name]
+            boxes = codecs.decode(name, value, "raw", False) if isinstance(value, bytes) else value
+            results[name] = tagged(first[0].move_boxes(boxes), Tag(Kind.BOXES, (tag_of(value) or IMAGE).view))
+    except (ShardmrError, OSError, SyntaxError, ValueError, OverflowError) as error:
+        raise FieldError(f'Field "{name}" does not work as {role}: {error}') from error
+    return results
+
+
+def _moved_mask(value: Any, name: str, geometry: Geometry, image_size: tuple[int, int], fill: float) -> Any:
+    mask = decode_mask(value, name)
+    return tagged(geometry.move_mask(mask, image_size, fill), tag_of(mask) or IMAGE)
+
+
+def _holds_16_bits(field: str) -> bool:
+    return codecs.IMAGE_FORMATS.get(codecs.extension(field)) in ("PNG", "TIFF", "PPM")
