@@ -17,10 +17,11 @@ from shardmr.engine.tasks.options import JobOptions, lists_job_options
 from shardmr.errors import UsageError
 from shardmr.loader.torch_dataset import TorchDataset
 from shardmr.ops.base import describe
-from shardmr.sources.files import Files
+from shardmr.sources.files import Classes, Files, checked_classes
 from shardmr.sources.memory import Generated, Items
 from shardmr.sources.shards import Shards
-from shardmr.sources.tables import Dialect, Tables
+from shardmr.sources.table_file import Dialect, checked_dialect
+from shardmr.sources.tables import Tables
 from shardmr.sources.torch_items import TorchItems
 from shardmr.storage.cache import ShardCache
 from shardmr.storage.catalog import Catalog, Names, locate
@@ -66,14 +67,28 @@ def read(
 
 
 def from_files(
-    folder: PathLike, *, samples_per_shard: int = 1000, storage_options: Mapping[str, Any] | None = None
+    folder: PathLike,
+    *,
+    samples_per_shard: int = 1000,
+    classes: Classes | None = None,
+    dotted_fields: bool | None = None,
+    metadata: bool | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
     """Loose files as samples: those that share a stem make one, with a field for each extension.
 
-    If the files lie in subfolders, `cls` numbers those in sorted order. `.jpeg` becomes the field `jpg`. If any name has
-    further dots, keys get `_` in their place, and every sample keeps its original path in `name.txt`.
+    If the files lie in subfolders, `cls` numbers those in sorted order, also below splits such as train/ and test/.
+    `.jpeg` becomes the field `jpg`. If any name has further dots, keys get `_` in their place, and every sample keeps
+    its original path in `name.txt`.
+
+    Args:
+        classes: The class folders' names in order, or a dict of their numbers. False gives no `cls`.
+        dotted_fields: Split names at their first dot, so that `a.seg.png` is the field `seg.png` of the sample `a`.
+        metadata: Add the columns of each `metadata.csv`, `.jsonl` or `.parquet`, by its `file_name`. By default such a
+            file is left out; False makes it a sample.
     """
-    return Dataset(Files(Location.of(folder, storage_options), checked_count("samples_per_shard", samples_per_shard)))
+    size = checked_count("samples_per_shard", samples_per_shard)
+    return Dataset(Files(Location.of(folder, storage_options), size, checked_classes(classes), dotted_fields, metadata))
 
 
 def from_items(items: Iterable[Any], *, samples_per_shard: int = 1000) -> Dataset:
@@ -136,19 +151,38 @@ def from_table(
     delimiter: str | None = None,
     encoding: str | None = None,
     header_line: int | None = None,
+    names: Fields | None = None,
+    quoting: bool | Literal["shardmr"] | None = None,
+    columns: Fields | None = None,
+    into: str | None = None,
+    files: Mapping[str, str] | None = None,
+    recursive: bool = False,
+    samples_per_shard: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
     """The rows of CSV, TSV, JSON Lines or Parquet files, with a field for each column, named in lower case.
 
     `__key__` comes from the column `key`, by default one named `__key__` or `key`, and else from the row's number.
     Text stays text: nothing is taken for a number or for missing. The delimiter, the encoding and the header's line
-    are worked out unless they are given.
+    are worked out unless they are given. A bad row is a failed sample.
+
+        shardmr.from_table("cc3m.tsv", names=["txt", "url"], quoting=False)
+
+    Args:
+        names: The columns of a CSV or TSV without a header. With `header_line`, they replace that header.
+        quoting: Whether a cell may be enclosed in quotes. "shardmr" reads what `shardmr tsv --nokey` prints.
+        columns: Read only these columns, and the key's.
+        into: Gather the small columns in this one field, such as "json".
+        files: For each field, the column that holds its file or names it, from the table's folder.
+        recursive: Also read a folder's subfolders.
+        samples_per_shard: Split each file into shards of this many rows. By default a file makes one shard.
     """
     items = tuple(locate(path, storage_options))
     if not items or (delimiter is not None and len(delimiter) != 1):
         raise UsageError("from_table takes at least one file, and a delimiter of one character.")
-    line = None if header_line is None else checked_count("header_line", header_line)
-    return Dataset(Tables(items, Dialect(key, delimiter, encoding, line)))
+    dialect = Dialect(key, delimiter, encoding, header_line, quoting=quoting, into=into)
+    size = None if samples_per_shard is None else checked_count("samples_per_shard", samples_per_shard)
+    return Dataset(Tables(items, checked_dialect(dialect, names, columns, files), bool(recursive), size))
 
 
 def from_torch(dataset: Any, fields: Fields | None = None, *, samples_per_shard: int = 1000) -> Dataset:

@@ -19,7 +19,7 @@ from shardmr.loader.torch_dataset import TorchDataset
 from shardmr.ops import exchange_ops, reductions
 from shardmr.ops.base import AUTOTUNE, Op, Parallel
 from shardmr.ops.exchange_ops import Rekey
-from shardmr.ops.keys import Key, checked_key
+from shardmr.ops.keys import ByFileName, Key, checked_key
 from shardmr.ops.per_sample import (
     Decode,
     Filter,
@@ -40,6 +40,7 @@ from shardmr.other_apis import METHODS, NoLengthError, explains_keywords
 from shardmr.sources import tables
 from shardmr.sources.base import Chosen, Pipeline, Source
 from shardmr.sources.exchanged import Exchanged
+from shardmr.sources.files import Files
 from shardmr.sources.shards import Shards
 from shardmr.storage.catalog import Catalog, Names, locate
 from shardmr.storage.location import Location, PathLike
@@ -301,6 +302,8 @@ class Dataset:
             items = tuple(locate(other, self._source.home().options))
             is_table = bool(items) and tables.is_table(items[0][0].name)
             other = Dataset(tables.Tables(items, tables.Dialect()) if is_table else Shards(Catalog(items)))
+        if (key, other_key) == ("__key__", "file_name") and isinstance(self._source, Files | Shards):
+            key, other_key = ByFileName(key), ByFileName(other_key)  # "a.jpg" names the sample "a"
         order = exchange_ops.Join(how, checked_key(key), checked_key(other_key or key))
         return Dataset(Exchanged((self._for_tasks("join"), other._for_tasks("join")), order, rekey, ordered))
 

@@ -87,6 +87,11 @@ job = together(
 table = together(
     option("--encoding", "The table's encoding. [default: UTF-8 or UTF-16]"),
     option("--header-line", "The line of the table's header. [default: worked out]", type=click.IntRange(1)),
+    option("--names", 'The columns of a table without a header, such as "txt url".', metavar="NAMES"),
+    option("--quoting/--no-quoting", "Whether cells may be in quotes. [default: worked out]", default=None),
+    option("--columns", "Read only these columns.", metavar="NAMES"),
+    option("--into", "Gather the small columns in one field, such as json.", metavar="FIELD"),
+    option("--recursive", "Also read the tables in a folder's subfolders.", is_flag=True),
 )
 scratch = option("--scratch", "For spills; all workers must reach it. [default: in OUT]", metavar="FOLDER")
 exchange = together(option("--rekey", "Give every sample a new key, if keys clash.", is_flag=True), scratch, job)
@@ -113,6 +118,16 @@ class Count(click.IntRange):
         with suppress(ValueError):
             value = int(float(value)) if float(value).is_integer() else value
         return super().convert(value, param, ctx)
+
+
+def table_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Those of `delimiter` and the `table` options that were given, for `from_table`. All are taken out of `options`."""
+    names = ("delimiter", "encoding", "header_line", "names", "quoting", "columns", "into")
+    found = {name: options.pop(name) for name in names} | {"recursive": options.pop("recursive") or None}
+    found["delimiter"] = "\t" if found["delimiter"] in ("\\t", "tab") else found["delimiter"]
+    for name in ("names", "columns"):
+        found[name] = str(found[name]).split(",") if "," in (found[name] or "") else found[name]
+    return {name: value for name, value in found.items() if value is not None}
 
 
 def read(options: dict[str, Any]) -> shardmr.Dataset:

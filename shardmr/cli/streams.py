@@ -1,5 +1,6 @@
 """What the stream commands share: samples from stdin or files, and a tar to stdout or a file."""
 
+import json
 import os
 import sys
 import time
@@ -15,7 +16,7 @@ from shardmr.cli.options import option
 from shardmr.errors import UsageError
 from shardmr.monitor.progress import StatusLine, counted
 from shardmr.sources.base import Chosen, Part
-from shardmr.sources.tables import encoding_of
+from shardmr.sources.tables import check_not_a_table
 from shardmr.storage.location import Location
 from shardmr.storage.patterns import expand
 from shardmr.storage.writers import StreamWriter
@@ -61,6 +62,7 @@ def write(samples: Iterable[Any], given: dict[str, Any], source: shardmr.Dataset
     out = Location.of(given["out"])
     if given["out"].endswith("/") or os.path.isdir(given["out"]):
         raise UsageError(f"-o {given['out']} is a folder, and this command writes one tar. Name a file, or use split.")
+    check_not_a_table(out)
     if source is not None:
         check_apart(source, (os.path.realpath(out.url) if out.is_local else out.url).__eq__)
     with StreamWriter(given["out"], storage_options=given["storage_options"]) as writer:
@@ -101,7 +103,7 @@ def write_all(samples: Iterable[Any], writer: Any, quiet: bool) -> None:
 
 def _names_in(name: str, storage_options: Any) -> list[str]:
     data = sys.stdin.buffer.read() if name == "-" else Location.of(name, storage_options).read()
-    encoding = encoding_of(data)
+    encoding = json.detect_encoding(data)
     lines = data.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "replace").splitlines()
     names = [line.strip() for line in lines if line.strip()]
     if not names:

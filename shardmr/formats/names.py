@@ -1,8 +1,11 @@
 """How a member's name maps to a key and a field."""
 
+import posixpath
 import re
 
-_LITTER = re.compile(rb"(^|/)(\._[^/]*|\.DS_Store|[Tt]humbs\.db)$|(^|/)__MACOSX/|^__[^/]*__(/|$)")
+_LITTER = re.compile(rb"(^|/)(\._[^/]*|\.DS_Store|Thumbs\.db)$|(^|/)__MACOSX/|^__meta__(/|$)")
+NAME_FIELD = "name.txt"
+"""Where a loose file's sample keeps its path, if its key had to differ."""
 
 
 def is_litter(name: bytes) -> bool:
@@ -30,6 +33,14 @@ def split_name(name: bytes) -> tuple[bytes, str] | None:
         return None
     field = text(name[dot + 1 :]).lower()
     return None if is_meta(field) else (name[:dot], field)
+
+
+def split_path(path: str) -> tuple[str, str]:
+    """A loose file's stem and field. Unlike a member's name, it splits at its last dot."""
+    is_zipped = path.lower().endswith(".gz") and "." in posixpath.basename(path[:-3])
+    stem, extension = posixpath.splitext(path[:-3] if is_zipped else path)
+    field = extension[1:].lower() + (".gz" if is_zipped else "")
+    return stem, "jpg" if field == "jpeg" else field
 
 
 def text(name: bytes) -> str:

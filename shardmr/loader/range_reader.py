@@ -1,7 +1,7 @@
 """Fetches the samples of several steps ahead of the workers, in large sequential reads."""
 
-import marshal
 import os
+import pickle
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -112,7 +112,7 @@ class _Unpacked(_Ranges):
     def __init__(self, part: Part, shard: StoredShard, check: Callable[[], None]) -> None:
         try:
             self.file = tempfile.TemporaryFile(prefix="shardmr-")  # noqa: SIM115 - closed with this object
-            sizes = [self.file.write(marshal.dumps(sample)) for sample in shard.samples(ReadContext(check=check))]
+            sizes = [self.file.write(pickle.dumps(sample)) for sample in shard.samples(ReadContext(check=check))]
             self.file.flush()
         except OSError as error:
             where = f"{shard.location} in {tempfile.gettempdir()} (set TMPDIR to use another folder)"
@@ -127,7 +127,7 @@ class _Unpacked(_Ranges):
         return os.pread(self.file.fileno(), end - start, start)
 
     def wrap(self, data: bytes) -> Any:
-        return marshal.loads(data)
+        return pickle.loads(data)
 
 
 class RangeReader:

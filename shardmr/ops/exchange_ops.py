@@ -42,6 +42,9 @@ class ExchangeOp(Op, id="Order"):
     def placed(self, rank: Any, place: int) -> Any:
         return rank
 
+    def review(self, ranks: Iterable[Any]) -> None:
+        """Look at some of all the ranks, in their order. This runs in the driver, where a warning is seen."""
+
     def merge(self, entries: Iterable[Entry], context: ReadContext) -> Iterator[tuple[int, Any]]:
         """The resulting samples, each with the place of the input that it stands for."""
         return ((place, thaw(blob)) for _, place, blob in entries)
@@ -89,6 +92,11 @@ class Sort(ExchangeOp, id="Sort"):
     def rank(self, sample: Any, side: int) -> tuple[Any, Any]:
         value = keys.sortable(keys.value_of(self.key, sample))
         return _Descending(value) if self.reverse else value, sample
+
+    def review(self, ranks: Iterable[Any]) -> None:
+        number = f"sample[{self.key!r}]" if isinstance(self.key, str) else "..."
+        values = (rank.value if self.reverse else rank for rank in ranks)
+        keys.warn_of_digits(values, str(self), f"use sort(lambda sample: float({number}))")
 
 
 class Restore(ExchangeOp, id="Restore"):

@@ -16,6 +16,7 @@ from typing import Any
 
 import xxhash
 
+from shardmr.formats.cells import TextCell
 from shardmr.ops.base import Op
 from shardmr.storage.commits import Code
 
@@ -87,7 +88,7 @@ class _Hasher:
         if isinstance(value, bytes | bytearray | memoryview):
             self.state.update(b"%d:" % len(value))
             self.state.update(value)
-        elif value is None or type(value) in (str, int, float, bool, complex):
+        elif value is None or type(value) in (str, int, float, bool, complex) or isinstance(value, TextCell):
             self.state.update(ascii(value).encode() + b",")
         elif id(value) in self._path or id(value) in self._code_seen or depth > _MAX_DEPTH:
             name = str(getattr(value, "__qualname__", "again"))

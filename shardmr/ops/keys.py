@@ -1,16 +1,23 @@
 """Keys for sorting, grouping and joining. A key is a field's name or a function of the sample."""
 
 import hashlib
-from collections.abc import Callable
+import logging
+import posixpath
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from shardmr.errors import FieldError, UsageError
 from shardmr.formats import codecs
-from shardmr.formats.names import raw
+from shardmr.formats.cells import Spelled, StoredCell, StoredText, TextCell
+from shardmr.formats.names import NAME_FIELD, raw, split_path, text
 from shardmr.ops.base import describe
 from shardmr.ops.fingerprint import content_hash
 
 Key = str | Callable[[Any], Any]
+
+
+class ByFileName(TextCell):
+    """The name of a key whose values are compared as files' names, without their extensions. It hashes as text."""
 
 
 def checked_key(key: Any) -> Key:
@@ -29,20 +36,37 @@ def value_of(key: Key, sample: Any) -> Any:
         return plain(key(sample))
     field = codecs.find_field(sample, key)
     value = sample[field]
+    if type(key) is ByFileName and isinstance(value, str | bytes):
+        return _stem(value, sample.get(NAME_FIELD) if field == "__key__" else None)
     if not isinstance(value, bytes) or not codecs.is_plain(field):
         return plain(value)
     try:
-        return codecs.decode(field, value, "raw", False)
+        return plain(codecs.decode(field, value, "raw", False))
     except FieldError:
         if codecs.extension(field) == "cls":  # a class may be given by its name
             return codecs.decode("txt", value, "raw", False)
         raise
 
 
+def _stem(name: str | bytes, original: Any) -> str:
+    """A key that was made safe for a tar stands for the `original` path that it was made from."""
+    name = name if isinstance(name, str) else text(name)
+    if isinstance(original, str | bytes):
+        stem = _stem(original, None)
+        if name.replace(".", "_").startswith(stem.replace(".", "_")):
+            return stem
+    return split_path(posixpath.normpath(name))[0]
+
+
 def plain(value: Any) -> Any:
-    """A NumPy or torch scalar as a Python one, also within tuples."""
+    """A NumPy or torch scalar as a Python one, and a table's stored cell as its value, also within tuples.
+
+    Stored text stays bytes, which have its order and match the same text in a shard from elsewhere.
+    """
     if type(value) is tuple:
         return tuple(map(plain, value))
+    if isinstance(value, Spelled) and not isinstance(value, StoredText):
+        return value.value
     return value.item() if getattr(value, "shape", None) == () else value
 
 
@@ -59,9 +83,28 @@ def sortable(value: Any) -> Any:
     return value
 
 
+def warn_of_digits(values: Iterable[Any], what: str, way_out: str) -> None:
+    """Given some keys in their sorted order, warn if they are text that would sort another way as numbers."""
+    numbers = []
+    for value in values:
+        try:
+            if not isinstance(value, str | bytes):
+                return
+            numbers += [float(value)] if value.strip() else []
+        except ValueError:
+            return
+    if numbers not in (sorted(numbers), sorted(numbers, reverse=True)):
+        logging.getLogger("shardmr").warning(
+            '%s sorts text that is all digits, so "10" comes before "9". To sort numbers, %s.', what, way_out
+        )
+
+
 def content_of(key: Key, sample: Any) -> Any:
     """What makes two samples the same: a field as it is, or a function's result."""
-    return sample[codecs.find_field(sample, key)] if isinstance(key, str) else plain(key(sample))
+    if not isinstance(key, str):
+        return plain(key(sample))
+    value = sample[codecs.find_field(sample, key)]
+    return as_text(plain(value)) if isinstance(value, StoredCell) else value
 
 
 def identity(value: Any) -> bytes:
@@ -86,7 +129,11 @@ def identity(value: Any) -> bytes:
 
 
 def as_text(value: Any) -> Any:
-    """A key for joining: the number 7, the text "7" and those bytes all match. "007" does not."""
+    """A key for joining: the numbers 7 and 7.0, the text "7" and those bytes all match. "007" does not."""
     if isinstance(value, tuple):
         return tuple(map(as_text, value))
+    if isinstance(value, float):
+        return b"%d" % value if value.is_integer() else b"%r" % float(value)
+    if type(value).__name__ == "Decimal":
+        return b"%d" % value if value == int(value) else raw(format(value))
     return raw(value) if isinstance(value, str) else b"%d" % value if isinstance(value, int) else value

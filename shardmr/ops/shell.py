@@ -18,6 +18,7 @@ from typing import IO, Any
 
 from shardmr.errors import FieldError, JobError, SampleError
 from shardmr.formats import codecs
+from shardmr.formats.cells import StoredCell
 from shardmr.formats.names import is_meta, numbered_key, raw, text
 from shardmr.ops.base import Op, OpKind, Parallel
 from shardmr.threads import is_abandoned
@@ -54,12 +55,14 @@ class Shell(Op, id="Shell"):
             tempfile.TemporaryDirectory(prefix=f"{_prefix()}{os.getpid()}-") as folder,
             tempfile.TemporaryFile() as said,
         ):
+            typed = {}
             for name, value in sample.items():
                 if "/" in name or "\0" in name:
                     raise FieldError(f"The field {name!r} cannot be part of a file's name. Rename it.")
                 if name == "__key__" or not is_meta(name):
                     with open(f"{folder}/{self.base}.{name}", "wb") as file:
-                        file.write(raw(key) if name == "__key__" else codecs.encode(name, value, 100, key))
+                        file.write(data := raw(key) if name == "__key__" else codecs.encode(name, value, 100, key))
+                    typed.update({name: data} if isinstance(data, StoredCell) else {})
             status = run_command([*SHELL, self.command], folder, said, self.timeout)
             last_words = _relay(said)
             if status == DROP_STATUS:
@@ -70,7 +73,7 @@ class Shell(Op, id="Shell"):
                         f"The command {outcome(status, self.timeout)}{f': {last_words}' if last_words else '.'}"
                     )
                 meta = {name: value for name, value in sample.items() if is_meta(name)}
-                return [{**meta, **found} for found in self._gather(folder, key, list(sample))]
+                return [{**meta, **_typed(found, typed)} for found in self._gather(folder, key, list(sample))]
             except SampleError as error:
                 if self.on_error != "skip":
                     raise
@@ -100,6 +103,11 @@ class Shell(Op, id="Shell"):
                 "__key__": own if written == own else written.rstrip("\r\n"),
                 **{field: files[field] for field in names},
             }
+
+
+def _typed(found: dict[str, Any], typed: Mapping[str, bytes]) -> dict[str, Any]:
+    """A table's cells keep their types if the command left them as they were."""
+    return found | {name: data for name, data in typed.items() if data == found.get(name)}
 
 
 def run_command(

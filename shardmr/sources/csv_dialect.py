@@ -1,150 +1,167 @@
-"""CSV and TSV as people save them: find the delimiter and the header, and keep every cell as text."""
+"""Find the delimiter and the header of CSV and TSV, as people save them."""
 
 import csv
+import logging
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 from shardmr.errors import TableError
 from shardmr.formats import codecs
-from shardmr.settings import limits
+from shardmr.sources.table_file import Dialect, column_name, repeated
 
 _DELIMITERS = ",\t;|"
-_LINES_LOOKED_AT = 500
 _TITLE_ROWS = 20
+_WORD = re.compile(r"[a-z_][a-z\d_.]*")
+_FILE = re.compile(r"(?i).+\.(jpe?g|png|webp|tiff?|bmp|gif|wav|flac|mp3|ogg|opus|mp4|avi|mkv|npy|txt|pdf)")
 
 
-def column_name(cell: str) -> str:
-    return " ".join(cell.replace("\ufeff", "").split()).strip('"').lower()
+class Record(NamedTuple):
+    line: int
+    raw: str
+    cells: list[str]
+    error: str = ""
 
 
-def unique(names: list[str], where: str) -> list[str]:
-    if len(set(names)) < len(names):
-        raise TableError(f'{where}: there are two columns "{Counter(names).most_common(1)[0][0]}". Rename one of them.')
-    return names
+class Header(NamedTuple):
+    delimiter: str
+    record: Record
+    """Its line is 0 if the file has no header."""
+    below: list[Record]
+    """The rows that follow it in the first lines."""
 
 
-class _Reading(NamedTuple):
-    """The start of a table, as it reads with one delimiter."""
+def records(lines: Iterator[str], number: int, **options: Any) -> Iterator[Record]:
+    """The rows that are not blank. Broken quotes cost only the line that they start on."""
+    taken: list[str] = []
+    again: deque[str] = deque()
 
-    options: dict[str, Any]
-    rows: list[tuple[int, list[str]]]
-    header_at: int
+    def feed() -> Iterator[str]:
+        while (line := again.popleft() if again else next(lines, None)) is not None:
+            taken.append(line if taken else line.lstrip("\ufeff"))
+            yield taken[-1]
 
-    @property
-    def fit(self) -> tuple[bool, bool, float]:
-        """Whether it has several columns, whether every row has the header's, and what share of rows do."""
-        body = [row for _, row in self.rows[self.header_at :]]
-        width = len(body[0]) if body else 0
-        share = sum(len(row) == width for row in body) / max(len(body), 1)
-        return width > 1 and (len(body) > 1 or self.header_at == 0), share == 1, share
-
-
-def rows(
-    lines: Iterator[str],
-    label: str,
-    key_columns: Sequence[str],
-    delimiter: str | None,
-    prefers: str,
-    header_line: int | None,
-) -> Iterator[tuple[str, dict[str, str]]]:
-    """Each row's place in the file, and its cells by column."""
-    csv.field_size_limit(max(csv.field_size_limit(), min(limits.decompressed_bytes, 2**31 - 1)))
-    head = list(islice(lines, _LINES_LOOKED_AT))
-    if hint := re.fullmatch(r'"?sep=(.)"?[,;\t]*\r?\n?', head[0]):  # as Excel writes it
-        delimiter, head[0] = delimiter or hint[1], "\n"
-    head[: (header_line or 1) - 1] = ["\n"] * ((header_line or 1) - 1)
-    candidates = delimiter or prefers + _DELIMITERS.replace(prefers, "")
-    readings = [_read_start(head, candidate, key_columns, header_line is not None) for candidate in candidates]
-    several = [reading for reading in readings if reading.fit[0]]
-    reading = max(several or readings[:1], key=lambda reading: (reading.fit[1:], -reading.header_at))
-    if not reading.rows:
-        raise TableError(f"{label} has no header row. Its first row must name the columns.")
-    start, header = reading.rows[reading.header_at]
-    names = list(map(column_name, header))
-    unique([name for name in names if name], f"{label}, line {start}")
-    if all(re.fullmatch(r"[-+\d.,]*", name) for name in names):
-        raise TableError(
-            f"{label} has no header row: line {start} holds only numbers. Add a row that names the columns."
-        )
-    width = len(names)
-    for line, row in _records(chain(head, lines), reading.options, label):
-        if line <= start or row == header:
-            continue
-        if any(cell.strip() for cell in row[width:]) or any(names[len(row) :]):
-            raise TableError(
-                f"{label}, line {line:,}: the row has {len(row)} cells, and the header on line {start} has {width}, "
-                f"split at {reading.options['delimiter']!r}. Quote cells that hold the delimiter, remove lines that are "
-                "not data, or pass delimiter= or header_line=."
-            )
-        named = zip(names, row, strict=False)
-        yield (
-            f"line {line:,}",
-            {name or f"column{at}": cell for at, (name, cell) in enumerate(named, 1) if name or cell},
-        )
+    while True:
+        try:
+            for cells in csv.reader(feed(), strict=True, **options):
+                if "".join(cells).strip() not in ("", "\x1a"):
+                    yield Record(number, "".join(taken), cells)
+                number += len(taken)
+                taken.clear()
+            return
+        except csv.Error as error:
+            yield Record(number, taken[0], [], str(error))
+            again.extendleft(reversed(taken[1:]))
+            number += 1
+            taken.clear()
 
 
-def _records(lines: Iterable[str], options: dict[str, Any], label: str) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are not blank, each with the line that it starts on."""
-    reader = csv.reader(lines, strict=True, **options)
-    start = 1
-    try:
-        for row in reader:
-            if any(cell.strip() for cell in row):
-                yield start, row
-            start = reader.line_num + 1
-    except csv.Error as error:
-        raise TableError(
-            f"{label}, line {start:,}: its quotes do not pair up ({error}). Double a quote within a cell."
-        ) from None
-
-
-def _read_start(head: list[str], delimiter: str, key_columns: Sequence[str], header_is_first: bool) -> _Reading:
-    options: dict[str, Any] = {"delimiter": delimiter}
-    found, is_sound = _sample(head, options)
-    if not is_sound and delimiter == "\t":  # many tools write TSV without quoting, and a caption may start with a quote
-        options["quoting"] = csv.QUOTE_NONE
-        found, _ = _sample(head, options)
-    header_at = 0 if header_is_first else _find_header([row for _, row in found], key_columns)
-    later_cells = [cell for _, row in found[header_at:] for cell in row[1:] if cell]
-    if (
-        delimiter != "\t"
-        and later_cells
-        and all(
-            row[1:2] == [""] or "".join(row[1:2]).startswith(" ") or delimiter in "".join(row[1:2])
-            for _, row in found[header_at:]
-        )
-    ):
-        options["skipinitialspace"] = True  # written as "a, b, c"
-        found, _ = _sample(head, options)
-    return _Reading(options, found, header_at)
-
-
-def _sample(head: list[str], options: dict[str, Any]) -> tuple[list[tuple[int, list[str]]], bool]:
-    found: list[tuple[int, list[str]]] = []
-    try:
-        for record in _records(head, options, ""):
-            found.append(record)
-    except TableError as error:
-        return found, "unexpected end" in str(error) and len(head) == _LINES_LOOKED_AT
-    return found, True
-
-
-def _find_header(rows: list[list[str]], key_columns: Sequence[str]) -> int:
-    """The first row that names the key column, or else the first that is as full as the table's rows."""
+def find_header(head: list[str], own: str, dialect: Dialect, label: str) -> Header:
+    """The header among a file's first lines. `own` is the delimiter that its extension stands for."""
+    given, skipped = dialect.delimiter, (dialect.header_line or 1) - 1
+    if hint := re.fullmatch(r'\ufeff?"?sep=(.)"?[,;\t]*\r?\n?', head[0]):  # as Excel writes it
+        given, skipped = given or hint[1], max(skipped, 1)
+    candidates = given or own + _DELIMITERS.replace(own, "")
+    known = {*dialect.key_columns, *dialect.required}
+    quoting = csv.QUOTE_NONE if dialect.quoting is False else csv.QUOTE_MINIMAL
+    found = []
+    for delimiter in candidates:
+        options = {"delimiter": delimiter, "quoting": quoting, "skipinitialspace": delimiter not in "\t "}
+        rows = [
+            row._replace(cells=row.raw.rstrip("\r\n").split(delimiter)) if row.error else row
+            for row in records(iter(head[skipped:]), skipped + 1, **options)
+        ]
+        at = 0
+        if rows and not (dialect.header_line or dialect.names):
+            at = _below_title(rows, delimiter, delimiter == candidates[0], known)
+        width = len(rows[at].cells) if rows else 0
+        fits = width == len(dialect.names) if dialect.names else width > 1 and _usual_width(rows[at:]) > 1
+        found.append(((fits, fits and _names_one_of(rows[at], known), -at if fits else 0), delimiter, rows, at))
+    _, delimiter, rows, at = max(found, key=lambda each: each[0])
+    if dialect.names and not dialect.header_line:
+        return Header(delimiter, Record(0, "", list(dialect.names)), rows)
     if not rows:
-        return 0
-    for at, row in enumerate(rows[:3]):  # a plan for `shardmr create` has columns such as @jpg
-        if any(name.startswith("@") and codecs.is_image(name[1:]) for name in map(column_name, row)):
-            return at
-    width = Counter(map(len, rows[::-1])).most_common(1)[0][0]
-    filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
+        raise TableError(f"{label} has no header row. Its first row must name the columns.")
+    header = Header(delimiter, rows[at], rows[at + 1 :])
+    if problem := not dialect.names and repeated(list(filter(None, map(column_name, header.record.cells)))):
+        raise TableError(f"{label}, line {header.record.line}: {problem} If that line is data, pass names=.")
+    if not (dialect.header_line or _names_one_of(header.record, known)):
+        _check_is_header(header, label)
+        if at and rows[at - 1].line == rows[at].line - 1:
+            logging.getLogger("shardmr").warning(
+                "%s: taking line %d for the header, and what is above it for a title. header_line= settles it.",
+                label, header.record.line,
+            )  # fmt: skip
+    return header
+
+
+def _usual_width(rows: list[Record]) -> int:
+    return Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
+
+
+def _names_one_of(row: Record, known: set[str]) -> bool:
+    """Whether a row names a column that the user expects, or one such as the @jpg of a plan for `shardmr create`."""
+    names = map(column_name, row.cells)
+    return any(name in known or (name.startswith("@") and codecs.is_image(name[1:])) for name in names)
+
+
+def _below_title(rows: list[Record], delimiter: str, is_own: bool, known: set[str]) -> int:
+    """Which row is the header: one that names a known column, or else the first that is as full as the table."""
+    width = _usual_width(rows)
+    filled = [sum(bool(cell.strip()) for cell in row.cells) for row in rows[:_TITLE_ROWS]]
     usual = min(2, max(filled))
-    first = next((at for at, row in enumerate(rows[:_TITLE_ROWS]) if len(row) >= width and filled[at] >= usual), 0)
-    named = (at for at, row in enumerate(rows[:_TITLE_ROWS]) if set(key_columns).intersection(map(column_name, row)))
-    # Past a full row, a cell that says "key" is data, unless a blank cell or a narrower row marked what came before as a title.
-    return next(
-        (at for at in named if at <= first or all(filled[earlier] < filled[at] for earlier in range(at))), first
-    )
+    if width == len(rows[0].cells) == 2 and not rows[0].cells[0] and rows[0].line == 1:  # as pandas heads its index
+        usual = 1
+    full = next((at for at, count in enumerate(filled) if len(rows[at].cells) >= width and count >= usual), 0)
+    for at, count in enumerate(filled):
+        # Past a full row, a cell that says "key" is data, unless all that came before has fewer cells.
+        is_plan = at < 3 and _names_one_of(rows[at], set())
+        if is_plan or (_names_one_of(rows[at], known) and (at <= full or max(filled[:at]) < count)):
+            return at
+    if not full or len(rows[0].cells) > 1:
+        return full
+    # One cell above wider rows is a title, or else the name of the only column, whose text holds the delimiter.
+    names = [cell.strip().lower() for cell in rows[full].cells]
+    if _WORD.fullmatch(rows[0].cells[0]) and rows[1].line == rows[0].line + 1:
+        is_tight = f"{delimiter} " not in rows[full].raw
+        return full if is_own and is_tight and all(map(_WORD.fullmatch, names)) else 0
+    is_even = all(len(row.cells) == width for row in rows[full:]) and f"{delimiter} " not in rows[full].raw
+    return full if is_own or is_even or any(map(codecs.codec_of, filter(str.isalpha, names))) else 0
+
+
+def _shape(cell: str) -> str | None:
+    """What marks a cell as data: a file's extension, or where it has digits."""
+    if found := _FILE.fullmatch(cell):
+        return found[1].lower()
+    shape = re.sub(r"-?\d+([.,]\d+)?", "0", cell)
+    return shape if "0" in shape else None
+
+
+def _check_is_header(header: Header, label: str) -> None:
+    names = list(map(column_name, header.record.cells))
+    if any(codecs.codec_of(name) for name in names if name.isalpha()):
+        return
+    below: Sequence[str] = header.below[0].cells if header.below else ()
+    numbers = [int(name) for name in names if name.isdecimal()]
+    # Columns may be headed by years, or be numbered.
+    are_labels = all(1900 <= n < 2100 for n in numbers) or numbers[:2] in ([0, 1], [1, 2])
+    alike = [
+        name
+        for name, cell in zip(names, map(column_name, below), strict=False)
+        if _shape(name) and _shape(name) == _shape(cell) and not (are_labels and name.isdecimal())
+    ]
+    data = [name for name in names if "://" in name] or alike
+    if data or all(re.fullmatch(r"[-+\d.,]*", name) for name in names):
+        raise TableError(
+            f"{label} has no header row: line {header.record.line} holds data, such as {(data or names)[-1]!r:.80}. Name "
+            f'the columns, as in names=["txt", "url"], or pass header_line={header.record.line} if it is the header.'
+        )
+    columns = zip(*(row.cells for row in islice(header.below, 100)), strict=False)
+    recurs = any(name and name in map(column_name, column) for name, column in zip(names, columns, strict=False))
+    if recurs or any(len(name.split()) > 3 for name in names):
+        logging.getLogger("shardmr").warning(
+            "%s: taking line %d for the header, though it looks like data. If it is data, pass names=; if not, "
+            "header_line=.", label, header.record.line,
+        )  # fmt: skip

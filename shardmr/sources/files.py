@@ -2,24 +2,33 @@
 
 import logging
 import posixpath
-from collections.abc import Iterator, Sequence
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from shardmr.errors import MissingError, UsageError
+from shardmr.arguments import checked_count
+from shardmr.errors import MissingError, TableError, UsageError
 from shardmr.formats import codecs
-from shardmr.formats.names import is_litter, is_meta, raw
+from shardmr.formats.names import NAME_FIELD, is_meta, raw, split_path
 from shardmr.ops.fingerprint import digest
+from shardmr.sources import class_folders
 from shardmr.sources.base import Part, RandomAccessPart, Samples, Source
+from shardmr.sources.table_file import Dialect
+from shardmr.sources.tables import TablePart
 from shardmr.storage.backends.base import Stat
 from shardmr.storage.catalog import OwnOutputs
 from shardmr.storage.commits import Origin
 from shardmr.storage.job_files import Folder, io_threads
 from shardmr.storage.location import Location
-from shardmr.storage.shard_reader import ReadContext
+from shardmr.storage.shard_reader import ReadContext, StoredShard
 from shardmr.threads import Concurrency, bounded_map
 
-NAME_FIELD = "name.txt"
+Classes = Iterable[str] | Mapping[str, int] | Literal[False]
+
+_METADATA = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.parquet")
+_RESERVED = re.compile(r"__[^/]*__(/|$)")  # other tar readers skip these
 _SHARD_BYTES = 10**9
 _MAX_DEPTH = 40
 
@@ -29,7 +38,7 @@ logger = logging.getLogger("shardmr")
 class _Entry(NamedTuple):
     key: str
     files: dict[str, tuple[str, Stat]]  # field -> path below the folder
-    extra: dict[str, bytes]
+    extra: dict[str, Any]
 
 
 class FilesPart(RandomAccessPart):
@@ -63,10 +72,26 @@ class FilesPart(RandomAccessPart):
             yield sample
 
 
+def checked_classes(classes: Classes | None) -> tuple[tuple[str, int], ...] | None:
+    """Each class folder's name with its number. There are none for False."""
+    if classes is None or classes is False:
+        return None if classes is None else ()
+    names = classes.split() if isinstance(classes, str) else list(classes) if isinstance(classes, Iterable) else []
+    are_names = not isinstance(classes, set | frozenset) and all(isinstance(name, str) for name in names)
+    if not names or not are_names or len(set(names)) < len(names):
+        raise UsageError('classes= lists the class folders in order, once each, as in classes=["cat", "dog"].')
+    if isinstance(classes, Mapping):
+        return tuple((name, checked_count(f"classes[{name!r}]", classes[name], 0)) for name in names)
+    return tuple((name, number) for number, name in enumerate(names))
+
+
 @dataclass(frozen=True)
 class Files(Source):
     folder: Location
     per_shard: int
+    classes: tuple[tuple[str, int], ...] | None = None
+    dotted_fields: bool | None = None
+    metadata: bool | None = None
 
     def __str__(self) -> str:
         return f"from_files({self.folder})"
@@ -82,7 +107,11 @@ class Files(Source):
             raise UsageError(f"{self.folder} is a file, not a folder. For a shard, use read.")
         found = dict(_walk(self.folder, "", own))
         files = {path: stat for path, stat in found.items() if not stat.is_folder}
-        entries = _entries(self.folder, files, sorted(found.keys() - files.keys()))
+        subfolders = found.keys() - files.keys()
+        tables = {path: files.pop(path) for path in self._metadata_in(files)}
+        entries = self._entries(files, subfolders)
+        if self.metadata:
+            _add_metadata(self.folder, tables, entries)
         if not entries:
             raise MissingError(f"{self.folder} holds no files with an extension. Check the name.")
         parts: list[Part] = []
@@ -93,6 +122,68 @@ class Files(Source):
                 parts.append(FilesPart(self.folder, len(parts), entries[first:end], first))
                 first, size = end, 0
         return parts
+
+    def _metadata_in(self, files: Mapping[str, Stat]) -> list[str]:
+        """The tables that describe the files. One that shares its stem with another kind of file is part of a sample."""
+        found = [path for path in files if posixpath.basename(path).lower() in _METADATA and self.metadata is not False]
+        stems = {split_path(path)[0] for path in files.keys() - set(found)} if found else set()
+        found = [path for path in found if split_path(path)[0] not in stems]
+        if self.metadata and not found:
+            raise MissingError(f"{self.folder} holds none of {', '.join(_METADATA)}. Leave metadata= out.")
+        if found and self.metadata is None:
+            logger.warning(
+                "%s is left out. To add its columns to the samples, pass metadata=True (--metadata).",
+                self.folder / found[0],
+            )
+        return found
+
+    def _entries(self, files: dict[str, Stat], subfolders: set[str]) -> list[_Entry]:
+        names = {path: (_split_at_first_dot if self.dotted_fields else split_path)(path) for path in files}
+        label = self._labeller({path: field for path, (_, field) in names.items()}, subfolders)
+        strays = [
+            path for path, (_, field) in names.items() if not field or is_meta(field) or (label and "/" not in path)
+        ]
+        if strays:
+            logger.warning(
+                "%s: leaving out %d files that have no extension or lie beside the class folders, such as %s",
+                self.folder, len(strays), strays[0],
+            )  # fmt: skip
+        samples: list[tuple[str, dict[str, tuple[str, Stat]]]] = []
+        latest: dict[str, dict[str, tuple[str, Stat]]] = {}
+        for path in sorted(files.keys() - set(strays)):
+            stem, field = names[path]
+            if stem not in latest or field in latest[stem]:  # a.jpg and a.JPG are two samples
+                latest[stem] = {}
+                samples.append((stem, latest[stem]))
+            latest[stem][field] = (path, files[path])
+        keys = _safe_keys([stem for stem, _ in samples])
+        is_renamed = any(key != stem for key, (stem, _) in zip(keys, samples, strict=True))
+        if is_renamed and self.dotted_fields is None:
+            _warn_of_dotted_fields(self.folder, latest)
+        entries = []
+        for key, (stem, found) in zip(keys, samples, strict=True):
+            number = label(stem) if label and "cls" not in found else None
+            extra = {} if number is None else {"cls": b"%d" % number}
+            if is_renamed:  # for every sample, so that all have the same fields
+                extra[NAME_FIELD] = raw(next(iter(found.values()))[0])
+            entries.append(_Entry(key, found, extra))
+        return entries
+
+    def _labeller(self, fields: Mapping[str, str], subfolders: set[str]) -> class_folders.Labeller | None:
+        nested = sum("/" in path for path in fields)
+        if self.classes and not nested:
+            raise UsageError(f"{self.folder} has no files in subfolders, so classes= cannot apply. Check the folder.")
+        if self.classes is not None:
+            return class_folders.by_names(self.folder, dict(self.classes)) if self.classes else None
+        # Beside class folders there may be a README, a table of labels or a preview, but not most of the samples.
+        kinds = {field for path, field in fields.items() if "/" in path}
+        if nested > sum(
+            "/" not in path and (field in kinds or codecs.is_image(field)) for path, field in fields.items()
+        ):
+            return class_folders.by_order(self.folder, subfolders)
+        if nested:
+            logger.warning("%s: most files lie outside its subfolders, so those are not taken for classes", self.folder)
+        return None
 
 
 def _walk(location: Location, prefix: str, own: OwnOutputs | None) -> Iterator[tuple[str, Stat]]:
@@ -106,55 +197,54 @@ def _walk(location: Location, prefix: str, own: OwnOutputs | None) -> Iterator[t
         if not stat.is_folder:
             yield prefix + name, stat
         elif not (own and (inner := Folder(location / name)).jobs and inner.files.keys() <= {".shardmr", *own(inner)}):
-            if not prefix:  # an empty class still has its number
-                yield name, stat
+            if prefix.count("/") < 2:  # an empty class still has its number, also below a split
+                yield prefix + name, stat
             yield from _walk(location / name, f"{prefix}{name}/", own)
 
 
-def _split(path: str) -> tuple[str, str]:
-    """A file's stem and field."""
-    is_zipped = path.lower().endswith(".gz") and "." in posixpath.basename(path[:-3])
-    stem, extension = posixpath.splitext(path[:-3] if is_zipped else path)
-    field = extension[1:].lower() + (".gz" if is_zipped else "")
-    return stem, "jpg" if field == "jpeg" else field
+def _split_at_first_dot(path: str) -> tuple[str, str]:
+    stem, field = split_path(path)
+    folder, slash, name = stem.rpartition("/")
+    name, dot, middle = name.partition(".")
+    return folder + slash + name, (middle.lower() + dot + field) if field else ""
 
 
-def _entries(folder: Location, files: dict[str, Stat], subfolders: list[str]) -> list[_Entry]:
-    fields = {path: _split(path)[1] for path in files}
-    nested = sum("/" in path for path in files)
-    # Beside class folders there may be a README, a table of labels or a preview, but not most of the samples.
-    kinds = {field for path, field in fields.items() if "/" in path}
-    has_classes = nested > sum(
-        "/" not in path and (field in kinds or codecs.is_image(field)) for path, field in fields.items()
-    )
-    if nested and not has_classes:
-        logger.warning("%s: most files lie outside its subfolders, so those are not taken for classes", folder)
-    strays = [
-        path for path, field in fields.items() if not field or is_meta(field) or (has_classes and "/" not in path)
-    ]
-    if strays:
-        logger.warning(
-            "%s: leaving out %d files that have no extension or lie beside the class folders, such as %s",
-            folder, len(strays), strays[0],
-        )  # fmt: skip
-    samples: list[tuple[str, dict[str, tuple[str, Stat]]]] = []
-    latest: dict[str, dict[str, tuple[str, Stat]]] = {}
-    for path in sorted(files.keys() - set(strays)):
-        stem, field = _split(path)
-        if stem not in latest or field in latest[stem]:  # a.jpg and a.JPG are two samples
-            samples.append((stem, latest.setdefault(stem, {}) if stem not in latest else {}))
-            latest[stem] = samples[-1][1]
-        latest[stem][field] = (path, files[path])
-    keys = _safe_keys([stem for stem, _ in samples])
-    is_renamed = any(key != stem for key, (stem, _) in zip(keys, samples, strict=True))
-    classes = {name: n for n, name in enumerate(subfolders)}
-    entries = []
-    for key, (stem, found) in zip(keys, samples, strict=True):
-        extra = {"cls": b"%d" % classes[stem.partition("/")[0]]} if has_classes and "cls" not in found else {}
-        if is_renamed:  # for every sample, so that all have the same fields
-            extra[NAME_FIELD] = raw(next(iter(found.values()))[0])
-        entries.append(_Entry(key, found, extra))
-    return entries
+def _warn_of_dotted_fields(folder: Location, stems: Mapping[str, Mapping[str, tuple[str, Stat]]]) -> None:
+    """Warn if a.seg.png seems to belong with a.jpg, or a.left.jpg with a.right.jpg."""
+    cut = {stem: split_path(stem) for stem in stems}
+    worded = Counter(head for head, middle in cut.values() if middle.isalpha())
+    for stem, (head, middle) in cut.items():
+        if middle and (head in stems or worded[head] > 1):
+            logger.warning(
+                "%s is a sample of its own. To make it a field of the sample %r, pass dotted_fields=True "
+                "(--dotted-fields).", folder / next(iter(stems[stem].values()))[0], head,
+            )  # fmt: skip
+            return
+
+
+def _add_metadata(folder: Location, tables: Mapping[str, Stat], entries: list[_Entry]) -> None:
+    """Give each sample the columns of the row whose `file_name` is one of its files."""
+    by_path = {path: entry for entry in entries for path, _ in entry.files.values()}
+    described: set[str] = set()
+    idle = []
+    for path, stat in tables.items():
+        for row in TablePart(StoredShard(folder / path, stat), 0, Dialect("file_name")).samples(ReadContext()):
+            name = posixpath.normpath(posixpath.join(posixpath.dirname(path), row["__key__"].replace("\\", "/")))
+            if not (entry := by_path.get(name)):
+                idle.append(name)
+                continue
+            if entry.key in described:
+                raise TableError(f'{folder / path} has two rows for the sample "{entry.key}". Keep one, or use join.')
+            if clash := entry.files.keys() & row.keys():
+                raise TableError(
+                    f'{folder / path} has a column "{min(clash)}", as is a file of "{entry.key}". Rename it.'
+                )
+            entry.extra.update({column: value for column, value in row.items() if not is_meta(column)})
+            described.add(entry.key)
+    if idle:
+        logger.warning("%s: %d rows of its metadata name no sample's file, such as %r", folder, len(idle), idle[0])
+    if bare := [entry.key for entry in entries if entry.key not in described]:
+        logger.warning("%s: %d samples have no row in its metadata, such as %r", folder, len(bare), bare[0])
 
 
 def _safe_keys(stems: list[str]) -> list[str]:
@@ -163,7 +253,7 @@ def _safe_keys(stems: list[str]) -> list[str]:
     for stem in stems:
         folder, slash, name = stem.rpartition("/")
         base = key = folder + slash + name.replace(".", "_")
-        if is_litter(raw(key)):
+        if _RESERVED.match(key):
             base = key = "k" + key
         number = 1
         while key in used or (key != stem and key in taken):

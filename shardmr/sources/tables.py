@@ -1,176 +1,244 @@
 """The rows of CSV, TSV, JSON Lines and Parquet files as samples."""
 
-import codecs
-import io
-import json
-from collections.abc import Generator, Iterable, Iterator, Sequence
+import logging
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import chain
-from typing import Any
+from functools import lru_cache
+from itertools import islice
+from typing import Any, NamedTuple
 
-from shardmr.errors import MissingError, TableError, needs_extra
-from shardmr.formats import compression
-from shardmr.formats.codecs.registry import writable
-from shardmr.formats.names import numbered_key
+from shardmr.errors import TableError, UsageError
+from shardmr.formats import cells
+from shardmr.formats.names import numbered_key, raw
 from shardmr.ops.fingerprint import digest
-from shardmr.sources import csv_dialect
 from shardmr.sources.base import Part, Samples, Source, numbered_name
-from shardmr.sources.csv_dialect import column_name
+from shardmr.sources.csv_rows import Delimited
+from shardmr.sources.json_rows import BLANK, JsonArray, JsonLines
+from shardmr.sources.parquet_rows import Parquet
+from shardmr.sources.table_fields import fields_of
+from shardmr.sources.table_file import Dialect, Reader, Row, Span, TableFile
+from shardmr.sources.table_folders import SUFFIXES, find_tables, is_table
+from shardmr.storage.backends.base import Stat
 from shardmr.storage.catalog import OwnOutputs
 from shardmr.storage.commits import Origin
+from shardmr.storage.job_files import io_threads
 from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import ReadContext, StoredShard
+from shardmr.threads import Concurrency, bounded_map, map_io
 
-SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".parquet", ".pq")
-_KEY_COLUMNS = ("__key__", "key")
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32", codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16",
-}  # fmt: skip
+logger = logging.getLogger("shardmr")
 
 
-def is_table(name: str) -> bool:
-    return name.lower().removesuffix(".gz").removesuffix(".zst").endswith(SUFFIXES)
+def check_not_a_table(output: Location, suffix: str = ".tar") -> None:
+    """Refuse an output whose name promises a table, when it would be another format."""
+    if is_table(output.name) and not output.is_stream and suffix not in output.name[-len(suffix) - 4 :]:
+        raise UsageError(
+            f"{output} is named as a table, but would be written as {suffix}. Name a folder, ending in /, or use "
+            f"{suffix}. To print fields as a table, use `shardmr tsv`."
+        )
 
 
-@dataclass(frozen=True)
-class Dialect:
-    """What the user said about a table, in place of what would be worked out."""
+def _suffix(location: Location) -> str:
+    """The last part of a file's name that says what kind of table it is, or ""."""
+    return next((f".{part}" for part in location.name.lower().split(".")[:0:-1] if f".{part}" in SUFFIXES), "")
 
-    key: str | None = None
-    delimiter: str | None = None
-    encoding: str | None = None
-    header_line: int | None = None
+
+def _reader(file: TableFile, dialect: Dialect) -> Reader:
+    """The reader for a file's extension. Only a name that says nothing leaves it to the content."""
+    if file.start.startswith(b"PAR1") and (b"\0" in file.start or b"\x15" in file.start):
+        _check_unused(file, dialect, "Parquet", "delimiter", "header_line", "encoding")
+        return Parquet(file, dialect)
+    if file.start.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
+        raise TableError(f"{file.label} is a spreadsheet or a zip archive. Save it as CSV.")
+    suffix = _suffix(file.stored.location)
+    start = file.start.decode(file.encoding, "ignore").lstrip(BLANK)
+    if not start:
+        with file.lines() as lines:
+            start = next(filter(None, (line.lstrip(BLANK) for line in lines)), "")
+    if not start:
+        raise TableError(f"{file.label} is empty. Fetch or save it again.")
+    looks_like_json = start.replace(" ", "").startswith(('{"', "[{", "[\n", "[\r"))
+    if "json" in suffix or (looks_like_json and suffix not in (".csv", ".tsv", ".tab")):
+        _check_unused(file, dialect, "JSON", "delimiter", "header_line")
+        return JsonArray() if start.startswith("[") else JsonLines()
+    if suffix in (".parquet", ".pq"):
+        raise TableError(f"{file.label} is not a Parquet file: it starts with {start!r:.40}. Fetch it again.")
+    return Delimited(file, dialect, "\t" if suffix in (".tsv", ".tab") else ",", suffix == ".csv")
+
+
+def _check_unused(file: TableFile, dialect: Dialect, kind: str, *idle: str) -> None:
+    for option in ("names", "quoting"):
+        if getattr(dialect, option) is not None:
+            raise UsageError(f"{option}= is for CSV and TSV, and {file.label} is {kind}. Leave it out.")
+    if given := [f"{option}=" for option in idle if getattr(dialect, option) is not None]:
+        logger.warning("%s is %s, so %s has no effect on it.", file.label, kind, " or ".join(given))
+
+
+class _Plan(NamedTuple):
+    """How to read one span, as was worked out from its whole file."""
+
+    reader: Reader
+    key_column: str | None
+    span: Span
+    nbytes: int
+
+
+def _key_column(row: Row, dialect: Dialect) -> str | None:
+    """The file's first sound row says whether it has keys."""
+    named = (name for name in dialect.key_columns if dialect.key or (row.cells or {}).get(name) is not None)
+    return next(named, None)
+
+
+def _is_sound(row: Row) -> bool:
+    return row.cells is not None and not row.problem
+
+
+@lru_cache(maxsize=4096)
+def _plans(location: Location, stat: Stat, dialect: Dialect, size: int) -> Sequence[_Plan | None]:
+    """The spans of a file. Text is read through for them, once in a process."""
+    with closing(TableFile(StoredShard(location, stat), dialect.encoding, ReadContext())) as file:
+        reader = _reader(file, dialect)
+        spans = reader.spans(file, size)
+        if len(spans) < 2:
+            return [None]
+        column = _key_column(Row(0, None), dialect)
+        if not column and (reader.columns is None or set(dialect.key_columns) & set(reader.columns)):
+            with closing(reader.rows(file, Span())) as rows:
+                column = _key_column(next(filter(_is_sound, rows), Row(0, None)), dialect)
+    total = spans[-1].first + (spans[-1].rows or 0)
+    return [_Plan(reader, column, span, max((stat.size or 0) * (span.rows or 0) // total, 1)) for span in spans]
 
 
 class TablePart(Part):
-    def __init__(self, file: StoredShard, number: int, dialect: Dialect, is_one_of_many: bool) -> None:
+    """A file, or with a `plan` one span of it. Row numbers get the `prefix` to make keys."""
+
+    def __init__(
+        self,
+        file: StoredShard,
+        number: int,
+        dialect: Dialect,
+        prefix: str = "",
+        partition: Mapping[str, Any] | None = None,
+        plan: _Plan | None = None,
+    ) -> None:
         self.name, self.label, self.location = numbered_name(number), file.location.label, file.location
         self.is_repeatable = not file.is_once or file.location.url.startswith("pipe:")
         self.is_portable = self.is_repeatable and file.location.protocol != "memory"
-        self._file, self._dialect = file, dialect
-        self._prefix = f"{number:05d}_" if is_one_of_many else ""
+        self._file, self._dialect, self._prefix, self._partition, self._plan = file, dialect, prefix, partition, plan
 
     def nbytes(self) -> int:
-        return self._file.stat.size or 0
+        return self._plan.nbytes if self._plan else self._file.stat.size or 0
 
     def origin(self, folder: Location) -> Origin:
         version = None if self._file.is_once else digest((self._file.stat[:2], self._dialect))
+        if self._plan:
+            version = f"{version}:{self._prefix}{self._plan.span.first}:{self._plan.span.rows}"
         return Origin(self._file.location.relative_to(folder), version)
 
     def samples(self, context: ReadContext) -> Samples:
-        wanted = (column_name(self._dialect.key),) if self._dialect.key else _KEY_COLUMNS
-        column = None
-        with closing(self._rows(context, wanted)) as rows:
-            for number, (where, row) in enumerate(rows):
-                if number == 0:
-                    column = next((name for name in wanted if name in row), None)
-                    if self._dialect.key and not column:
-                        raise TableError(
-                            f'{self.label} has no column "{wanted[0]}"; it has {", ".join(row)}. Check key=.'
-                        )
-                key = str(row.pop(column, "")).strip() if column else self._prefix + numbered_key(number)
-                if not key:
-                    raise TableError(f'{self.label}, {where}: the column "{column}" is empty. Give every row its key.')
-                yield {"__key__": key, "__url__": self.label, **row}
+        location = self._file.location
+        with closing(TableFile(self._file, self._dialect.encoding, context)) as file:
+            reader = self._plan.reader if self._plan else _reader(file, self._dialect)
 
-    def _rows(
-        self, context: ReadContext, key_columns: Sequence[str]
-    ) -> Generator[tuple[str, dict[str, Any]], None, None]:
-        with self._file.chunks(context) as stored:
-            kind, rest = compression.sniff(stored)
-            _, chunks = compression.sniff(compression.decompress(rest, kind, self.label))
-            start = next(chunks)
-            if start.startswith(b"PAR1") and (b"\0" in start or b"\x15" in start):
-                yield from self._parquet(None if self._file.location.is_local and not kind else chain([start], chunks))
-                return
-            if start.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
-                raise TableError(f"{self.label} is a spreadsheet or a zip archive. Save it as CSV.")
-            lines = self._lines(chain([start], chunks), self._dialect.encoding or encoding_of(start))
-            head = [next(lines, "")]
-            while head[-1] and not head[-1].strip():
-                head.append(next(lines, ""))
-            if not head[-1]:
-                raise TableError(f"{self.label} is empty. Fetch or save it again.")
-            name = self._file.location.name.lower()
-            looks_like_json = head[-1].lstrip().replace(" ", "").startswith(('{"', "[{", "[\n", "[\r"))
-            if ".json" in name or ".ndjson" in name or (looks_like_json and ".csv" not in name and ".tsv" not in name):
-                yield from self._json(chain(head, lines), is_array=head[-1].lstrip().startswith("["))
-                return
-            delimiter, header_line = self._dialect.delimiter, self._dialect.header_line
-            prefers = "\t" if ".tsv" in name or ".tab" in name else ","
-            yield from csv_dialect.rows(chain(head, lines), self.label, key_columns, delimiter, prefers, header_line)
+            def make(found: tuple[int, Row, str | None]) -> tuple[dict[str, Any], TableError | None]:
+                return self._sample(reader, *found)
 
-    def _lines(self, chunks: Iterable[bytes], encoding: str) -> Iterator[str]:
-        pending, count = "", 0
-        try:
-            for text in codecs.iterdecode(chunks, encoding):
-                *lines, pending = io.StringIO(pending + text, newline="").readlines()
-                for line in lines:
-                    count += 1
-                    yield line.lstrip("\ufeff")
-        except UnicodeError as error:
-            at = getattr(error, "start", 0)
-            data = getattr(error, "object", b"")
+            rows = self._rows(file, reader)
+            if self._dialect.files and not (location.is_local or location.is_stream):
+                threads = io_threads(location)
+                made = bounded_map(make, rows, Concurrency(threads, 2 * threads), check=context.check)
+            else:
+                made = (make(found) for found in rows)
+            with closing(made):
+                for sample, error in made:
+                    if error:
+                        context.reject(sample, error)
+                    else:
+                        yield sample
+
+    def _rows(self, file: TableFile, reader: Reader) -> Generator[tuple[int, Row, str | None], None, None]:
+        """Each row with its number and its key's column."""
+        plan, dialect, partition = self._plan, self._dialect, self._partition or {}
+        span, column, is_decided = (plan.span, plan.key_column, True) if plan else (Span(), None, False)
+        unseen = set(dialect.required) - partition.keys()
+        if reader.columns is not None:
+            self._check_columns(unseen, reader.columns)
+            unseen = set()
+        if plan:
+            file.check_unchanged()
+        seen: Iterable[str] = ()
+        with closing(reader.rows(file, span)) as rows:
+            for number, row in enumerate(islice(rows, span.rows), span.first):
+                if row.cells is not None:
+                    row.cells.update({name: value for name, value in partition.items() if name not in row.cells})
+                    if not is_decided and _is_sound(row):
+                        column, is_decided = _key_column(row, dialect), True
+                    if unseen:
+                        unseen -= row.cells.keys()
+                        seen = list(row.cells)
+                if row.cells is None and not row.problem:
+                    file.context.skipped += 1
+                else:
+                    yield number, row, column
+                file.context.consumed += plan.nbytes // (span.rows or 1) if plan else 0
+        if plan:
+            file.check_unchanged()
+        if unseen and seen and (plan or self._prefix):  # other rows of the table may have it
+            logger.warning('%s: no row of %s has the column "%s".', self.label, self.name, min(unseen))
+        elif seen:
+            self._check_columns(unseen, seen)
+
+    def _check_columns(self, wanted: set[str], present: Iterable[str]) -> None:
+        if missing := wanted.difference(present):
             raise TableError(
-                f"{self.label} is not {encoding.removesuffix('-sig')} text near line {count + data[:at].count(10) + 1:,}: "
-                f'{bytes(data[max(at - 20, 0) : at + 20])!r}. Save it as UTF-8, or name its encoding, as in encoding="cp1252".'
-            ) from None
-        except LookupError:
-            raise TableError(f"There is no encoding {encoding!r} to read {self.label} with. Check the name.") from None
-        if pending.strip("\ufeff\x1a"):
-            yield pending.lstrip("\ufeff")
+                f'{self.label} has no column "{min(missing)}"; it has {", ".join(present)}. Check key=, columns= and files=.'
+            )
 
-    def _json(self, lines: Iterable[str], is_array: bool) -> Iterator[tuple[str, dict[str, Any]]]:
-        number = 1
+    def _sample(
+        self, reader: Reader, number: int, row: Row, column: str | None
+    ) -> tuple[dict[str, Any], TableError | None]:
+        """A row's sample, or the row as it was with what is wrong with it."""
+        sample = {"__key__": self._prefix + numbered_key(number), "__url__": self.label}
         try:
-            if is_array:
-                for number, value in enumerate(json.loads("".join(lines)), 1):
-                    yield f"item {number:,}", self._record(value, f"item {number:,}")
-                return
-            for number, line in enumerate(lines, 1):
-                if line.strip():
-                    yield f"line {number:,}", self._record(json.loads(line), f"line {number:,}")
-        except json.JSONDecodeError as error:
-            raise TableError(
-                f"{self.label}, line {error.lineno if is_array else number:,}: this is not JSON ({error.msg}, at column "
-                f"{error.colno}). JSON Lines has one whole object a line."
-            ) from None
-
-    def _parquet(self, chunks: Iterable[bytes] | None) -> Iterator[tuple[str, dict[str, Any]]]:
-        try:
-            import pyarrow as pa
-            import pyarrow.parquet as pq
-        except ImportError:
-            raise needs_extra("parquet", f"Reading {self.label}") from None
-        try:
-            with pq.ParquetFile(self._file.location.url if chunks is None else io.BytesIO(b"".join(chunks))) as file:
-                rows = (row for batch in file.iter_batches(1024) for row in batch.to_pylist())
-                for number, row in enumerate(rows, 1):
-                    yield f"row {number:,}", self._record(row, f"row {number:,}")
-        except (pa.ArrowException, OSError) as error:
-            raise TableError(f"{self.label} is a damaged Parquet file: {error}. Fetch it again.") from None
-
-    def _record(self, value: Any, where: str) -> dict[str, Any]:
-        if not isinstance(value, dict):
-            raise TableError(f"{self.label}, {where}: a row must be an object with named values, not {value!r:.60}.")
-        names = csv_dialect.unique(list(map(column_name, value)), f"{self.label}, {where}")
-        return {name: writable(cell) for name, cell in zip(names, value.values(), strict=True) if cell is not None}
+            if row.cells is None or row.problem:
+                raise TableError(row.problem)
+            values = dict(row.cells)
+            if column:
+                sample["__key__"] = _key(values, column)
+                if column not in dict(self._dialect.files).values():
+                    del values[column]
+                values.pop("__key__", None)
+            return sample | fields_of(values, self._dialect, reader.binary, self._file.location), None
+        except TableError as error:
+            found = {"line.txt": raw(row.raw)} if row.raw else {"row": cells.cell(row.cells)}
+            return sample | found, TableError(f"{self.label}, {reader.unit} {row.line:,}: {error}")
 
 
-def encoding_of(start: bytes) -> str:
-    marked = next((encoding for mark, encoding in _MARKS.items() if start.startswith(mark)), None)
-    even, odd = start[:200:2].count(0), start[1:200:2].count(0)
-    return marked or (
-        "utf-8" if max(even, odd) <= len(start[:200]) // 8 else "utf-16-le" if odd > even else "utf-16-be"
-    )
+def _key(values: Mapping[str, Any], column: str) -> str:
+    if column not in values:
+        raise TableError(f'the row has no column "{column}"; it has {", ".join(values)}. Check key=.')
+    value = "" if values[column] is None else values[column]
+    try:
+        if isinstance(value, list | dict):
+            raise TypeError
+        value = value if isinstance(value, str | bytes | int | float) else cells.plain(value)
+        key = (value.decode() if isinstance(value, bytes) else f"{value}").strip()
+    except (TypeError, UnicodeError):
+        raise TableError(
+            f'the column "{column}" holds {value!r:.60}, which makes no key. Pass another as key=.'
+        ) from None
+    if not key:
+        raise TableError(f'the column "{column}" is empty. Give every row its key.')
+    return key
 
 
 @dataclass(frozen=True)
 class Tables(Source):
     items: tuple[tuple[Location, bool], ...]
     dialect: Dialect
+    recursive: bool = False
+    per_shard: int | None = None
 
     def __str__(self) -> str:
         return f"from_table({self.items[0][0]}{f' and {len(self.items) - 1:,} more' if self.items[1:] else ''})"
@@ -179,15 +247,23 @@ class Tables(Source):
         return self.items[0][0]
 
     def parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
-        files = []
-        for location, is_glob in self.items:
-            found = location.glob() if is_glob else [location]
-            if not is_glob and location.stat().is_folder:
-                found = [
-                    location / name for name in sorted(location.entries()) if is_table(name) and name[0] not in "._"
-                ]
-                found = [file for file in found if not file.name.endswith(".json")] or found  # those are side files
-            if not found:
-                raise MissingError(f"{location} names no table. Check it, and the working directory.")
-            files += [StoredShard(file, file.stat()) for file in found]
-        return [TablePart(file, number, self.dialect, len(files) > 1) for number, file in enumerate(files)]
+        found = find_tables(self.items, self.recursive)
+        plans = map_io(self._split, [file for file, _ in found], 4 if self.per_shard else 1)
+        parts: list[Part] = []
+        for number, (file, partition) in enumerate(found):
+            prefix = f"{number:05d}_" if len(found) > 1 else ""
+            for plan in plans[number]:
+                parts.append(TablePart(file, len(parts), self.dialect, prefix, partition, plan))
+        return parts
+
+    def _split(self, file: StoredShard) -> Sequence[_Plan | None]:
+        if self.per_shard is None:
+            return [None]
+        if file.is_once:
+            raise UsageError(
+                f"{file.location} can be read only once, so samples_per_shard= cannot split it. Save it as a file, or "
+                "use reshard."
+            )
+        return (_plans if file.stat.version else _plans.__wrapped__)(
+            file.location, file.stat, self.dialect, self.per_shard
+        )

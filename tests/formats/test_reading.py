@@ -58,6 +58,12 @@ LITTER = [
     "d/__MACOSX/e/a.txt",
 ]
 LITTER += ["README", "__meta__", "__meta__/a.txt", ".hidden.txt"]
+NEAR_LITTER = [
+    {"__key__": "__data__/0001", "jpg": b"1"},
+    {"__key__": "__a__", "b__": b"2"},
+    {"__key__": "Thumbs", "jpg": b"3"},
+    {"__key__": "thumbs", "db": b"4"},
+]
 GOOD = {
     "clean": (CLEAN, SAMPLES),
     "empty": (tar_bytes([]), []),
@@ -66,6 +72,7 @@ GOOD = {
         tar_bytes([entry("d.x", tarfile.DIRTYPE), MEMBERS[0], *((n, b"x") for n in LITTER), *MEMBERS[1:]]),
         SAMPLES,
     ),
+    "names near litter": (tar_bytes(members_of(NEAR_LITTER)), NEAR_LITTER),
     "dot slash": (tar_bytes([("./" * (n % 2) + name, data) for n, (name, data) in enumerate(MEMBERS)]), SAMPLES),
     "upper case": (tar_bytes([(name[:7] + name[7:].upper(), data) for name, data in MEMBERS]), SAMPLES),
     "hard link": (linked(tarfile.LNKTYPE, "./d/a.txt"), link_result(b"one")),
@@ -167,6 +174,11 @@ def test_a_one_pass_stream_resolves_links_and_stops_at_disorder(tmp_path):
 def test_what_is_skipped_is_counted(tmp_path):
     (tmp_path / "a.tar").write_bytes(GOOD["litter"][0])
     assert smr.read(tmp_path / "a.tar").write(tmp_path / "out", **INLINE).skipped == len(LITTER) + 1
+
+
+def test_a_shard_with_files_and_no_sample_says_so(tmp_path, caplog):
+    (tmp_path / "a.tar").write_bytes(tar_bytes([("0001", b"x"), ("0002", b"y")]))
+    assert not list(smr.read(tmp_path / "a.tar")) and "no sample. All 2, such as '0001'" in caplog.text
 
 
 sample_lists = st.lists(

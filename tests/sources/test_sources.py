@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from PIL import Image
 from support import INLINE, keys, plain
 
 import shardmr as smr
+from shardmr.cli import main
 
 
 def make_files(folder, names):
@@ -78,3 +80,39 @@ def test_an_output_folder_inside_the_source_is_not_a_class(tmp_path):
     dataset = make_files(tmp_path, ["b/1.jpg", "c/1.jpg"])
     dataset.write(tmp_path / "a", **INLINE)
     assert dataset.write(tmp_path / "a", **INLINE).shards_reused == 1
+
+
+def labels(dataset):
+    return {sample["__key__"]: sample.get("cls") for sample in dataset}
+
+
+def test_classes_below_splits_are_numbered_alike(tmp_path):
+    dataset = make_files(tmp_path, ["train/cat/1.jpg", "train/dog/1.jpg", "val/dog/1.jpg", "test/1.jpg"])
+    assert labels(dataset) == {"test/1": None, "train/cat/1": b"0", "train/dog/1": b"1", "val/dog/1": b"1"}
+    assert labels(smr.from_files(tmp_path / "val", classes=["cat", "dog"])) == {"dog/1": b"1"}
+    assert labels(smr.from_files(tmp_path / "val", classes=False)) == {"dog/1": None}
+    with pytest.raises(smr.ShardmrError, match=r"dog/1.*classes="):
+        list(smr.from_files(tmp_path, classes=["cat"]))
+
+
+def test_folders_that_look_like_splits_get_a_warning(tmp_path, caplog):
+    list(make_files(tmp_path, [f"{top}/{name}/1.jpg" for top in "ab" for name in ("cat", "dog")]))
+    assert "classes=" in caplog.text
+
+
+def test_dotted_fields_join_their_sample_when_asked(tmp_path, caplog):
+    assert len(list(make_files(tmp_path, ["a.jpg", "a.Seg.png"]))) == 2 and "dotted_fields=True" in caplog.text
+    assert plain(smr.from_files(tmp_path, dotted_fields=True)) == [
+        {"__key__": "a", "jpg": b"a.jpg", "seg.png": b"a.Seg.png"}
+    ]
+
+
+def test_metadata_is_no_sample_and_gives_its_columns(tmp_path, caplog):
+    dataset = make_files(folder := tmp_path / "in", ["a.b.jpg", "a_b.jpg"])
+    (table := folder / "metadata.csv").write_text("file_name,txt\na_b.jpg,cat\n./a.b.jpg,dog\n")
+    assert len(list(dataset)) == 2 and "metadata=True" in caplog.text
+    line = ["pack", str(folder), "--metadata", "-o", str(tmp_path / "packed"), "--client", "inline"]
+    assert CliRunner().invoke(main, line).exit_code == 0
+    dataset.join(table, other_key="file_name").write(tmp_path / "joined", **INLINE)
+    for name in ("packed", "joined"):
+        assert {s["jpg"]: s["txt"] for s in smr.read(tmp_path / name)} == {b"a.b.jpg": b"dog", b"a_b.jpg": b"cat"}

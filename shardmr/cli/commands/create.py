@@ -31,16 +31,15 @@ _SHOWN = 10
 @options.table
 @options.storage_options
 @streams.output
-def command(plan: str, base: str, delimiter: str | None, key: str | None, **given: Any) -> None:
+def command(plan: str, base: str, key: str | None, **given: Any) -> None:
     """Make a tar from a table whose header names the fields. A column such as @jpg holds paths of files.
 
     The plan is CSV, TSV, JSON Lines or Parquet. Every path is checked before anything is written.
 
     $ shardmr create plan.tsv -C photos/ -o photos.tar
     """
-    delimiter = "\t" if delimiter in ("\\t", "tab") else delimiter
-    reading = {name: given[name] for name in ("encoding", "header_line", "storage_options")}
-    table = shardmr.from_table(plan, delimiter=delimiter, **reading)
+    reading = options.table_options(given)
+    table = shardmr.from_table(plan, **reading, storage_options=given["storage_options"])
     rows = table.cache(max_bytes=_PLAN_BYTES)
 
     def planned() -> Iterator[dict[str, Any]]:

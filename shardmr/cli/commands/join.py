@@ -25,8 +25,8 @@ def command(other: Any, how: Any, key: str, other_key: str | None, rekey: bool, 
         *given["sources"], other = given["sources"]
         if not given["sources"]:
             raise click.UsageError("Name the shards, and then what to join them with.")
-    dialect = {name: given.pop(name) for name in ("delimiter", "encoding", "header_line")}
-    if any(dialect.values()):
+    dialect = options.table_options(given)
+    if dialect:
         other = shardmr.from_table(other, **dialect, storage_options=given["storage_options"])
     dataset = options.read(given).join(other, how, key=key, other_key=other_key, rekey=rekey, ordered=given["ordered"])
     options.write(dataset, given)

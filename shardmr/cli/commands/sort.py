@@ -2,6 +2,7 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from itertools import groupby
+from numbers import Number
 from operator import itemgetter
 from typing import Any
 
@@ -11,19 +12,25 @@ from shardmr.cli import disk_sort, options, streams
 from shardmr.cli.options import option
 from shardmr.errors import FieldError, SampleError
 from shardmr.formats import codecs
+from shardmr.formats.cells import StoredCell
 from shardmr.formats.names import raw
 from shardmr.ops.failures import Failure
+from shardmr.ops.keys import warn_of_digits
 from shardmr.seeds import seed_of
 
 
 @click.command("sort")
 @streams.inputs
 @option("-s --sortkey field", "The field to sort by.", "__key__", metavar="FIELD")
-@option("-S --sorttype kind", "How to read it.", "text", type=click.Choice(["text", "int", "float", "shuffle"]))
+@option(
+    "-S --sorttype kind",
+    "How to read it. [default: text, or a table's own type]",
+    type=click.Choice(["text", "int", "float", "shuffle"]),
+)
 @option("--update", "Of samples that are equal in that field, keep the last.", is_flag=True)
 @options.seed
 @streams.output
-def command(field: str, kind: str, update: bool, seed: int, **given: Any) -> None:
+def command(field: str, kind: str | None, update: bool, seed: int, **given: Any) -> None:
     """Sort samples into one tar, on disk in TMPDIR. Files of a sample that lie apart are brought together.
 
     $ tar -cf - photos | shardmr sort -o photos.tar
@@ -32,25 +39,45 @@ def command(field: str, kind: str, update: bool, seed: int, **given: Any) -> Non
     def rank(sample: dict[str, Any]) -> Any:
         try:
             value = sample[codecs.find_field(sample, field.lower())]
+            is_number = isinstance(value, StoredCell) and isinstance(value.value, Number)
+            if kind is None and is_number:
+                return _bounded(value.value)
             return _rank(
-                value if isinstance(value, bytes) else raw(value), kind, (seed, sample["__key__"] * (not update))
+                value if isinstance(value, bytes) else raw(value),
+                kind or "text",
+                (seed, sample["__key__"] * (not update)),
             )
         except (FieldError, ValueError, OverflowError) as error:
             raise Failure.of(0, sample, f"sort by {field}", error).error("Check -s and -S.") from None
 
     shards = [part.shard for part in streams.parts_of(streams.read(given)) if part.shard]
     ranked = disk_sort.in_order((sample for shard in shards for sample in shard.regrouped()), rank)
+    if kind is None and field != "__key__":
+        ranked = _reviewed(ranked, field)
     groups = (_whole(map(itemgetter(1), group), update) for _, group in groupby(ranked, itemgetter(0)))
     streams.write((sample for group in groups for sample in (deque(group, 1) if update else group)), given)
 
 
+def _reviewed(ranked: Iterator[tuple[Any, Any]], field: str) -> Iterator[tuple[Any, Any]]:
+    """Pass the samples on, and warn at the end if their text should have been read as numbers."""
+    last_of_length = {}
+    for number, (value, sample) in enumerate(ranked):
+        if isinstance(value, bytes):
+            last_of_length[min(len(value), 40), value[:1]] = number, value[:40]
+        yield value, sample
+    warn_of_digits((value for _, value in sorted(last_of_length.values())), f"-s {field}", "pass -S int or -S float")
+
+
 def _rank(data: bytes, kind: str, salt: object) -> bytes | int | float:
     if kind in ("text", "shuffle"):
-        return data if kind == "text" else seed_of(salt, data) >> 1
-    number = (int if kind == "int" else float)(data.decode("utf-8-sig"))
+        return bytes(data) if kind == "text" else seed_of(salt, data) >> 1
+    return _bounded((int if kind == "int" else float)(data.decode("utf-8-sig")))
+
+
+def _bounded(number: Any) -> int | float:
     if math.isnan(number):
         raise ValueError("NaN has no place in an order")
-    return number if abs(number) < 2**63 else float(number)
+    return number if isinstance(number, int) and abs(number) < 2**63 else float(number)
 
 
 def _whole(samples: Iterator[dict[str, Any]], update: bool) -> Iterator[dict[str, Any]]:

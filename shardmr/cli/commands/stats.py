@@ -32,6 +32,7 @@ class _Totals:
         self.bytes.update(sizes)
         if label in sample:
             value = keys.value_of(label, sample)
+            value = value if isinstance(value, bytes | int | float | str | None) else sample[label]
             self.labels[value.decode(errors="replace") if isinstance(value, bytes) else value] += 1
         if pixels and (image := image or next(filter(is_image, sizes), None)):
             self.channels = self.channels.with_image(sample, image)

@@ -1,6 +1,5 @@
 import csv
 import io
-import re
 from collections import Counter
 from collections.abc import Mapping
 from itertools import chain, islice
@@ -11,13 +10,9 @@ import click
 from shardmr.cli import streams
 from shardmr.cli.options import option
 from shardmr.errors import FieldError
-from shardmr.formats import codecs
+from shardmr.formats import codecs, printed
 from shardmr.formats.names import is_meta, raw
 from shardmr.monitor.progress import counted
-
-_CONTROLS = {chr(n): f"\\x{n:02x}" for n in range(32)}
-_ESCAPES = str.maketrans(_CONTROLS | {"\\": "\\\\", "\t": "\\t", "\n": "\\n", "\r": "\\r"})
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
 @click.command("tsv")
@@ -58,15 +53,12 @@ def command(fields: str | None, count: int | None, nokey: bool, noheader: bool, 
 
 
 def _csv_line(cells: list[bytes]) -> bytes:
-    csv.writer(line := io.StringIO()).writerow(
-        _harmless(cell.decode("utf-8-sig", "backslashreplace")) for cell in cells
-    )
+    csv.writer(line := io.StringIO()).writerow(map(printed.to_csv, cells))
     return line.getvalue().encode()
 
 
 def _tsv_line(cells: list[bytes]) -> bytes:
-    escaped = "\t".join(cell.decode("utf-8-sig", "surrogateescape").translate(_ESCAPES) for cell in cells)
-    return raw(escaped).decode(errors="backslashreplace").encode() + b"\n"
+    return b"\t".join(map(printed.to_tsv, cells)) + b"\n"
 
 
 def _is_text(name: str) -> bool:
@@ -79,8 +71,3 @@ def _cell(sample: Mapping[str, Any], names: str) -> bytes | None:
         return None
     value = raw(sample[name]) if is_meta(name) else sample[name]
     return codecs.gunzip(name, value) if name.endswith(".gz") else value
-
-
-def _harmless(cell: str) -> str:
-    is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
-    return f"'{cell}" if is_formula and not _NUMBER.fullmatch(cell) else cell

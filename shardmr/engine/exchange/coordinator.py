@@ -194,6 +194,7 @@ class Exchange:
         probes = spills.in_order(
             (probe for summary in found.values() for probe in summary.probes), lambda probe: probe[0], order
         )
+        order.review(rank for (rank, _), _ in probes)
         boundaries = quantiles(probes, count)
         if order.groups:  # this sorts before every sample of its group
             firsts = dict.fromkeys(rank[0] for rank, _ in boundaries if rank[0] != probes[0][0][0][0])

@@ -9,6 +9,7 @@ from typing import Any
 from shardmr.engine.jobs.sinks import Sink
 from shardmr.errors import UsageError
 from shardmr.sources.base import Part
+from shardmr.sources.tables import check_not_a_table
 from shardmr.storage import patterns
 from shardmr.storage.catalog import Names, locate
 from shardmr.storage.job_files import Folder
@@ -25,9 +26,13 @@ class Target:
         self.names: list[Location] = []
         if not isinstance(out, str | os.PathLike):
             self.names = [location for location, _ in locate(out, options)]
+            for location in self.names:
+                check_not_a_table(location, sink.suffix)
             return
         location = Location.of(out, options)
         is_folder = os.fspath(out).endswith("/") or (location.is_local and os.path.isdir(location.url))
+        if not is_folder:
+            check_not_a_table(location, sink.suffix)
         if patterns.is_numbered(location.url) and not is_folder:
             self.pattern = location
         elif is_folder:

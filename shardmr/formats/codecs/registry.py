@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from shardmr.errors import FieldError, ShardmrError, UsageError
-from shardmr.formats import compression
+from shardmr.formats import cells, compression
 from shardmr.formats.kinds import ARRAY, IMAGE, Kind, Tag, alias, is_array, tagged
 from shardmr.formats.names import is_meta
 from shardmr.settings import limits, past_limit
@@ -50,6 +50,7 @@ class Codec(NamedTuple):
 
 
 _HOLD_ARRAYS = (Kind.ARRAY, Kind.OBJECT)
+_CLASSES = ("cls", "cls2")
 
 
 def extension(field: str) -> str:
@@ -91,37 +92,6 @@ def comparable(field: str, value: Any) -> Any:
         return value
 
 
-class _Cell:
-    """A value from a table. Under a name without a codec, it is written as JSON text."""
-
-
-class _IntCell(_Cell, int): ...
-
-
-class _FloatCell(_Cell, float): ...
-
-
-class _ListCell(_Cell, list[Any]): ...
-
-
-class _DictCell(_Cell, dict[str, Any]): ...
-
-
-class _BoolCell(_Cell, int):
-    def __repr__(self) -> str:
-        return repr(bool(self))
-
-
-_CELLS: dict[type, type] = {int: _IntCell, float: _FloatCell, list: _ListCell, dict: _DictCell, bool: _BoolCell}
-
-
-def writable(cell: Any) -> Any:
-    """A table's value, equal to itself, in a form that can be written under any name. Dates become text."""
-    if isinstance(cell, str | bytes):
-        return cell
-    return _CELLS[type(cell)](cell) if type(cell) in _CELLS else getattr(cell, "isoformat", cell.__str__)()
-
-
 def find_field(sample: Mapping[str, Any], names: str) -> str:
     """The first of the alternatives in `names`, such as "jpg;png", that a sample has."""
     if not isinstance(sample, Mapping):
@@ -152,6 +122,10 @@ def decode(field: str, data: bytes, kind: str, allow_pickle: bool, own: Callable
             value = own(data)
             return tagged(alias(value), tag_by_name(field) or ARRAY) if is_array(value) else value
         codec = codec_of(field)
+        if type(data) is not bytes and codec and codec.kind is Kind.INTEGER and isinstance(data, cells.StoredCell):
+            # An id is whatever the table said. The other names promise a number, if the cell spells one.
+            number = None if extension(field) == "id" else cells.whole_number(data)
+            return cells.cell(data.value) if number is None else number
         value = codec.decode(data, kind, allow_pickle) if codec else data
         return tagged(value, ARRAY) if codec and codec.kind in _HOLD_ARRAYS and is_array(value) else value
     except Exception as error:
@@ -160,14 +134,18 @@ def decode(field: str, data: bytes, kind: str, allow_pickle: bool, own: Callable
 
 def encode(field: str, value: Any, quality: int, key: str) -> bytes:
     """The bytes of a field. Bytes are kept as they are."""
-    if isinstance(value, bytes | bytearray | memoryview):
+    if isinstance(value, bytes | bytearray | memoryview) and not isinstance(value, cells.StoredCell):
         return bytes(value)
     name, codec = extension(field), codec_of(field)
     try:
         if value is None and name not in ("json", "jsn"):
             raise FieldError("it is None. Leave the field out, or filter the sample.")
-        if isinstance(value, _Cell) and kind_of(field) in (None, Kind.TEXT, Kind.INTEGER):
-            data = json.dumps(bool(value) if isinstance(value, _BoolCell) else value, default=str).encode()
+        if isinstance(value, bytes):
+            return _encode_cell(name, value) if name in _CLASSES and isinstance(value, cells.StoredCell) else value
+        if isinstance(value, cells.Cell) and kind_of(field) in (None, Kind.TEXT, Kind.INTEGER):
+            data = _encode_cell(name, cells.stored(value))
+        elif isinstance(value, cells.TextCell) and name in ("json", "jsn"):
+            data = cells.as_json(value)
         elif codec:
             data = codec.encode(value, name, quality)
         elif isinstance(value, str):
@@ -183,6 +161,13 @@ def encode(field: str, value: Any, quality: int, key: str) -> bytes:
         packer = compression.compressor("gzip")
         return packer.compress(data) + packer.flush()
     return data
+
+
+def _encode_cell(name: str, data: cells.StoredCell) -> bytes:
+    """A table's cell keeps its type, unless the extension says what it is."""
+    if name in _CLASSES:
+        return cells.as_class(data)
+    return bytes(data) if kind_of(name) is Kind.TEXT else data
 
 
 def gunzip(field: str, data: bytes) -> bytes:
@@ -213,7 +198,14 @@ def _dump_int(value: Any) -> bytes:
 def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
+    if isinstance(value, cells.StoredCell):
+        return value.value
     raise TypeError(f"a {type(value).__name__} has no form in this format")
+
+
+def _fallback(value: Any) -> Callable[[Any], Any]:
+    """What converts the parts that JSON and MessagePack lack. A table's dates and decimals become text."""
+    return cells.plain if isinstance(value, cells.Cell) else _plain
 
 
 def _load_msgpack(data: bytes) -> Any:
@@ -225,7 +217,7 @@ def _load_msgpack(data: bytes) -> Any:
 def _dump_msgpack(value: Any) -> bytes:
     import msgpack
 
-    return msgpack.packb(value, default=_plain)
+    return msgpack.packb(value, default=_fallback(value))
 
 
 def _load_torch(data: bytes, _: str, allow_pickle: bool) -> Any:
@@ -280,7 +272,7 @@ _CODECS = {
     for names, codec in {
         "txt text transcript": _simple(Kind.TEXT, lambda data: data.decode("utf-8-sig"), _dump_text),
         "cls cls2 index inx id": _simple(Kind.INTEGER, lambda data: int(data.decode("utf-8-sig")), _dump_int),
-        "json jsn": _simple(Kind.DATA, json.loads, lambda value: json.dumps(value, default=_plain).encode()),
+        "json jsn": _simple(Kind.DATA, json.loads, lambda value: json.dumps(value, default=_fallback(value)).encode()),
         "mp msg msgpack": _simple(Kind.DATA, _load_msgpack, _dump_msgpack),
         "npy": _of_arrays("npy"),
         "npz": _of_arrays("npz"),

@@ -11,6 +11,7 @@ from operator import itemgetter
 from typing import Any
 
 from shardmr.errors import DisorderError, ShardError
+from shardmr.formats.cells import BY_MARK
 from shardmr.formats.names import drop_dot_slash, split_name, text
 from shardmr.formats.tar.reader import LINK, Member, Scanner
 
@@ -153,7 +154,7 @@ class MemberTable:
         current = None
         buffer, base, end = b"", 0, 0
         ahead = _READ if self.contiguous else 0
-        for key, field, offset, size, _ in self.members():
+        for key, field, offset, size, mark in self.members():
             if key != current:
                 if sample:
                     yield sample
@@ -166,7 +167,9 @@ class MemberTable:
                 raise _twice(self.label, key, field)
             if base <= offset and offset + size <= end:
                 offset -= base
-                sample[field] = buffer[offset : offset + size]
+                sample[field] = (
+                    BY_MARK[mark](buffer[offset : offset + size]) if mark else buffer[offset : offset + size]
+                )
                 continue
             # Reading ahead pays only among small fields: a large one would be copied twice.
             small = size < 16384 and offset - end < 16384
@@ -174,7 +177,7 @@ class MemberTable:
             base, end = offset, offset + len(buffer)
             if len(buffer) < size:
                 raise ShardError(f"{self.label} was truncated while it was being read. Fetch or write it again.")
-            sample[field] = buffer[:size]
+            sample[field] = BY_MARK[mark](buffer[:size]) if mark else buffer[:size]
         if self.error:
             raise self.error  # the last sample may have had more fields
         if sample:

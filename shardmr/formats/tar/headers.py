@@ -1,10 +1,15 @@
 """One tar header, in any dialect: v7, ustar, GNU and PAX."""
 
+from functools import cache
 from typing import NamedTuple
+
+from isal.isal_zlib import adler32
 
 BLOCK = 512
 ZERO_BLOCK = bytes(BLOCK)
 END_MARKER = bytes(2 * BLOCK)
+GROUP = slice(297, 329)
+"""Where a header has its group name."""
 
 
 class Header(NamedTuple):
@@ -12,6 +17,7 @@ class Header(NamedTuple):
     size: int
     kind: bytes
     link: bytes
+    group: bytes
 
 
 def padded(size: int) -> int:
@@ -44,7 +50,7 @@ def parse(block: bytes) -> Header | None:
     name = _string(block[:100])
     if block[257:263] == b"ustar\0" and block[345]:
         name = _string(block[345:500]) + b"/" + name
-    return Header(name, size, block[156:157], _string(block[157:257]))
+    return Header(name, size, block[156:157], _string(block[157:257]), _string(block[GROUP]))
 
 
 def parse_pax(data: bytes) -> dict[bytes, bytes]:
@@ -62,14 +68,14 @@ def parse_pax(data: bytes) -> dict[bytes, bytes]:
     return records
 
 
-def build(name: bytes, size: int) -> bytes:
+def build(name: bytes, size: int, group: bytes = b"") -> bytes:
     """The header of a file: plain ustar, behind a PAX header if the name or the size needs one."""
     records = b""
     if len(name) > 100:
         records += _pax_record(b"path", name)
     if size >= 8**11:
         records += _pax_record(b"size", b"%d" % size)
-    header = _ustar(name[:100], size if size < 8**11 else 0, b"0")
+    header = _ustar(name[:100], size if size < 8**11 else 0, b"0", group)
     if not records:
         return header
     return _ustar(b"PaxHeader", len(records), b"x") + records.ljust(padded(len(records)), b"\0") + header
@@ -81,10 +87,16 @@ MTIME = b"00000000000\0"
 AFTER_KIND = (bytes(100) + b"ustar\x0000").ljust(BLOCK - 157, b"\0")
 
 
-def _ustar(name: bytes, size: int, kind: bytes) -> bytes:
+def _ustar(name: bytes, size: int, kind: bytes, group: bytes = b"") -> bytes:
     before = name.ljust(100, b"\0") + MODE_AND_OWNER + b"%011o\0" % size + MTIME
-    after = kind + AFTER_KIND
-    return before + b"%06o\0 " % (sum(before) + 8 * ord(" ") + sum(after)) + after
+    after, total = _after_checksum(kind, group)
+    return before + b"%06o\0 " % ((adler32(before, 0) & 0xFFFF) + total) + after  # Adler-32's low half is a byte sum
+
+
+@cache
+def _after_checksum(kind: bytes, group: bytes) -> tuple[bytes, int]:
+    after = ((kind + AFTER_KIND)[: GROUP.start - 156] + group).ljust(BLOCK - 156, b"\0")
+    return after, 8 * ord(" ") + sum(after)
 
 
 def _pax_record(name: bytes, value: bytes) -> bytes:

@@ -1,5 +1,6 @@
 """Reads the members of a tar stream, and verifies every header and the end marker."""
 
+import logging
 import re
 import struct
 from collections.abc import Callable, Iterator
@@ -8,13 +9,14 @@ from typing import Any
 from isal.isal_zlib import adler32
 
 from shardmr.errors import ShardError, TruncatedError
+from shardmr.formats.cells import BY_MARK
 from shardmr.formats.names import drop_dot_slash, split_name, text
 from shardmr.formats.tar import headers
 from shardmr.formats.tar.headers import BLOCK, ZERO_BLOCK, padded
 from shardmr.settings import limits, past_limit
 
 Member = tuple[bytes, str, int, int, Any]
-"""Key, field, offset of the payload, its size, and the payload if it was asked for."""
+"""Key, field, offset of the payload, its size, and the payload. If that was not asked for, a table cell has its mark."""
 
 LINK = -1
 """The size of a member that is a link. Its payload is then (is symbolic, the target's name)."""
@@ -24,7 +26,7 @@ _SALVAGE = ", or keep its whole samples with `shardmr cat --salvage`."
 _HOP = 8192
 _LARGEST_READ = 64 * 2**20
 _MEMO_ENTRIES = 1 << 16
-_unpack = struct.Struct("100s24x12s12x8sB188xB").unpack_from
+_unpack = struct.Struct("100s24x12s12x8sB147xB40xB").unpack_from
 _FILE = ord("0")
 _MTIME_ONLY = re.compile(rb"(\d\d mtime=)[\d.]+\n")
 
@@ -49,6 +51,17 @@ def _plain_field(rest: bytes) -> str:
     if parts is None or b"/" in field or field == b"db":  # as in Thumbs.db
         raise ValueError(rest)
     return parts[1]
+
+
+def _group(buffer: bytes, start: int) -> bytes:
+    """The group name in the header that ends at `start`."""
+    return buffer[start - BLOCK + headers.GROUP.start : start - BLOCK + headers.GROUP.stop].rstrip(b"\0")
+
+
+def _marked(payload: bytes | None, group: bytes) -> bytes | None:
+    if group not in BY_MARK:
+        return payload
+    return group if payload is None else BY_MARK[group](payload)
 
 
 _sizes, _fields = _Memo(headers.number), _Memo(_plain_field)
@@ -98,6 +111,11 @@ class Scanner:
             yield members
         if self._zero_blocks < 2 and not self._fragment:
             raise self._truncated()
+        if self.others and not self._last_key:
+            logging.getLogger("shardmr").warning(
+                "%s has files but gives no sample. All %d, such as %r, are skipped as litter or for lack of a name "
+                "like KEY.EXTENSION.", self.label, len(self.others), text(next(iter(self.others))),
+            )  # fmt: skip
 
     def _take_plain_files(self, members: list[Member]) -> None:
         """The quick path: take files with simple names, and stop at anything else or after the buffer's last."""
@@ -110,7 +128,7 @@ class Scanner:
             while True:
                 if idle_pax and buffer.startswith(idle_pax, at) and at + 1024 < end:
                     at += 1024
-                name, size, checksum, kind, prefixed = _unpack(buffer, at)
+                name, size, checksum, kind, in_group, prefixed = _unpack(buffer, at)
                 start = at + 512
                 if kind != _FILE or prefixed or adler32(buffer[at:start]) & 0xFFFF != sums[checksum]:
                     break
@@ -125,20 +143,24 @@ class Scanner:
                 at = (start + size + 511) & -512
                 if at > end:
                     break
-                append((last_key, field, base + start, size, buffer[start : start + size] if payloads else None))
+                if in_group != 58:  # the ":" of a table cell's mark
+                    append((last_key, field, base + start, size, buffer[start : start + size] if payloads else None))
+                else:
+                    payload = buffer[start : start + size] if payloads else None
+                    append((last_key, field, base + start, size, _marked(payload, _group(buffer, start))))
         except (ValueError, struct.error):
             pass
         self._last_key = self._last_key if last_key == b"." else last_key
         self._at = at if at <= end else start
         if at > end:
-            append((last_key, field, base + start, size, self._take(size)))
+            append((last_key, field, base + start, size, _marked(self._take(size), _group(buffer, start))))
 
     def _take_anything(self, members: list[Member]) -> None:
         """The careful path: take one entry of any kind, with the long-name and PAX headers before it."""
         header = self._header()
         if header is None:
             return
-        name, size, kind, link = header
+        name, size, kind, link, group = header
         is_file = kind in b"0\x007" and not name.endswith(b"/")
         parts = split_name(name) if is_file or kind in b"12" else None
         if parts is not None:
@@ -158,7 +180,7 @@ class Scanner:
                 f'{self.label} has a member "{text(name)}" of {size:,} bytes, {past_limit("member_bytes")}'
             )
         else:
-            members.append((*parts, offset, size, self._take(size)))
+            members.append((*parts, offset, size, _marked(self._take(size), group)))
 
     def _take(self, size: int) -> bytes | None:
         if self._skip is None:
@@ -218,7 +240,7 @@ class Scanner:
         size = extended.get(b"size") or b"%d" % header.size
         if not size.isdigit() or len(size) > 30:
             raise self._damaged(f"the PAX header before byte {offset:,} has a bad size")
-        return headers.Header(name, int(size), header.kind, extended.get(b"linkpath") or header.link)
+        return header._replace(name=name, size=int(size), link=extended.get(b"linkpath") or header.link)
 
     def _fill(self) -> bool:
         """Make sure that the buffer has something left. False at the end of the stream."""

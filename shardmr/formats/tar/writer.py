@@ -9,6 +9,7 @@ from isal.isal_zlib import adler32
 
 from shardmr.errors import FieldError
 from shardmr.formats import codecs, compression
+from shardmr.formats.cells import FileHolder, StoredCell
 from shardmr.formats.names import is_meta, raw, split_name
 from shardmr.formats.tar import headers
 from shardmr.formats.tar.grouping import KeyTable
@@ -38,7 +39,13 @@ def pack(sample: Any, quality: int = 90) -> Packed:
     for entry, field, suffix in entries:
         payload = sample[entry]
         if type(payload) is not bytes:
+            if type(payload) is not str and isinstance(payload, FileHolder):
+                payload = payload.to_write(sample)
             payload = codecs.encode(field, payload, quality, key)
+            if type(payload) is not bytes and isinstance(payload, StoredCell):
+                size = len(payload)
+                parts += (headers.build(stem + suffix, size, payload.mark), payload, bytes(-size % headers.BLOCK))
+                continue
         name = stem + suffix
         size = len(payload)
         if len(name) > 100 or size >= 8**11:

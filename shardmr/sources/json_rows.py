@@ -1,0 +1,78 @@
+"""The rows of JSON Lines, and of a JSON array."""
+
+import json
+from collections.abc import Generator, Iterator
+from functools import lru_cache
+from itertools import islice
+from typing import Any
+
+from shardmr.errors import TableError
+from shardmr.sources.table_file import Reader, Row, Span, TableFile, column_name, repeated
+
+BLANK = " \t\r\n\f\v\xa0\ufeff\x1a"
+
+
+class JsonLines(Reader):
+    def rows(self, file: TableFile, span: Span) -> Generator[Row, None, None]:
+        file.will_reread = False
+        for number, line in _filled(file, span):
+            if problem := file.not_text(line, number):
+                yield Row(number, None, problem, line)
+                continue
+            try:
+                value = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                yield Row(number, None, f"{_not_json(error)} JSON Lines has one whole object a line.", line)
+            else:
+                yield _row(number, value, line)
+
+    def starts(self, file: TableFile) -> Iterator[int]:
+        return (number for number, _ in _filled(file, Span()))
+
+
+class JsonArray(Reader):
+    """It has to be parsed whole."""
+
+    unit = "item"
+
+    def rows(self, file: TableFile, span: Span) -> Generator[Row, None, None]:
+        file.will_reread = False
+        with file.lines(Span()) as lines:
+            text = "".join(lines).strip("\ufeff\x1a")
+        if problem := file.not_text(text, 1):
+            raise TableError(f"{file.label}: {problem}")
+        try:
+            values = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise TableError(
+                f"{file.label}, line {getattr(error, 'lineno', 1):,}: {_not_json(error)} A table is one array of "
+                "objects, or has one whole object a line."
+            ) from None
+        for number, value in islice(enumerate(values, 1), span.first, None):
+            row = _row(number, value, "")
+            yield row._replace(raw=json.dumps(value)) if row.problem else row
+
+
+def _filled(file: TableFile, span: Span) -> Iterator[tuple[int, str]]:
+    with file.lines(span) as lines:
+        for number, line in enumerate(lines, span.line):
+            if line := line.lstrip(BLANK):
+                yield number, line
+
+
+def _not_json(error: Exception) -> str:
+    why = f"{error.msg}, at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+    return f"this is not JSON ({why})."
+
+
+def _row(number: int, value: Any, line: str) -> Row:
+    if not isinstance(value, dict):
+        return Row(number, None, f"a row must be an object with named values, not {value!r:.60}.", line)
+    names, problem = _names(tuple(value))
+    return Row(number, dict(zip(names, value.values(), strict=True)), problem, line)
+
+
+@lru_cache(maxsize=256)
+def _names(keys: tuple[str, ...]) -> tuple[list[str], str]:
+    names = list(map(column_name, keys))
+    return names, repeated(names)

@@ -1,0 +1,127 @@
+"""Turn a row's cells into fields: pick columns, take out embedded files, read named ones, and gather small values."""
+
+import os
+import posixpath
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+from urllib.parse import quote
+
+from shardmr.errors import MissingError, TableError
+from shardmr.formats import cells, codecs
+from shardmr.formats.kinds import Kind
+from shardmr.formats.names import is_meta, split_path
+from shardmr.sources.table_file import Dialect
+from shardmr.storage.location import Location
+
+_SIGNATURES = {
+    "jpg": rb"\xff\xd8\xff", "png": rb"\x89PNG", "webp": rb"RIFF....WEBP", "gif": rb"GIF8", "tiff": rb"II\*\0|MM\0\*",
+    "bmp": rb"BM....\0\0\0\0", "avif": rb"....ftypavi", "jp2": rb"....jP  ", "ppm": rb"P[1-6]\s+[\d#]",
+    "wav": rb"RIFF....WAVE", "flac": rb"fLaC", "ogg": rb"OggS", "mp3": rb"ID3|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]",
+    "mp4": rb"....ftyp", "pdf": rb"%PDF",
+}  # fmt: skip
+
+
+def fields_of(row: dict[str, Any], dialect: Dialect, binary: Collection[str], table: Location) -> dict[str, Any]:
+    """A row's fields. `binary` names the columns that may have bytes in them."""
+    fields: dict[str, Any] = {}
+    small = {}
+
+    def add(name: str, value: Any) -> None:
+        if name in fields:
+            raise TableError(f'two columns give the field "{name}". Leave one out with columns=.')
+        fields[name] = value
+
+    for field, column in dialect.files:
+        add(field, _file(row.get(column), column, table))
+    taken = {column: row.pop(column) for column in {column for _, column in dialect.files}}
+    for column, value in taken.items():
+        path = value.get("path") if isinstance(value, dict) else value
+        if isinstance(path, str) and column not in fields:
+            row[column] = path
+    if dialect.columns:
+        row = {name: row[name] for name in dialect.columns if name in row}
+    for name, value in row.items():
+        files: dict[str, bytes] = {}
+        rest = _without_files(value, name, files) if name in binary else value
+        for field, data in files.items():
+            add(field, data)
+        if name in files:
+            continue
+        if dialect.into and _is_small(name, rest, binary):
+            small[name] = rest
+        elif files:
+            holder = cells.FileStruct(value) if isinstance(value, dict) else cells.FileList(value)
+            holder.fields, holder.rest = tuple(files), rest
+            add(name, holder)
+        elif value is not None:
+            is_plain = type(value) is str and (codecs.kind_of(name) is Kind.TEXT or is_meta(name))
+            add(name, value if is_plain else cells.cell(value))
+    if dialect.into:
+        add(dialect.into, cells.cell(small))
+    return fields
+
+
+def _is_small(name: str, value: Any, binary: Collection[str]) -> bool:
+    """Bytes stay fields of their own. So do columns named as text, a class, an array or an image."""
+    if name.startswith("@"):  # paths in a plan for `shardmr create`
+        return False
+    if is_meta(name) or isinstance(value, bytes) or (name in binary and (value is None or _has_bytes(value))):
+        return False
+    return codecs.kind_of(name) in (None, Kind.DATA, Kind.INTEGER) and codecs.extension(name) != "cls"
+
+
+def _has_bytes(value: Any) -> bool:
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return isinstance(value, bytes) or any(map(_has_bytes, parts))
+
+
+def _is_file(value: Any) -> bool:
+    """Whether it is a file as Hugging Face stores an image or a sound."""
+    return isinstance(value, dict) and isinstance(value.get("bytes"), bytes)
+
+
+def _without_files(value: Any, name: str, files: dict[str, bytes]) -> Any:
+    """The value without the bytes of the files in it, which go to `files` by field."""
+    if _is_file(value):
+        is_named = codecs.is_image(name) or codecs.extension(name) in _SIGNATURES
+        files[name if is_named else f"{name}.{_extension(value['bytes'], value.get('path'))}"] = value["bytes"]
+        return {part: inner for part, inner in value.items() if part != "bytes"}
+    if isinstance(value, dict):
+        return {part: _without_files(inner, f"{name}.{part.lower()}", files) for part, inner in value.items()}
+    if isinstance(value, list):
+        return [_without_files(inner, f"{name}.{at}", files) for at, inner in enumerate(value)]
+    return value
+
+
+def _extension(data: bytes, path: Any) -> str:
+    named = split_path(path)[1] if isinstance(path, str) else ""
+    told = next((name for name, start in _SIGNATURES.items() if re.match(start, data, re.DOTALL)), "bin")
+    is_sound = re.fullmatch(r"[a-z][a-z\d]{1,4}", named) and (codecs.is_image(named) or not codecs.is_image(told))
+    return named if is_sound else told
+
+
+def _file(cell: Any, column: str, table: Location) -> bytes:
+    """The file that a cell holds, or names. A name never leads to a command, a device or another store."""
+    if isinstance(cell, bytes) or _is_file(cell):
+        return cell if isinstance(cell, bytes) else cell["bytes"]
+    name = cell.get("path") if isinstance(cell, dict) else cell
+    if not isinstance(name, str) or not (name := name.strip()):
+        raise TableError(f'the column "{column}" names no file. Give every row one.')
+    if table.is_local or table.is_stream:
+        path = os.path.abspath(os.path.join(table.parent.url if table.is_local else "", name))
+        if os.path.isfile(path):
+            return Location(path).read()
+    else:
+        root, folder = re.findall(r"^(.*?://[^/]*)(.*)", table.parent.url)[0]
+        inner = name.removeprefix(root) if name.startswith(f"{root}/") else name
+        if table.protocol in ("http", "https") and inner == name:
+            inner = quote(name)
+        path = root + posixpath.normpath(posixpath.join(folder or "/", inner))
+        with suppress(MissingError):
+            if "::" not in name:
+                return Location(path, table.options).read()
+    raise TableError(
+        f'the column "{column}" names {name!r:.200}, and there is no such file. Paths start at the table\'s folder.'
+    )
