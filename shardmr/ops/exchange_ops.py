@@ -43,7 +43,7 @@ class ExchangeOp(Op, id="Order"):
         return rank
 
     def review(self, ranks: Iterable[Any]) -> None:
-        """Look at some of all the ranks, in their order. This runs in the driver, where a warning is seen."""
+        """Look at some of all the ranks. This runs in the driver, where a warning is seen."""
 
     def merge(self, entries: Iterable[Entry], context: ReadContext) -> Iterator[tuple[int, Any]]:
         """The resulting samples, each with the place of the input that it stands for."""

@@ -84,16 +84,15 @@ def sortable(value: Any) -> Any:
 
 
 def warn_of_digits(values: Iterable[Any], what: str, way_out: str) -> None:
-    """Given some keys in their sorted order, warn if they are text that would sort another way as numbers."""
-    numbers = []
-    for value in values:
-        try:
-            if not isinstance(value, str | bytes):
-                return
-            numbers += [float(value)] if value.strip() else []
-        except ValueError:
-            return
-    if numbers not in (sorted(numbers), sorted(numbers, reverse=True)):
+    """Warn if some keys are text that would sort another way as numbers."""
+    texts = list(values)
+    if not all(isinstance(value, str | bytes) for value in texts):
+        return
+    try:
+        numbers = [float(value) for value in sorted(map(as_text, texts)) if value.strip()]
+    except ValueError:
+        return
+    if numbers != sorted(numbers):
         logging.getLogger("shardmr").warning(
             '%s sorts text that is all digits, so "10" comes before "9". To sort numbers, %s.', what, way_out
         )

@@ -120,6 +120,8 @@ def _below_title(rows: list[Record], delimiter: str, is_own: bool, known: set[st
         is_plan = at < 3 and _names_one_of(rows[at], set())
         if is_plan or (_names_one_of(rows[at], known) and (at <= full or max(filled[:at]) < count)):
             return at
+    if len(rows) > full + 2 and _heads_groups(*(row.cells for row in rows[full : full + 3])):
+        return full + 1
     if not full or len(rows[0].cells) > 1:
         return full
     # One cell above wider rows is a title, or else the name of the only column, whose text holds the delimiter.
@@ -129,6 +131,12 @@ def _below_title(rows: list[Record], delimiter: str, is_own: bool, known: set[st
         return full if is_own and is_tight and all(map(_WORD.fullmatch, names)) else 0
     is_even = all(len(row.cells) == width for row in rows[full:]) and f"{delimiter} " not in rows[full].raw
     return full if is_own or is_even or any(map(codecs.codec_of, filter(str.isalpha, names))) else 0
+
+
+def _heads_groups(row: list[str], names: list[str], values: list[str]) -> bool:
+    """Whether a row with gaps, as merged cells leave, lies above the columns' own names and their numbers."""
+    are_names = all(_WORD.fullmatch(column_name(name)) for name in names)
+    return are_names and "" in row[1 : len(names)] and any(_shape(cell) == "0" for cell in values)
 
 
 def _shape(cell: str) -> str | None:

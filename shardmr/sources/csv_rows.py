@@ -43,7 +43,8 @@ class Delimited(Reader):
         self._is_spaced = (
             self._delimiter not in "\t "
             and all(  # written as "a, b, c"
-                row.raw.partition(self._delimiter)[2][:1] in (" ", "\r", "\n", "", self._delimiter) for row in below
+                row.raw.partition(self._delimiter)[2][:1] in (" ", '"', "\r", "\n", "", self._delimiter)
+                for row in below
             )
         )
         self._is_spaced &= f"{self._delimiter} " in (header.raw or "".join(row.raw for row in below[:1]))

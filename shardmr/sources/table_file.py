@@ -20,6 +20,7 @@ from shardmr.ops.spool import Blobs
 from shardmr.storage.shard_reader import ReadContext, StoredShard
 
 KEY_COLUMNS = ("__key__", "key")
+_START = 4096
 _KEPT_IN_MEMORY = 16 * 2**20
 _SEEKABLE = ("utf-8", "ascii", "iso8859", "cp125")  # each line of these can be encoded and decoded by itself
 
@@ -136,8 +137,13 @@ class TableFile:
 
     @cached_property
     def start(self) -> bytes:
+        location, stat = self.stored.location, self.stored.stat
+        if stat.ranges and stat.size and not self.stored.is_once:
+            start = location.read(0, min(stat.size, _START))
+            if compression.by_content(start) is None:
+                return start
         with closing(self.chunks()) as chunks:
-            return next(compression.sniff(chunks)[1])[:4096]
+            return next(compression.sniff(chunks)[1])[:_START]
 
     @cached_property
     def encoding(self) -> str:

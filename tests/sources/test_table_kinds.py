@@ -66,6 +66,13 @@ def test_a_first_row_of_data_is_no_header(put, row):
     assert column(smr.from_table(path, names=["a", "B"]), "b") == [row.format(n).split("\t")[1] for n in range(3)]
 
 
+def test_headings_of_groups_and_spaces_after_commas_are_passed_over(put):
+    for text in ("Details,,Values\nname,txt,n\na,b,1\n", 'name, txt, n\na,"b", 1\n'):
+        assert plain(smr.from_table(put("t.csv", text))) == [
+            {"__key__": "000000000", "name": "a", "txt": "b", "n": "1"}
+        ]
+
+
 def test_quotes_far_down_a_tsv_merge_no_rows(put):
     captions = [*["a"] * 600, '"Sunset', "b", 'a pizza, 12"']
     path = put("t.tsv", "n\ttxt\n" + "".join(f"1\t{text}\n" for text in captions))
@@ -147,8 +154,9 @@ def test_embedded_files_are_written_once_under_a_name_that_decodes(put, tmp_path
     assert column(table, "image") == [image]
     (stored,) = table.write(tmp_path / "a", **JOB).dataset
     assert (stored["image.jpg"], stored["masks.1.png"], stored["image"]) == (JPEG, PNG, {"path": None})
-    assert column(table.map(smr.image.Resize(4)), "image.jpg")[0].shape == (4, 4, 3)
+    assert column(table.map(smr.image.Resize(4, field="image.jpg")), "image.jpg")[0].shape == (4, 4, 3)
     assert column(table.select("image").write(tmp_path / "b", **JOB).dataset, "image") == [image]
+    assert column(table.select("image image.jpg").map(smr.image.Resize(4)), "image.jpg")[0].shape == (4, 4, 3)
     assert column(smr.from_table(path, files={"jpg": "image"}), "jpg") == [JPEG]
 
 

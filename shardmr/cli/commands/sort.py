@@ -60,12 +60,12 @@ def command(field: str, kind: str | None, update: bool, seed: int, **given: Any)
 
 def _reviewed(ranked: Iterator[tuple[Any, Any]], field: str) -> Iterator[tuple[Any, Any]]:
     """Pass the samples on, and warn at the end if their text should have been read as numbers."""
-    last_of_length = {}
-    for number, (value, sample) in enumerate(ranked):
+    one_of_each: dict[tuple[int, bytes], bytes] = {}  # by length and first character
+    for value, sample in ranked:
         if isinstance(value, bytes):
-            last_of_length[min(len(value), 40), value[:1]] = number, value[:40]
+            one_of_each[len(value[:40]), value[:1]] = value[:40]
         yield value, sample
-    warn_of_digits((value for _, value in sorted(last_of_length.values())), f"-s {field}", "pass -S int or -S float")
+    warn_of_digits(one_of_each.values(), f"-s {field}", "pass -S int or -S float")
 
 
 def _rank(data: bytes, kind: str, salt: object) -> bytes | int | float:
