@@ -5,6 +5,7 @@ import posixpath
 import re
 from collections.abc import Collection
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 from urllib.parse import quote
 
@@ -25,6 +26,8 @@ _SIGNATURES = {
 
 def fields_of(row: dict[str, Any], dialect: Dialect, binary: Collection[str], table: Location) -> dict[str, Any]:
     """A row's fields. `binary` names the columns that may have bytes in them."""
+    if not (binary or dialect.files or dialect.columns or dialect.into):
+        return {name: _field(name, value) for name, value in row.items() if value is not None}
     fields: dict[str, Any] = {}
     small = {}
 
@@ -56,11 +59,19 @@ def fields_of(row: dict[str, Any], dialect: Dialect, binary: Collection[str], ta
             holder.fields, holder.rest = tuple(files), rest
             add(name, holder)
         elif value is not None:
-            is_plain = type(value) is str and (codecs.kind_of(name) is Kind.TEXT or is_meta(name))
-            add(name, value if is_plain else cells.cell(value))
+            add(name, _field(name, value))
     if dialect.into:
         add(dialect.into, cells.cell(small))
     return fields
+
+
+def _field(name: str, value: Any) -> Any:
+    return (value if _says_text(name) else cells.TextCell(value)) if type(value) is str else cells.cell(value)
+
+
+@lru_cache(maxsize=4096)
+def _says_text(name: str) -> bool:
+    return codecs.kind_of(name) is Kind.TEXT or is_meta(name)
 
 
 def _is_small(name: str, value: Any, binary: Collection[str]) -> bool:

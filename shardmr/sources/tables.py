@@ -170,7 +170,7 @@ class TablePart(Part):
         seen: Iterable[str] = ()
         with closing(reader.rows(file, span)) as rows:
             for number, row in enumerate(islice(rows, span.rows), span.first):
-                if row.cells is not None:
+                if row.cells is not None and (partition or unseen or not is_decided):
                     row.cells.update({name: value for name, value in partition.items() if name not in row.cells})
                     if not is_decided and _is_sound(row):
                         column, is_decided = _key_column(row, dialect), True
