@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
-from support import INLINE, plain, read_tars, write_tar
+from support import INLINE, plain, read_tars, shard_bytes, write_tar
 
 import shardmr as smr
 from shardmr.cli import main
@@ -83,3 +83,13 @@ def test_the_stored_form_of_each_type_opens():
     assert {name: data.value for name, data in sample.items() if name != "__key__"} == {
         "id": "007", "score": 0.5, "ok": False, "price": Decimal("1.50"), "blobs": [b"\xff"]
     }  # fmt: skip
+
+
+def test_a_cache_keeps_the_types_of_a_table(tmp_path):
+    row = {"Score": 0.5, "ok": True, "id": "007", "cls": 3, "tags": ["a", 1], "json": {"a": None}, "txt": "é"}
+    (tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    table = smr.from_table(tmp_path / "rows.jsonl")
+    for name, dataset in {"direct": table, "cached": table.cache(tmp_path / "cache")}.items():
+        assert list(dataset) == list(table)
+        dataset.write(tmp_path / name, **INLINE)
+    assert shard_bytes(tmp_path / "cached") == shard_bytes(tmp_path / "direct")

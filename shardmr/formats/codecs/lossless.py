@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardmr.errors import FieldError
-from shardmr.formats import codecs
+from shardmr.formats import cells, codecs
 from shardmr.formats.kinds import Kind, Tag, list_tags, restore_tags
 from shardmr.formats.names import is_meta
 from shardmr.formats.tar.writer import pack
@@ -31,7 +31,7 @@ def to_sample(value: Any, spare_key: str) -> dict[str, Any]:
         for path, tag in list_tags(value)
         if (not path or tag != codecs.tag_by_name(path[-1])) and all(type(step) in (str, int) for step in path)
     ]
-    if kinds or any(name.endswith(_WIDENED) for name in fields):
+    if kinds or any(name.endswith(_WIDENED) or type(data) is not bytes for name, data in fields.items()):
         note |= {"format": 2, "kinds": kinds}
     return {"__key__": value["__key__"] if is_sample else spare_key, **fields, NOTE: json.dumps(note).encode()}
 
@@ -72,6 +72,8 @@ def _described(value: Any, name: Any, fields: dict[str, bytes]) -> list[Any]:
     module = type(value).__module__.partition(".")[0]
     if isinstance(value, bytes):
         return stored("bytes", "", value)
+    if isinstance(value, cells.Cell) and not isinstance(value, cells.FileHolder):
+        return stored("cell", "cell", cells.stored(value))
     if named in ("txt", "text", "cls") and type(value) is (int if named == "cls" else str):
         return stored(type(value).__name__, "", str(value).encode("utf-8", "surrogatepass"))
     if module in ("numpy", "torch") and hasattr(value, "shape"):
@@ -131,6 +133,8 @@ def _rebuilt(description: list[Any], sample: Mapping[str, Any]) -> Any:
         from shardmr.formats.codecs.images import open_image
 
         return open_image(data)
+    if kind == "cell":
+        return cells.cell(data.value)
     if kind == "str":
         return data.decode("utf-8", "surrogatepass")
     return data if kind == "bytes" else json.loads(data)
