@@ -7,6 +7,7 @@ back from the shard as a `StoredCell`, which is bytes that know what they stand 
 import json
 import operator
 from collections.abc import Callable, Mapping
+from numbers import Number
 from typing import Any, ClassVar
 
 from shardmr.errors import FieldError
@@ -34,7 +35,7 @@ class _ListCell(Cell, list[Any]): ...
 class _DictCell(Cell, dict[str, Any]): ...
 
 
-class _BoolCell(Cell, int):
+class BoolCell(Cell, int):
     def __repr__(self) -> str:
         return repr(bool(self))
 
@@ -49,6 +50,18 @@ def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]
         ours, theirs = self.value, other.value if isinstance(other, Spelled) else other
         is_decimal = isinstance(self, DecimalCell | _StoredDecimal)
         return compare(float(ours) if is_decimal and isinstance(theirs, float) else ours, theirs)
+
+    return method
+
+
+def _arithmetic(name: str) -> Callable[[Any, Any], Any]:
+    """A stored number adds and multiplies as a number, where bytes would be joined or repeated."""
+
+    def method(self: Any, other: Any) -> Any:
+        ours, theirs = self.value, other.value if isinstance(other, Spelled) else other
+        if isinstance(ours, Number) and isinstance(theirs, Number):
+            return getattr(operator, name.removeprefix("r"))(*(theirs, ours) if name[0] == "r" else (ours, theirs))
+        return getattr(bytes, f"__{name}__", lambda *_: NotImplemented)(self, other)
 
     return method
 
@@ -89,6 +102,10 @@ class StoredCell(Spelled, bytes):  # type: ignore[misc, unused-ignore]
 
     mark: ClassVar[bytes]
     """The group name in its tar header."""
+
+    __add__, __radd__, __sub__, __rsub__, __mul__, __rmul__, __truediv__, __rtruediv__, __mod__ = map(
+        _arithmetic, ("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "rtruediv", "mod")
+    )
 
     def __contains__(self, part: Any) -> bool:
         return part in (bytes(self) if isinstance(part, bytes | bytearray | memoryview) else self.value)
@@ -155,7 +172,7 @@ class FileList(FileHolder, list[Any]): ...
 
 
 _CELLS: dict[type, type] = {
-    str: TextCell, int: _IntCell, float: _FloatCell, list: _ListCell, dict: _DictCell, bool: _BoolCell
+    str: TextCell, int: _IntCell, float: _FloatCell, list: _ListCell, dict: _DictCell, bool: BoolCell
 }  # fmt: skip
 
 
@@ -186,7 +203,7 @@ def stored(value: Cell) -> StoredCell:
     if isinstance(value, str):
         return (_StoredDecimal if isinstance(value, DecimalCell) else StoredText)(value.encode())
     try:
-        return _StoredJson(json.dumps(bool(value) if isinstance(value, _BoolCell) else value, default=plain).encode())
+        return _StoredJson(json.dumps(bool(value) if isinstance(value, BoolCell) else value, default=plain).encode())
     except TypeError:
         import msgpack
 

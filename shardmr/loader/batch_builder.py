@@ -20,7 +20,7 @@ from shardmr.loader.range_reader import FileRange, SampleRef, TarBytes, check_un
 from shardmr.ops.base import Op, OpKind, after_last
 from shardmr.ops.chain import Chain, Chunk
 from shardmr.ops.collate import Collator
-from shardmr.ops.per_sample import FunctionOp, ToTuple
+from shardmr.ops.per_sample import FunctionOp, ToTuple, keeping_masks
 from shardmr.seeds import seed_of
 from shardmr.sources.base import Pipeline
 from shardmr.spans import Where
@@ -89,7 +89,13 @@ class BatchBuilder:
                 at = next((at for at, slot in enumerate(slots) if name in (slot, *slot.split(";"))), None)
                 declared[name if at is None or may_be_reordered else at] = kind
         collator = Collator(slots, declared=declared, has_all_images=named[Kind.IMAGE] is not None)
-        return cls(tuple((*first, *pipeline.ops) for first in own), collator)
+        masks = [
+            slots[place] if isinstance(place, int) and place < len(slots) else str(place)
+            for place, kind in declared.items()
+            if kind is Kind.MASK
+        ]
+        alternatives = [name for names in masks for name in names.split(";")]
+        return cls(tuple(keeping_masks((*first, *pipeline.ops), alternatives) for first in own), collator)
 
     @property
     def runs_user_code(self) -> bool:

@@ -15,6 +15,7 @@ import numpy as np
 from PIL import Image
 
 from shardmr.errors import FieldError, UsageError
+from shardmr.formats.cells import BoolCell, Cell, cell
 from shardmr.formats.codecs.arrays import Array, as_array, is_torch_only
 from shardmr.formats.codecs.images import is_picture, to_uint8
 from shardmr.formats.codecs.registry import tag_by_name
@@ -132,7 +133,7 @@ class Collator:
 
 
 def _numbers(values: Sequence[Any]) -> Any:
-    numbers = np.array(values)
+    numbers = np.array(values, bool if all(type(value) is BoolCell for value in values) else None)
     is_lossy = numbers.dtype.kind == "f" and any(
         isinstance(n, int | np.integer) and abs(int(n)) > 2**53 for n in values
     )
@@ -289,10 +290,19 @@ def on_batches(fn: Callable[[Any], Any], form: str) -> Callable[[list[Any]], lis
         if len(results) != len(samples):
             return results
         return [
-            {"__key__": sample["__key__"], **result}
+            {"__key__": sample["__key__"], **result, **_cells_again(sample, result)}
             if isinstance(result, dict) and isinstance(sample, Mapping) and "__key__" in sample
             else result
             for sample, result in zip(samples, results, strict=True)
         ]
 
     return call
+
+
+def _cells_again(sample: Mapping[str, Any], result: Mapping[str, Any]) -> dict[str, Any]:
+    """Collating made plain values of a table's cells, which could not be written under their names."""
+    return {
+        name: cell(result[name])
+        for name, value in sample.items()
+        if isinstance(value, Cell) and type(result.get(name)) in (int, float, bool, str, list, dict)
+    }

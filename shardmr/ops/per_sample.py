@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import logging
 import random
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -12,8 +13,8 @@ from shardmr.errors import FieldError, UsageError
 from shardmr.formats import codecs
 from shardmr.formats.kinds import Kind, tag_of
 from shardmr.formats.names import is_meta
-from shardmr.image.transforms import ImageOp
-from shardmr.ops.base import Op, OpKind, Parallel, describe
+from shardmr.image.transforms import ImageOp, Views
+from shardmr.ops.base import Op, OpKind, Parallel, after_last, describe
 from shardmr.seeds import seed_of
 
 _BUILDING = threading.RLock()
@@ -268,7 +269,7 @@ def gpus_of(ops: Iterable[Op]) -> int:
 
 def appended(ops: tuple[Op, ...], op: Op) -> tuple[Op, ...]:
     """The ops with one more. Image ops and `decode` learn of each other, so that their order loses nothing."""
-    told = list(ops)
+    told, op = list(ops), _with_followers(op, ops)
     for at, earlier in reversed(list(enumerate(ops))):
         if isinstance(op, MapImage) and isinstance(earlier, Decode) and (masks := op.fn._mask_names()):
             told[at] = replace(earlier, masks=(*earlier.masks, *masks))
@@ -277,6 +278,26 @@ def appended(ops: tuple[Op, ...], op: Op) -> tuple[Op, ...]:
         elif isinstance(op, Decode) and earlier.runs_user_code and earlier.kind is not OpKind.FILTER:
             break  # the user's function has seen the op's result
     return (*told, op)
+
+
+def _with_followers(op: Op, earlier: Sequence[Op]) -> Op:
+    """An image op that names no masks or boxes moves those of the image op before it, or they would fall out of line."""
+    last = after_last(earlier, lambda each: isinstance(each, MapImage))
+    before = earlier[last - 1] if last else None
+    if not (isinstance(op, MapImage) and isinstance(before, MapImage)) or op.fn.field != before.fn.field:
+        return op
+    named = {role: names for role in ("masks", "boxes") if (names := getattr(before.fn, role))}
+    if not (named := {role: names for role, names in named.items() if getattr(op.fn, role) is None}):
+        return op
+    if all(isinstance(each, Decode | Filter | Shuffle) for each in earlier[last:]) and not isinstance(op.fn, Views):
+        return replace(op, fn=replace(op.fn, **named))
+    logging.getLogger("shardmr").warning("%s will not move %s with the image. Name them on it, too.", op, named)
+    return op
+
+
+def keeping_masks(ops: Sequence[Op], names: Sequence[str]) -> tuple[Op, ...]:
+    """The ops, with each `decode` leaving the values of these fields as they are."""
+    return tuple(replace(op, masks=(*op.masks, *names)) if names and isinstance(op, Decode) else op for op in ops)
 
 
 def _as_dict(sample: Any) -> Mapping[str, Any]:

@@ -93,3 +93,23 @@ def test_a_cache_keeps_the_types_of_a_table(tmp_path):
         assert list(dataset) == list(table)
         dataset.write(tmp_path / name, **INLINE)
     assert shard_bytes(tmp_path / "cached") == shard_bytes(tmp_path / "direct")
+
+
+def test_stored_numbers_print_and_calculate_as_numbers(tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"w": 9, "h": 10, "zero": 0, "no": false, "none": []}')
+    table = smr.from_table(tmp_path / "rows.jsonl").map_batches(lambda batch: batch, 2)
+    (sample,) = table.write(tmp_path / "out", **JOB).dataset
+    w, h = sample["w"], sample["h"]
+    assert (w + h, w * 2, 2 * w, w * h, h - w, 1 - w, w / h, h % 4, b"w=" + w) == (
+        19,
+        18,
+        18,
+        90,
+        1,
+        -8,
+        0.9,
+        2,
+        b"w=9",
+    )
+    printed = CliRunner().invoke(main, ["tsv", "--nokey", "--noheader", "-f", "zero no none", str(tmp_path / "out")])
+    assert printed.output == "0\tfalse\t[]\n"

@@ -180,3 +180,17 @@ def test_on_the_device_a_mask_that_no_op_named_follows_or_warns(caplog):
     batch = on_device(arrays, masks="m.npy")
     assert torch.equal(batch["png"][:, 0].round(), batch["m.npy"].float()) and not caplog.text
     assert on_device(arrays)["m.npy"].shape == (16, 20, 30) and "masks=" in caplog.text
+
+
+def test_masks_stay_masks_through_a_later_op_and_a_write(tmp_path, caplog):
+    mask = Image.fromarray(np.tile(np.array([0, 0, 0, 7], "u1"), (4, 1)))
+    mask.putpalette([n * 37 % 256 for n in range(768)])
+    sample = {"jpg": photo(4, 4), "seg.png": encoded(mask, "PNG"), "boxes.npy": np.array([[3.0, 0, 4, 4]])}
+    resized = smr.from_items([sample]).map(Resize(4, masks="seg.png", boxes="boxes.npy"))
+    stored = resized.map(RandomHorizontalFlip(1.0)).write(tmp_path, client="inline", pool=0).dataset.decode()
+    for dataset, name in ((stored, "seg.png"), (stored.to_tuple("jpg seg.png"), 1)):
+        (batch,) = dataset.loader(1, workers=0, format="numpy", masks=name)
+        assert batch[name].tolist() == [[[7, 0, 0, 0]] * 4]
+    assert next(iter(stored))["boxes.npy"].tolist() == [[0, 0, 1, 4]]
+    resized.map(dict).map(RandomHorizontalFlip())
+    assert "Name them on it, too" in caplog.text

@@ -41,7 +41,7 @@ def command(fields: str | None, count: int | None, nokey: bool, noheader: bool, 
         for sample in chain(first, samples):
             cells = [_cell(sample, name) for name in columns]
             missing.update(name for name, cell in zip(columns, cells, strict=True) if cell is None)
-            write(line([cell or b"" for cell in cells]))
+            write(line([b"" if cell is None else cell for cell in cells]))
             rows += 1
         for name, lacking in missing.items():
             if lacking == rows:

@@ -72,7 +72,7 @@ def _described(value: Any, name: Any, fields: dict[str, bytes]) -> list[Any]:
     module = type(value).__module__.partition(".")[0]
     if isinstance(value, bytes):
         return stored("bytes", "", value)
-    if isinstance(value, cells.Cell) and not isinstance(value, cells.FileHolder):
+    if isinstance(value, cells.Cell):
         return stored("cell", "cell", cells.stored(value))
     if named in ("txt", "text", "cls") and type(value) is (int if named == "cls" else str):
         return stored(type(value).__name__, "", str(value).encode("utf-8", "surrogatepass"))
