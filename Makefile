@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # One more than two cores need, since a test often waits for a process or a timeout.
 JOBS ?= 3
 
-.PHONY: demo test lint install
+.PHONY: demo test lint sanitize install
 
 demo: install
 	$(BIN)/shardmr demo
@@ -24,13 +24,18 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	cppcheck --quiet --error-exitcode=1 --enable=warning,performance,portability --library=python,posix \
+		-D__x86_64__ -DLIBJPEG_TURBO_VERSION_NUMBER=2001000 shardmr/native
+
+sanitize: install
+	.ci/sanitize
 
 install: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml requirements-dev.txt
+$(VENV)/.installed: pyproject.toml requirements-dev.txt setup.py $(wildcard shardmr/native/*.[ch])
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet uv==0.13.15
-	$(INSTALL) -r requirements-dev.txt -e .
+	$(INSTALL) -r requirements-dev.txt -e . --reinstall-package shardmr
 	$(INSTALL) --no-deps dask-kubernetes==2026.3.0  # for the operator's schemas alone
 	$(BIN)/python -c 'import distributed, torch'  # compiles them once, and not in each of pytest's workers
 	touch $@

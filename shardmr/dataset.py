@@ -34,8 +34,8 @@ from shardmr.ops.per_sample import (
     Select,
     Shuffle,
     ToTuple,
-    appended,
 )
+from shardmr.ops.rewriting import appended
 from shardmr.other_apis import METHODS, NoLengthError, explains_keywords
 from shardmr.sources import tables
 from shardmr.sources.base import Chosen, Pipeline, Source

@@ -10,23 +10,13 @@ import tempfile
 from pathlib import Path
 
 import atheris
+from support import entry, tar_bytes, with_checksums
 
 with atheris.instrument_imports(include=["shardmr.formats"]):
     from shardmr.errors import ShardmrError
     from shardmr.formats import compression
     from shardmr.formats.tar.grouping import MemberTable, stream_samples
     from shardmr.formats.tar.reader import Scanner
-
-
-def with_checksums(data):
-    """Mutations rarely keep a checksum right, and the interesting code lies behind it."""
-    blocks = [data[at : at + 512] for at in range(0, len(data), 512)]
-    return b"".join(
-        block[:148] + b"%06o\0 " % (sum(block[:148]) + 256 + sum(block[156:])) + block[156:]
-        if block[257:262] == b"ustar"
-        else block
-        for block in blocks
-    )
 
 
 def one_pass(data, once):
@@ -56,8 +46,6 @@ def check(data):
 
 
 def write_seeds(folder):
-    from support import entry, tar_bytes
-
     members = [("d/a.txt", b"one"), ("b.cls", b"1"), ("d/a.cls", b"2"), ("n" * 120 + ".txt", b"")]
     links = [entry("c.txt", tarfile.LNKTYPE, "d/a.txt"), entry("d/e.txt", tarfile.SYMTYPE, "../b.cls")]
     for format in (tarfile.GNU_FORMAT, tarfile.PAX_FORMAT):

@@ -37,6 +37,29 @@ def entry(name, kind, target=""):
     return info
 
 
+def with_checksums(data):
+    """Mutations rarely keep a checksum right, and the interesting code lies behind it."""
+    blocks = [data[at : at + 512] for at in range(0, len(data), 512)]
+    return b"".join(
+        block[:148] + b"%06o\0 " % (sum(block[:148]) + 256 + sum(block[156:])) + block[156:]
+        if block[257:262] == b"ustar"
+        else block
+        for block in blocks
+    )
+
+
+def mutated(data, rng):
+    """The data with a few bytes changed, cut out or repeated. Half of the changes fall among the first headers."""
+    data = bytearray(data)
+    for _ in range(rng.randint(1, 3)):
+        at = rng.randrange(min(len(data), rng.choice([700, len(data)])))
+        if rng.random() < 0.85:
+            data[at] = rng.choice([0, 1, 255, *b"./_07x", rng.randrange(256)])
+        else:
+            data[at + 1 : at + 1 + rng.choice([0, 512, len(data)])] = data[at : at + rng.choice([0, 3, 512])]
+    return bytes(data)
+
+
 def members_of(samples):
     return [(f"{s['__key__']}.{field}", data) for s in samples for field, data in s.items() if field != "__key__"]
 

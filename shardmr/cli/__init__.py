@@ -15,6 +15,7 @@ import click
 from click.shell_completion import CompletionItem
 
 import shardmr
+from shardmr import native
 from shardmr.engine.processes.spawn import stopping_on_sigterm
 from shardmr.ops.failures import Caught
 
@@ -110,7 +111,7 @@ _verbose = click.option(
 
 
 @click.group(cls=_Commands, context_settings=_SETTINGS)
-@click.version_option(shardmr.__version__)
+@click.version_option(shardmr.__version__, message=f"%(prog)s, version %(version)s\n{native.summary()}")
 @_verbose
 def main() -> None:
     """Process WebDataset tar shards on Dask, and stream them into training. Try `shardmr demo`."""

@@ -69,7 +69,7 @@ def is_array(value: Any) -> bool:
 
 def alias(array: Any) -> Any:
     """Another object for the same memory."""
-    return array[...].as_subclass(type(array)) if is_tensor(array) else array.view()
+    return array[...].as_subclass(type(array)) if hasattr(array, "as_subclass") else array.view()
 
 
 def list_tags(value: Any, path: Path = ()) -> list[tuple[Path, Tag]]:
@@ -117,6 +117,22 @@ def keeping_tags(
         if is_flat and isinstance(result, list | tuple | Iterator):
             return (_inherited(each, known, slots) for each in result)
         return _inherited(result, known, slots)
+
+    return call
+
+
+def naming_tags(fn: Callable[[Any], Any], by_name: Callable[[Any], Tag | None]) -> Callable[[Any], Any]:
+    """The same for one of our functions that only moves a dict's values. Most of those have their tags already."""
+    careful = keeping_tags(fn, by_name)
+
+    def call(sample: Any) -> Any:
+        if type(sample) is dict:
+            for value in sample.values():
+                if type(value) not in _SCALARS and id(value) not in _tags and type(value) is not dict:
+                    break
+            else:
+                return fn(sample)
+        return careful(sample)
 
     return call
 

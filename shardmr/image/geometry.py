@@ -1,7 +1,9 @@
 """What an image op does to the plane, and the same movement for an image, a mask and boxes."""
 
+import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +14,7 @@ from shardmr.formats.codecs.arrays import Array, as_array
 from shardmr.formats.codecs.images import decode_mask, to_uint8
 from shardmr.formats.codecs.registry import tag_by_name
 from shardmr.formats.kinds import ARRAY, IMAGE, Kind, Tag, is_tensor, tag_of, tagged
-from shardmr.image.lazy_image import LazyImage
+from shardmr.image.lazy_image import SMOOTH_FILTERS, Axis, LazyImage
 
 
 class Geometry(NamedTuple):
@@ -25,13 +27,37 @@ class Geometry(NamedTuple):
     size: tuple[int, int] | None = None
     interpolation: str = "nearest"
     mirrors: bool = False
+    window: tuple[int, int, int, int] | None = None
+    """The box to keep of the scaled image, before mirroring. Only ops that were fused have one."""
+
+    @property
+    def result_box(self) -> tuple[int, int, int, int]:
+        return self.window or (0, 0, *(self.size or (self.height, self.width)))
+
+    def then(self, later: "Geometry", image: LazyImage) -> "Geometry | None":
+        """This and one op's geometry after it as one, if that gives the same image."""
+        top, left, height, width = self.result_box
+        if not later.is_within(height, width):
+            return None
+        top, left = top + later.top, left + (width - later.left - later.width if self.mirrors else later.left)
+        mirrors = self.mirrors != later.mirrors
+        if self.size:
+            window = top, left, later.height, later.width
+            return None if later.size else Geometry(*self[:6], mirrors, window)
+        if later.size and not (self.is_within(image.height, image.width) and later.interpolation in SMOOTH_FILTERS):
+            return None
+        return Geometry(self.top + top, self.left + left, *later[2:6], mirrors)
+
+    def is_within(self, height: int, width: int) -> bool:
+        return 0 <= self.top <= height - self.height and 0 <= self.left <= width - self.width
 
     def move_image(self, image: LazyImage) -> Array:
-        if self.size:
-            return image.resize(*self[:4], self.size, self.interpolation)
-        if self[:4] != (0, 0, image.height, image.width):
-            return image.crop(*self[:4])
-        return image.mirror() if self.mirrors else image.pixels()
+        (height, width), kept = self.size or (self.height, self.width), self.result_box
+        rows, columns = (
+            Axis(self.top, self.height, height, kept[0], kept[2]),
+            Axis(self.left, self.width, width, kept[1], kept[3]),
+        )
+        return image.render(rows, columns, self.size and self.interpolation, self.mirrors)
 
     def move_mask(self, mask: Any, image_size: tuple[int, int], fill: float) -> Any:
         """By nearest neighbour. The mask is HW, HWC, or a stack of HW planes, and keeps its class and dtype."""
@@ -69,16 +95,26 @@ class Geometry(NamedTuple):
         return sys.modules["torch"].from_numpy(moved) if is_tensor(boxes) else moved
 
 
+@dataclass(slots=True)
+class Deferred:
+    """A JPEG between fused ops. It is decoded and moved once, by the last of them."""
+
+    image: LazyImage
+    geometry: Geometry
+
+
 def transform(
     sample: Mapping[str, Any],
     fields: tuple[Sequence[str], Sequence[str], Sequence[str]],
     geometry_of: Callable[[int, int], tuple[Any, ...]],
     mode_of: Callable[[str], str],
     mask_fill: float,
+    defers: bool,
 ) -> dict[str, Any]:
     """The new values of a sample's images, masks and boxes. `geometry_of` takes a height and a width.
 
-    Masks and boxes follow the first image. `mode_of` gives the mode to decode a field to.
+    Masks and boxes follow the first image. `mode_of` gives the mode to decode a field to. With `defers`, JPEGs are left
+    for the next op.
     """
     results: dict[str, Any] = {}
     first: tuple[Geometry, tuple[int, int]] | None = None
@@ -87,22 +123,21 @@ def transform(
         for name in fields[0]:
             value, mode = sample[name], mode_of(name)
             tag, is_pixels = tag_of(value) or IMAGE, tag_by_name(name) is not ARRAY
-            if isinstance(value, bytes) and not is_pixels:
-                value = codecs.decode(name, value, "raw", False)
-            elif tag.is_converted and "float" in str(getattr(value, "dtype", "")):
-                value = to_uint8(value)  # which is what the decoder made it from
-            image = LazyImage(
-                codecs.gunzip(name, value) if name.endswith(".gz") and isinstance(value, bytes) else value,
-                mode,
-                _holds_16_bits(name),
-            )
-            size = image.height, image.width
+            earlier = value if isinstance(value, Deferred) else None
+            image = earlier.image if earlier else _opened(value, name, tag, mode)
+            size = earlier.geometry.result_box[2:] if earlier else (image.height, image.width)
             geometry = Geometry(*geometry_of(*size))
             first = first or (geometry, size)
             if tag.palette or tag.kind is Kind.MASK or (image.has_palette and (len(fields[0]) > 1 or mode == "raw")):
                 results[name] = _moved_mask(value if tag_of(value) else image.value, name, geometry, size, mask_fill)
                 continue
-            made_from = "bytes" if isinstance(value, bytes) else tag.made_from or "pixels"
+            if earlier:
+                fused = earlier.geometry.then(geometry, image)
+                image, geometry = (image, fused) if fused else (LazyImage(earlier.geometry.move_image(image)), geometry)
+            if defers and image.is_jpeg:
+                results[name] = Deferred(image, geometry)
+                continue
+            made_from = "bytes" if earlier or isinstance(value, bytes) else tag.made_from or "pixels"
             moved = geometry.move_image(image).view()
             results[name] = tagged(moved, Tag(Kind.IMAGE, tag.view, made_from=made_from) if is_pixels else ARRAY)
         assert first is not None
@@ -119,10 +154,22 @@ def transform(
     return results
 
 
+def _opened(value: Any, name: str, tag: Tag, mode: str) -> LazyImage:
+    if isinstance(value, bytes):
+        if tag_by_name(name) is ARRAY:
+            value = codecs.decode(name, value, "raw", False)
+        elif name.endswith(".gz"):
+            value = codecs.gunzip(name, value)
+    elif tag.is_converted and "float" in str(getattr(value, "dtype", "")):
+        value = to_uint8(value)  # which is what the decoder made it from
+    return LazyImage(value, mode, _holds_16_bits(name))
+
+
 def _moved_mask(value: Any, name: str, geometry: Geometry, image_size: tuple[int, int], fill: float) -> Any:
     mask = decode_mask(value, name)
     return tagged(geometry.move_mask(mask, image_size, fill), tag_of(mask) or IMAGE)
 
 
+@functools.lru_cache(maxsize=1024)
 def _holds_16_bits(field: str) -> bool:
     return codecs.IMAGE_FORMATS.get(codecs.extension(field)) in ("PNG", "TIFF", "PPM")

@@ -1,13 +1,12 @@
 """An image whose size is known, and whose pixels are decoded only as far as they are needed."""
 
 import math
-import threading
-from typing import Any
+from typing import Any, NamedTuple
 
-import cykooz_resizer as simd
 import numpy as np
 from PIL import Image
 
+from shardmr import native
 from shardmr.formats.codecs import jpeg
 from shardmr.formats.codecs.arrays import Array
 from shardmr.formats.codecs.images import (
@@ -21,14 +20,26 @@ from shardmr.formats.codecs.images import (
     to_uint8,
 )
 
-_SIMD_FILTERS = {
-    "bilinear": simd.FilterType.bilinear,
-    "bicubic": simd.FilterType.catmull_rom,
-    "lanczos": simd.FilterType.lanczos3,
-}
-_PIXEL_TYPES = {1: simd.PixelType.U8, 2: simd.PixelType.U8x2, 3: simd.PixelType.U8x3, 4: simd.PixelType.U8x4}
 _OVERSAMPLING = 2  # a scaled decode keeps at least this many pixels for each one wanted; less costs visible quality
-_local = threading.local()
+
+SMOOTH_FILTERS = ("bilinear", "bicubic", "lanczos")
+"""Those of the kernel, in its order."""
+
+
+class Axis(NamedTuple):
+    """One direction of a resize: `length` pixels from `start` become `size`, of which `count` from `first` are wanted."""
+
+    start: float
+    length: float
+    size: int
+    first: int
+    count: int  # type: ignore[assignment]  # shadows tuple.count
+
+    def whole_pixels(self) -> slice:
+        return slice(int(self.start), math.ceil(self.start + self.length))
+
+    def shrunk(self, factor: int) -> "Axis":
+        return self if factor == 1 else Axis(self.start / factor, self.length / factor, *self[2:])
 
 
 class LazyImage:
@@ -68,70 +79,94 @@ class LazyImage:
                 )
         return self._array
 
-    def mirror(self) -> Array:
-        array = self.pixels()
-        result = np.empty(array.shape, array.dtype)
-        for channel in range(array.shape[2]):  # three times as fast as copying whole pixels
-            result[:, :, channel] = array[:, ::-1, channel]
-        return result
+    @property
+    def is_jpeg(self) -> bool:
+        return self._jpeg is not None
 
-    def crop(self, top: int, left: int, height: int, width: int) -> Array:
-        """The pixels in a box. What lies outside the image is black."""
-        bottom, right = max(top + height, 0), max(left + width, 0)
-        inside = self._down_to(bottom, 1)[0][max(top, 0) : bottom, max(left, 0) : right]
+    def render(self, rows: Axis, columns: Axis, interpolation: str | None, mirrors: bool) -> Array:
+        """Those pixels. Without an `interpolation` they are only cut out, and black where they lie outside the image."""
+        if interpolation is None:
+            if (
+                min(rows.start, columns.start) < 0
+                or rows.start + rows.size > self.height
+                or columns.start + columns.size > self.width
+            ):
+                return _mirrored(self._padded(int(rows.start), int(columns.start), rows.size, columns.size), mirrors)
+            if not (self._jpeg or mirrors) and (rows.size, columns.size) == (self.height, self.width):
+                return self.pixels()
+        array = None
+        if found := self._jpeg:
+            shrink = _shrink_for(found, rows, columns) if interpolation in SMOOTH_FILTERS else 1
+            small = rows.shrunk(shrink), columns.shrunk(shrink)
+            if found.orientation == 1 and self._mode != "RGBA":
+                result = _by_kernel(found.data, len(self._mode), *small, interpolation, mirrors, shrink)
+                if result is not None:
+                    return result
+            # Where the kernel has declined, the file may be damaged, which a partial decode would not show.
+            needed = None if native.image else max(int(rows.start + rows.length), 64)
+            if (array := found.decode(self._mode, shrink=shrink, rows=needed)) is not None:
+                rows, columns = small
+        array = (self.pixels() if array is None else array)[rows.whole_pixels(), columns.whole_pixels()]
+        rows, columns = rows._replace(start=rows.start % 1), columns._replace(start=columns.start % 1)
+        if interpolation and array.dtype != np.uint8 and not self._keeps_depth:
+            array = eight_bits(array, wide=isinstance(self.value, Image.Image))
+            array = array.repeat(len(self._mode), 2)[:, :, :3] if self._is_encoded else array
+        if array.shape[:2] == (rows.size, columns.size) and not mirrors:
+            return array[rows.first :, columns.first :][: rows.count, : columns.count].copy()
+        if array.dtype == np.uint8:
+            array = array if array.strides[1:] == (array.shape[2], 1) else np.ascontiguousarray(array)
+            if (result := _by_kernel(array, array.shape[2], rows, columns, interpolation, mirrors, 1)) is not None:
+                return result
+        return _mirrored(_by_pillow(array, rows, columns, interpolation) if interpolation else array, mirrors)
+
+    def _padded(self, top: int, left: int, height: int, width: int) -> Array:
+        inside = self.pixels()[max(top, 0) : max(top + height, 0), max(left, 0) : max(left + width, 0)]
         result = np.zeros((height, width, inside.shape[2]), inside.dtype)
         result[max(-top, 0) :, max(-left, 0) :][: inside.shape[0], : inside.shape[1]] = inside
         return result
 
-    def resize(self, top: int, left: int, height: int, width: int, size: tuple[int, int], interpolation: str) -> Array:
-        """The pixels in a box, scaled to (height, width) with antialiasing."""
-        shrink = 1
-        # Turning an image over moves its last, partial block of pixels to the start, where it would shift the rest.
-        if self._jpeg and interpolation in _SIMD_FILTERS and self._is_aligned(self._jpeg):
-            room = min(height / size[0], width / size[1]) / _OVERSAMPLING
-            shrink = next(factor for factor in (8, 4, 2, 1) if factor <= room or factor == 1)
-        array, shrink = self._down_to(top + height, shrink)
-        y, x, rows, columns = (side / shrink for side in (top, left, height, width))
-        region = array[int(y) : math.ceil(y + rows), int(x) : math.ceil(x + columns)]
-        if region.dtype != np.uint8 and not self._keeps_depth:
-            region = eight_bits(region, wide=isinstance(self.value, Image.Image))
-            region = region.repeat(len(self._mode), 2)[:, :, :3] if self._is_encoded else region
-        if region.shape[:2] == size:
-            return region.copy()
-        if region.dtype != np.uint8:
-            return _resize_deep(region, size, interpolation)
-        if interpolation in _SIMD_FILTERS:
-            return _resize(region, simd.CropBox(x % 1, y % 1, columns, rows), size, interpolation)
-        image = Image.fromarray(region[:, :, 0] if region.shape[2] == 1 else region)
-        return np.atleast_3d(np.array(image.resize(size[::-1], Image.Resampling[interpolation.upper()])))
 
-    @staticmethod
-    def _is_aligned(found: jpeg.Jpeg) -> bool:
-        return min(found.height, found.width) >= 64 and (found.orientation == 1 or not (found.height | found.width) % 8)
-
-    def _down_to(self, rows: int, shrink: int) -> tuple[Array, int]:
-        """At least the first `rows` rows, and the factor by which they were shrunk."""
-        array = self._jpeg.decode(self._mode, shrink=shrink, rows=max(rows, 64)) if self._jpeg else None
-        return (self.pixels(), 1) if array is None else (array, shrink)
+def _shrink_for(found: jpeg.Jpeg, rows: Axis, columns: Axis) -> int:
+    """By what factor the decoder may scale an image down."""
+    # Turning an image over moves its last, partial block of pixels to the start, where it would shift the rest.
+    is_aligned = found.orientation == 1 or not (found.height | found.width) % 8
+    room = min(rows.length / rows.size, columns.length / columns.size) / _OVERSAMPLING
+    if room < 2 or not is_aligned or min(found.height, found.width) < 64:
+        return 1
+    return 8 if room >= 8 else 4 if room >= 4 else 2
 
 
-def _resize(array: Array, box: simd.CropBox, size: tuple[int, int], interpolation: str) -> Array:
-    if not hasattr(_local, "resizer"):
-        _local.resizer = simd.Resizer()
-    height, width, channels = array.shape
-    options = simd.ResizeOptions(simd.ResizeAlg.convolution(_SIMD_FILTERS[interpolation]), channels in (2, 4), box)
-    target = simd.ImageData(size[1], size[0], _PIXEL_TYPES[channels])
-    source = simd.ImageData(width, height, _PIXEL_TYPES[channels], array.tobytes())
-    _local.resizer.resize(source, target, options)
-    return np.frombuffer(bytearray(target.get_buffer()), np.uint8).reshape(*size, channels)
+def _by_kernel(
+    source: Any, channels: int, rows: Axis, columns: Axis, interpolation: str | None, mirrors: bool, shrink: int
+) -> Array | None:
+    if native.image is None or (interpolation and interpolation not in SMOOTH_FILTERS):
+        return None
+    out, number = (
+        np.empty((rows.count, columns.count, channels), np.uint8),
+        SMOOTH_FILTERS.index(interpolation or "bilinear"),
+    )
+    return out if native.image.render(source, out, rows[:4], columns[:4], number, mirrors, shrink) else None
 
 
-def _resize_deep(array: Array, size: tuple[int, int], interpolation: str) -> Array:
-    resample = Image.Resampling[interpolation.upper()]
-    planes = [
-        Image.fromarray(plane.astype(np.float32)).resize(size[::-1], resample) for plane in array.transpose(2, 0, 1)
-    ]
-    scaled = np.stack(list(map(np.asarray, planes)), 2)
+def _by_pillow(array: Array, rows: Axis, columns: Axis, interpolation: str) -> Array:
+    box = columns.start, rows.start, columns.start + columns.length, rows.start + rows.length
+
+    def resized(pixels: Array) -> Array:
+        image = Image.fromarray(pixels).resize((columns.size, rows.size), Image.Resampling[interpolation.upper()], box)
+        return np.atleast_3d(np.asarray(image))[rows.first :, columns.first :][: rows.count, : columns.count]
+
+    if array.dtype == np.uint8:
+        return resized(array[:, :, 0] if array.shape[2] == 1 else array).copy()
+    scaled = np.concatenate([resized(plane.astype(np.float32)) for plane in array.transpose(2, 0, 1)], 2)
     if array.dtype.kind in "iu":
         scaled = np.rint(scaled).clip(np.iinfo(array.dtype).min, np.iinfo(array.dtype).max)
     return scaled > 0.5 if array.dtype == bool else scaled.astype(array.dtype)
+
+
+def _mirrored(array: Array, mirrors: bool) -> Array:
+    if not mirrors:
+        return array
+    result = np.empty(array.shape, array.dtype)
+    for channel in range(array.shape[2]):  # three times as fast as copying whole pixels
+        result[:, :, channel] = array[:, ::-1, channel]
+    return result

@@ -8,7 +8,7 @@ import operator
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from shardmr.arguments import checked_count, checked_fields
 from shardmr.errors import FieldError, UsageError
@@ -22,6 +22,16 @@ Size = int | tuple[int, int]
 
 _Names = tuple[Sequence[str], Sequence[str], Sequence[str]]
 """The fields that are images, masks and boxes."""
+
+
+class Context(NamedTuple):
+    """What an op knows of the ops that follow it."""
+
+    mode_of: Callable[[str], str] = lambda name: "RGB"
+    """The mode to decode a field to."""
+    defers: bool = False
+    """Whether the next op is fused with it, and will decode its JPEGs."""
+
 
 INTERPOLATIONS = ("nearest", "box", "bilinear", "hamming", "bicubic", "lanczos")
 _PILLOW_CODES = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
@@ -72,36 +82,34 @@ class ImageOp:
     def _mask_names(self) -> list[str]:
         return [name for names in _listed(self.masks) for name in names.split(";")]
 
-    def _seeded(self, sample: Any, seed: int, mode_of: Callable[[str], str] = lambda name: "RGB") -> Any:
+    def _seeded(self, sample: Any, seed: int, context: Context = Context()) -> Any:  # noqa: B008
         if isinstance(sample, tuple):
             raise FieldError(f"{self!r} needs a dict sample or an image, not a tuple. Put it before to_tuple.")
-        if not isinstance(sample, Mapping):
-            return self._changes({"image": sample}, (["image"], *self._followers(sample)), seed, mode_of)["image"]
+        if type(sample) is not dict and not isinstance(sample, Mapping):
+            return self._changes({"image": sample}, (["image"], *self._followers(sample)), seed, context)["image"]
         masks, boxes = self._followers(sample)
         images = image_fields(sample, self.field, type(self).__name__, masks)
-        return {**sample, **self._changes(sample, (images, masks, boxes), seed, mode_of)}
+        return {**sample, **self._changes(sample, (images, masks, boxes), seed, context)}
 
     def _followers(self, sample: Any) -> tuple[list[str], list[str]]:
+        if self.masks is self.boxes is None:
+            return [], []
         masks, boxes = (
             [codecs.find_field(sample, each) for each in _listed(names)] for names in (self.masks, self.boxes)
         )
         return masks, boxes
 
-    def _changes(
-        self, sample: Mapping[str, Any], names: _Names, seed: int, mode_of: Callable[[str], str]
-    ) -> dict[str, Any]:
+    def _changes(self, sample: Mapping[str, Any], names: _Names, seed: int, context: Context) -> dict[str, Any]:
         """The new values of the fields. Each view of an image gets its own draws."""
         if isinstance(views := sample[names[0][0]], tuple):
             return _by_view(
                 self._changes(
-                    {name: _view(sample[name], at) for own in names for name in own}, names, seed_of(seed, at), mode_of
+                    {name: _view(sample[name], at) for own in names for name in own}, names, seed_of(seed, at), context
                 )
                 for at in range(len(views))
             )
-        from shardmr.image.geometry import transform
-
         geometry_of = functools.partial(self._geometry, seed=seed)
-        return transform(sample, names, geometry_of, mode_of, getattr(self, "mask_fill", 0))
+        return _transform()(sample, names, geometry_of, context.mode_of, getattr(self, "mask_fill", 0), context.defers)
 
     def _geometry(self, height: int, width: int, seed: int) -> tuple[Any, ...]:
         """The fields of a `Geometry`, for an image of this size."""
@@ -249,13 +257,12 @@ class Views(RandomImageOp):
             shared[name] = next(iter(named), None)
         vars(self).update(shared, n=checked_count("n", n), ops=ops, seed=seed)
 
-    def _changes(
-        self, sample: Mapping[str, Any], names: _Names, seed: int, mode_of: Callable[[str], str]
-    ) -> dict[str, Any]:
+    def _changes(self, sample: Mapping[str, Any], names: _Names, seed: int, context: Context) -> dict[str, Any]:
         def view(number: int) -> dict[str, Any]:
             values = dict(sample)
             for at, op in enumerate(self.ops):
-                values = op._changes(values, names, seed_of(seed, number, at, getattr(op, "seed", 0)), mode_of)
+                own = context._replace(defers=at + 1 < len(self.ops))
+                values = op._changes(values, names, seed_of(seed, number, at, getattr(op, "seed", 0)), own)
             return {
                 name: tagged(value, (tag_of(value) or IMAGE)._replace(view=number)) for name, value in values.items()
             }
@@ -268,6 +275,13 @@ class Views(RandomImageOp):
 def _by_view(views: Iterable[dict[str, Any]]) -> dict[str, Any]:
     listed = list(views)
     return {name: tuple(view[name] for view in listed) for name in listed[0]}
+
+
+@functools.cache
+def _transform() -> Callable[..., dict[str, Any]]:
+    from shardmr.image.geometry import transform  # loads NumPy and Pillow
+
+    return transform
 
 
 def _view(value: Any, number: int) -> Any:
@@ -287,11 +301,10 @@ def image_fields(
         if found := [name for name in named if name not in masks]:
             return found
         raise FieldError(f"{op} has no image to follow: field= names only masks. Name the image there.")
-    present = [name for name in sample if not is_meta(name)]
-    if len(named := [name for name in present if codecs.is_image(name) and name not in masks]) == 1 and not tag_of(
-        sample[named[0]]
-    ):
+    named = [name for name in sample if tag_by_name(name) is IMAGE and name not in masks]
+    if len(named) == 1 and not tag_of(sample[named[0]]):
         return named
+    present = [name for name in sample if not is_meta(name)]
     kinds = {name: tag.kind for name in present if (tag := tag_of(_view(sample[name], 0)) or tag_by_name(name))}
     found = [name for name, kind in kinds.items() if kind is Kind.IMAGE and name not in masks]
     # A name that is an image's comes first, and a usual format before a rare one.

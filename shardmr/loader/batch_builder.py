@@ -4,50 +4,53 @@ import os
 import random
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 
 from shardmr import spans
+from shardmr.engine.processes.shared_memory import arena
 from shardmr.errors import ShardError
 from shardmr.formats.kinds import Kind
-from shardmr.formats.tar.grouping import stream_samples
-from shardmr.formats.tar.reader import Scanner
-from shardmr.loader.range_reader import FileRange, SampleRef, TarBytes, check_unchanged, shard_changed_error
+from shardmr.formats.tar.single_sample import SampleParser
+from shardmr.loader.range_reader import BatchRequest, Salt, check_unchanged, shard_changed_error
+from shardmr.loader.schedule import Places
 from shardmr.ops.base import Op, OpKind, after_last
-from shardmr.ops.chain import Chain, Chunk
+from shardmr.ops.chain import Chain, Chunk, Outcome
 from shardmr.ops.collate import Collator
-from shardmr.ops.per_sample import FunctionOp, ToTuple, keeping_masks
+from shardmr.ops.per_sample import FunctionOp, ToTuple
+from shardmr.ops.rewriting import fields_used, keeping_masks
 from shardmr.seeds import seed_of
 from shardmr.sources.base import Pipeline
 from shardmr.spans import Where
+from shardmr.storage.backends.base import Stat
 from shardmr.storage.backends.errors import storage_error
+from shardmr.storage.location import Location
+from shardmr.storage.shard_reader import StoredShard
 from shardmr.streaming.planning import not_one_to_one
-
-Salt = tuple[int, int]
-"""The seed and the epoch."""
-BatchRequest = tuple[Salt, list[SampleRef]]
-"""What makes one batch."""
 
 
 @dataclass(frozen=True)
 class BuiltBatch:
-    """A collated batch, and the shard's label, the part's name and the place of each of its samples."""
+    """A collated batch, and where its samples came from."""
 
     batch: Any
     salt: Salt
-    origins: list[tuple[str, str, int]]
+    parts: Mapping[int, tuple[Any, ...]]
+    """Each starts with the part's label and name."""
+    places: Places
 
     @classmethod
     def of(cls, batch: Any, request: BatchRequest) -> "BuiltBatch":
-        return cls(batch, request[0], [(ref.label, ref.name, ref.place) for ref in request[1]])
+        return cls(batch, *request[:3])
 
     @cached_property
     def seeds(self) -> Any:
-        return np.array([seed_of(self.salt, name, place) for _, name, place in self.origins], np.uint64)
+        return np.array([seed_of(self.salt, self.parts[n][1], place) for n, place in self.places.tolist()], np.uint64)
 
 
 class _SeedGlobals(Op, id="_SeedGlobals"):
@@ -102,40 +105,50 @@ class BatchBuilder:
         return any(op.runs_user_code for ops in self.branches for op in ops)
 
     def __call__(self) -> Callable[[BatchRequest], Any]:
-        make_samples = self.samples()
-        return lambda request: self.collate(make_samples(request))
+        make_samples, collate = self.samples(), replace(self.collate, allocate=arena.empty)
+        return lambda request: collate(make_samples(request))
 
     def samples(self) -> Callable[[BatchRequest], list[Any]]:
-        chains = [Chain((_SeedGlobals(), *ops), -1) if self.runs_user_code else Chain(ops) for ops in self.branches]
+        makers = [_SampleMaker(ops, self.runs_user_code) for ops in self.branches]
 
-        def make(request: BatchRequest) -> list[Any]:
-            salt, refs = request
-            made = [
-                iter(_run_ops(chain, salt, own) if (own := [t for t in refs if t.branch == branch]) else ())
-                for branch, chain in enumerate(chains)
-            ]
-            return [next(made[ref.branch]) for ref in refs]
+        def mixed(request: BatchRequest) -> list[Any]:
+            branches = request.branches().tolist()
+            made = {branch: iter(makers[branch](request.of_branch(branch))) for branch in sorted(set(branches))}
+            return [next(made[branch]) for branch in branches]
 
-        return make
+        return mixed if len(makers) > 1 else makers[0]
 
 
-def _run_ops(chain: Chain, salt: Salt, refs: list[SampleRef]) -> list[Any]:
-    where = Where(refs[0].name, salt[1], "loader")
-    with spans.timing("read", where, 0):
-        samples = _read_samples(refs)
-    chunk = Chunk(None, 0, samples, scattered=[(salt, ref.name, ref.place) for ref in refs], where=where)
-    had_torch = "torch" in sys.modules
-    outcome = chain.run(chunk, stop_at_failure=True)
-    if not had_torch and "torch" in sys.modules:  # an op imported it, too late for it to be seeded
-        outcome = chain.run(chunk, stop_at_failure=True)
-    if outcome.failures:
-        raise outcome.failures[0].error(
-            "A loader skips nothing, since ranks would fall out of step. Set bad samples aside first, with "
-            "write(folder, max_failures=...)."
-        )
-    if len(outcome.values) != len(refs):
-        raise not_one_to_one(next(op for op in chain.ops if op.kind is OpKind.BATCH))
-    return outcome.values
+class _SampleMaker:
+    """Reads the samples of a request, and runs one dataset's ops on them."""
+
+    def __init__(self, ops: tuple[Op, ...], seeds_globals: bool) -> None:
+        self._chain = Chain((_SeedGlobals(), *ops), -1) if seeds_globals else Chain(ops)
+        self._is_used = fields_used(ops)
+        self._parser = SampleParser(self._is_used)
+
+    def __call__(self, request: BatchRequest) -> list[Any]:
+        had_torch = "torch" in sys.modules
+        outcome = self._run(request, self._parser)
+        # An op may have imported torch, too late for it to be seeded. And an error should know of all the fields.
+        if had_torch != ("torch" in sys.modules) or (outcome.failures and self._is_used):
+            outcome = self._run(request, SampleParser())
+        if outcome.failures:
+            raise outcome.failures[0].error(
+                "A loader skips nothing, since ranks would fall out of step. Set bad samples aside first, with "
+                "write(folder, max_failures=...)."
+            )
+        if len(outcome.values) != len(request.places):
+            raise not_one_to_one(next(op for op in self._chain.ops if op.kind is OpKind.BATCH))
+        return outcome.values
+
+    def _run(self, request: BatchRequest, parser: SampleParser) -> Outcome:
+        salt, parts = request.salt, request.parts
+        places = [(salt, parts[number][1], place) for number, place in request.places.tolist()]
+        where = Where(places[0][1], salt[1], "loader")
+        with spans.timing("read", where, 0):
+            samples = _read_samples(request, parser)
+        return self._chain.run(Chunk(None, 0, samples, scattered=places, where=where), stop_at_failure=True)
 
 
 @contextmanager
@@ -152,32 +165,32 @@ def restoring_generators() -> Iterator[None]:
             torch.set_rng_state(states[2])
 
 
-def _read_samples(refs: list[SampleRef]) -> list[Any]:
-    samples = []
-    descriptors: dict[str, int] = {}
-    with ExitStack() as stack:
-        for label, *_, content in refs:
-            if isinstance(content, FileRange):
-                path = content.shard.location.url
-                try:
-                    if path not in descriptors:
-                        descriptors[path] = os.open(path, os.O_RDONLY)
-                        stack.callback(os.close, descriptors[path])
-                        check_unchanged(content.shard, content.digest)
-                    data = os.pread(descriptors[path], content.size, content.offset)
-                except OSError as error:
-                    raise storage_error(error, "read", label, {}) from None
-                samples.append(_parse(data, label))
-            else:
-                samples.append(_parse(content.data, label) if isinstance(content, TarBytes) else content)
+def _read_samples(request: BatchRequest, parse: SampleParser) -> list[Any]:
+    samples, label = [], ""
+    descriptors: dict[int, int] = {}
+    contents: Any = repeat(None) if request.contents is None else request.contents
+    try:
+        for number, (offset, size), content in zip(
+            request.places[:, 0].tolist(), request.ranges.tolist(), contents, strict=False
+        ):
+            label, _, _, is_tar, file = request.parts[number]
+            if file:
+                if number not in descriptors:
+                    descriptors[number] = os.open(file[0], os.O_RDONLY)
+                    _check_unchanged(descriptors[number], *file)
+                content = os.pread(descriptors[number], size, offset)
+            samples.append(parse(content, label) if is_tar else content)
+    except OSError as error:
+        raise storage_error(error, "read", label, {}) from None
+    except (ShardError, ValueError) as error:
+        raise shard_changed_error(label) from error
+    finally:
+        for descriptor in descriptors.values():
+            os.close(descriptor)
     return samples
 
 
-def _parse(data: bytes, label: str) -> Any:
-    pieces = [b"", data]
-    scanner = Scanner(lambda size: pieces.pop() if pieces else b"", label, fragment=True)
-    try:
-        (sample,) = stream_samples(scanner, label, once=False)
-    except (ShardError, ValueError) as error:
-        raise shard_changed_error(label) from error
-    return sample
+def _check_unchanged(descriptor: int, path: str, size: int | None, version: str | None, digest: str) -> None:
+    found = os.fstat(descriptor)
+    if (found.st_size, str(found.st_mtime_ns)) != (size, version):
+        check_unchanged(StoredShard(Location(path), Stat(size, version)), digest)

@@ -13,14 +13,15 @@ from itertools import pairwise
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 from shardmr.engine.cluster.cluster_map import cluster_map
 from shardmr.engine.cluster.runners import TaskCall, open_runner
 from shardmr.engine.cluster.task_context import TaskContext
 from shardmr.engine.processes.pickling import Pickled
-from shardmr.loader.batch_builder import BatchBuilder, BatchRequest, BuiltBatch, Salt
+from shardmr.loader.batch_builder import BatchBuilder, BuiltBatch
 from shardmr.loader.local_workers import EpochRest, InProcessWorkers, build_in
-from shardmr.loader.range_reader import RangeReader
+from shardmr.loader.range_reader import BatchRequest, RangeReader, Salt
 from shardmr.loader.schedule import FetchGroup
 from shardmr.loader.shard_set import ShardSet
 from shardmr.ops.base import OpKind
@@ -67,7 +68,7 @@ class DaskWorkers(InProcessWorkers):
                     held = []
 
     def _pieces(self, rest: EpochRest) -> Iterator[_GroupSlice]:
-        shard_set, groups, salt, start, _ = rest
+        shard_set, groups, salt, start, *_ = rest
         needs_whole_batches = any(op.kind is OpKind.BATCH for ops in self._builder.branches for op in ops)
         for group in groups:
             steps = group.steps[max(start - group.first_step, 0) :]
@@ -83,19 +84,19 @@ class DaskWorkers(InProcessWorkers):
         self, held: list[tuple[_GroupSlice, list[Outcome]]], shard_set: ShardSet, salt: Salt
     ) -> Iterator[BuiltBatch]:
         for step in range(len(held[0][1])):
-            places = [place for piece, _ in held for place in piece.group.steps[step].tolist()]
+            places = np.concatenate([piece.group.steps[step] for piece, _ in held])
             batch = self._builder.collate([sample for _, steps in held for sample in steps[step].values])
-            parts = [(shard_set.parts[number], place) for number, place in places]
-            yield BuiltBatch(batch, salt, [(part.label, part.draw_name, place) for part, place in parts])
+            parts = {n: (shard_set.parts[n].label, shard_set.parts[n].draw_name) for n in places[:, 0].tolist()}
+            yield BuiltBatch(batch, salt, parts, places)
 
 
 def _build_slice(program: Pickled[Callable[[], Any]], piece: _GroupSlice, context: TaskContext) -> bytes:
     reader = context.keep("fetcher", lambda: RangeReader(piece.use_cache))
-    steps = reader.fetch(piece.group, piece.parts.open(), piece.salt[1], context.check)
+    steps = reader.fetch(piece.group, piece.parts.open(), piece.salt, context.check)
     # Always in a child: the ops seed global generators, which a worker's threads would share.
     pool = context.pool(program)
     return cloudpickle.dumps(
-        [build_in(pool, (piece.salt, refs), context.check) if refs else Outcome() for refs in steps], 5
+        [build_in(pool, request, context.check) if request.parts else Outcome() for request in steps], 5
     )
 
 

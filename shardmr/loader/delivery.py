@@ -1,5 +1,6 @@
 """Hand batches over as NumPy arrays or as tensors, through the device stage if there is one."""
 
+import sys
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from typing import Any
@@ -21,6 +22,10 @@ class Delivery:
             from shardmr.loader.device import transfer
 
             self._stage = transfer.DeviceTransfer("cpu" if device is None else device, on_device)
+
+    @property
+    def will_import_torch(self) -> bool:
+        return self._convert is not CONVERTERS["numpy"] and "torch" not in sys.modules
 
     def stream(
         self, built: Generator[BuiltBatch, None, None], ahead: bool, check: Callable[[], None]

@@ -153,11 +153,20 @@ class Loader:
             waiting = 0 if counted_to > asked else time.perf_counter() - asked
             return self._rank_slice.rank, position.epoch, position.step, self._waited + waiting
 
-        with rank_speed.reporting_speed(self._shard_set.jobs(), measure), ExitStack() as on_break:
+        with ExitStack() as reporting, ExitStack() as on_break:
             on_break.callback(self._workers.close)
+            self._workers.start()  # first, so that they load while the shards are indexed
+            reporting.enter_context(rank_speed.reporting_speed(self._shard_set.jobs(), measure))
             salt, where = (position.seed, position.epoch), spans.Where("", position.epoch, "loader")
             built = self._workers.batches(
-                EpochRest(self._shard_set, self._groups(stop.check), salt, position.step, stop.check)
+                EpochRest(
+                    self._shard_set,
+                    self._groups(stop.check),
+                    salt,
+                    position.step,
+                    stop.check,
+                    self._delivery.will_import_torch,
+                )
             )
             batches = self._delivery.stream(built, self._workers.runs_apart, stop.check)
             on_break.enter_context(closing(batches))

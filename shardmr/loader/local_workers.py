@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.processes.pool import Pool, weigh
+from shardmr.engine.processes.shared_memory import Segments
 from shardmr.errors import ChildError, SampleError
-from shardmr.loader.batch_builder import BatchBuilder, BatchRequest, BuiltBatch, Salt, restoring_generators
-from shardmr.loader.range_reader import RangeReader
+from shardmr.loader.batch_builder import BatchBuilder, BuiltBatch, restoring_generators
+from shardmr.loader.range_reader import BatchRequest, RangeReader, Salt
 from shardmr.loader.schedule import FetchGroup
 from shardmr.loader.shard_set import ShardSet
 from shardmr.threads import Concurrency, bounded_map, read_ahead
@@ -22,10 +23,25 @@ class EpochRest(NamedTuple):
     salt: Salt
     start: int
     check: Callable[[], None]
+    will_import_torch: bool
+
+
+class _ReadAhead(Concurrency):
+    """Handing over the first batch may have to import torch, which takes as long as hundreds of small batches do."""
+
+    def __init__(self, workers: int, will_import_torch: bool) -> None:
+        super().__init__(workers, max(2 * workers + 1, _BATCHES_AHEAD), _BYTES_AHEAD)
+        self._usual, self._will_pause = self.ahead, will_import_torch
+
+    def observe(self, waited: float, was_full: bool, weight: int) -> None:
+        during_pause = min(_BYTES_AHEAD // 4 // (weight + 1), 256) if self._will_pause and weight else 0
+        self.ahead, self._will_pause = max(self._usual, during_pause), False
 
 
 _BATCHES_AHEAD = 16  # enough to work through a pause in training, such as its start or a checkpoint
 _BYTES_AHEAD = 512 * 2**20
+
+_BATCHES_IN_USE = 8  # that training may hold in shared memory. More are copied
 
 
 class InProcessWorkers:
@@ -36,6 +52,9 @@ class InProcessWorkers:
 
     def __init__(self, builder: BatchBuilder) -> None:
         self._builder = builder
+
+    def start(self) -> None:
+        """Get ready for `batches`, without waiting."""
 
     def batches(self, rest: EpochRest) -> Generator[BuiltBatch, None, None]:
         """The collated batches, in order."""
@@ -58,12 +77,19 @@ class ChildWorkers(InProcessWorkers):
         self._size = size
         self._pool: Pool | None = None
 
+    def start(self) -> Pool:  # type: ignore[override]
+        if self._pool is None:
+            segments = Segments(2 * self._size + _BATCHES_AHEAD + _BATCHES_IN_USE)
+            self._pool = Pool(Pickled(self._builder), segments=segments)
+            self._pool.launch(self._size, BatchBuilder.__module__)
+        return self._pool
+
     def batches(self, rest: EpochRest) -> Generator[BuiltBatch, None, None]:
-        pool = self._pool = self._pool or Pool(Pickled(self._builder))
+        pool = self.start()
         return bounded_map(
             lambda request: BuiltBatch.of(build_in(pool, request), request),
             _requests(rest),
-            Concurrency(self._size, max(2 * self._size + 1, _BATCHES_AHEAD), _BYTES_AHEAD),
+            _ReadAhead(self._size, rest.will_import_torch),
             weigh=lambda item: weigh(item.batch) if isinstance(item, BuiltBatch) else 0,
             check=rest.check,
         )
@@ -79,7 +105,7 @@ def build_in(pool: Pool, request: BatchRequest, check: Callable[[], None] = lamb
         return pool.call_with_retry(request, "A loader's worker", None, check)
     except ChildError as error:
         death = str(error)
-    shards = ", ".join(sorted({ref.label for ref in request[1]})[:3])
+    shards = ", ".join(sorted({part[0] for part in request.parts.values()})[:3])
     raise SampleError(
         f"A loader's worker died twice on one batch, from {shards}. {death} To find the sample and set it aside, run "
         "the same ops with write(folder, max_failures=...)."
@@ -87,13 +113,13 @@ def build_in(pool: Pool, request: BatchRequest, check: Callable[[], None] = lamb
 
 
 def _requests(rest: EpochRest) -> Generator[BatchRequest, None, None]:
-    shard_set, groups, salt, start, check = rest
+    shard_set, groups, salt, start, check, _ = rest
     reader = RangeReader(shard_set.fits_cache())
     fetched = (
-        reader.fetch(group, shard_set.parts, salt[1], check)[max(start - group.first_step, 0) :] for group in groups
+        reader.fetch(group, shard_set.parts, salt, check)[max(start - group.first_step, 0) :] for group in groups
     )
     with closing(read_ahead(fetched, 1, check)) as ahead:
         for steps in ahead:
             steps.reverse()
             while steps:
-                yield salt, steps.pop()
+                yield steps.pop()

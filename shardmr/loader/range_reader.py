@@ -4,10 +4,10 @@ import os
 import pickle
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ import numpy as np
 from shardmr import spans
 from shardmr.errors import ShardError
 from shardmr.formats.tar.headers import BLOCK
-from shardmr.loader.schedule import FetchGroup
+from shardmr.loader.schedule import FetchGroup, Places
 from shardmr.sources.base import Part
 from shardmr.spans import Where
 from shardmr.storage import index
@@ -27,33 +27,51 @@ _RANGE_BYTES = 16 * 2**20
 _RECHECK_SECONDS = 10.0
 
 
-class FileRange(NamedTuple):
-    """A sample that a worker reads itself, from the page cache."""
-
-    shard: StoredShard
-    digest: str
-    offset: int
-    size: int
+Salt = tuple[int, int]
+"""The seed and the epoch."""
 
 
-class TarBytes(NamedTuple):
-    """A sample's headers and payloads."""
-
-    data: bytes
-
-
-class SampleRef(NamedTuple):
-    """All that a worker needs to make one sample. `content` is a `FileRange`, `TarBytes`, or the sample itself."""
+class PartInfo(NamedTuple):
+    """What a worker needs to know of a part."""
 
     label: str
     name: str
-    place: int
+    """Seeds the draws of its samples."""
     branch: int
-    content: Any
+    is_tar: bool
+    """Whether its samples come as their headers and payloads, and not as values."""
+    file: tuple[str, int | None, str | None, str] | None
+    """The path, size, version and digest of a local shard, which the worker reads itself, from the page cache."""
+
+
+class BatchRequest(NamedTuple):
+    """All that a worker needs to make one batch. Each array has a row for each sample."""
+
+    salt: Salt
+    parts: dict[int, tuple[Any, ...]]
+    """The fields of each `PartInfo`, since plain tuples pickle faster."""
+    places: Places
+    ranges: Places
+    """The offset and the size of a sample in a local shard."""
+    contents: Any
+    """Any other sample. None if there is no such one."""
+
+    def of_branch(self, branch: int) -> "BatchRequest":
+        own = self.branches() == branch
+        return self._replace(
+            places=self.places[own],
+            ranges=self.ranges[own],
+            contents=None if self.contents is None else self.contents[own],
+        )
+
+    def branches(self) -> Any:
+        return np.array([self.parts[number][2] for number in self.places[:, 0].tolist()])
 
 
 class _PartReader:
     """Fetches runs of consecutive samples from one part."""
+
+    is_tar = False
 
     def __init__(self, part: Part) -> None:
         self.part = part
@@ -66,10 +84,12 @@ class _PartReader:
 
 
 class _Ranges(_PartReader):
-    def __init__(self, part: Part, shard: StoredShard, offsets: Iterable[int], digest: str | None = None) -> None:
+    is_tar = True
+
+    def __init__(self, part: Part, shard: StoredShard, offsets: Any, digest: str | None = None) -> None:
         super().__init__(part)
         self.digest, self.checked = digest, time.monotonic()
-        self.shard, self.offsets = shard, np.fromiter(offsets, np.int64)
+        self.shard, self.offsets = shard, offsets
 
     def runs(self, places: list[int]) -> Iterator[range]:
         first = places[0]
@@ -95,19 +115,26 @@ class _Ranges(_PartReader):
         return self.shard.location.read(start, end)
 
     def wrap(self, data: bytes) -> Any:
-        return TarBytes(data)
+        return data
 
 
 class _LocalRanges(_Ranges):
-    def fetch(self, run: range) -> list[Any]:
-        path, edges = self.shard.location.url, self.offsets[run.start : run.stop + 1].tolist()
-        with suppress(OSError, AttributeError), open(path, "rb", buffering=0) as file:
-            os.posix_fadvise(file.fileno(), edges[0], edges[-1] - edges[0], os.POSIX_FADV_WILLNEED)
-        return [FileRange(self.shard, self.digest or "", low, high - low) for low, high in pairwise(edges)]
+    def locate(self, places: Any) -> Any:
+        """The offset and size of the samples at these places, which are in order. The kernel starts to read them."""
+        starts, ends = self.offsets[places], self.offsets[places + 1]
+        gaps = np.flatnonzero(starts[1:] > ends[:-1])
+        with suppress(OSError, AttributeError), open(self.shard.location.url, "rb", buffering=0) as file:
+            for start, end in zip(
+                starts[np.append(0, gaps + 1)].tolist(), ends[np.append(gaps, -1)].tolist(), strict=True
+            ):
+                os.posix_fadvise(file.fileno(), start, end - start, os.POSIX_FADV_WILLNEED)
+        return np.stack([starts, ends - starts], 1)
 
 
 class _Unpacked(_Ranges):
     """A shard without usable ranges, copied sample by sample to a temporary file that has no name."""
+
+    is_tar = False
 
     def __init__(self, part: Part, shard: StoredShard, check: Callable[[], None]) -> None:
         try:
@@ -117,7 +144,7 @@ class _Unpacked(_Ranges):
         except OSError as error:
             where = f"{shard.location} in {tempfile.gettempdir()} (set TMPDIR to use another folder)"
             raise storage_error(error, "unpack", where, {}) from None
-        super().__init__(part, shard, accumulate(sizes, initial=0))
+        super().__init__(part, shard, np.cumsum([0, *sizes]))
 
     def __del__(self) -> None:
         with suppress(OSError, AttributeError):
@@ -138,35 +165,53 @@ class RangeReader:
         self._readers: dict[int, _PartReader] = {}
 
     def fetch(
-        self, group: FetchGroup, parts: Mapping[int, Part] | Sequence[Part], epoch: int, check: Callable[[], None]
-    ) -> list[list[SampleRef]]:
-        """The sample references of each step."""
+        self, group: FetchGroup, parts: Mapping[int, Part] | Sequence[Part], salt: Salt, check: Callable[[], None]
+    ) -> list[BatchRequest]:
+        """The request of each step."""
+        places = np.concatenate(group.steps)
+        order = np.lexsort(places.T[::-1])
+        by_part = np.split(order, np.flatnonzero(np.diff(places[order, 0])) + 1) if len(order) else []
+        wanted = {int(places[rows[0], 0]): rows for rows in by_part}
         readers = {number: reader for number, reader in list(self._readers.items()) if number in group.open_shards}
-        wanted: dict[int, list[int]] = {}
-        for number, place in np.unique(np.concatenate(group.steps), axis=0).tolist():
-            wanted.setdefault(number, []).append(place)
 
         def open_part(number: int) -> _PartReader:
-            with spans.timing("open", Where(parts[number].name, epoch, "loader")):
+            with spans.timing("open", Where(parts[number].name, salt[1], "loader")):
                 return self._open(parts[number], check)
+
+        def fetch_run(entry: tuple[int, range]) -> list[Any]:
+            check()
+            with spans.timing("read", Where(parts[entry[0]].name, salt[1], "loader"), len(entry[1])):
+                return readers[entry[0]].fetch(entry[1])
 
         new = [number for number in wanted if number not in readers]
         readers.update(zip(new, map_io(open_part, new, 8), strict=True))
         self._readers = readers
-
-        def fetch_run(entry: tuple[int, range]) -> list[Any]:
-            check()
-            with spans.timing("read", Where(parts[entry[0]].name, epoch, "loader"), len(entry[1])):
-                return readers[entry[0]].fetch(entry[1])
-
-        runs = [(number, run) for number, places in wanted.items() for run in readers[number].runs(places)]
+        ranges, infos, runs = np.zeros_like(places), {}, []
+        for number, rows in wanted.items():
+            reader, part, file = readers[number], parts[number], None
+            if isinstance(reader, _LocalRanges):
+                with spans.timing("read", Where(part.name, salt[1], "loader"), len(rows)):
+                    ranges[rows] = reader.locate(places[rows, 1])
+                file = reader.shard.location.url, *reader.shard.stat[:2], reader.digest or ""
+            else:
+                runs += [(number, run) for run in reader.runs(np.unique(places[rows, 1]).tolist())]
+            infos[number] = tuple(PartInfo(part.label, part.draw_name, part.branch, reader.is_tar, file))
         fetched = map_io(fetch_run, runs, 1 if all(parts[number].is_nearby for number in wanted) else 16)
-        refs = {}
-        for (number, run), contents in zip(runs, fetched, strict=True):
-            label, name, branch = parts[number].label, parts[number].draw_name, parts[number].branch
-            for place, content in zip(run, contents, strict=True):
-                refs[number, place] = SampleRef(label, name, place, branch, content)
-        return [[refs[number, place] for number, place in step.tolist()] for step in group.steps]
+        found = {
+            (number, place): each
+            for (number, run), own in zip(runs, fetched, strict=True)
+            for place, each in zip(run, own, strict=True)
+        }
+        # An array for each step, so that a step's samples are freed with it.
+        contents = (
+            np.fromiter(map(found.get, map(tuple, step.tolist())), object, len(step)) if found else None
+            for step in group.steps
+        )
+        own_ranges = np.split(ranges, np.cumsum([len(step) for step in group.steps[:-1]], dtype=int))
+        return [
+            BatchRequest(salt, {number: infos[number] for number in set(step[:, 0].tolist())}, step, own, content)
+            for step, own, content in zip(group.steps, own_ranges, contents, strict=True)
+        ]
 
     def _open(self, part: Part, check: Callable[[], None]) -> _PartReader:
         if part.shard is None:
@@ -178,7 +223,7 @@ class RangeReader:
         if not found.summary.is_direct or not (shard.stat.ranges or shard.cache):
             return _Unpacked(part, shard, check)
         kind = _LocalRanges if shard.location.is_local and not shard.cache else _Ranges
-        return kind(part, shard, (BLOCK * blocks for blocks in accumulate(found.blocks, initial=0)), digest)
+        return kind(part, shard, BLOCK * np.cumsum([0, *found.blocks]), digest)
 
 
 def check_unchanged(shard: StoredShard, digest: str) -> None:

@@ -10,10 +10,11 @@ from typing import Any
 from shardmr import spans
 from shardmr.errors import FieldError, SampleError, StorageError, Terminated, UsageError
 from shardmr.formats.codecs.registry import tag_by_name
-from shardmr.formats.kinds import keeping_tags, list_tags, restore_tags
+from shardmr.formats.kinds import keeping_tags, list_tags, naming_tags, restore_tags
 from shardmr.ops.base import Op, OpKind, after_last
 from shardmr.ops.failures import Caught, Failure
 from shardmr.ops.per_sample import batch_size_of
+from shardmr.ops.rewriting import fused
 from shardmr.seeds import seed_of
 from shardmr.spans import Where
 
@@ -92,7 +93,11 @@ class Chain:
     """
 
     def __init__(self, ops: Sequence[Op], first_draw: int = 0, traces: bool = False) -> None:
-        self.ops = ops
+        self.ops = ops = fused(ops)
+        self._labels = [str(op) for op in ops]
+        for at, op in enumerate(ops):  # the last of fused ops does the work of all
+            if getattr(op, "defers", False):
+                self._labels[at + 1] = f"{self._labels[at]}.{self._labels[at + 1]}"
         self._steps: list[tuple[OpKind, Callable[..., Any], int]] = []
         # Tags are carried through the user's functions only as far as something reads them.
         tracked = after_last(ops, lambda op: op.reads_kinds) if ops and ops[-1].ends_samples else len(ops)
@@ -101,7 +106,9 @@ class Chain:
                 fn = op.function()
             except Exception as error:
                 raise SampleError(f"{op} could not be set up: {Caught.of(error).summary}") from error
-            if at < tracked and (op.moves_values or op.runs_user_code) and op.kind not in (_FILTER, OpKind.BATCH):
+            if at < tracked and op.moves_values:
+                fn = naming_tags(fn, tag_by_name)
+            elif at < tracked and op.runs_user_code and op.kind not in (_FILTER, OpKind.BATCH):
                 fn = keeping_tags(fn, tag_by_name, op.kind is OpKind.FLAT)
             self._steps.append((op.kind, fn, first_draw))
             first_draw += op.kind is OpKind.SEEDED
@@ -134,7 +141,7 @@ class Chain:
 
     @functools.cached_property
     def _names(self) -> list[str]:
-        names = [op.span_name for op in self.ops]
+        names = [op.span_name if label == str(op) else label for op, label in zip(self.ops, self._labels, strict=True)]
         return [f"{name} #{n + 1}" if (n := names[:at].count(name)) else name for at, name in enumerate(names)]
 
     def _timed(self, at: int, kind: OpKind, fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -168,7 +175,7 @@ class Chain:
             except (Exception, SystemExit) as error:
                 del values[before[0] :]
                 outcome.added, outcome.filtered = before[1:]
-                outcome.failures.append(Failure.of(position, sample, str(self.ops[self._at]), error))
+                outcome.failures.append(Failure.of(position, sample, self._labels[self._at], error))
                 if stop_at_failure:
                     break
             if traces:

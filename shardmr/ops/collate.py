@@ -9,6 +9,7 @@ import logging
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,8 @@ class Collator:
     """The fields or slots that the user named as images, masks or boxes."""
     has_all_images: bool = False
     """Whether nothing but the declared images is one."""
+    allocate: Callable[[tuple[int, ...], Any], Array] = np.empty
+    """Gives the memory for a column, by shape and dtype."""
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         """Stack numbers and arrays, and list all else."""
@@ -71,9 +74,14 @@ class Collator:
         return self._collate(samples, "", False, self.declared.get(0) if is_bare else None, is_top=True)
 
     def _collate(self, values: Sequence[Any], name: str, is_slot: bool, kind: Kind | None, is_top: bool = False) -> Any:
-        first, declared = values[0], self.declared if is_top else {}
-        if isinstance(first, Mapping) and all(isinstance(value, Mapping) for value in values):
-            odd = next((value for value in values if value.keys() != first.keys()), None)
+        first, declared, classes = values[0], self.declared if is_top else {}, set(map(type, values))
+
+        def are_all(wanted: Any) -> bool:
+            return all(issubclass(each, wanted) for each in classes)
+
+        if are_all(Mapping):
+            keys = first.keys()
+            odd = next((value for value in values if value.keys() != keys), None)
             if odd is None:
                 return {
                     key: self._collate([value[key] for value in values], str(key), False, declared.get(key, kind))
@@ -84,20 +92,18 @@ class Collator:
                     f'The samples "{first.get("__key__")}" and "{odd.get("__key__")}" differ in the fields '
                     f"{sorted(first.keys() ^ odd.keys())}, so they make no batch. Use select, rename or to_tuple first."
                 )
-        elif isinstance(first, tuple) and all(
-            isinstance(value, tuple) and len(value) == len(first) for value in values
-        ):
+        elif are_all(tuple) and len(set(map(len, values))) == 1:
             names = self.slots if is_top and len(self.slots) == len(first) else [""] * len(first)
             columns = [
                 self._collate(column, names[at], True, declared.get(at, kind))
                 for at, column in enumerate(zip(*values, strict=True))
             ]
             return getattr(first, "_make", tuple)(columns)
-        elif all(isinstance(value, int | float | np.number | np.bool_) for value in values):
+        elif are_all(int | float | np.number | np.bool_):
             return _numbers(values)
-        elif all(isinstance(value, np.ndarray | Image.Image) or is_tensor(value) for value in values):
+        elif are_all((np.ndarray, Image.Image, getattr(sys.modules.get("torch"), "Tensor", ()))):
             return self._stack(values, name, is_slot, kind)
-        elif all(isinstance(value, bytes) for value in values):
+        elif are_all(bytes):
             is_named = tag_by_name(name) is IMAGE and not self.has_all_images
             return EncodedImages(values) if kind is Kind.IMAGE or (is_named and not kind) else list(values)
         return list(values)
@@ -114,8 +120,11 @@ class Collator:
             is_images = False
         else:
             is_images = is_picture(first) or (tag.kind is Kind.IMAGE and named is IMAGE and first.ndim == 2)
-        arrays = [_pixels(value) if is_images else as_array(value) for value in values]
-        if odd := [array.shape for array in arrays if array.shape != arrays[0].shape]:
+        are_ready = set(map(type, values)) == {np.ndarray} and not (
+            is_images and set(map(attrgetter("ndim"), values)) != {3}
+        )
+        arrays = values if are_ready else list(map(_pixels if is_images else as_array, values))
+        if odd := list(set(map(attrgetter("shape"), arrays)) - {arrays[0].shape}):
             if self.is_ragged:
                 return list(values)
             cure = "Resize((height, width)), CenterCrop or RandomResizedCrop" if is_images else "a map that pads them"
@@ -123,8 +132,11 @@ class Collator:
                 f"{f'The field {name!r}' if name else 'A value'} has the shapes {arrays[0].shape} and {odd[0]} in one "
                 f"batch. Give them one size first, with {cure}."
             )
-        stacked = np.empty((len(arrays), *arrays[0].shape), np.result_type(*{array.dtype for array in arrays}))
-        np.stack(arrays, out=stacked)
+        stacked = self.allocate((len(arrays), *arrays[0].shape), np.result_type(*set(map(attrgetter("dtype"), arrays))))
+        if arrays[0].ndim and stacked.size:  # quicker than np.stack, which makes a view of each
+            np.concatenate(arrays, out=stacked.reshape(-1, *stacked.shape[2:]))
+        else:
+            np.stack(arrays, out=stacked)
         is_guess = is_images and tag.kind is None
         if is_images and not is_pil and (is_guess or first.ndim == 2):
             tag = tag._replace(layout=(is_tensor(first), first.ndim))

@@ -2,19 +2,19 @@
 
 import functools
 import inspect
-import logging
+import operator
 import random
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import field
 from typing import Any, ClassVar
 
 from shardmr.errors import FieldError, UsageError
 from shardmr.formats import codecs
 from shardmr.formats.kinds import Kind, tag_of
 from shardmr.formats.names import is_meta
-from shardmr.image.transforms import ImageOp, Views
-from shardmr.ops.base import Op, OpKind, Parallel, after_last, describe
+from shardmr.image.transforms import Context, ImageOp
+from shardmr.ops.base import Op, OpKind, Parallel, describe
 from shardmr.seeds import seed_of
 
 _BUILDING = threading.RLock()
@@ -89,24 +89,32 @@ class RandomMap(FunctionOp, id="RandomMap"):
 class MapImage(Map, id="MapImage"):
     decoded_by: "Decode | None" = field(default=None, compare=False, kw_only=True)
     """The `decode` that follows. The op decodes bytes to the mode that this wants."""
+    defers: bool = field(default=False, compare=False, kw_only=True)
+    """Whether it is fused with the next op."""
 
     runs_user_code, reads_kinds = False, True
 
     def function(self) -> Callable[..., Any]:
         if type(self.fn).__call__ is not ImageOp.__call__:  # a subclass with its own
             return self.fn
-        return lambda sample: self.fn._seeded(sample, 0, self._mode_of)
+        return functools.partial(self.fn._seeded, seed=0, context=self._context())
 
-    def _mode_of(self, name: str) -> str:
+    def _context(self) -> Context:
         later = self.decoded_by
-        return codecs.DECODERS[later.decoder][1] if later and later.wants(name) else "RGB"
+
+        @functools.lru_cache(maxsize=1024)
+        def mode_of(name: str) -> str:
+            return codecs.DECODERS[later.decoder][1] if later and later.wants(name) else "RGB"
+
+        return Context(mode_of, self.defers)
 
 
 class MapRandomImage(MapImage, id="MapRandomImage"):
     kind = OpKind.SEEDED
 
     def function(self) -> Callable[..., Any]:
-        return lambda sample, seed: self.fn._seeded(sample, seed_of(seed, self.fn.seed), self._mode_of)
+        context = self._context()
+        return lambda sample, seed: self.fn._seeded(sample, seed_of(seed, self.fn.seed), context)
 
 
 class MapBatches(FunctionOp, id="MapBatches"):
@@ -219,7 +227,17 @@ class ToTuple(Op, id="ToTuple"):
         return f"to_tuple({' '.join(self.fields)!r})"
 
     def function(self) -> Callable[..., Any]:
-        return lambda sample: tuple([sample[codecs.find_field(sample, names)] for names in self.fields])
+        pick = operator.itemgetter(*self.fields) if len(self.fields) > 1 else None
+
+        def to_tuple(sample: Any) -> tuple[Any, ...]:
+            try:
+                if pick and type(sample) is dict:
+                    return pick(sample)
+            except KeyError:
+                pass
+            return tuple([sample[codecs.find_field(sample, names)] for names in self.fields])
+
+        return to_tuple
 
 
 class MapTuple(Op, id="MapTuple"):
@@ -267,41 +285,8 @@ def gpus_of(ops: Iterable[Op]) -> int:
     return max((op.gpus for op in ops if isinstance(op, MapBatches)), default=0)
 
 
-def appended(ops: tuple[Op, ...], op: Op) -> tuple[Op, ...]:
-    """The ops with one more. Image ops and `decode` learn of each other, so that their order loses nothing."""
-    told, op = list(ops), _with_followers(op, ops)
-    for at, earlier in reversed(list(enumerate(ops))):
-        if isinstance(op, MapImage) and isinstance(earlier, Decode) and (masks := op.fn._mask_names()):
-            told[at] = replace(earlier, masks=(*earlier.masks, *masks))
-        elif isinstance(op, Decode) and isinstance(earlier, MapImage) and not earlier.decoded_by:
-            told[at] = replace(earlier, decoded_by=op)
-        elif isinstance(op, Decode) and earlier.runs_user_code and earlier.kind is not OpKind.FILTER:
-            break  # the user's function has seen the op's result
-    return (*told, op)
-
-
-def _with_followers(op: Op, earlier: Sequence[Op]) -> Op:
-    """An image op that names no masks or boxes moves those of the image op before it, or they would fall out of line."""
-    last = after_last(earlier, lambda each: isinstance(each, MapImage))
-    before = earlier[last - 1] if last else None
-    if not (isinstance(op, MapImage) and isinstance(before, MapImage)) or op.fn.field != before.fn.field:
-        return op
-    named = {role: names for role in ("masks", "boxes") if (names := getattr(before.fn, role))}
-    if not (named := {role: names for role, names in named.items() if getattr(op.fn, role) is None}):
-        return op
-    if all(isinstance(each, Decode | Filter | Shuffle) for each in earlier[last:]) and not isinstance(op.fn, Views):
-        return replace(op, fn=replace(op.fn, **named))
-    logging.getLogger("shardmr").warning("%s will not move %s with the image. Name them on it, too.", op, named)
-    return op
-
-
-def keeping_masks(ops: Sequence[Op], names: Sequence[str]) -> tuple[Op, ...]:
-    """The ops, with each `decode` leaving the values of these fields as they are."""
-    return tuple(replace(op, masks=(*op.masks, *names)) if names and isinstance(op, Decode) else op for op in ops)
-
-
 def _as_dict(sample: Any) -> Mapping[str, Any]:
-    if not isinstance(sample, Mapping):
+    if type(sample) is not dict and not isinstance(sample, Mapping):
         raise FieldError(f"The sample is a {type(sample).__name__}, not a dict. Put this op before to_tuple.")
     return sample
 

@@ -1,10 +1,10 @@
 """How many samples a shard has, and where they lie: from its commit record, or from a scan that is cached."""
 
+import operator
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import NamedTuple
 
 import xxhash
@@ -12,6 +12,7 @@ import xxhash
 from shardmr.errors import StorageError
 from shardmr.formats import compression
 from shardmr.formats.tar.headers import BLOCK, padded
+from shardmr.formats.tar.reader import plain_sample_ends
 from shardmr.storage.cache import cache_key, locked
 from shardmr.storage.commits import Commit, load_json, save_json
 from shardmr.storage.job_files import Folder
@@ -104,15 +105,22 @@ def _scan(shard: StoredShard) -> Index:
     if shard.is_once:
         count = sum(1 for _ in shard.samples())
         return Index(ShardSummary(count, 0, "", False), [])
+    with suppress(OSError):  # the general way reports it
+        if shard.location.is_local and not shard.cache:
+            with open(shard.location.url, "rb", buffering=0) as local:
+                if ends := plain_sample_ends(local.fileno()):
+                    return _index_from(ends, local.fileno(), True)
     with shard.table(ReadContext()) as (table, file, is_plain):
-        ends = [padded(end) // BLOCK for end in table.ends()]
-        size = os.fstat(file.fileno()).st_size
-        # The layout and some probes of the content tell datasets apart, without reading all of a local one.
-        state = xxhash.xxh3_128(repr(ends).encode())
-        for probe in range(_PROBES):
-            state.update(os.pread(file.fileno(), _PROBE_BYTES, size * probe // _PROBES))
-    is_direct = is_plain and table.contiguous
-    blocks = [end - start for start, end in pairwise([0, *ends])] if is_direct else []
+        return _index_from([padded(end) // BLOCK for end in table.ends()], file.fileno(), is_plain and table.contiguous)
+
+
+def _index_from(ends: list[int], descriptor: int, is_direct: bool) -> Index:
+    size = os.fstat(descriptor).st_size
+    # The layout and some probes of the content tell datasets apart, without reading all of a local one.
+    state = xxhash.xxh3_128(repr(ends).encode())
+    for probe in range(_PROBES):
+        state.update(os.pread(descriptor, _PROBE_BYTES, size * probe // _PROBES))
+    blocks = list(map(operator.sub, ends, [0, *ends])) if is_direct else []
     return Index(ShardSummary(len(ends), size, f"probes:{state.hexdigest()}", is_direct), blocks)
 
 

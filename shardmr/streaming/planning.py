@@ -7,6 +7,7 @@ from typing import NamedTuple
 from shardmr.errors import UsageError
 from shardmr.ops.base import Op, OpKind, after_last, count_draws
 from shardmr.ops.per_sample import Shuffle, gpus_of
+from shardmr.ops.rewriting import fused
 from shardmr.sources.base import Pipeline
 from shardmr.sources.exchanged import Exchanged
 from shardmr.sources.memory import Generated
@@ -167,7 +168,9 @@ def explain(pipeline: Pipeline) -> str:
     lines = [str(pipeline.source)]
     if isinstance(pipeline.source, Exchanged):
         lines.append("  [an exchange: one Dask task a shard spills to scratch, and what follows reads the spills]")
-    lines += [f"  {n}. {op}" + (f"  [{note}]" if (note := _note(op)) else "") for n, op in enumerate(pipeline.ops, 1)]
+    lines += [
+        f"  {n}. {op}" + (f"  [{note}]" if (note := _note(op)) else "") for n, op in enumerate(fused(pipeline.ops), 1)
+    ]
     for terminal in ("write", "loader"):
         try:
             lines.append(f"{terminal}: {plan(pipeline, terminal).summary}")
@@ -179,6 +182,8 @@ def explain(pipeline: Pipeline) -> str:
 def _note(op: Op) -> str | None:
     if parallel := getattr(op, "parallel", None):
         return f"in a loop, on {shown(parallel.calls)} {'processes' if parallel.processes else 'threads'}"
+    if getattr(op, "defers", False):
+        return "fused with the next op, so that a JPEG is decoded and scaled once"
     if isinstance(op, Repeat) and op.keeps:
         return "what comes before runs once, and is kept"
     return "in a loop, later per-sample ops run on Dask" if isinstance(op, Window) else _NOTES.get(op.kind)

@@ -6,9 +6,10 @@ import signal
 import socket
 import threading
 import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardmr import spans
 from shardmr.engine.processes import child
@@ -17,6 +18,9 @@ from shardmr.engine.processes.spawn import end_process, start_process
 from shardmr.errors import ChildError, ChildTimeoutError, JobError, ShardmrError
 from shardmr.ops.failures import Caught
 from shardmr.threads import Concurrency
+
+if TYPE_CHECKING:
+    from shardmr.engine.processes.shared_memory import Segment, Segments
 
 BYTES_PER_CHILD = 16 * 2**20
 _SOCKET_BUFFER = 4 * 2**20
@@ -34,15 +38,19 @@ class Raised(Exception):
 class Child:
     """One child process, for one thread at a time."""
 
-    def __init__(self, memory: int | None = None, environment: Mapping[str, str] = {}) -> None:
+    def __init__(
+        self, memory: int | None = None, environment: Mapping[str, str] = {}, preload: str | None = None
+    ) -> None:
         self._connection, theirs = socket.socketpair()
         with theirs:
             for end in (self._connection, theirs):
                 end.setblocking(True)
                 with suppress(OSError):
                     end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
-            self._process = start_process(child.__name__, os.getpid(), theirs.fileno(), environment)
+            self._process = start_process(child.__name__, [os.getpid(), preload], theirs.fileno(), environment)
         self._memory, self.environment = memory, environment
+        self.segments: Segments | None = None
+        self._lent: dict[int, weakref.ref[Segment]] = {}
 
     def call(
         self,
@@ -52,22 +60,33 @@ class Child:
         hear: Callable[..., None] = lambda *values: None,
     ) -> Any:
         """The child's result. `hear` gets what it says on the way."""
-        message = child.encode((item, spans.recording()))
+        segment, shared = (self.segments and self.segments.borrow()) or (None, None)
+        loan = self._loan_of(segment) if segment else None
+        message = child.encode((item, spans.recording(), loan))
         while True:
             try:
                 if message:
                     child.send(self._connection, message)
+                    if segment and loan and loan.is_new:
+                        socket.send_fds(self._connection, [b"!"], [segment.descriptor])
                 self._await_reply(timeout, check)
                 parts = child.receive(self._connection)
             except (EOFError, OSError):
                 self.kill()
                 raise ChildError(self._cause_of_death()) from None
+            except BaseException:
+                if segment:  # the child must stop writing to it before it is lent again
+                    self.kill()
+                raise
             reply, message = child.decode(parts), []
             if not isinstance(reply, child.Note):
                 break
             hear(*reply.values)
             check()
-        result, caught, recorded = reply
+        if self.segments:
+            places = [part for part in reply.buffers if type(part) is tuple] if isinstance(reply, child.Shared) else []
+            self.segments.expect(sum(map(len, parts[1:])) + sum(size for _, size in places))
+        result, caught, recorded = reply.decode(shared) if isinstance(reply, child.Shared) else reply
         spans.adopt(recorded)
         if caught:
             raise Raised(caught)
@@ -80,6 +99,13 @@ class Child:
 
     def __del__(self) -> None:
         self._connection.close()
+
+    def _loan_of(self, segment: "Segment") -> child.Loan:
+        retired = [number for number, lent in self._lent.items() if lent() is None]
+        loan = child.Loan(segment.number, segment.number not in self._lent, retired)
+        self._lent = {number: lent for number, lent in self._lent.items() if number not in retired}
+        self._lent[segment.number] = weakref.ref(segment)
+        return loan
 
     def _await_reply(self, timeout: float | None, check: Callable[[], None]) -> None:
         started = time.monotonic()
@@ -116,7 +142,7 @@ class Pool:
     """Children that each call `make()` once, and then its result on items. Any thread may use the pool.
 
     A child is started when all are busy, so there are as many as threads have ever called at once. Each takes the first
-    of `places` that no other has: some more variables for its environment.
+    of `places` that no other has: some more variables for its environment. With `segments`, results come through those.
     """
 
     def __init__(
@@ -124,9 +150,11 @@ class Pool:
         make: Pickled[Callable[[], Callable[[Any], Any]]],
         memory: int | None = None,
         places: Sequence[Mapping[str, str]] = (),
+        segments: "Segments | None" = None,
     ) -> None:
         make.seal()
-        self._make, self._memory, self._places = make, memory, places
+        self._make, self._memory, self._places, self._segments = make, memory, places, segments
+        self._launched: list[Child] = []
         self._lock = threading.Lock()
         self._idle: list[Child] = []
         self._all: set[Child] = set()
@@ -161,10 +189,16 @@ class Pool:
         except Raised as raised:
             raised.caught.reraise(what)
 
+    def launch(self, count: int, preload: str) -> None:
+        """Start children before their first calls, so that they import this module while the caller does other work."""
+        with self._lock:
+            self._launched += [Child(self._memory, preload=preload) for _ in range(count)]
+            self._all.update(self._launched)
+
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            workers, self._all, self._idle = self._all, set(), []
+            workers, self._all, self._idle, self._launched = self._all, set(), [], []
         for worker in workers if os.getpid() == self._owner else ():
             worker.kill()
 
@@ -174,10 +208,12 @@ class Pool:
                 if self._closed:
                     raise JobError("The pool is closed.")
                 taken = [other.environment for other in self._all]
-                worker = Child(self._memory, min(self._places, key=taken.count, default={}))
+                place = min(self._places, key=taken.count, default={})
+                worker = self._launched.pop() if self._launched else Child(self._memory, place)
                 self._all.add(worker)
             try:
                 worker.call(self._make, check=check)
+                worker.segments = self._segments
                 return worker
             except BaseException as error:
                 self._give_back(worker, False)

@@ -1,5 +1,6 @@
 """The array formats: npy, npz and ten."""
 
+import functools
 import io
 import struct
 import zipfile
@@ -17,6 +18,8 @@ Array = NDArray[Any]
 
 _TEN_MAGIC = b"~TenBin~"
 
+_NPY_VERSION_1 = b"\x93NUMPY\1\0"
+
 
 def as_array(value: Any) -> Array:
     """An array from an array, a list or a tensor on any device. Floats that NumPy lacks widen to float32."""
@@ -32,12 +35,23 @@ def is_torch_only(value: Any) -> bool:
 
 
 def load_npy(data: bytes, allow_pickle: bool = False) -> Array:
+    if data.startswith(_NPY_VERSION_1) and (
+        known := _npy_header(data[8 : (start := 10 + int.from_bytes(data[8:10], "little"))])
+    ):
+        return np.ndarray(*known, data, start).copy()
     try:
         return np.lib.format.read_array(io.BytesIO(data), allow_pickle=allow_pickle)
     except ValueError as error:
         if "allow_pickle" in str(error):
             raise FieldError("it holds pickled objects. If you trust the shard, pass allow_pickle=True.") from None
         raise
+
+
+@functools.lru_cache(maxsize=4096)
+def _npy_header(header: bytes) -> tuple[tuple[int, ...], Any] | None:
+    """The shape and dtype of a plain array in C order. Parsing them takes twenty times as long as all else."""
+    shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(io.BytesIO(header))
+    return None if is_fortran or dtype.kind not in "biufc" or min(shape, default=1) < 1 else (shape, dtype)
 
 
 def dump_npy(value: Any) -> bytes:

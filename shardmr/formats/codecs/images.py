@@ -84,7 +84,7 @@ def as_decoded(value: Any, tag: Tag, form: str, mode: str) -> Any:
         array = eight_bits(value, wide=value.dtype == np.int32)
         image = convert_mode(Image.fromarray(array[:, :, 0] if array.shape[2] == 1 else array), mode)
         value = image if form == "pil" else _in_form(np.atleast_3d(np.array(image)), form, mode)
-    return tagged(alias(value) if is_array(value) else value, tag._replace(made_from=None))
+    return tagged(value if isinstance(value, Image.Image) else alias(value), Tag(*tag[:4]))
 
 
 def _mask_image(array: Array, tag: Tag) -> Image.Image:

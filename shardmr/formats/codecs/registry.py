@@ -94,7 +94,7 @@ def comparable(field: str, value: Any) -> Any:
 
 def find_field(sample: Mapping[str, Any], names: str) -> str:
     """The first of the alternatives in `names`, such as "jpg;png", that a sample has."""
-    if not isinstance(sample, Mapping):
+    if type(sample) is not dict and not isinstance(sample, Mapping):
         raise FieldError(f'The sample is a {type(sample).__name__}, not a dict, so it has no field "{names}".')
     for name in names.split(";"):
         if name in sample:
@@ -271,7 +271,9 @@ _CODECS = {
     name: codec
     for names, codec in {
         "txt text transcript": _simple(Kind.TEXT, lambda data: data.decode("utf-8-sig"), _dump_text),
-        "cls cls2 index inx id": _simple(Kind.INTEGER, lambda data: int(data.decode("utf-8-sig")), _dump_int),
+        "cls cls2 index inx id": _simple(
+            Kind.INTEGER, lambda data: int(data if data.isdigit() else data.decode("utf-8-sig")), _dump_int
+        ),
         "json jsn": _simple(Kind.DATA, json.loads, lambda value: json.dumps(value, default=_fallback(value)).encode()),
         "mp msg msgpack": _simple(Kind.DATA, _load_msgpack, _dump_msgpack),
         "npy": _of_arrays("npy"),

@@ -4,10 +4,12 @@ import logging
 import re
 import struct
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from isal.isal_zlib import adler32
 
+from shardmr import native
 from shardmr.errors import ShardError, TruncatedError
 from shardmr.formats.cells import BY_MARK
 from shardmr.formats.names import drop_dot_slash, split_name, text
@@ -31,7 +33,7 @@ _FILE = ord("0")
 _MTIME_ONLY = re.compile(rb"(\d\d mtime=)[\d.]+\n")
 
 
-class _Memo(dict[bytes, Any]):
+class Memo(dict[bytes, Any]):
     """Headers repeat their parts, so what each part means is worked out once."""
 
     def __init__(self, meaning: Callable[[bytes], Any]) -> None:
@@ -44,7 +46,7 @@ class _Memo(dict[bytes, Any]):
         return meaning
 
 
-def _plain_field(rest: bytes) -> str:
+def plain_field(rest: bytes) -> str:
     """The field in what follows a name's first dot. Raises ValueError if the whole name has to decide."""
     field = rest.partition(b"\0")[0]
     parts = split_name(b"key." + field)
@@ -64,9 +66,21 @@ def _marked(payload: bytes | None, group: bytes) -> bytes | None:
     return group if payload is None else BY_MARK[group](payload)
 
 
-_sizes, _fields = _Memo(headers.number), _Memo(_plain_field)
+_sizes, _fields = Memo(headers.number), Memo(plain_field)
 # The low half of Adler-32 is a quick sum of bytes. This gives its value for a sound header with a given checksum field.
-_sums = _Memo(lambda checksum: (1 + headers.number(checksum) - 8 * ord(" ") + sum(checksum)) % 65521)
+_sums = Memo(lambda checksum: (1 + headers.number(checksum) - 8 * ord(" ") + sum(checksum)) % 65521)
+
+
+def plain_sample_ends(descriptor: int) -> list[int] | None:
+    """The block at which each sample of a file ends, without the GIL. None unless it is an ordinary, sound, sorted tar."""
+    found = native.tar and native.tar.index_file(descriptor, limits.member_bytes)
+    if not found:
+        return None
+    pairs, names = memoryview(found[0]).cast("Q"), [found[1][at : at + 100] for at in range(0, len(found[1]), 100)]
+    with suppress(ValueError):
+        if len(set(map(plain_field, names))) == len(names) and len(set(pairs[1::2])) == len(pairs) // 2:
+            return pairs[::2].tolist()
+    return None
 
 
 class Scanner:
@@ -120,6 +134,9 @@ class Scanner:
     def _take_plain_files(self, members: list[Member]) -> None:
         """The quick path: take files with simple names, and stop at anything else or after the buffer's last."""
         buffer, at, base = self._buffer, self._at, self._base
+        if native.tar:
+            at = native.tar.scan(buffer, at, base, limits.member_bytes, _fields, BY_MARK, self._skip is None, members)
+            self._last_key = members[-1][0] if at > self._at else self._last_key
         end, largest, idle_pax = len(buffer), limits.member_bytes, self._idle_pax
         sizes, sums, fields, append = _sizes, _sums, _fields, members.append
         payloads = self._skip is None

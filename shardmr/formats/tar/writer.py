@@ -7,6 +7,7 @@ from typing import Any
 import xxhash
 from isal.isal_zlib import adler32
 
+from shardmr import native
 from shardmr.errors import FieldError
 from shardmr.formats import codecs, compression
 from shardmr.formats.cells import FileHolder, StoredCell
@@ -19,6 +20,8 @@ Packed = tuple[str, tuple[str, ...], bytes]
 
 _AFTER_CHECKSUM = b"0" + headers.AFTER_KIND
 _FIXED_SUM = 8 * ord(" ") + sum(_AFTER_CHECKSUM)
+
+_BLANK = headers.build(b"", 0)
 _COMPRESS_BLOCK = 2**20
 RECORD = 20 * headers.BLOCK
 
@@ -32,9 +35,11 @@ def pack(sample: Any, quality: int = 90) -> Packed:
         )
     key: Any = sample.get("__key__")
     stem = raw(key) if type(key) is str and key.isalnum() and key != "Thumbs" else _checked_key(key, sample)
-    entries, fields = _layout(tuple(sample))
+    entries, fields, suffixes = _layout(tuple(sample))
     if not fields:
         raise FieldError(f'Sample "{key}" has no fields, so it would vanish from the shard. Give it one, or filter it.')
+    if native.tar and type(sample) is dict and (packed := native.tar.pack(_BLANK, stem, sample, suffixes)):
+        return key, fields, packed
     parts: list[bytes] = []
     for entry, field, suffix in entries:
         payload = sample[entry]
@@ -64,8 +69,8 @@ def _sized(size: int) -> tuple[bytes, int, bytes]:
 
 
 @lru_cache(maxsize=1024)
-def _layout(entries: tuple[Any, ...]) -> tuple[list[tuple[str, str, bytes]], tuple[str, ...]]:
-    """For each entry that is a field: the entry, the field as it will be read, and the end of the member's name."""
+def _layout(entries: tuple[Any, ...]) -> tuple[list[tuple[str, str, bytes]], tuple[str, ...], dict[str, bytes]]:
+    """Each entry that is a field, with the field as it will be read and the end of its member's name; and those apart."""
     fields: dict[str, str] = {}
     for entry in entries:
         if not isinstance(entry, str) or not entry or "/" in entry or "\0" in entry:
@@ -74,7 +79,8 @@ def _layout(entries: tuple[Any, ...]) -> tuple[list[tuple[str, str, bytes]], tup
             raise FieldError(
                 f'The fields "{fields[entry.lower()]}" and "{entry}" are the same in lower case. Rename one of them.'
             )
-    return [(entry, field, raw("." + field)) for field, entry in fields.items()], tuple(fields)
+    suffixes = {entry: raw("." + field) for field, entry in fields.items()}
+    return [(entry, field, suffixes[entry]) for field, entry in fields.items()], tuple(fields), suffixes
 
 
 def _checked_key(key: Any, entries: Iterable[str]) -> bytes:

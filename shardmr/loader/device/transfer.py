@@ -137,7 +137,8 @@ class DeviceTransfer:
                 draws = _draws(item, number, view)
                 images = op._apply(images, draws, self._device) if isinstance(op, DeviceOp) else op(images)
             except BadImageError as error:
-                label, _, place = item.origins[error.place]
+                part, place = item.places[error.place].tolist()
+                label = item.parts[part][0]
                 raise SampleError(
                     f"{op} failed on sample number {place:,} of {label}: {error} `shardmr check --decode` names its key."
                 ) from error

@@ -1,0 +1,17 @@
+"""The compiled kernels. One that cannot be built is left out, and the install goes on; see shardmr/native."""
+
+from setuptools import Extension, setup
+
+
+def kernel(name, sources, **settings):
+    paths = [f"shardmr/native/{source}" for source in sources]
+    flags = ["-O3", "-fvisibility=hidden"]
+    return Extension(f"shardmr.native.{name}", paths, extra_compile_args=flags, optional=True, **settings)
+
+
+setup(
+    ext_modules=[
+        kernel("_image", ["image.c", "resample.c"], libraries=["jpeg", "m"], depends=["shardmr/native/resample.h"]),
+        kernel("_tar", ["tar.c"]),
+    ]
+)

@@ -1,0 +1,95 @@
+"""The Python code is the oracle: with the kernel, every result and every error is the same."""
+
+import io
+import os
+import random
+import tarfile
+from unittest import mock
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import entry, mutated, tar_bytes, with_checksums
+
+from shardmr import native
+from shardmr.errors import ShardmrError
+from shardmr.formats.cells import cell
+from shardmr.formats.tar import writer
+from shardmr.formats.tar.grouping import stream_samples
+from shardmr.formats.tar.reader import Scanner
+from shardmr.formats.tar.single_sample import SampleParser
+from shardmr.storage import index
+from shardmr.storage.location import Location
+from shardmr.storage.shard_reader import StoredShard
+
+pytestmark = pytest.mark.skipif(native.tar is None, reason="the tar kernel is not built")
+
+KEYS = ["a", "b", "./c", "d/e", "f.g/h", "__i__/j", "._k", "é", "l" * 97, "m" * 120, "Thumbs", ".n/o", "p/"]
+FIELDS = ["txt", "TXT", "cls", "seg.png", "db", "__x__", "q/r.s", ""]
+members = st.lists(
+    st.tuples(
+        st.builds("{}.{}".format, st.sampled_from(KEYS[:2] * 9 + KEYS), st.sampled_from(FIELDS[:1] * 4 + FIELDS)),
+        st.sampled_from([b"", b"x", bytes(512), b"y" * 700]),
+    ),
+    max_size=5,
+)
+
+
+def same_both_ways(function, *arguments):
+    def outcome():
+        try:
+            return function(*arguments)
+        except (ShardmrError, ValueError) as error:
+            return repr(error)
+
+    with mock.patch.object(native, "tar", None):
+        expected = outcome()
+    assert outcome() == expected
+    return expected
+
+
+def streamed(data):
+    pieces = [b"", *(data[at : at + 3000] for at in reversed(range(0, len(data), 3000)))]
+    samples = stream_samples(Scanner(lambda size: pieces.pop() if pieces else b"", "shard"), "shard", once=False)
+    return [*map(typed, samples)]
+
+
+def typed(sample):
+    return {name: (type(value), repr(value)) for name, value in sample.items()}
+
+
+def indexed(path):
+    location = Location(str(path))
+    return index._scan(StoredShard(location, location.stat()))
+
+
+def compare(data, path):
+    path.write_bytes(data)
+    same_both_ways(indexed, path)
+    end = len(data.rstrip(b"\0"))
+    same_both_ways(lambda: typed(SampleParser()(data[: end + -end % 512], "shard")))
+    same_both_ways(lambda: list(Scanner((file := io.BytesIO(data)).read, "", skip=lambda n: len(file.read(n)))))
+    return same_both_ways(streamed, data)
+
+
+@given(members, st.sampled_from([tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]))
+def test_reading_and_indexing_agree_with_python(tmp_path_factory, members, format):
+    compare(tar_bytes(members, format), tmp_path_factory.getbasetemp() / "kernel.tar")
+
+
+def test_mutated_tars_agree_with_python(tmp_path):
+    rng, failed = random.Random(0), 0
+    plain = [("a.txt", b"x" * 20), ("a.cls", b"1"), ("b.txt", b"y" * 600)]
+    timed = entry("a.empty", tarfile.REGTYPE)
+    timed.mtime = 1700000000.5
+    files = [tar_bytes(plain[:2]), tar_bytes(plain), tar_bytes([timed, *plain], tarfile.PAX_FORMAT)]
+    files.append(writer.pack({"__key__": "a", "score": cell(0.5), "lang": cell("en")})[2] + bytes(1024))
+    for _ in range(rounds := int(os.environ.get("FUZZ_ROUNDS", 500))):
+        data = with_checksums(mutated(rng.choice(files)[:5632], rng))
+        failed += isinstance(compare(data, tmp_path / "shard.tar"), str)
+    assert 0.1 * rounds < failed < 0.9 * rounds
+
+
+@given(st.sampled_from(KEYS), st.dictionaries(st.sampled_from(FIELDS), st.binary(max_size=600) | st.text(max_size=3)))
+def test_writing_agrees_with_python(key, fields):
+    same_both_ways(writer.pack, {"__key__": key, **fields})
