@@ -32,7 +32,9 @@ WORKLOADS = {
     "resize": ("resize", "photos", ["webdataset", "pool", "ray", "tfdata", "bare"]),
     "pillow": ("pillow", "photos", ["webdataset"]),
     "text": ("text", "text", ["webdataset", "pool", "ray", "bare"]),
-    "load": ("load", "photos", ["webdataset", "ray", "tfdata", "spdl", "bare"]),
+    "load": ("load", "photos", ["webdataset", "ray", "tfdata", "spdl", "dali", "turboloader", "bare"]),
+    "load-small": ("load", "prepared", ["webdataset", "dali", "turboloader"]),
+    "load-tiny": ("load_arrays", "arrays", ["webdataset"]),
     "scan-photos": ("scan", "photos", ["webdataset", "bare"]),
     "scan-text": ("scan", "text", ["webdataset", "bare"]),
     "shuffle-photos": ("shuffle", "photos", ["ray"]),
@@ -40,7 +42,11 @@ WORKLOADS = {
     "latency": ("latency", "photos", ["disk"]),
     "tiny": ("tiny", "tiny", ["dask"]),
 }
-NEEDS = {"ray": "ray", "tfdata": "tensorflow", "spdl": "spdl"}
+NEEDS = {"ray": "ray", "tfdata": "tensorflow", "spdl": "spdl", "dali": "nvidia.dali", "turboloader": "turboloader"}
+
+
+def is_installed(module: str) -> bool:
+    return all(map(importlib.util.find_spec, (module.partition(".")[0], module)))
 
 
 def timed(candidate: str, function: str, source: Path, out: Path) -> tuple[float, str]:
@@ -92,7 +98,8 @@ def resize_quality(source: Path) -> str:
 
 def compare(workload: str, source: Path, peers: list[str], scratch: Path, rounds: int) -> None:
     function = WORKLOADS[workload][0]
-    for shard in source.glob("*.tar"):
+    joined = [inputs.as_one_tar(source)] if "turboloader" in peers else []
+    for shard in [*joined, *source.glob("*.tar")]:
         shard.read_bytes()  # into the page cache
     ours, theirs = [], {peer: [] for peer in peers}
     for number in range(rounds):
@@ -123,7 +130,7 @@ def arguments(description: str) -> argparse.ArgumentParser:
     parser.add_argument("photos", type=Path, help="a folder of JPEG photos")
     parser.add_argument("--pairs", type=int, default=3)
     default = Path(tempfile.gettempdir(), "shardmr-benchmarks")
-    parser.add_argument("--scratch", type=Path, default=default, help="keeps the inputs between runs; needs 8 GB")
+    parser.add_argument("--scratch", type=Path, default=default, help="keeps the inputs between runs; needs 20 GB")
     return parser
 
 
@@ -132,19 +139,21 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--peers", nargs="+", help="only these")
     args = parser.parse_args()
-    missing = [peer for peer, module in NEEDS.items() if not importlib.util.find_spec(module)]
+    missing = [peer for peer, module in NEEDS.items() if not is_installed(module)]
     if missing:
         print(f"Not installed: {', '.join(missing)}")
     sources = {
-        "photos": inputs.photo_shards(args.photos, args.scratch / "photos"),
-        "text": inputs.text_shards(args.scratch / "text"),
-        "tiny": inputs.text_shards(args.scratch / "tiny", 1, 10),
+        "photos": lambda folder: inputs.photo_shards(args.photos, folder),
+        "prepared": lambda folder: inputs.prepared_shards(args.photos, folder),
+        "arrays": inputs.array_shards,
+        "text": inputs.text_shards,
+        "tiny": lambda folder: inputs.text_shards(folder, 1, 10),
     }
-    with slow_store.serving(sources["photos"]) as os.environ["SLOW_STORE"]:
+    with slow_store.serving(args.scratch / "photos") as os.environ["SLOW_STORE"]:
         for workload in args.workloads:
             _, source, peers = WORKLOADS[workload]
             if peers := [peer for peer in peers if peer not in missing and peer in (args.peers or peers)]:
-                compare(workload, sources[source], peers, args.scratch, args.pairs)
+                compare(workload, sources[source](args.scratch / source), peers, args.scratch, args.pairs)
 
 
 if __name__ == "__main__":

@@ -7,26 +7,31 @@ from itertools import islice
 from multiprocessing import Pool
 from pathlib import Path
 
-from workloads import CORES, random_box, read, shards, shuffled, upper, write
+from workloads import CORES, open_rgb, random_box, read, shards, shuffled, upper, write
 
 
-def scaled(pixels, side, name):
-    import cykooz_resizer as simd
+def scaled(jpeg, choose_box, side, filter, mirrors):
+    """By shardmr's kernel alone. The few files that it declines go to Pillow."""
     import numpy as np
 
-    target = simd.ImageData(side, side, simd.PixelType.U8x3)
-    source = simd.ImageData(*pixels.shape[1::-1], simd.PixelType.U8x3, pixels.tobytes())
-    simd.Resizer().resize(
-        source, target, simd.ResizeOptions(simd.ResizeAlg.convolution(getattr(simd.FilterType, name)))
-    )
-    return np.frombuffer(target.get_buffer(), np.uint8).reshape(side, side, 3)
+    from shardmr import native
+    from shardmr.formats.codecs.jpeg import probe
+
+    out = np.empty((side, side, 3), np.uint8)
+    if header := probe(jpeg):
+        left, top, right, bottom = choose_box(header.width, header.height)
+        by = next(by for by in (8, 4, 2, 1) if by == 1 or 2 * side * by <= min(right - left, bottom - top))
+        rows, columns = (top / by, (bottom - top) / by, side, 0), (left / by, (right - left) / by, side, 0)
+        if native.image.render(jpeg, out, rows, columns, filter, mirrors, by):
+            return out
+    return np.asarray(open_rgb(jpeg).resize((side, side)))
 
 
 def shrink(sample):
     import simplejpeg
 
-    pixels = simplejpeg.decode_jpeg(sample["jpg"], min_height=512, min_width=512, min_factor=2)
-    return {**sample, "jpg": simplejpeg.encode_jpeg(scaled(pixels, 256, "catmull_rom"), 90, "RGB", "420", False)}
+    pixels = scaled(sample["jpg"], lambda width, height: (0, 0, width, height), 256, 1, False)
+    return {**sample, "jpg": simplejpeg.encode_jpeg(pixels, 90, "RGB", "420", False)}
 
 
 def process(fn, shard, out):
@@ -52,11 +57,7 @@ def scan(source, _):
 
 
 def augment(sample):
-    import simplejpeg
-
-    pixels = simplejpeg.decode_jpeg(sample["jpg"])
-    left, top, right, bottom = random_box(*pixels.shape[1::-1])
-    return scaled(pixels[top:bottom, left:right], 224, "bilinear")[:, :: random.choice([1, -1])]
+    return scaled(sample["jpg"], random_box, 224, 0, random.random() < 0.5)
 
 
 def batches(paths):

@@ -42,5 +42,10 @@ def load(source, _):
     print(sum(len(labels) for images, labels in loader if images.shape[1:] == (3, 224, 224)))
 
 
+def load_arrays(source, _):
+    loader = smr.read(source).decode().to_tuple("npy cls").loader(256)
+    print(sum(len(labels) for arrays, labels in loader if arrays.shape[1:] == (32, 32, 3)))
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](*sys.argv[2:])

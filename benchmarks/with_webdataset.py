@@ -51,5 +51,15 @@ def load(source, _):
     print(sum(len(labels) for images, labels in loader if images.permute(0, 3, 1, 2).shape[1:] == (3, 224, 224)))
 
 
+def load_arrays(source, _):
+    import torch
+
+    dataset = (
+        wds.WebDataset(shards(source), shardshuffle=100).shuffle(1000).decode().to_tuple("npy", "cls").batched(256)
+    )
+    loader = torch.utils.data.DataLoader(dataset, batch_size=None, num_workers=CORES)
+    print(sum(len(labels) for arrays, labels in loader if arrays.shape[1:] == (32, 32, 3)))
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](*sys.argv[2:])
