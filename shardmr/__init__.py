@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from shardmr.loader.loader import Loader
     from shardmr.monitor.profiles import Profile, profile
     from shardmr.monitor.status import Status
+    from shardmr.ops.padding import Pad
     from shardmr.training.context import TrainContext as TrainContext
     from shardmr.training.trainer import TrainReport, train
 
@@ -48,6 +49,7 @@ __all__ = [
     "Dataset",
     "Job",
     "Loader",
+    "Pad",
     "Profile",
     "Report",
     "ShardWriter",
@@ -77,6 +79,7 @@ __all__ = [
 _LAZY = {
     "Job": "engine.jobs.handle",
     "Loader": "loader.loader",
+    "Pad": "ops.padding",
     "Profile": "monitor.profiles",
     "profile": "monitor.profiles",
     "Report": "engine.jobs.handle",

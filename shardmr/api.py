@@ -121,11 +121,13 @@ def mix(
     seed: int = 0,
     *,
     until: Literal["first", "all"] = "first",
+    each_rank: bool = False,
 ) -> Dataset:
     """Draw each sample from one of the datasets, by weight and seed. The weights hold to the end, also in a loader.
 
     It ends when the first dataset runs out; a loader's next epoch goes on with the rest of the others. With
-    `until="all"`, datasets start again until every one has run out.
+    `until="all"`, datasets start again until every one has run out. A loader's global batch has the weights, and with
+    `each_rank` so does each rank's part of it.
 
         shardmr.mix([web, books], [0.8, 0.2]).loader(256)
     """
@@ -140,7 +142,7 @@ def mix(
         )
     branches = tuple(dataset._pipeline() for dataset, share in zip(listed, shares, strict=True) if share)
     return Dataset(
-        Mixed(branches, tuple(float(share / sum(shares)) for share in shares if share), seed, until == "all")
+        Mixed(branches, tuple(float(share / sum(shares)) for share in shares if share), seed, until == "all", each_rank)
     )
 
 

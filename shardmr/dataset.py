@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import functools
 import operator
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, Literal
 
 from shardmr.arguments import Fields, FieldsOrSlots, checked_count, checked_fields
+from shardmr.columns.steps import Where
+from shardmr.columns.tables import TableColumns
 from shardmr.engine.tasks.options import JobOptions, Options, lists_job_options
 from shardmr.errors import UsageError
 from shardmr.formats.codecs.registry import check_decoder
@@ -18,6 +21,7 @@ from shardmr.loader import rank_discovery
 from shardmr.loader.torch_dataset import TorchDataset
 from shardmr.ops import exchange_ops, reductions
 from shardmr.ops.base import AUTOTUNE, Op, Parallel
+from shardmr.ops.columns import ColumnSpec, Definition, checked_name
 from shardmr.ops.exchange_ops import Rekey
 from shardmr.ops.keys import ByFileName, Key, checked_key
 from shardmr.ops.per_sample import (
@@ -44,7 +48,7 @@ from shardmr.sources.files import Files
 from shardmr.sources.shards import Shards
 from shardmr.storage.catalog import Catalog, Names, locate
 from shardmr.storage.location import Location, PathLike
-from shardmr.streaming import planning
+from shardmr.streaming import planning, subsets
 from shardmr.streaming.epochs import LoopSamples, epochs_or_windows, executed
 from shardmr.streaming.iterate import iterate
 from shardmr.streaming.ops import basic, disk_cache
@@ -242,6 +246,83 @@ class Dataset:
             raise UsageError("map_tuple takes a function or None for each slot, as separate arguments.")
         return self._then(MapTuple(fns))
 
+    def pack_sequences(
+        self,
+        field: Fields,
+        length: int,
+        split: bool = True,
+        eos: float | Mapping[str, float] | None = None,
+        pad: float | Mapping[str, float] = 0,
+    ) -> Dataset:
+        """Replace the samples with rows of `length` items of their sequences. `field` may name several of equal length.
+
+        A row's `segments.npy` numbers each item's sample from 1, and has 0 for padding. With `split=False`, samples stay
+        whole. `eos` ends each sample; it and `pad` may be dicts by field. A loader draws the rows anew each epoch.
+
+            dataset.pack_sequences("ids.npy", 4096, eos=2).loader(8)
+        """
+        from shardmr.ops.packing import Pack, ReadSequences
+
+        pack = Pack.of(checked_fields([field]), checked_count("length", length), bool(split), eos, pad)
+        return self._then(ReadSequences(pack))._then(pack)
+
+    # Columns and subsets. None copies a sample, and keys are those that the samples are stored with.
+
+    def with_columns(self, table: Any = None, /, **columns: Definition) -> Dataset:
+        """Add columns, which are computed once and stored: each a field, a path into a JSON field, or a function.
+
+        `table` gives more, matched on its column `key`: a path, a DataFrame, or a dataset from `from_table`.
+
+            dataset.with_columns(score="json.score", size=lambda sample: len(sample["txt"]))
+        """
+        if table is None and not columns:
+            raise UsageError('with_columns needs a table, or columns such as score="json.score".')
+        tables = [] if table is None else [self._table_columns(table)]
+
+        def steps(ops: Sequence[Op]) -> list[Any]:
+            return [*tables, *(ColumnSpec.of(checked_name(name), own, ops) for name, own in columns.items())]
+
+        return Dataset(*subsets.with_steps(self._pipeline(), "with_columns", steps))
+
+    def _table_columns(self, table: Any) -> TableColumns:
+        if isinstance(table, str | os.PathLike):
+            table = Dataset(tables.Tables(tuple(locate(table, self._source.home().options)), tables.Dialect()))
+        return (
+            subsets.table_columns(table._pipeline(), table.__iter__)
+            if isinstance(table, Dataset)
+            else TableColumns.of_frame(table)
+        )
+
+    def where(self, fn: Callable[[Mapping[str, Any]], Any]) -> Dataset:
+        """Keep the samples for which `fn(columns)` is true. It gets one shard's columns, as NumPy arrays.
+
+        dataset.where(lambda columns: columns["score"] > 0.3)
+        """
+        if not callable(fn):
+            raise UsageError(f'where needs a function, such as lambda columns: columns["cls"] < 10, and got {fn!r}.')
+        return Dataset(*subsets.with_steps(self._pipeline(), "where", lambda ops: [Where(fn, tuple(ops))]))
+
+    def subset(self, keys: Iterable[str], exclude: bool = False) -> Dataset:
+        """Keep the samples with these keys, in their stored order, or with `exclude` all the others."""
+        return Dataset(*subsets.with_steps(self._pipeline(), "subset", lambda _: [subsets.key_list(keys, exclude)]))
+
+    def split_by_hash(self, shares: Mapping[str, float], seed: int = 0) -> dict[str, Dataset]:
+        """Disjoint subsets with about these shares. A sample's depends on its key alone, so it stays as shards are added.
+
+        parts = dataset.split_by_hash({"train": 0.95, "val": 0.05})
+        """
+        subset, ops = subsets.as_subset(self._pipeline(), "split_by_hash")
+        ranges = subsets.hash_ranges(shares, checked_count("seed", seed, 0), subset)
+        return {name: Dataset(subset.then(step), subsets.with_own_caches(ops)) for name, step in ranges.items()}
+
+    def get(self, key: str) -> Any:
+        """The sample with this key, after the ops. No other is read, once the keys are stored."""
+        return subsets.get(self._pipeline(), key)
+
+    def to_table(self) -> Any:
+        """A pyarrow Table of `__key__` and the columns. It needs the `parquet` extra."""
+        return subsets.as_subset(self._pipeline(), "to_table")[0].to_table()
+
     # Across shards. Each is one exchange through scratch storage, and takes `rekey`: True gives every sample a new
     # key, and a function makes one from the sample.
 
@@ -311,7 +392,7 @@ class Dataset:
         return Dataset(Exchanged((self._for_tasks(str(order)),), order, rekey, ordered))
 
     def _pipeline(self) -> Pipeline:
-        return Pipeline(self._source, self._ops)
+        return subsets.attaching(Pipeline(self._source, self._ops))
 
     def _for_tasks(self, terminal: str) -> Pipeline:
         return planning.plan(self._pipeline(), terminal).pipeline
@@ -580,6 +661,7 @@ class Dataset:
             worker_timeout: Seconds to wait for a cluster's first worker, or for one with the GPUs asked for. By default
                 an hour for a cluster object or file, which may be queueing for them, and else a minute.
             storage_options: For `out`. By default the source's, if it is the same kind of store.
+            columns: Columns to compute in the same pass, as `with_columns` takes them. Readers of `out` have them.
         """
         return self.submit(out, **options).result()
 
@@ -598,8 +680,8 @@ class Dataset:
 
     def loader(
         self,
-        batch_size: int,
-        shuffle: bool = True,
+        batch_size: int | None,
+        shuffle: bool | Literal["full"] = True,
         seed: int = 0,
         workers: Any = None,
         device: Any = None,
@@ -612,6 +694,16 @@ class Dataset:
         images: FieldsOrSlots | None = None,
         masks: FieldsOrSlots | None = None,
         boxes: FieldsOrSlots | None = None,
+        collate: Callable[[list[Any]], Any] | None = None,
+        on_batch: Callable[[Any], Any] | None = None,
+        weights: Definition | None = None,
+        balance: Definition | None = None,
+        bucket_by: Definition | None = None,
+        length: Definition | None = None,
+        max_total: float | None = None,
+        pad_last: bool = False,
+        on_error: Literal["raise", "replace"] = "raise",
+        max_failures: int | None = None,
     ) -> Loader:
         """Batches for training: each sample once an epoch, in an order that the seed and the epoch fix.
 
@@ -620,7 +712,8 @@ class Dataset:
             for images, labels in dataset.decode().to_tuple("jpg cls").loader(256, device="cuda"): ...
 
         Args:
-            batch_size: Samples a batch on this rank.
+            batch_size: Samples a batch on this rank. None with `max_total`.
+            shuffle: "full" is a true permutation, at the price of one read a sample.
             workers: Child processes that run the ops; 0 for this thread; or a Dask client, to use its workers. By
                 default, this rank's share of the cores.
             device: Where the tensors go. For CUDA they are pinned and copied ahead of the step.
@@ -629,15 +722,35 @@ class Dataset:
             images: The fields or slots that are images; no others are then. By default each value's origin tells.
             masks, boxes: Those that `on_device` must move with the images, unless an image op has named them.
             drop_last: With False, a last short batch delivers what is left, for evaluation.
-            rank, world_size: By default from `torch.distributed`, then from `RANK` and `WORLD_SIZE`.
+            pad_last: Fill a short batch with repeats, so that all ranks' are equal. `loader.valid` says how many count.
+            rank, world_size: By default from `torch.distributed`, then from the variables of torchrun or srun.
+            collate: Makes a batch of a list of samples, in the workers: `shardmr.Pad`, or a function.
+            on_batch: Changes each whole batch, on the device, after `on_device`.
+            weights: A column. Samples are drawn in proportion to it, and an epoch keeps its length.
+            balance: A column. Each of its values is drawn equally often.
+            bucket_by: A column. Each global batch has one value of it.
+            length: A column, or a field with a length. Each batch has samples of similar lengths.
+            max_total: Sizes each batch so that its count times its longest length is about this, on each rank.
+            on_error: "replace" trains on another sample in place of one that fails, and lists it in `loader.failures`.
+            max_failures: How many different samples a rank may replace. By default any number.
         """
+        from shardmr.loader.arguments import check_together
+        from shardmr.loader.batch_builder import BatchBuilder
         from shardmr.loader.delivery import Delivery
         from shardmr.loader.loader import Loader
+        from shardmr.loader.order.options import OrderOptions
 
+        pipeline = subsets.attaching(planning.plan(self._pipeline(), "loader", shuffle=bool(shuffle)).pipeline)
+        pack: Any = next((op for op in pipeline.ops if op.packs), None)
+        order = OrderOptions(
+            batch_size, shuffle, drop_last, pad_last, weights, balance, bucket_by, length, max_total, pack
+        )
+        named = {Kind.IMAGE: images, Kind.MASK: masks, Kind.BOXES: boxes}
+        check_together(order, named, on_device, collate, on_batch, on_error, max_failures)
         return Loader(
-            planning.plan(self._pipeline(), "loader", shuffle=shuffle).pipeline, batch_size=batch_size, shuffle=shuffle,
-            seed=seed, workers=workers, drop_last=drop_last, rank=rank, world_size=world_size,
-            delivery=Delivery(format, device, on_device), named={Kind.IMAGE: images, Kind.MASK: masks, Kind.BOXES: boxes},
+            pipeline, order, builder=BatchBuilder.of(pipeline, named, collate, on_error == "replace"),
+            delivery=Delivery(format, device, on_device), seed=seed, workers=workers, rank=rank, world_size=world_size,
+            on_batch=on_batch, max_failures=max_failures,
         )  # fmt: skip
 
     def to_torch(self, *, rank: int | None = None, world_size: int | None = None) -> TorchDataset:
@@ -645,7 +758,8 @@ class Dataset:
 
         It allows every op, but has no exact resume, and ranks may get different numbers of samples.
         """
-        return TorchDataset(self._source, self._ops, rank_discovery.resolve(rank, world_size))
+        rank_discovery.resolve(rank, world_size)
+        return TorchDataset(*self._pipeline(), (rank, world_size))
 
 
 def _tunable(name: str, value: int) -> int:

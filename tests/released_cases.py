@@ -60,6 +60,7 @@ def epochs(dataset, batch_size, ranks=1, **options):
     for rank in range(ranks):
         loader = dataset.loader(batch_size, workers=0, format="numpy", rank=rank, world_size=ranks, **options)
         found += [len(loader), list(loader), list(loader), next(iter(loader)), loader.state_dict()]
+        found[-1].pop("mix", None)  # a note that the release did not write, and does not read
     return found
 
 

@@ -1,12 +1,15 @@
 """Builders and oracles. They use tarfile and Pillow, not shardmr, so that they check it independently."""
 
+import contextlib
 import io
 import os
 import subprocess
 import sys
 import tarfile
 import textwrap
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -139,6 +142,26 @@ def until(condition, seconds=60):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.02)
     return result
+
+
+@contextlib.contextmanager
+def held_before_its_last_shard(dataset, out, shards, **options):
+    """The output of a job that goes on when the block ends."""
+    import shardmr as smr
+
+    def all_but_one():
+        return len([*out.glob(".shardmr/*.tar.json")]) == shards - 1
+
+    go = threading.Event()
+    held = dataset.map(lambda sample: [all_but_one() and go.wait(60), sample][1])
+    with ThreadPoolExecutor() as thread:
+        job = thread.submit(held.write, out, pool=0, **INLINE, **options)
+        try:
+            until(all_but_one)
+            yield smr.read(out, follow=True)
+        finally:
+            go.set()
+        job.result()
 
 
 def stops_between(least, most, measure):

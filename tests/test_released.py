@@ -11,8 +11,9 @@ from released_cases import DRAWS, JOBS, JOBS_OF_PYTHON_3_11, ORDERS, digest, run
 
 import shardmr as smr
 from shardmr import seeds
-from shardmr.loader import batch_builder, schedule
+from shardmr.loader import batch_builder
 from shardmr.loader.device import ops as device_ops
+from shardmr.loader.order import schedule
 from shardmr.ops import chain, exchange_ops, fingerprint, per_sample
 from shardmr.ops.base import Op
 
@@ -67,7 +68,7 @@ def other_seed(*parts):
         (schedule.MixSchedule, "is_stratified", False, "a mix until all"),
         (
             schedule.RankSlice,
-            "_held_back",
+            "held_back",
             lambda _, left, world: np.arange(left, world) * 8,
             "evaluation, one sample left",
         ),

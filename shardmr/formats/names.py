@@ -54,3 +54,7 @@ def raw(name: str) -> bytes:
 
 def numbered_key(number: int) -> str:
     return f"{number:09d}"
+
+
+COLUMNS = "__columns__"
+"""The entry in which a sample carries the columns that a later `select` or `to_tuple` names."""

@@ -7,21 +7,27 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import repeat
-from typing import Any
+from itertools import pairwise, repeat
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardmr import spans
+from shardmr.engine.processes.pool import weigh
 from shardmr.engine.processes.shared_memory import arena
-from shardmr.errors import ShardError
+from shardmr.errors import SampleError, ShardError
 from shardmr.formats.kinds import Kind
+from shardmr.formats.names import COLUMNS
 from shardmr.formats.tar.single_sample import SampleParser
-from shardmr.loader.range_reader import BatchRequest, Salt, check_unchanged, shard_changed_error
-from shardmr.loader.schedule import Places
+from shardmr.loader.order.batching import START, STARTS_ROW, Items
+from shardmr.loader.order.schedule import Places
+from shardmr.loader.range_reader import BatchRequest, Salt
 from shardmr.ops.base import Op, OpKind, after_last
 from shardmr.ops.chain import Chain, Chunk, Outcome
 from shardmr.ops.collate import Collator
+from shardmr.ops.failures import Failure
+from shardmr.ops.packing import Pack
+from shardmr.ops.padding import Pad
 from shardmr.ops.per_sample import FunctionOp, ToTuple
 from shardmr.ops.rewriting import fields_used, keeping_masks
 from shardmr.seeds import seed_of
@@ -30,6 +36,7 @@ from shardmr.spans import Where
 from shardmr.storage.backends.base import Stat
 from shardmr.storage.backends.errors import storage_error
 from shardmr.storage.location import Location
+from shardmr.storage.ranges import check_unchanged, shard_changed_error
 from shardmr.storage.shard_reader import StoredShard
 from shardmr.streaming.planning import not_one_to_one
 
@@ -43,14 +50,49 @@ class BuiltBatch:
     parts: Mapping[int, tuple[Any, ...]]
     """Each starts with the part's label and name."""
     places: Places
+    """For a packed row, its first span."""
+    replaced: tuple[Failure, ...] = ()
 
     @classmethod
-    def of(cls, batch: Any, request: BatchRequest) -> "BuiltBatch":
-        return cls(batch, *request[:3])
+    def of(cls, batch: Any, request: BatchRequest, replaced: tuple[Failure, ...] = ()) -> "BuiltBatch":
+        places = request.places
+        firsts = places[places[:, STARTS_ROW] > 0] if places.shape[1] > STARTS_ROW else places
+        return cls(batch, request.salt, request.parts, firsts, replaced)
 
     @cached_property
     def seeds(self) -> Any:
-        return np.array([seed_of(self.salt, self.parts[n][1], place) for n, place in self.places.tolist()], np.uint64)
+        return np.array([seed_of(*place) for place in _draw_places(self.salt, self.parts, self.places)], np.uint64)
+
+
+class BadSamples(NamedTuple):
+    """In place of a batch, if the loader replaces them. Each failure has its sample's position in the request."""
+
+    failures: list[Failure]
+
+
+@dataclass(frozen=True)
+class Collated:
+    """What the user's `collate` returned."""
+
+    value: Any
+
+    @property
+    def nbytes(self) -> int:
+        return weigh(self.value, 4)
+
+
+def _draw_places(salt: Salt, parts: Mapping[int, tuple[Any, ...]], places: Places) -> list[tuple[Any, ...]]:
+    """What seeds each sample's draws. A repeat, or a later row of a packed sample, gets its own."""
+    if not places[:, 2:].any():
+        return [(salt, parts[number][1], place) for number, place in places[:, :2].tolist()]
+    return [(salt, parts[number][1], place, *rest * any(rest)) for number, place, *rest in places.tolist()]
+
+
+def seed_globals(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed((seed >> 32) ^ 1)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed ^ 2)
 
 
 class _SeedGlobals(Op, id="_SeedGlobals"):
@@ -60,14 +102,11 @@ class _SeedGlobals(Op, id="_SeedGlobals"):
     label = "seeding"
 
     def function(self) -> Callable[..., Any]:
-        def seed_globals(sample: Any, seed: int) -> Any:
-            random.seed(seed)
-            np.random.seed((seed >> 32) ^ 1)
-            if torch := sys.modules.get("torch"):
-                torch.default_generator.manual_seed(seed ^ 2)
+        def seeded(sample: Any, seed: int) -> Any:
+            seed_globals(seed)
             return sample
 
-        return seed_globals
+        return seeded
 
 
 @dataclass(frozen=True)
@@ -76,10 +115,14 @@ class BatchBuilder:
 
     branches: tuple[tuple[Op, ...], ...]
     """All the ops for each dataset of a mix, or for the only one."""
-    collate: Collator
+    collator: Collator
+    collate: Callable[[list[Any]], Any] | None
+    replaces: bool
+    on_rows: tuple[Op, ...]
+    """A `Pack`, and the ops after it."""
 
     @classmethod
-    def of(cls, pipeline: Pipeline, named: Mapping[Kind, Any]) -> "BatchBuilder":
+    def of(cls, pipeline: Pipeline, named: Mapping[Kind, Any], collate: Any, replaces: bool) -> "BatchBuilder":
         """`named` has the loader's `images=`, `masks=` and `boxes=`."""
         own = [branch.ops for branch in pipeline.source.branches] or [()]
         ops = (*own[0], *pipeline.ops)
@@ -98,57 +141,131 @@ class BatchBuilder:
             if kind is Kind.MASK
         ]
         alternatives = [name for names in masks for name in names.split(";")]
-        return cls(tuple(keeping_masks((*first, *pipeline.ops), alternatives) for first in own), collator)
+        cut = next((at for at, op in enumerate(pipeline.ops) if op.packs), len(pipeline.ops))
+        branches = tuple(keeping_masks((*first, *pipeline.ops[:cut]), alternatives) for first in own)
+        return cls(branches, collator, collate, replaces, pipeline.ops[cut:])
 
     @property
     def runs_user_code(self) -> bool:
-        return any(op.runs_user_code for ops in self.branches for op in ops)
+        is_users = self.collate is not None and not isinstance(self.collate, Pad)
+        return is_users or any(op.runs_user_code for ops in (*self.branches, self.on_rows) for op in ops)
+
+    @property
+    def needs_whole_batches(self) -> bool:
+        """Whether a batch cannot be made in pieces, and collated elsewhere."""
+        has_batch_op = any(op.kind is OpKind.BATCH for ops in self.branches for op in ops)
+        return has_batch_op or self.replaces or bool(self.on_rows) or self.collate is not None
 
     def __call__(self) -> Callable[[BatchRequest], Any]:
-        make_samples, collate = self.samples(), replace(self.collate, allocate=arena.empty)
-        return lambda request: collate(make_samples(request))
+        make_samples, collator = self.samples(), replace(self.collator, allocate=arena.empty)
 
-    def samples(self) -> Callable[[BatchRequest], list[Any]]:
-        makers = [_SampleMaker(ops, self.runs_user_code) for ops in self.branches]
+        def build(request: BatchRequest) -> Any:
+            samples = make_samples(request)
+            if isinstance(samples, BadSamples):
+                return samples
+            if isinstance(self.collate, Pad):
+                return collator(self.collate._padded(samples, collator.slots))
+            return _by_user(self.collate, samples, request) if self.collate else collator(samples)
 
-        def mixed(request: BatchRequest) -> list[Any]:
-            branches = request.branches().tolist()
-            made = {branch: iter(makers[branch](request.of_branch(branch))) for branch in sorted(set(branches))}
-            return [next(made[branch]) for branch in branches]
+        return build
 
-        return mixed if len(makers) > 1 else makers[0]
+    def samples(self) -> Callable[[BatchRequest], Any]:
+        seeds = any(op.runs_user_code for ops in self.branches for op in ops)
+        makers = [_SampleMaker(ops, seeds, self.replaces) for ops in self.branches]
+
+        def mixed(request: BatchRequest) -> Any:
+            branches = request.branches()
+            rows = {branch: np.flatnonzero(branches == branch) for branch in sorted(set(branches.tolist()))}
+            made = {branch: makers[branch](request.take(own)) for branch, own in rows.items()}
+            if bad := [(rows[branch], own) for branch, own in made.items() if isinstance(own, BadSamples)]:
+                return BadSamples(
+                    [replace(each, position=int(at[each.position])) for at, own in bad for each in own.failures]
+                )
+            streams = {branch: iter(own) for branch, own in made.items()}
+            return [next(streams[branch]) for branch in branches.tolist()]
+
+        make = mixed if len(makers) > 1 else makers[0]
+        return _RowMaker(make, self.on_rows) if self.on_rows else make
+
+
+def _by_user(collate: Callable[[list[Any]], Any], samples: list[Any], request: BatchRequest) -> Collated:
+    seed_globals(seed_of(_draw_places(request.salt, request.parts, request.places[:1]), "collate"))
+    try:
+        return Collated(collate(samples))
+    except Exception as error:
+        label = request.parts[int(request.places[0, 0])][0]
+        first = {"__url__": label, "__key__": f"number {request.places[0, 1]}"}
+        failure = Failure.of(0, {**first, **samples[0]} if isinstance(samples[0], Mapping) else first, "", error)
+        raise SampleError(
+            f'collate failed on a batch of {len(samples):,} samples, from "{failure.key}" of {failure.url} on: '
+            f"{failure.caught.summary}"
+        ) from error
+
+
+def _chain(ops: tuple[Op, ...], seeds_globals: bool) -> Chain:
+    return Chain((_SeedGlobals(), *ops), -1) if seeds_globals else Chain(ops)
+
+
+def _values(chain: Chain, outcome: Outcome, count: int) -> list[Any]:
+    if outcome.failures:
+        raise outcome.failures[0].error(
+            'A loader skips nothing, since ranks would fall out of step. Pass on_error="replace" to train on other '
+            "samples instead, or set bad ones aside first, with write(folder, max_failures=...)."
+        )
+    if len(outcome.values) != count:
+        raise not_one_to_one(next(op for op in chain.ops if op.kind is OpKind.BATCH))
+    return outcome.values
 
 
 class _SampleMaker:
     """Reads the samples of a request, and runs one dataset's ops on them."""
 
-    def __init__(self, ops: tuple[Op, ...], seeds_globals: bool) -> None:
-        self._chain = Chain((_SeedGlobals(), *ops), -1) if seeds_globals else Chain(ops)
+    def __init__(self, ops: tuple[Op, ...], seeds_globals: bool, replaces: bool) -> None:
+        self._chain, self._replaces = _chain(ops, seeds_globals), replaces
         self._is_used = fields_used(ops)
         self._parser = SampleParser(self._is_used)
 
-    def __call__(self, request: BatchRequest) -> list[Any]:
+    def __call__(self, request: BatchRequest) -> Any:
         had_torch = "torch" in sys.modules
         outcome = self._run(request, self._parser)
         # An op may have imported torch, too late for it to be seeded. And an error should know of all the fields.
         if had_torch != ("torch" in sys.modules) or (outcome.failures and self._is_used):
             outcome = self._run(request, SampleParser())
-        if outcome.failures:
-            raise outcome.failures[0].error(
-                "A loader skips nothing, since ranks would fall out of step. Set bad samples aside first, with "
-                "write(folder, max_failures=...)."
-            )
-        if len(outcome.values) != len(request.places):
-            raise not_one_to_one(next(op for op in self._chain.ops if op.kind is OpKind.BATCH))
-        return outcome.values
+        if self._replaces and outcome.failures and all(each.position is not None for each in outcome.failures):
+            return BadSamples(outcome.failures)
+        return _values(self._chain, outcome, len(request.places))
 
     def _run(self, request: BatchRequest, parser: SampleParser) -> Outcome:
-        salt, parts = request.salt, request.parts
-        places = [(salt, parts[number][1], place) for number, place in request.places.tolist()]
-        where = Where(places[0][1], salt[1], "loader")
+        places = _draw_places(request.salt, request.parts, request.places[:, :STARTS_ROW])
+        where = Where(places[0][1], request.salt[1], "loader")
         with spans.timing("read", where, 0):
-            samples = _read_samples(request, parser)
-        return self._chain.run(Chunk(None, 0, samples, scattered=places, where=where), stop_at_failure=True)
+            samples = read_samples(request, parser)
+        return self._chain.run(Chunk(None, 0, samples, scattered=places, where=where), not self._replaces)
+
+
+class _RowMaker:
+    """Puts spans together into packed rows, and runs the later ops on those."""
+
+    def __init__(self, make_samples: Callable[[BatchRequest], Any], ops: tuple[Op, ...]) -> None:
+        assert isinstance(ops[0], Pack)
+        self._make_samples, self._pack = make_samples, ops[0]
+        self._chain = _chain(ops[1:], any(op.runs_user_code for op in ops))
+
+    def __call__(self, request: BatchRequest) -> list[Any]:
+        samples, edges = self._make_samples(request), Items.of(request.places).edges
+        spans = [(sample, *own) for sample, own in zip(samples, request.places[:, START:].tolist(), strict=True)]
+        for (key, arrays), _, stop in spans:
+            if len(arrays[0]) < stop:
+                raise SampleError(
+                    f'Sample "{key}" is shorter than when it was measured. The ops before {self._pack} must repeat.'
+                )
+        rows = [
+            self._pack.row(f"{spans[low][0][0]}_{spans[low][1]}", spans[low:high])
+            for low, high in pairwise(edges.tolist())
+        ]
+        places = _draw_places(request.salt, request.parts, request.places[edges[:-1]])
+        chunk = Chunk(None, 0, rows, scattered=places, where=Where(places[0][1], request.salt[1], "loader"))
+        return _values(self._chain, self._chain.run(chunk, stop_at_failure=True), len(rows))
 
 
 @contextmanager
@@ -165,7 +282,7 @@ def restoring_generators() -> Iterator[None]:
             torch.set_rng_state(states[2])
 
 
-def _read_samples(request: BatchRequest, parse: SampleParser) -> list[Any]:
+def read_samples(request: BatchRequest, parse: SampleParser) -> list[Any]:
     samples, label = [], ""
     descriptors: dict[int, int] = {}
     contents: Any = repeat(None) if request.contents is None else request.contents
@@ -187,6 +304,9 @@ def _read_samples(request: BatchRequest, parse: SampleParser) -> list[Any]:
     finally:
         for descriptor in descriptors.values():
             os.close(descriptor)
+    for at, place in enumerate(map(tuple, request.places[:, :2].tolist()) if request.columns else ()):
+        if place in request.columns:
+            samples[at] = {**samples[at], COLUMNS: request.columns[place]}
     return samples
 
 

@@ -1,7 +1,8 @@
 """Builds a loader's batches on the CPU workers of a Dask cluster.
 
 A task takes some of a fetch group's cells (see `schedule`), reads them itself and returns finished samples. So reads stay
-large, and no byte is fetched twice. The training process only collates.
+large, and no byte is fetched twice. The training process only collates. Where a batch cannot be made in pieces, a task
+makes a few whole ones.
 """
 
 import functools
@@ -19,12 +20,12 @@ from shardmr.engine.cluster.cluster_map import cluster_map
 from shardmr.engine.cluster.runners import TaskCall, open_runner
 from shardmr.engine.cluster.task_context import TaskContext
 from shardmr.engine.processes.pickling import Pickled
-from shardmr.loader.batch_builder import BatchBuilder, BuiltBatch
-from shardmr.loader.local_workers import EpochRest, InProcessWorkers, build_in
-from shardmr.loader.range_reader import BatchRequest, RangeReader, Salt
-from shardmr.loader.schedule import FetchGroup
-from shardmr.loader.shard_set import ShardSet
-from shardmr.ops.base import OpKind
+from shardmr.engine.processes.pool import Pool
+from shardmr.errors import ChildError
+from shardmr.loader.batch_builder import BadSamples, BatchBuilder, BuiltBatch
+from shardmr.loader.local_workers import EpochRest, InProcessWorkers, build_in, call_in
+from shardmr.loader.order.schedule import FetchGroup, Places
+from shardmr.loader.range_reader import BatchRequest, RangeReader, Salt, columns_of
 from shardmr.ops.chain import Outcome
 from shardmr.sources.base import Part
 
@@ -41,6 +42,7 @@ class _GroupSlice:
     use_cache: bool
     is_last: bool
     """Whether it completes its group."""
+    replaces: bool
 
 
 class DaskWorkers(InProcessWorkers):
@@ -52,42 +54,58 @@ class DaskWorkers(InProcessWorkers):
 
     def batches(self, rest: EpochRest) -> Generator[BuiltBatch, None, None]:
         calls = (TaskCall("batches", piece, _BEFORE_SHARD_TASKS) for piece in self._pieces(rest))
-        program, held = Pickled(functools.partial(_sample_maker, self._builder)), []
+        is_whole, held = self._builder.needs_whole_batches, []
+        program: Pickled[Any] = Pickled(self._builder if is_whole else functools.partial(_sample_maker, self._builder))
 
         def limits_for(threads: int) -> tuple[int, int]:
             return (size := min(2 * threads + 1, _MOST_IN_FLIGHT)), size
 
         with (
             open_runner(self._client) as runner,
+            closing(Pool(program)) as spare,
             closing(cluster_map(runner, _build_slice, program, "loader", calls, limits_for, rest.check)) as results,
         ):
             for call, steps in results:
                 held.append((call.argument, pickle.loads(steps)))
                 if call.argument.is_last:
-                    yield from self._stack(held, rest.shard_set, rest.salt)
+                    yield from self._whole(*held[0], rest, spare) if is_whole else self._stack(held, rest)
                     held = []
 
     def _pieces(self, rest: EpochRest) -> Iterator[_GroupSlice]:
-        shard_set, groups, salt, start, *_ = rest
-        needs_whole_batches = any(op.kind is OpKind.BATCH for ops in self._builder.branches for op in ops)
-        for group in groups:
-            steps = group.steps[max(start - group.first_step, 0) :]
-            width = max(map(len, steps))
-            count = 1 if needs_whole_batches else min(max(width * len(steps) // _TASK_SAMPLES, 1), width)
-            for low, high in pairwise(width * edge // count for edge in range(count + 1)):
-                cells = [step[low:high] for step in steps]
-                parts = Pickled({n: shard_set.parts[n] for step in cells for n in step[:, 0].tolist()})
-                own = FetchGroup(group.first_step, cells, group.open_shards)
-                yield _GroupSlice(own, parts, salt, shard_set.fits_cache(), high == width)
+        for group in rest.groups:
+            steps, width = group.steps, max(map(len, group.steps))
+            if is_whole := self._builder.needs_whole_batches:
+                count = max(_TASK_SAMPLES // width, 1)
+                pieces = [steps[low : low + count] for low in range(0, len(steps), count)]
+            else:
+                count = min(max(width * len(steps) // _TASK_SAMPLES, 1), width)
+                edges = pairwise(width * edge // count for edge in range(count + 1))
+                pieces = [[step[low:high] for step in steps] for low, high in edges]
+            for piece in pieces:
+                places = np.concatenate(piece)
+                parts = Pickled({n: rest.shard_set.parts[n] for n in places[:, 0].tolist()})
+                own = FetchGroup(group.first_step, piece, group.open_shards, columns=columns_of(group, places))
+                is_last = is_whole or piece is pieces[-1]
+                yield _GroupSlice(own, parts, rest.salt, rest.shard_set.fits_cache(), is_last, bool(rest.replacer))
 
-    def _stack(
-        self, held: list[tuple[_GroupSlice, list[Outcome]]], shard_set: ShardSet, salt: Salt
-    ) -> Iterator[BuiltBatch]:
+    def _whole(self, piece: _GroupSlice, batches: list[Any], rest: EpochRest, spare: Pool) -> Iterator[BuiltBatch]:
+        """A batch with a bad sample is made again in a child of this process, which knows what may replace it."""
+        for places, batch in zip(piece.group.steps, batches, strict=True):
+            if rest.replacer and isinstance(batch, BadSamples):
+                yield rest.replacer.build(rest.replacer.fetch(places), functools.partial(call_in, spare))
+            else:
+                yield _built(batch, places, rest)
+
+    def _stack(self, held: list[tuple[_GroupSlice, list[Outcome]]], rest: EpochRest) -> Iterator[BuiltBatch]:
         for step in range(len(held[0][1])):
             places = np.concatenate([piece.group.steps[step] for piece, _ in held])
-            batch = self._builder.collate([sample for _, steps in held for sample in steps[step].values])
-            parts = {n: (shard_set.parts[n].label, shard_set.parts[n].draw_name) for n in places[:, 0].tolist()}
-            yield BuiltBatch(batch, salt, parts, places)
+            samples = [sample for _, steps in held for sample in steps[step].values]
+            yield _built(self._builder.collator(samples), places, rest)
+
+
+def _built(batch: Any, places: Places, rest: EpochRest) -> BuiltBatch:
+    parts = {n: (rest.shard_set.parts[n].label, rest.shard_set.parts[n].draw_name) for n in places[:, 0].tolist()}
+    return BuiltBatch.of(batch, BatchRequest(rest.salt, parts, places, places, None, {}))
 
 
 def _build_slice(program: Pickled[Callable[[], Any]], piece: _GroupSlice, context: TaskContext) -> bytes:
@@ -95,9 +113,14 @@ def _build_slice(program: Pickled[Callable[[], Any]], piece: _GroupSlice, contex
     steps = reader.fetch(piece.group, piece.parts.open(), piece.salt, context.check)
     # Always in a child: the ops seed global generators, which a worker's threads would share.
     pool = context.pool(program)
-    return cloudpickle.dumps(
-        [build_in(pool, request, context.check) if request.parts else Outcome() for request in steps], 5
-    )
+
+    def build(request: BatchRequest) -> Any:
+        try:
+            return (call_in if piece.replaces else build_in)(pool, request, context.check)
+        except ChildError:
+            return BadSamples([])
+
+    return cloudpickle.dumps([build(request) if request.parts else Outcome() for request in steps], 5)
 
 
 def _sample_maker(builder: BatchBuilder) -> Callable[[BatchRequest], Outcome]:

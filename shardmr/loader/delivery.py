@@ -6,7 +6,7 @@ from contextlib import closing
 from typing import Any
 
 from shardmr.errors import UsageError
-from shardmr.loader.batch_builder import BuiltBatch
+from shardmr.loader.batch_builder import BuiltBatch, Collated
 from shardmr.ops.collate import CONVERTERS, BatchWatcher, deliver
 
 
@@ -35,10 +35,12 @@ class Delivery:
             yield from self._stage.stream(self._checked(built), ahead, check)
             return
         with closing(self._checked(built)) as checked:
-            yield from (deliver(item.batch, self._convert) for item in checked)
+            for item in checked:
+                yield item.batch.value if isinstance(item.batch, Collated) else deliver(item.batch, self._convert)
 
     def _checked(self, built: Generator[BuiltBatch, None, None]) -> Generator[BuiltBatch, None, None]:
         with closing(built):
             for item in built:
-                self._watcher.check(item.batch)
+                if not isinstance(item.batch, Collated):
+                    self._watcher.check(item.batch)
                 yield item

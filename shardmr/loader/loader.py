@@ -2,29 +2,37 @@
 
 import functools
 import inspect
+import logging
 import os
 import re
+import sys
 import time
 import warnings
 import weakref
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
+from dataclasses import replace
 from typing import Any
 
 from shardmr import spans
 from shardmr.arguments import checked_count
 from shardmr.engine.processes.spawn import cpu_count
 from shardmr.errors import UsageError
-from shardmr.formats.kinds import Kind
-from shardmr.loader import rank_discovery
-from shardmr.loader.batch_builder import BatchBuilder
+from shardmr.loader import frameworks, rank_discovery
+from shardmr.loader.batch_builder import BatchBuilder, BuiltBatch, restoring_generators, seed_globals
 from shardmr.loader.dask_workers import DaskWorkers
 from shardmr.loader.delivery import Delivery
 from shardmr.loader.local_workers import ChildWorkers, EpochRest, InProcessWorkers
-from shardmr.loader.schedule import FetchGroup, RankSlice
-from shardmr.loader.shard_set import ShardSet
+from shardmr.loader.order.options import OrderOptions
+from shardmr.loader.order.plan import EpochPlan
+from shardmr.loader.order.schedule import FetchGroup
+from shardmr.loader.order.shard_set import ShardSet
+from shardmr.loader.replacement import FailedSample, Replacer
 from shardmr.loader.state import LoaderState
 from shardmr.monitor import rank_speed
+from shardmr.ops.failures import Failure
+from shardmr.seeds import seed_of
 from shardmr.sources.base import Pipeline
 from shardmr.threads import StopFlag
 
@@ -34,33 +42,43 @@ _MOST_DEFAULT_WORKERS = 16
 class Loader:
     """Batches for training, from `Dataset.loader`.
 
-    Iterating gives the rest of the present epoch. Only finishing it moves on to the next.
+    Iterating gives the rest of the present epoch. Only taking its last batch moves on to the next.
     """
+
+    prefetch_factor = None
+    """As in a `DataLoader` without workers of its own, for Accelerate."""
 
     def __init__(
         self,
         pipeline: Pipeline,
+        options: OrderOptions,
         *,
-        batch_size: int,
-        shuffle: bool,
+        builder: BatchBuilder,
+        delivery: Delivery,
         seed: int,
         workers: Any,
-        drop_last: bool,
         rank: int | None,
         world_size: int | None,
-        delivery: Delivery,
-        named: Mapping[Kind, Any],
+        on_batch: Callable[[Any], Any] | None,
+        max_failures: int | None,
     ) -> None:
         if not hasattr(seed, "__index__"):
             raise UsageError(f"seed={seed!r} must be a whole number, the same on every rank.")
-        self._rank_slice = RankSlice(
-            *rank_discovery.resolve(rank, world_size), checked_count("batch_size", batch_size), drop_last
-        )
-        self._position = LoaderState(int(seed), bool(shuffle), self._rank_slice.world_size)
-        self._source, self._delivery = pipeline.source, delivery
-        self._workers = _choose_workers(workers, BatchBuilder.of(pipeline, named))
+        self._pipeline, self._options, self._delivery, self._on_batch = pipeline, options, delivery, on_batch
+        self._given_rank: tuple[int | None, int | None] = rank, world_size
+        self._replaces, self._max_failures = builder.replaces, max_failures
+        self._position = LoaderState(int(seed), bool(options.shuffle), self._rank[1])
+        self._workers = _choose_workers(workers, builder)
         self._active: Callable[[], Generator[Any, None, None] | None] = lambda: None
         self._waited = self._elapsed = 0.0
+        self._failures: dict[tuple[str, str], FailedSample] = {}
+        self._length: tuple[object, int] | None = None
+        self._valid = 0
+        self._was_left = False
+        """Whether the position is where a loop over this very loader stopped."""
+        self._starts_over = False
+        self._unused: Callable[[], int] = int
+        """How many of the batches handed over a trainer holds for later."""
         weakref.finalize(self, self._workers.close)
 
     @property
@@ -79,28 +97,69 @@ class Loader:
         return self
 
     @property
+    def batch_sampler(self) -> Any:
+        """With `dataset` and `collate_fn`, what Lightning and Accelerate look for in a `DataLoader`."""
+        return frameworks.Steps(self)
+
+    @property
+    def dataset(self) -> Any:
+        """Its `len` is the number of samples in an epoch."""
+        return frameworks.Batches(self)
+
+    @staticmethod
+    def collate_fn(batches: list[Any]) -> Any:
+        """Takes the one batch out of a list."""
+        return batches[0]
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # Accelerate's `prepare` only asks for this, through isinstance, and then hands the loader back.
+        if sys._getframe(1).f_code.co_name == "_prepare_one" and (
+            found := frameworks.caller("accelerate", "Accelerator")
+        ):
+            frameworks.save_with(found, self)
+        return type(self)
+
+    @property
+    def valid(self) -> int:
+        """How many samples of the last batch handed over count. With `pad_last`, those after them are repeats."""
+        return self._valid
+
+    @property
+    def failures(self) -> list[FailedSample]:
+        """The samples that this rank has replaced, each once, with its `key`, `url` and `error`."""
+        return list(self._failures.values())
+
+    @property
     def wait_share(self) -> float:
         """The share of the time in this loader's loops that training spent waiting for a batch."""
         return self._waited / self._elapsed if self._elapsed else 0.0
 
     def __len__(self) -> int:
-        """The number of batches in a whole epoch."""
-        return self._rank_slice.length(self._shard_set.samples())
+        """The number of batches in the whole of the present epoch."""
+        position = self._position
+        varies = self._options.max_total or self._options.pack or (self._options.regroups and self._options.is_weighted)
+        key = self._rank, position.changes, (varies or self._shards.mix) and (position.seed, position.epoch)
+        if self._length is None or self._length[0] != key:
+            self._length = key, self._plan().length(*self._rank)
+        return self._length[1]
 
     def __bool__(self) -> bool:
         return True
 
     def __iter__(self) -> Iterator[Any]:
         self._interrupt()
+        if self._starts_over:
+            self._go_to(self.epoch)
         batches = self._rest_of_epoch()
         self._active = weakref.ref(batches)  # weak, so that leaving a loop ends its threads and processes
         return batches
 
     def __repr__(self) -> str:
-        rank_slice = self._rank_slice
+        (rank, world), size = self._rank, self._options.batch_size or f"{self._options.max_total:g} in all"
         return (
-            f"Loader of {self._source}: rank {rank_slice.rank} of {rank_slice.world_size}, batches of {rank_slice.batch_size}, "
-            f"epoch {self.epoch}, step {self.step}, {self.wait_share:.0%} of the time waiting for data"
+            f"Loader of {self._pipeline.source}: rank {rank} of {world}, batches of {size}, epoch {self.epoch}, "
+            f"step {self.step}, {self.wait_share:.0%} of the time waiting for data"
         )
 
     def __reduce__(self) -> Any:
@@ -116,17 +175,21 @@ class Loader:
         """Go to the start of an epoch. Naming the present one changes nothing, so a resumed loop can call this."""
         if checked_count("epoch", epoch, 0) != self.epoch:
             self._interrupt()
-            self._position.epoch, self._position.step = int(epoch), 0
+            self._go_to(int(epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed over, as a small dict for JSON. It is the same on every rank."""
-        return self._position.save(self._shard_set, self._rank_slice)
+        return replace(self._position, step=max(self.step - self._unused(), 0)).save(self._shards, self._size)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from a saved position, on any number of ranks that make the same global batch size."""
-        position = self._position.loaded(state, self._shard_set, self._rank_slice)
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """Continue from a saved position, on any number of ranks that make the same global batch size.
+
+        With `strict=False` the batch size or a mix's weights may differ, or shards may have been added. The epoch then
+        goes on with the samples that it has not handed out yet.
+        """
+        position = self._position.loaded(state, self._shards, self._size, self._rank[1], strict)
         self._interrupt()
-        self._position = position
+        self._position, self._was_left, self._starts_over, self._unused = position, False, False, int
 
     def close(self) -> None:
         """End the workers, which otherwise stay for the next epoch. The loader can still be used."""
@@ -134,8 +197,35 @@ class Loader:
         self._workers.close()
 
     @functools.cached_property
-    def _shard_set(self) -> ShardSet:
-        return ShardSet(self._source, self._position.shuffle)
+    def _shards(self) -> ShardSet:
+        return ShardSet(self._pipeline, self._options)
+
+    @property
+    def _rank(self) -> tuple[int, int]:
+        """It holds from the time that there is a process group, which may be made after the loader, and end before it."""
+        found = rank_discovery.resolve(*self._given_rank)
+        if rank_discovery.from_process_group():
+            self._given_rank = found
+        return found
+
+    @property
+    def _size(self) -> float:
+        """The global batch size, or the global `max_total`."""
+        total = (self._options.batch_size or self._options.max_total or 0) * self._rank[1]
+        return int(rounded) if (rounded := round(float(total), 6)).is_integer() else rounded
+
+    def _plan(self, check: Callable[[], None] = lambda: None) -> EpochPlan:
+        position = self._position
+        return EpochPlan(self._shards, self._size, position.seed, position.epoch, position.earlier, check)
+
+    def _go_to(self, epoch: int) -> None:
+        self._position.go_to(epoch)
+        self._was_left = self._starts_over = False
+
+    def _from_step(self, step: int) -> Iterator[Any]:
+        self._interrupt()
+        self._position.step, self._was_left, self._starts_over = step, False, False
+        return iter(self)
 
     def _interrupt(self) -> None:
         batches = self._active()
@@ -145,65 +235,108 @@ class Loader:
             batches.close()
 
     def _rest_of_epoch(self) -> Generator[Any, None, None]:
-        position = self._position
-        asked = counted_to = time.perf_counter()
-        stop = StopFlag()
-
-        def measure() -> tuple[int, int, int, float]:
-            waiting = 0 if counted_to > asked else time.perf_counter() - asked
-            return self._rank_slice.rank, position.epoch, position.step, self._waited + waiting
-
-        with ExitStack() as reporting, ExitStack() as on_break:
-            on_break.callback(self._workers.close)
-            self._workers.start()  # first, so that they load while the shards are indexed
-            reporting.enter_context(rank_speed.reporting_speed(self._shard_set.jobs(), measure))
-            salt, where = (position.seed, position.epoch), spans.Where("", position.epoch, "loader")
-            built = self._workers.batches(
-                EpochRest(
-                    self._shard_set,
-                    self._groups(stop.check),
-                    salt,
-                    position.step,
-                    stop.check,
-                    self._delivery.will_import_torch,
-                )
-            )
-            batches = self._delivery.stream(built, self._workers.runs_apart, stop.check)
-            on_break.enter_context(closing(batches))
-            on_break.callback(stop.set)
-            for batch in batches:
-                now = time.perf_counter()
-                self._waited += now - asked
-                self._elapsed += now - counted_to
-                position.step, position.world_size, counted_to = position.step + 1, self._rank_slice.world_size, now
-                with spans.timing("train", where, self._rank_slice.batch_size):
-                    if spans.recording():
-                        spans.record(
-                            "wait", time.time() - (now - asked), time.time(), where, self._rank_slice.batch_size
-                        )
-                    yield batch
-                asked = time.perf_counter()
-            self._shard_set.check_producers()
-            on_break.pop_all()
-        if not position.step and self._rank_slice.drop_last and (samples := self._shard_set.samples()):
+        # Without a length, Lightning takes each batch one step early. A saved state must not count that one.
+        prefetcher = frameworks.caller("lightning", "_PrefetchDataFetcher")
+        unused = prefetcher and weakref.ref(prefetcher)
+        self._unused = (lambda: len(getattr(unused(), "batches", ()))) if unused else int
+        del prefetcher
+        was_left, start = self._was_left, self.step
+        yield from self._steps()
+        if was_left and self.step == start:  # the last loop took every batch, and did not ask for one more
+            self._go_to(self.epoch + 1)
+            yield from self._steps()
+        if not self.step and self._options.drop_last and (samples := self._plan().samples()):
             warnings.warn(
                 f"{samples:,} samples fill no batch. Lower batch_size, or pass drop_last=False.", stacklevel=2
             )
-        position.epoch, position.step = position.epoch + 1, 0
+        self._go_to(self.epoch + 1)
 
-    def _groups(self, check: Callable[[], None]) -> Iterator[FetchGroup]:
-        shard_set, rank_slice, position = self._shard_set, self._rank_slice, self._position
-        schedule = shard_set.schedule(
-            rank_slice.batch_size * rank_slice.world_size, position.seed, position.shuffle, check
-        )
-        start = position.step
-        groups = rank_slice.groups(schedule, position.epoch * position.shuffle, start, position.world_size)
-        return (group for group in groups if group.first_step + len(group.steps) > start)
+    def _steps(self) -> Generator[Any, None, None]:
+        position, (rank, world) = self._position, self._rank
+        asked = counted_to = time.perf_counter()
+        stop, where = StopFlag(), spans.Where("", position.epoch, "loader")
+
+        def measure() -> tuple[int, int, int, float]:
+            waiting = 0 if counted_to > asked else time.perf_counter() - asked
+            return rank, position.epoch, position.step, self._waited + waiting
+
+        with ExitStack() as stack:
+            stack.push(self._end_workers_on_error)
+            self._workers.start()  # first, so that they load while the shards are indexed
+            stack.enter_context(rank_speed.reporting_speed(self._shards.jobs(), measure))
+            batches = stack.enter_context(closing(self._delivered(stop.check)))
+            stack.callback(stop.set)
+            for batch, size, real in batches:
+                now = time.perf_counter()
+                self._waited += now - asked
+                self._elapsed += now - counted_to
+                self._valid = size if real is None else min(max(real - rank * size, 0), size)
+                batch = self._after_on_batch(batch) if self._on_batch else batch
+                position.step, position.world_size, counted_to = position.step + 1, world, now
+                self._was_left, self._starts_over = True, False
+                with spans.timing("train", where, size), frameworks.dropping_padding(real) if real else nullcontext():
+                    if spans.recording():
+                        spans.record("wait", time.time() - (now - asked), time.time(), where, size)
+                    yield batch
+                asked = time.perf_counter()
+            self._shards.check_producers()
+
+    def _delivered(self, check: Callable[[], None]) -> Generator[tuple[Any, int, int | None], None, None]:
+        """Each batch with its size, and if it is padded, how many samples of the global batch count."""
+        position, plan, real = self._position, self._plan(check), dict[int, int]()
+        notes: deque[tuple[int, tuple[Failure, ...]]] = deque()
+
+        def groups(start: int, earlier_world: int) -> Iterator[FetchGroup]:
+            for group in plan.groups(*self._rank, start, earlier_world):
+                real.update(group.real)
+                yield group
+
+        def noting(built: Generator[BuiltBatch, None, None]) -> Generator[BuiltBatch, None, None]:
+            with closing(built):
+                for item in built:
+                    notes.append((len(item.places), item.replaced))
+                    yield item
+
+        rest = EpochRest(
+            self._shards, groups(position.step, position.world_size), (position.seed, position.epoch), check,
+            self._delivery.will_import_torch, Replacer(plan) if self._replaces else None,
+        )  # fmt: skip
+        built = noting(self._workers.batches(rest))
+        with closing(self._delivery.stream(built, self._workers.runs_apart, check)) as batches:
+            for batch in batches:
+                size, failures = notes.popleft()
+                for failure in failures:
+                    self._count(failure)
+                yield batch, size, real.get(position.step)
+
+    def _count(self, failure: Failure) -> None:
+        if (failure.url, failure.key) not in self._failures:
+            if self._max_failures is not None and len(self._failures) >= self._max_failures:
+                raise failure.error(
+                    f"That is bad sample {len(self._failures) + 1:,} on this rank, and more than max_failures allows. "
+                    "loader.failures lists the others. Fix the op, or raise max_failures."
+                )
+            self._failures[failure.url, failure.key] = FailedSample(failure.key, failure.url, failure.caught.summary)
+            logging.getLogger("shardmr").warning("%s. Another sample takes its place.", str(failure).rstrip("."))
+
+    def _after_on_batch(self, batch: Any) -> Any:
+        assert self._on_batch
+        with restoring_generators():
+            seed_globals(seed_of(self._position.seed, self.epoch, self.step, self._rank[0], "on_batch"))
+            result = self._on_batch(batch)
+        if result is None:
+            raise UsageError("on_batch returned None. Return the batch.")
+        return result
+
+    def _end_workers_on_error(self, kind: type[BaseException] | None, *_: object) -> None:
+        """After a `break` they stay, as they do between epochs."""
+        if kind not in (None, GeneratorExit):
+            self._workers.close()
 
 
 def _choose_workers(workers: Any, builder: BatchBuilder) -> InProcessWorkers:
     if workers is None:
-        cores = max(cpu_count() // rank_discovery.on_this_host(), 1) if any(builder.branches) else 0
+        cores = rank_discovery.own_cores(cpu_count()) if any(builder.branches) or builder.collate else 0
         workers = min(cores, _MOST_DEFAULT_WORKERS)
     is_named = isinstance(workers, str | os.PathLike) and re.search(r":|\.(json|ya?ml)$", os.fspath(workers))
     if is_named or hasattr(workers, "scheduler_info"):

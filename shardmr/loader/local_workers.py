@@ -1,5 +1,7 @@
 """Where a loader's batches are built: in this process, or in children."""
 
+import functools
+import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, nullcontext
 from typing import Any, NamedTuple
@@ -9,21 +11,22 @@ from shardmr.engine.processes.pool import Pool, weigh
 from shardmr.engine.processes.shared_memory import Segments
 from shardmr.errors import ChildError, SampleError
 from shardmr.loader.batch_builder import BatchBuilder, BuiltBatch, restoring_generators
+from shardmr.loader.order.schedule import FetchGroup
+from shardmr.loader.order.shard_set import ShardSet
 from shardmr.loader.range_reader import BatchRequest, RangeReader, Salt
-from shardmr.loader.schedule import FetchGroup
-from shardmr.loader.shard_set import ShardSet
+from shardmr.loader.replacement import Replacer
 from shardmr.threads import Concurrency, bounded_map, read_ahead
 
 
 class EpochRest(NamedTuple):
-    """The batches of an epoch from step `start` on."""
+    """The batches of an epoch from some step on."""
 
     shard_set: ShardSet
     groups: Iterator[FetchGroup]
     salt: Salt
-    start: int
     check: Callable[[], None]
     will_import_torch: bool
+    replacer: Replacer | None
 
 
 class _ReadAhead(Concurrency):
@@ -62,8 +65,10 @@ class InProcessWorkers:
         with closing(_requests(rest)) as requests:
             for request in requests:
                 with restoring_generators() if self._builder.runs_user_code else nullcontext():
-                    batch = build(request)
-                yield BuiltBatch.of(batch, request)
+                    built = (
+                        rest.replacer.build(request, build) if rest.replacer else BuiltBatch.of(build(request), request)
+                    )
+                yield built
 
     def close(self) -> None:
         pass
@@ -74,7 +79,7 @@ class ChildWorkers(InProcessWorkers):
 
     def __init__(self, builder: BatchBuilder, size: int) -> None:
         super().__init__(builder)
-        self._size = size
+        self._size, self._room = size, threading.Semaphore(size)  # a loop that was left may still have calls running
         self._pool: Pool | None = None
 
     def start(self) -> Pool:  # type: ignore[override]
@@ -86,8 +91,15 @@ class ChildWorkers(InProcessWorkers):
 
     def batches(self, rest: EpochRest) -> Generator[BuiltBatch, None, None]:
         pool = self.start()
+
+        def build(request: BatchRequest) -> BuiltBatch:
+            with self._room:
+                if rest.replacer:
+                    return rest.replacer.build(request, functools.partial(call_in, pool))
+                return BuiltBatch.of(build_in(pool, request), request)
+
         return bounded_map(
-            lambda request: BuiltBatch.of(build_in(pool, request), request),
+            build,
             _requests(rest),
             _ReadAhead(self._size, rest.will_import_torch),
             weigh=lambda item: weigh(item.batch) if isinstance(item, BuiltBatch) else 0,
@@ -100,24 +112,26 @@ class ChildWorkers(InProcessWorkers):
         self._pool = None
 
 
+def call_in(pool: Pool, request: BatchRequest, check: Callable[[], None] = lambda: None) -> Any:
+    return pool.call_with_retry(request, "A loader's worker", None, check)
+
+
 def build_in(pool: Pool, request: BatchRequest, check: Callable[[], None] = lambda: None) -> Any:
     try:
-        return pool.call_with_retry(request, "A loader's worker", None, check)
+        return call_in(pool, request, check)
     except ChildError as error:
         death = str(error)
     shards = ", ".join(sorted({part[0] for part in request.parts.values()})[:3])
     raise SampleError(
-        f"A loader's worker died twice on one batch, from {shards}. {death} To find the sample and set it aside, run "
-        "the same ops with write(folder, max_failures=...)."
+        f"A loader's worker died twice on one batch, from {shards}. {death} To find the sample and train on another, "
+        'pass on_error="replace". To set it aside, run the same ops with write(folder, max_failures=...).'
     )
 
 
 def _requests(rest: EpochRest) -> Generator[BatchRequest, None, None]:
-    shard_set, groups, salt, start, check, _ = rest
+    shard_set, groups, salt, check, *_ = rest
     reader = RangeReader(shard_set.fits_cache())
-    fetched = (
-        reader.fetch(group, shard_set.parts, salt, check)[max(start - group.first_step, 0) :] for group in groups
-    )
+    fetched = (reader.fetch(group, shard_set.parts, salt, check) for group in groups)
     with closing(read_ahead(fetched, 1, check)) as ahead:
         for steps in ahead:
             steps.reverse()

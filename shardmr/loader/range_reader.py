@@ -7,23 +7,24 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardmr import spans
+from shardmr.columns.paired import pair_of
 from shardmr.errors import ShardError
 from shardmr.formats.tar.headers import BLOCK
-from shardmr.loader.schedule import FetchGroup, Places
+from shardmr.formats.tar.single_sample import SampleParser
+from shardmr.loader.order.schedule import FetchGroup, Places
 from shardmr.sources.base import Part
 from shardmr.spans import Where
 from shardmr.storage import index
 from shardmr.storage.backends.errors import storage_error
+from shardmr.storage.ranges import check_unchanged, cut_run, read_range, runs_of, shard_changed_error
 from shardmr.storage.shard_reader import ReadContext, StoredShard
 from shardmr.threads import map_io
 
-_RANGE_BYTES = 16 * 2**20
 _RECHECK_SECONDS = 10.0
 
 
@@ -55,14 +56,11 @@ class BatchRequest(NamedTuple):
     """The offset and the size of a sample in a local shard."""
     contents: Any
     """Any other sample. None if there is no such one."""
+    columns: Mapping[tuple[int, int], Mapping[str, Any]]
 
-    def of_branch(self, branch: int) -> "BatchRequest":
-        own = self.branches() == branch
-        return self._replace(
-            places=self.places[own],
-            ranges=self.ranges[own],
-            contents=None if self.contents is None else self.contents[own],
-        )
+    def take(self, rows: Any) -> "BatchRequest":
+        contents = None if self.contents is None else self.contents[rows]
+        return self._replace(places=self.places[rows], ranges=self.ranges[rows], contents=contents)
 
     def branches(self) -> Any:
         return np.array([self.parts[number][2] for number in self.places[:, 0].tolist()])
@@ -76,10 +74,10 @@ class _PartReader:
     def __init__(self, part: Part) -> None:
         self.part = part
 
-    def runs(self, places: list[int]) -> Iterator[range]:
-        return (range(place, place + 1) for place in places)
+    def runs(self, places: list[int]) -> Iterator[Sequence[int]]:
+        return ([place] for place in places)
 
-    def fetch(self, run: range) -> list[Any]:
+    def fetch(self, run: Sequence[int]) -> list[Any]:
         return [self.part.sample(place) for place in run]
 
 
@@ -91,28 +89,18 @@ class _Ranges(_PartReader):
         self.digest, self.checked = digest, time.monotonic()
         self.shard, self.offsets = shard, offsets
 
-    def runs(self, places: list[int]) -> Iterator[range]:
-        first = places[0]
-        for place, following in zip(places, [*places[1:], -1], strict=True):
-            if following != place + 1 or self.offsets[following] - self.offsets[first] >= _RANGE_BYTES:
-                yield range(first, place + 1)
-                first = following
+    def runs(self, places: list[int]) -> Iterator[Sequence[int]]:
+        return runs_of(places, self.offsets)
 
-    def fetch(self, run: range) -> list[Any]:
-        edges = self.offsets[run.start : run.stop + 1].tolist()
-        data = self.read(edges[0], edges[-1])
-        if len(data) != edges[-1] - edges[0]:
-            raise shard_changed_error(self.part.label)
-        if self.digest and time.monotonic() - self.checked > _RECHECK_SECONDS:
+    def fetch(self, run: Sequence[int]) -> list[Any]:
+        if self.digest and time.monotonic() > self.checked + _RECHECK_SECONDS:
             self.checked = time.monotonic()
             check_unchanged(self.shard, self.digest)
-        return [self.wrap(data[low - edges[0] : high - edges[0]]) for low, high in pairwise(edges)]
+        data = self.read(int(self.offsets[run[0]]), int(self.offsets[run[-1] + 1]))
+        return list(map(self.wrap, cut_run(data, run, self.offsets)))
 
     def read(self, start: int, end: int) -> bytes:
-        if copy := self.shard.cached():
-            with copy:
-                return os.pread(copy.fileno(), end - start, start)
-        return self.shard.location.read(start, end)
+        return read_range(self.shard, start, end)
 
     def wrap(self, data: bytes) -> Any:
         return data
@@ -157,6 +145,27 @@ class _Unpacked(_Ranges):
         return pickle.loads(data)
 
 
+class _Pairs(_PartReader):
+    """The two sides of an aligned join."""
+
+    def __init__(self, part: Part, sides: list[_PartReader]) -> None:
+        super().__init__(part)
+        self._sides, self._parse = sides, SampleParser()
+
+    def runs(self, places: list[int]) -> Iterator[Sequence[int]]:
+        return self._sides[0].runs(places)
+
+    def fetch(self, run: Sequence[int]) -> list[Any]:
+        return list(map(pair_of, *(self._samples(side, list(run)) for side in self._sides)))
+
+    def _samples(self, side: _PartReader, places: list[int]) -> list[Any]:
+        found = [each for run in side.runs(places) for each in side.fetch(run)]
+        try:
+            return [self._parse(each, side.part.label) for each in found] if side.is_tar else found
+        except (ShardError, ValueError) as error:
+            raise shard_changed_error(side.part.label) from error
+
+
 class RangeReader:
     """Keeps a reader for each shard of the present window. Several threads may use it."""
 
@@ -169,7 +178,7 @@ class RangeReader:
     ) -> list[BatchRequest]:
         """The request of each step."""
         places = np.concatenate(group.steps)
-        order = np.lexsort(places.T[::-1])
+        order = np.lexsort(places.T[1::-1])
         by_part = np.split(order, np.flatnonzero(np.diff(places[order, 0])) + 1) if len(order) else []
         wanted = {int(places[rows[0], 0]): rows for rows in by_part}
         readers = {number: reader for number, reader in list(self._readers.items()) if number in group.open_shards}
@@ -178,7 +187,7 @@ class RangeReader:
             with spans.timing("open", Where(parts[number].name, salt[1], "loader")):
                 return self._open(parts[number], check)
 
-        def fetch_run(entry: tuple[int, range]) -> list[Any]:
+        def fetch_run(entry: tuple[int, Sequence[int]]) -> list[Any]:
             check()
             with spans.timing("read", Where(parts[entry[0]].name, salt[1], "loader"), len(entry[1])):
                 return readers[entry[0]].fetch(entry[1])
@@ -186,7 +195,7 @@ class RangeReader:
         new = [number for number in wanted if number not in readers]
         readers.update(zip(new, map_io(open_part, new, 8), strict=True))
         self._readers = readers
-        ranges, infos, runs = np.zeros_like(places), {}, []
+        ranges, infos, runs = np.zeros((len(places), 2), np.int64), {}, []
         for number, rows in wanted.items():
             reader, part, file = readers[number], parts[number], None
             if isinstance(reader, _LocalRanges):
@@ -204,16 +213,25 @@ class RangeReader:
         }
         # An array for each step, so that a step's samples are freed with it.
         contents = (
-            np.fromiter(map(found.get, map(tuple, step.tolist())), object, len(step)) if found else None
+            np.fromiter(map(found.get, map(tuple, step[:, :2].tolist())), object, len(step)) if found else None
             for step in group.steps
         )
         own_ranges = np.split(ranges, np.cumsum([len(step) for step in group.steps[:-1]], dtype=int))
         return [
-            BatchRequest(salt, {number: infos[number] for number in set(step[:, 0].tolist())}, step, own, content)
+            BatchRequest(
+                salt,
+                {number: infos[number] for number in set(step[:, 0].tolist())},
+                step,
+                own,
+                content,
+                columns_of(group, step),
+            )
             for step, own, content in zip(group.steps, own_ranges, contents, strict=True)
         ]
 
     def _open(self, part: Part, check: Callable[[], None]) -> _PartReader:
+        if part.sides:
+            return _Pairs(part, [self._open(side, check) for side in part.sides])
         if part.shard is None:
             return _PartReader(part)
         shard = part.shard if self._use_cache else replace(part.shard, cache=None)
@@ -226,13 +244,7 @@ class RangeReader:
         return kind(part, shard, BLOCK * np.cumsum([0, *found.blocks]), digest)
 
 
-def check_unchanged(shard: StoredShard, digest: str) -> None:
-    if not shard.is_unchanged(digest):
-        raise shard_changed_error(shard.location.label)
-
-
-def shard_changed_error(label: str) -> ShardError:
-    return ShardError(
-        f"{label} no longer has its samples where its record or index says: it was changed or damaged. "
-        "Run `shardmr check` on it, and make a new loader."
-    )
+def columns_of(group: FetchGroup, places: Places) -> dict[tuple[int, int], Mapping[str, Any]]:
+    """Those of a group's columns that travel with these samples."""
+    wanted = map(tuple, places[:, :2].tolist()) if group.columns else ()
+    return {place: group.columns[place] for place in wanted if place in group.columns}

@@ -1,6 +1,7 @@
 """Find out which rank this process is."""
 
 import os
+import re
 import sys
 
 from shardmr.errors import UsageError
@@ -14,9 +15,10 @@ def from_process_group() -> tuple[int, int] | None:
 
 
 def resolve(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """The arguments, else `torch.distributed`, else `RANK` and `WORLD_SIZE`, else one rank."""
+    """The arguments, else `torch.distributed`, else the variables of torchrun or srun, else one rank."""
     try:
-        found = from_process_group() or (int(os.environ.get("RANK", -1)), int(os.environ.get("WORLD_SIZE", 1)))
+        names = ("SLURM_PROCID", "SLURM_NTASKS") if _is_under_srun() else ("RANK", "WORLD_SIZE")
+        found = from_process_group() or (int(os.environ.get(names[0], -1)), int(os.environ.get(names[1], 1)))
     except ValueError:
         raise UsageError("RANK and WORLD_SIZE in the environment must be whole numbers.") from None
     world_size = found[1] if world_size is None else world_size
@@ -27,6 +29,23 @@ def resolve(rank: int | None, world_size: int | None) -> tuple[int, int]:
     return rank, world_size
 
 
-def on_this_host() -> int:
-    """How many ranks share this host's cores."""
-    return max(int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1)
+def _is_under_srun() -> bool:
+    """A batch script, an interactive shell and a Dask worker have Slurm's variables too, and are no ranks."""
+    env = os.environ
+    if "WORLD_SIZE" in env or "SLURM_PTY_PORT" in env or not {"SLURM_PROCID", "SLURM_NTASKS"} <= env.keys():
+        return False
+    is_batch_script = "SLURM_JOB_ID" in env and "SLURM_STEP_ID" not in env and env["SLURM_PROCID"] == "0"
+    return not (is_batch_script or getattr(getattr(sys.modules.get("distributed"), "Worker", None), "_instances", None))
+
+
+def own_cores(cores: int) -> int:
+    """This rank's share of the cores that it can use."""
+    env = os.environ
+    if env.get("LOCAL_WORLD_SIZE") or not _is_under_srun():
+        return max(cores // max(int(env.get("LOCAL_WORLD_SIZE") or 1), 1), 1)
+    listed = env.get("SLURM_STEP_TASKS_PER_NODE") or env.get("SLURM_NTASKS_PER_NODE") or env.get("SLURM_TASKS_PER_NODE")
+    spread = -(-int(env["SLURM_NTASKS"]) // int(env.get("SLURM_NNODES") or 1))
+    ranks = max(map(int, re.findall(r"(?:^|,)(\d+)", listed or "")), default=spread)
+    # srun may have bound each rank to its own cores already.
+    share = int(env.get("SLURM_CPUS_PER_TASK") or int(env.get("SLURM_CPUS_ON_NODE") or cores) // ranks)
+    return max(min(share, cores), 1)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from shardmr.loader import rank_discovery
+from shardmr.loader import frameworks, rank_discovery
 from shardmr.ops.base import Op, after_last
 from shardmr.ops.per_sample import Shuffle
 from shardmr.seeds import seed_of
@@ -24,7 +24,8 @@ class TorchDataset:
     If the dataset shuffles, so does the order of shards. Each pass has new draws.
     """
 
-    def __init__(self, source: Source, ops: Sequence[Op], share: tuple[int, int] | None) -> None:
+    def __init__(self, source: Source, ops: Sequence[Op], share: tuple[int | None, int | None] | None) -> None:
+        """`share` has the rank and the world size that the user gave. With None, only `torch.distributed` counts."""
         self._source, self._ops, self._share = source, ops, share
         self._epoch = 0
 
@@ -36,10 +37,8 @@ class TorchDataset:
         return type(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            **vars(self),
-            "_share": self._share or rank_discovery.from_process_group(),
-        }  # a spawned worker has no group
+        share = self._rank() if rank_discovery.from_process_group() else self._share  # a spawned worker has no group
+        return {**vars(self), "_share": share}
 
     def __iter__(self) -> Iterator[Any]:
         return iterate(*self._next_pass())
@@ -48,12 +47,25 @@ class TorchDataset:
         """Choose the next pass's draws. Persistent workers miss this, but count passes by themselves."""
         self._epoch = epoch
 
+    def _rank(self) -> tuple[int, int]:
+        """Accelerate divides an `IterableDataset` among the ranks itself, so there each reads all of it."""
+        if (
+            self._share in (None, (None, None))
+            and frameworks.caller("accelerate", "DataLoaderDispatcher", "IterableDatasetShard") is not None
+        ):
+            return 0, 1
+        return rank_discovery.resolve(*self._share) if self._share else rank_discovery.from_process_group() or (0, 1)
+
     def _next_pass(self) -> tuple[Pipeline, object]:
-        rank, world_size = self._share or rank_discovery.from_process_group() or (0, 1)
+        rank, world_size = self._rank()
         data = sys.modules.get("torch.utils.data")
         worker = data and data.get_worker_info()
         # A fresh worker has a copy of the first count, so the DataLoader's seed for this pass counts too.
-        epoch = (self._epoch, worker.seed - worker.id) if worker else self._epoch
+        epoch = (
+            (self._epoch, worker.seed - worker.id)
+            if worker and frameworks.caller("accelerate", "IterableDatasetShard") is None
+            else self._epoch
+        )
         self._epoch += 1
 
         shares = world_size * (worker.num_workers if worker else 1)

@@ -40,6 +40,9 @@ class Op:
     ends_samples: ClassVar[bool] = False
     """Whether it makes something else of each sample, so that no kind matters after it."""
 
+    packs: ClassVar[bool] = False
+    """Whether it makes rows of a shard's samples."""
+
     def __init_subclass__(cls, id: str) -> None:
         cls.stable_id = id
         dataclass(cls, frozen=True)

@@ -11,6 +11,7 @@ from shardmr import spans
 from shardmr.errors import FieldError, SampleError, StorageError, Terminated, UsageError
 from shardmr.formats.codecs.registry import tag_by_name
 from shardmr.formats.kinds import keeping_tags, list_tags, naming_tags, restore_tags
+from shardmr.formats.names import COLUMNS
 from shardmr.ops.base import Op, OpKind, after_last
 from shardmr.ops.failures import Caught, Failure
 from shardmr.ops.per_sample import batch_size_of
@@ -305,7 +306,8 @@ def _inherit(result: Any, parent: Any, number: int | None) -> Any:
         raise FieldError("It returned None. Return the sample; to drop samples, use filter or flat_map.")
     if type(result) is not dict or "__key__" in result or not isinstance(parent, Mapping) or "__key__" not in parent:
         return result
-    return {"__key__": parent["__key__"] if number is None else f"{parent['__key__']}_{number}", **result}
+    columns = {COLUMNS: parent[COLUMNS]} if COLUMNS in parent else {}
+    return {"__key__": parent["__key__"] if number is None else f"{parent['__key__']}_{number}", **result, **columns}
 
 
 def run_chain(chain: Chain, samples: Iterable[Any], salt: object, where: Where) -> Iterator[Any]:

@@ -11,8 +11,9 @@ from typing import Any, ClassVar
 
 from shardmr.errors import FieldError, UsageError
 from shardmr.formats import codecs
+from shardmr.formats.cells import cell
 from shardmr.formats.kinds import Kind, tag_of
-from shardmr.formats.names import is_meta
+from shardmr.formats.names import COLUMNS, is_meta
 from shardmr.image.transforms import Context, ImageOp
 from shardmr.ops.base import Op, OpKind, Parallel, describe
 from shardmr.seeds import seed_of
@@ -193,7 +194,10 @@ class Select(Op, id="Select"):
 
     def function(self) -> Callable[..., Any]:
         def select(sample: Any) -> Any:
-            kept = [*filter(is_meta, _as_dict(sample)), *(codecs.find_field(sample, names) for names in self.fields)]
+            if COLUMNS in _as_dict(sample):
+                sample = {**sample, **{name: cell(value) for name, value in _columns_of(sample).items()}}
+                del sample[COLUMNS]
+            kept = [*filter(is_meta, sample), *(codecs.find_field(sample, names) for names in self.fields)]
             return {name: sample[name] for name in kept}
 
         return select
@@ -230,11 +234,13 @@ class ToTuple(Op, id="ToTuple"):
         pick = operator.itemgetter(*self.fields) if len(self.fields) > 1 else None
 
         def to_tuple(sample: Any) -> tuple[Any, ...]:
-            try:
-                if pick and type(sample) is dict:
-                    return pick(sample)
-            except KeyError:
-                pass
+            if type(sample) is dict:
+                sample = {**sample, **_columns_of(sample)} if COLUMNS in sample else sample
+                try:
+                    if pick:
+                        return pick(sample)
+                except KeyError:
+                    pass
             return tuple([sample[codecs.find_field(sample, names)] for names in self.fields])
 
         return to_tuple
@@ -283,6 +289,19 @@ class Shuffle(Op, id="Shuffle"):
 
 def gpus_of(ops: Iterable[Op]) -> int:
     return max((op.gpus for op in ops if isinstance(op, MapBatches)), default=0)
+
+
+def _columns_of(sample: Mapping[str, Any]) -> Mapping[str, Any]:
+    for name in sample[COLUMNS].keys() & sample.keys():
+        field, column = sample[name], sample[COLUMNS][name]
+        is_equal = (
+            field.tolist() if hasattr(field, "tolist") else list(field) if type(field) is tuple else field
+        ) == column
+        if not (is_equal or (isinstance(field, bytes) and field == codecs.comparable(name, column))):
+            raise FieldError(
+                f'"{name}" is both a field ({field!r:.30}) and a column ({column!r:.30}). Give the column another name.'
+            )
+    return sample[COLUMNS]
 
 
 def _as_dict(sample: Any) -> Mapping[str, Any]:

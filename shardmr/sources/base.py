@@ -40,6 +40,8 @@ class Part:
     """What a loader took that tar's content to be."""
     entries: Sequence[Any] = ()
     """One entry for each sample, if it lists them."""
+    sides: Sequence[Part] = ()
+    """The aligned shards that it joins."""
     length: int | None = None
     """Its number of samples, if that is known without asking storage."""
     is_bounded = True
@@ -77,8 +79,8 @@ class Part:
     def sliced(self, places: range) -> Part:
         return Sliced(self, places)
 
-    def unsliced(self) -> tuple[Part, range | None]:
-        """The part that this is a slice of, and the places in it. None stands for all."""
+    def unsliced(self) -> tuple[Part, Any]:
+        """The part that this is some of, and the places in it: a range, an array, or None for all."""
         return self, None
 
     def nbytes(self) -> int:

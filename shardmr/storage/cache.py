@@ -24,6 +24,11 @@ def locked(path: str, wait: bool = True) -> Iterator[None]:
         yield
 
 
+def default_folder() -> str:
+    """Where indexes and columns are cached."""
+    return os.environ.get("SHARDMR_CACHE") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/shardmr"
+
+
 def cache_key(shard: Location, stat: Stat) -> str:
     """Stands for a full URL, the server behind it and a version, and reveals none of them."""
     options = {**shard.options, **shard.options.get("client_kwargs", {})}

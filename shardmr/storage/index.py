@@ -13,7 +13,7 @@ from shardmr.errors import StorageError
 from shardmr.formats import compression
 from shardmr.formats.tar.headers import BLOCK, padded
 from shardmr.formats.tar.reader import plain_sample_ends
-from shardmr.storage.cache import cache_key, locked
+from shardmr.storage.cache import cache_key, default_folder, locked
 from shardmr.storage.commits import Commit, load_json, save_json
 from shardmr.storage.job_files import Folder
 from shardmr.storage.location import Location
@@ -127,6 +127,5 @@ def _index_from(ends: list[int], descriptor: int, is_direct: bool) -> Index:
 def _index_file(shard: StoredShard) -> Location | None:
     if shard.is_once or shard.stat.size is None or shard.stat.version is None:
         return None  # nothing would tell when the index is out of date
-    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    root = shard.cache.folder if shard.cache else os.environ.get("SHARDMR_CACHE") or f"{home}/shardmr"
+    root = shard.cache.folder if shard.cache else default_folder()
     return Location.of(root) / "index" / f"{cache_key(shard.location, shard.stat)}.json"

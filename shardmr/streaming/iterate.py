@@ -90,6 +90,8 @@ def _composed(pipeline: Pipeline, context: IterationContext) -> MakeBlocks:
         window = op if isinstance(op, Window) else window
         if isinstance(op, StreamOp):
             make = functools.partial(op.apply, make, Pipeline(source, ops[:start]), context)
+        elif op.packs:
+            make = functools.partial(_packed, op, make)
         elif isinstance(op, Shuffle):
             make = functools.partial(_shuffled, op, make, context)
         else:
@@ -150,6 +152,12 @@ def _shuffled(op: Shuffle, upstream: MakeBlocks, context: IterationContext, epoc
         )
 
     return regrouped(within_scopes(upstream(epoch), shuffle))
+
+
+def _packed(op: Any, upstream: MakeBlocks, epoch: int) -> Blocks:
+    with closing(upstream(epoch)) as stream:
+        for block_id, block in stream:
+            yield block_id, op.rows(block, block_id.block)
 
 
 def _mapped(

@@ -11,6 +11,7 @@ from shardmr.ops.rewriting import fused
 from shardmr.sources.base import Pipeline
 from shardmr.sources.exchanged import Exchanged
 from shardmr.sources.memory import Generated
+from shardmr.streaming import subsets
 from shardmr.streaming.autotune import shown
 from shardmr.streaming.blocks import StreamOp
 from shardmr.streaming.ops.basic import Batch, Skip, Take, Unbatch
@@ -58,29 +59,39 @@ def plan(pipeline: Pipeline, terminal: str, *, shuffle: bool = True) -> Plan:
     return Plan(Pipeline(Streamed(Pipeline(source, ops[:cut])) if is_one_part else source, rest), summary)
 
 
-def _for_loader(pipeline: Pipeline, shuffle: bool) -> Pipeline:
-    """Only ops that make one sample of each. The loader has its own ways to shuffle, cache and run ahead."""
+def _for_loader(pipeline: Pipeline, shuffle: bool, is_branch: bool = False) -> Pipeline:
+    """A subset, and ops that make one sample of each. The loader has its own ways to shuffle, cache and run ahead."""
     source, ops = pipeline
-    kept = []
+    kept: list[Op] = []
     for at, op in enumerate(ops):
+        is_packed = any(each.packs for each in kept)
         if isinstance(op, Repeat):
             raise UsageError(f"A loader counts the epochs itself: loop over it once for each. Leave {op} out.")
         if isinstance(op, Batch):
             raise UsageError(f"A loader makes the batches itself. Leave {op} out, or use to_torch().")
         if isinstance(op, Cache) and count_draws(ops[:at]):
             raise UsageError("A loader cannot keep random draws in cache(). Store them first, with cache(path).")
-        if op.kind in (OpKind.MAP, OpKind.SEEDED, OpKind.BATCH):
+        if op.packs and (is_branch or count_draws(kept)):
+            raise UsageError(
+                f"A loader measures the samples for {op} once. Put it after any mix, and before random ops."
+            )
+        is_of_shuffled = isinstance(op, Take | Skip) and any(isinstance(each, Shuffle) for each in ops[:at])
+        if op.kind in (OpKind.MAP, OpKind.SEEDED, OpKind.BATCH) or (
+            (op.packs or subsets.chooses(op)) and not (is_packed or is_of_shuffled)
+        ):
             kept.append(op)
         elif isinstance(op, Shuffle) and not shuffle:
             raise UsageError(f"A loader does the shuffling itself. Leave {op} out, or leave shuffle=False out.")
         elif not keeps_count(op):
             raise not_one_to_one(op)
+    if isinstance(source, Exchanged) or any(map(subsets.chooses, kept)):
+        cut = after_last(kept, subsets.chooses)
+        subset, first = subsets.as_subset(Pipeline(source, tuple(kept[:cut])), str(kept[cut - 1]) if cut else "loader")
+        source, kept = subset, [*first, *kept[cut:]]
     if isinstance(source, Mixed):
         if any(branch.source.is_mix for branch in source.branches):
             raise UsageError("A mix within a mix cannot be loaded. Put all the datasets in one mix.")
-        source = replace(source, branches=tuple(_for_loader(branch, shuffle) for branch in source.branches))
-    elif isinstance(source, Exchanged):
-        raise source.not_stored()
+        source = replace(source, branches=tuple(_for_loader(branch, shuffle, True) for branch in source.branches))
     else:
         check_can_seek(source.can_seek(), str(source))
     return Pipeline(source, tuple(kept))
@@ -186,4 +197,6 @@ def _note(op: Op) -> str | None:
         return "fused with the next op, so that a JPEG is decoded and scaled once"
     if isinstance(op, Repeat) and op.keeps:
         return "what comes before runs once, and is kept"
+    if op.packs:
+        return "makes rows of each shard, or before a loader, anew each epoch"
     return "in a loop, later per-sample ops run on Dask" if isinstance(op, Window) else _NOTES.get(op.kind)

@@ -1,7 +1,6 @@
 """Divide a dataset into pieces that do their own share of the work."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import accumulate, groupby, pairwise
 
 from shardmr.errors import UsageError
@@ -13,8 +12,8 @@ from shardmr.streaming import planning
 from shardmr.streaming.blocks import StreamOp
 from shardmr.streaming.epochs import executed
 from shardmr.streaming.ops.basic import Unbatch
-from shardmr.streaming.ops.memory_cache import Cache
 from shardmr.streaming.ops.windows import Window
+from shardmr.streaming.subsets import with_own_caches
 
 
 def split(pipeline: Pipeline, pieces: int, equal: bool) -> list[Pipeline]:
@@ -44,7 +43,7 @@ def split(pipeline: Pipeline, pieces: int, equal: bool) -> list[Pipeline]:
     return [
         Pipeline(
             Chosen.of(source, share, f"piece {number + 1} of {pieces} of {source}"),
-            tuple(replace(op) if isinstance(op, Cache) else op for op in ops),  # each keeps its own samples
+            with_own_caches(ops),
         )
         for number, share in enumerate(shares)
     ]

@@ -31,20 +31,24 @@ class TrainContext:
     _loaders: list[Loader] = field(default_factory=list)
     _loader_states: list[dict[str, Any]] = field(default_factory=list)
 
-    def loader(self, batch_size: int, *, dataset: Dataset | None = None, **options: Any) -> Loader:
+    def loader(self, batch_size: int | None, *, dataset: Dataset | None = None, **options: Any) -> Loader:
         """This rank's loader, on its device. `save` and `restore` include it. Options are `Dataset.loader`'s.
 
-        `batch_size` is for each of the ranks that were asked for. On fewer ranks the batches grow to keep each step.
+        `batch_size` or `max_total` is for each of the ranks that were asked for. On fewer ranks the batches grow to keep each step.
         """
-        total = checked_count("batch_size", batch_size) * self._ranks
-        self._notify("batch", total)
+        total = 0
+        if batch_size is None and isinstance(options.get("max_total"), int | float):
+            options["max_total"] *= self._ranks / self.world_size
+        else:
+            total = checked_count("batch_size", batch_size) * self._ranks
+            self._notify("batch", total)
         if total % self.world_size:
             raise UsageError(
                 f"A global batch of {total} does not divide among the {self.world_size} ranks that are left."
             )
         if options.get("format") != "numpy":
             options.setdefault("device", self.device)
-        loader = (self.dataset if dataset is None else dataset).loader(total // self.world_size, **options)
+        loader = (self.dataset if dataset is None else dataset).loader(total // self.world_size or None, **options)
         if len(self._loaders) < len(self._loader_states):
             loader.load_state_dict(self._loader_states[len(self._loaders)])
         self._loaders.append(loader)

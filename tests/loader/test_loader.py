@@ -148,15 +148,16 @@ def test_a_state_for_other_data_or_another_batch_size_is_refused(tmp_path):
             target.load_state_dict(saved)
 
 
-def test_a_break_ends_the_workers_and_the_next_loop_continues(tmp_path):
+def test_after_a_break_the_next_loop_continues_on_the_same_workers(tmp_path):
     dataset = numbers(make_shards(tmp_path, [50, 50]))
     processes, threads = children(), set(threading.enumerate())
     loader = dataset.loader(5, workers=2, format="numpy")
     head = [batch[0].tolist() for batch in islice(loader, 3)]
-    assert children() <= processes
+    workers = children() - processes
     until(lambda: {thread.name for thread in set(threading.enumerate()) - threads} <= {"shardmr-starter"})
     assert (loader.epoch, loader.step) == (0, 3)
     assert head + epoch(loader) == epoch(dataset.loader(5, **HERE))
+    assert children() - processes == workers and len(workers) == 2
     del loader
     assert children() <= processes
 
@@ -214,7 +215,7 @@ def test_numpy_batches_do_not_import_torch(tmp_path):
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (lambda d: d.filter(bool).loader(2), r"filter.*write\(folder\) or cache\(path\)"),
+        (lambda d: d.flat_map(list).loader(2), r"flat_map.*write\(folder\) or cache\(path\)"),
         (lambda d: d.flat_map(list).loader(2), "flat_map"),
         (lambda d: d.loader(2, rank=2, world_size=2), "from 0 to 1"),
         (lambda d: d.loader(0), "batch_size"),

@@ -56,5 +56,5 @@ def test_every_batch_has_the_weights_and_epochs_go_on_through_the_larger_dataset
     found = [batch for _ in range(3) for batch in epoch()]
     assert all(4 <= sum(n < 0 for n in batch) <= 6 for batch in found)
     assert sorted(n for batch in found for n in batch if n >= 0) == list(range(900))
-    with pytest.raises(smr.ShardmrError, match="other data"):
+    with pytest.raises(smr.ShardmrError, match="mix weights"):
         batches(smr.mix([stored, smr.range(-100, 0)]), 20)[0].load_state_dict(loader.state_dict())

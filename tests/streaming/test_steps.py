@@ -217,7 +217,7 @@ def test_ops_that_only_steer_a_loop_leave_a_job_and_a_loader_as_they_are(tmp_pat
         (lambda d, out: d.repeat().skip(1).split(2), "Split before"),
         (lambda d, out: d.batch(2).write(out), "unbatch"),
         (lambda d, out: d.repeat(2).loader(2), "epochs"),
-        (lambda d, out: d.take(2).loader(2), r"cache\(path\)"),
+        (lambda d, out: d.shuffle(3).take(2).loader(2), r"cache\(path\)"),
         (lambda d, out: d.shuffle(), "shuffle_all"),
         (lambda d, out: d.window(2, 1e9), "either"),
         (lambda d, out: d.map(upper, 0), "num_parallel_calls"),

@@ -50,7 +50,7 @@ class Driver(Listener):
     ) -> None:
         self.started = time.monotonic()
         self.options, self.id = options, uuid.uuid4().hex[:12]
-        self._sink = sink or TarSink(options.quality)
+        self._sink = sink or TarSink.of(options)
         write = self._sink.encoder()
         code = (*fingerprint(ops, options.version), *fingerprint([write], None))
         target = target_of(source, out, options, self._sink)

@@ -6,11 +6,15 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+from shardmr.engine.processes.pickling import Pickled
+from shardmr.engine.tasks.options import Options
 from shardmr.errors import SampleError
 from shardmr.formats import compression
-from shardmr.formats.tar.writer import Archive, Packed, pack
+from shardmr.formats.tar.writer import Archive, pack
 from shardmr.ops.base import Op
+from shardmr.ops.columns import ColumnSpec, EvaluateColumns, ReadPath, checked_name
 from shardmr.sources.base import Part, Samples
+from shardmr.storage.columns import ColumnFiles, StoredColumns
 from shardmr.storage.location import PendingFile
 from shardmr.storage.shard_reader import ReadContext, StoredShard
 
@@ -45,20 +49,30 @@ class Sink(Protocol):
 @dataclass(frozen=True)
 class TarSink:
     quality: int = 90
+    columns: Pickled[EvaluateColumns] | None = None
     suffix: ClassVar[str] = ".tar"
+
+    @classmethod
+    def of(cls, options: Options) -> "TarSink":
+        specs = [ColumnSpec.of(checked_name(name), own, ()) for name, own in (options.columns or {}).items()]
+        columns = EvaluateColumns(tuple((spec.name, spec.reader) for spec in specs))
+        return cls(options.quality, Pickled(columns) if specs else None)
 
     def is_file(self, name: str) -> bool:
         return bool(compression.shard_suffix(name))
 
     def encoder(self) -> Op:
-        return EncodeForTar(self.quality)
+        return EncodeForTar(self.quality, self.columns.open() if self.columns else None)
 
-    def write(self, encoded: Iterable[Packed], file: PendingFile, part: Part, spent: Callable[..., None]) -> Written:
+    def write(self, encoded: Iterable[Any], file: PendingFile, part: Part, spent: Callable[..., None]) -> Written:
         output = file.location
         archive = Archive(file.write, compression.by_name(output.name))
         held: list[bytes] = []
-        size = 0
+        size, rows = 0, []
         for packed in encoded:
+            if self.columns:
+                packed, row = packed
+                rows.append(row)
             if part.is_merged and archive.has_key(packed[0]):
                 raise SampleError(
                     f'Keys clash: {output} would hold two samples with the key "{packed[0]}", from {part.label}. '
@@ -76,6 +90,8 @@ class TarSink:
         since = time.time()
         archive.extend(held)
         digest = archive.finish()
+        if self.columns:  # they are filed by the shard's digest, so they may come before it
+            ColumnFiles(digest, output).publish(_stored(self.columns.open(), rows, part.label))
         spent(since, items=len(held))
         return Written(archive.size, digest, archive.blocks)
 
@@ -83,11 +99,23 @@ class TarSink:
         return shard.stream(context) if is_ours else shard.samples(context)
 
 
+def _stored(columns: EvaluateColumns, rows: list[Any], label: str) -> StoredColumns:
+    arrays = zip(dict(columns.readers), columns.arrays(rows, label), strict=True)
+    return StoredColumns(dict(arrays), {name: own.path for name, own in columns.readers if isinstance(own, ReadPath)})
+
+
 class EncodeForTar(Op, id="Write"):
     quality: int
+    columns: EvaluateColumns | None = None
+
     span_name = "encode"
     ends_samples = True
-    label = "write"
+
+    def __str__(self) -> str:
+        return f"write(columns={', '.join(dict(self.columns.readers))})" if self.columns else "write"
 
     def function(self) -> Callable[..., Any]:
-        return functools.partial(pack, quality=self.quality)
+        if self.columns is None:
+            return functools.partial(pack, quality=self.quality)
+        evaluate = self.columns.function()
+        return lambda sample: (pack(sample, self.quality), evaluate(sample))

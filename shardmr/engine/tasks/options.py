@@ -33,6 +33,7 @@ class JobOptions(TypedDict, total=False):
     scratch: Any
     worker_timeout: float | None
     storage_options: Mapping[str, Any] | None
+    columns: Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Options:
     scratch: Any = None
     worker_timeout: float | None = None
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
+    columns: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if self.client is None and os.environ.get("SHARDMR_CLUSTER") == "inline":
@@ -62,6 +64,8 @@ class Options:
         checked_count("max_failures", self.max_failures, 0)
         if self.pool is not None:
             checked_count("pool", self.pool, 0)
+        if not isinstance(self.columns or {}, Mapping):
+            raise UsageError(f'columns={self.columns!r} must be a dict, such as {{"score": "json.score"}}.')
         if self.existing not in ("check", "keep", "overwrite"):
             raise UsageError(f'existing={self.existing!r} must be "check", "keep" or "overwrite".')
         if self.max_failure_rate is not None and not (

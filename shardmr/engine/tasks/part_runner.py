@@ -126,16 +126,32 @@ class PartRunner:
             pairs: Iterator[tuple[_Input | None, Any]] = ((_Input(sample), sample) for sample in samples)
             for at, config in enumerate([*self._config.earlier, self._config]):
                 pairs = stack.enter_context(closing(self._stage(config, pairs, is_first=not at)))
-            for origin, group in groupby(pairs, itemgetter(0)):
-                values: Any = map(itemgetter(1), group)
-                values = list(values) if origin else values
-                if origin and origin.has_failed:
-                    self._added -= len(values)
-                else:
-                    for value in values:
-                        self._count_queued()
-                        yield value
+                pairs = self._packed(config.pack, self._of_sound_samples(pairs)) if config.pack else pairs
+            for value in self._of_sound_samples(pairs):
+                self._count_queued()
+                yield value
         self._count_queued()
+
+    def _of_sound_samples(self, pairs: Iterator[tuple["_Input | None", Any]]) -> Iterator[Any]:
+        for origin, group in groupby(pairs, itemgetter(0)):
+            values: Any = map(itemgetter(1), group)
+            values = list(values) if origin else values
+            if origin and origin.has_failed:
+                self._queued.append(_Counts(0, -len(values), 0, 0, []))
+            else:
+                yield from values
+
+    def _packed(self, pack: Any, samples: Iterator[Any]) -> Iterator[tuple[None, Any]]:
+        """The samples that go in count as filtered, and the rows as added."""
+
+        def entering() -> Iterator[Any]:
+            for sample in samples:
+                self._queued.append(_Counts(0, 0, 1, 0, []))
+                yield sample
+
+        for row in pack.rows(entering(), self._part.name):
+            self._queued.append(_Counts(0, 1, 0, 0, []))
+            yield None, row
 
     def _stage(
         self, config: StageConfig, pairs: Iterator[tuple["_Input | None", Any]], is_first: bool

@@ -6,13 +6,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Any
 
 from shardmr.engine.cluster.connect import is_inline
 from shardmr.engine.processes.chunk_runner import Program, names_of_ops
 from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.tasks.failed_samples import HOPELESS_SHARDS
 from shardmr.engine.tasks.options import Options
-from shardmr.ops.base import Op, OpKind, count_draws, stage_starts
+from shardmr.ops.base import Op, OpKind, after_last, count_draws, stage_starts
 from shardmr.ops.per_sample import FunctionOp, Shuffle, batch_size_of, gpus_of
 from shardmr.ops.reductions import Fold
 
@@ -39,6 +40,9 @@ class StageConfig:
     earlier: tuple[StageConfig, ...] = ()
     """The ops before `program`, where a `map_batches` needs its samples regrouped."""
 
+    pack: Any = None
+    """A `pack_sequences` that follows this earlier stage."""
+
     @classmethod
     def of(
         cls,
@@ -50,6 +54,13 @@ class StageConfig:
         first_draw: int = 0,
     ) -> StageConfig:
         """`last` turns a sample into what the task wants of it, and runs in the pool too."""
+        if at := after_last(ops, lambda op: op.packs):
+            before = cls.of(ops[: at - 2], ops[at - 2], replace(options, ordered=True), parts, first_draw=first_draw)
+            after = cls.of(ops[at:], last, options, parts, program, first_draw + count_draws(ops[:at]))
+            return replace(
+                after, earlier=(*before.earlier, replace(before, pack=ops[at - 1]), *after.earlier), gpus=gpus_of(ops),
+                early_shuffles=before.early_shuffles + before.shuffles, shuffles=after.early_shuffles + after.shuffles,
+            )  # fmt: skip
         per_sample = (*(op for op in ops if op.kind is not OpKind.STREAM), last)
         last_batch = max((at for at, op in enumerate(ops) if op.kind is OpKind.BATCH), default=0)
         is_plain = options.pool is None and not ops and not last.runs_user_code

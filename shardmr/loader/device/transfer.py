@@ -1,16 +1,17 @@
 """The device stage: pin a batch, copy it on a side stream and run its ops there, all ahead of the training step."""
 
 import logging
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, MutableMapping, Sequence
 from contextlib import closing
 from typing import Any
 
+import numpy as np
 import torch
 
 from shardmr.errors import SampleError, ShardmrError, UsageError
 from shardmr.formats.kinds import Kind
 from shardmr.image.transforms import ImageOp
-from shardmr.loader.batch_builder import BuiltBatch
+from shardmr.loader.batch_builder import BuiltBatch, Collated
 from shardmr.loader.device.ops import BadImageError, DecodeJpeg, DeviceOp, Draws, GeometricOp
 from shardmr.ops.collate import Column, EncodedImages, deliver, to_tensor
 from shardmr.threads import read_ahead
@@ -66,6 +67,8 @@ class DeviceTransfer:
 
     def _move(self, item: BuiltBatch) -> tuple[Any, list[torch.Tensor]]:
         tensors: list[torch.Tensor] = []
+        if isinstance(item.batch, Collated):
+            return self._move_all(item.batch.value, tensors), tensors
         parts: list[Any] = []
         deliver(item.batch, parts.append)
         images = [part for part in parts if isinstance(part, Column) and part.is_images]
@@ -79,7 +82,7 @@ class DeviceTransfer:
         def move(part: Any) -> Any:
             value = to_tensor(part)
             if not isinstance(value, list):
-                value = (value.pin_memory() if self._is_cuda else value).to(self._device, non_blocking=self._is_cuda)
+                value = self._sent(value)
             elif not (self._decodes and isinstance(part, EncodedImages)):
                 return value
             if self._ops and (isinstance(value, list) or any(part is column for column in images)):
@@ -90,6 +93,22 @@ class DeviceTransfer:
             return value
 
         return deliver(item.batch, move), tensors
+
+    def _move_all(self, value: Any, tensors: list[torch.Tensor]) -> Any:
+        """What the user collated, with every array and tensor in its dicts, lists and tuples on the device."""
+        if isinstance(value, np.ndarray):
+            value = to_tensor(np.require(value, requirements=["C", "W"]))
+        if isinstance(value, torch.Tensor):
+            tensors.append(self._sent(value))
+            return tensors[-1]
+        if isinstance(value, MutableMapping):
+            value.update({name: self._move_all(part, tensors) for name, part in value.items()})
+        elif isinstance(value, list | tuple):
+            return getattr(value, "_make", type(value))([self._move_all(part, tensors) for part in value])
+        return value
+
+    def _sent(self, tensor: torch.Tensor) -> torch.Tensor:
+        return (tensor.pin_memory() if self._is_cuda else tensor).to(self._device, non_blocking=self._is_cuda)
 
     def _follow(self, value: torch.Tensor, column: Column, item: BuiltBatch, images: list[Column]) -> torch.Tensor:
         """Masks and boxes after the ops that move pixels, with the draws of their view. Anything else stays as it is."""
@@ -137,7 +156,7 @@ class DeviceTransfer:
                 draws = _draws(item, number, view)
                 images = op._apply(images, draws, self._device) if isinstance(op, DeviceOp) else op(images)
             except BadImageError as error:
-                part, place = item.places[error.place].tolist()
+                part, place = item.places[error.place, :2].tolist()
                 label = item.parts[part][0]
                 raise SampleError(
                     f"{op} failed on sample number {place:,} of {label}: {error} `shardmr check --decode` names its key."

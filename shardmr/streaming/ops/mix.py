@@ -19,6 +19,8 @@ class Mixed(Source):
     seed: int
     until_all: bool
     """Whether the datasets that run out start again, until every one has. Otherwise the first ends the mix."""
+    each_rank: bool = False
+    """Whether each rank's part of a loader's batch has the weights, and not only the global batch."""
 
     is_mix = True
 

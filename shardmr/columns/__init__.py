@@ -1,0 +1,1 @@
+"""Columns, and the subsets that they choose without copying a sample."""

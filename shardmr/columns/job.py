@@ -1,0 +1,61 @@
+"""Computes columns, with a task for each part. A part's are stored as it finishes, so an interrupted run resumes."""
+
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import closing
+
+from shardmr.engine.cluster.runners import TaskCall
+from shardmr.engine.cluster.session import is_on_worker
+from shardmr.engine.cluster.task_context import TaskContext
+from shardmr.engine.processes.pickling import Pickled
+from shardmr.engine.tasks.options import Options
+from shardmr.engine.tasks.part_runner import PartRunner, with_retries
+from shardmr.engine.tasks.scratch import Scratch
+from shardmr.engine.tasks.stage_config import StageConfig
+from shardmr.engine.tasks.stage_runner import StageRunner
+from shardmr.errors import UsageError
+from shardmr.ops.columns import KEYS, ColumnSpec, EvaluateColumns, as_array
+from shardmr.ops.per_sample import Decode, gpus_of
+from shardmr.sources.base import Part
+from shardmr.storage.columns import StoredColumns
+from shardmr.storage.shard_reader import ReadContext
+
+
+def compute(
+    specs: Sequence[ColumnSpec], wholes: Sequence[Part], parts: Iterable[Part]
+) -> Generator[tuple[int, StoredColumns], None, None]:
+    """Each part's number and columns, which are named by their places in `specs`. All of those have the same ops.
+
+    `parts` are the samples that are wanted of each of the `wholes`.
+    """
+    decode = next((op for op in specs[0].ops[-1:] if isinstance(op, Decode)), None)
+    ops = specs[0].ops[:-1] if decode else specs[0].ops
+    last = EvaluateColumns(tuple((spec.name, spec.reader) for spec in specs), decode)
+    is_here = is_on_worker() or (len(wholes) == 1 and not gpus_of(ops))
+    options = Options("inline" if is_here else None)
+    with closing(StageRunner(options, Scratch(options, None), is_light=True, gpus=gpus_of(ops))) as stages:
+        stages.start(wholes)
+        config = StageConfig.of(ops, last, options, len(wholes))
+        calls = (TaskCall(part.name, (Pickled(part), tuple(specs) == (KEYS,))) for part in parts)
+        weights, title = [part.weight for part in wholes], f"columns({', '.join(spec.name for spec in specs)})"
+        yield from stages.run(_compute_part, config, calls, weights, title, lambda made: len(made.arrays["0"]))
+
+
+def _compute_part(config: StageConfig, argument: tuple[Pickled[Part], bool], context: TaskContext) -> StoredColumns:
+    part, last = argument[0].open(), context.program(config.program).ops[-1]
+    if argument[1] and part.shard:
+        keys = part.shard.keys(ReadContext(check=context.check))
+        return StoredColumns({"0": as_array("__key__", keys, keys, part.label)})
+
+    def attempt(in_one_pass: bool) -> StoredColumns:
+        runner = PartRunner(config, part, context)
+        with closing(runner.values(in_one_pass)) as values:
+            rows = list(values)
+        wanted = runner.ledger().read if part.length is None else part.length
+        if len(rows) != wanted:
+            raise UsageError(
+                f"{config.op_names} made {len(rows):,} samples of the {wanted:,} in {part.label}, and a column needs "
+                "one value for each. Store the result first, with write(folder)."
+            )
+        return StoredColumns({str(at): array for at, array in enumerate(last.arrays(rows, part.label))})
+
+    return with_retries([part], attempt)

@@ -1,0 +1,107 @@
+"""Columns from a table, matched to the samples by key."""
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import xxhash
+
+from shardmr.errors import FieldError, UsageError
+from shardmr.formats.names import is_meta
+from shardmr.ops.columns import as_array, plain_value
+from shardmr.storage.columns import StoredColumns
+
+_NUMBER = re.compile(r"[-+]?(?!0\d)(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+
+
+@dataclass(frozen=True, eq=False)
+class TableColumns:
+    label: str
+    rows: Callable[[], Iterable[Mapping[str, Any]]]
+    version: Callable[[], str]
+    is_all_text: Callable[[], bool] = bool
+    """Whether its format has no types, so that a column of digits stands for numbers."""
+
+    @classmethod
+    def of_frame(cls, frame: Any) -> "TableColumns":
+        columns = _columns_of(frame)
+
+        def rows() -> Iterable[Mapping[str, Any]]:
+            return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+
+        return cls("the table", rows, lambda: xxhash.xxh3_128_hexdigest(repr(columns).encode()))
+
+    def __str__(self) -> str:
+        return f"with_columns({self.label})"
+
+    def matcher(self) -> Callable[[Sequence[str], str], StoredColumns]:
+        """Read the table. The result takes a part's keys and its label."""
+        numbers: dict[str, int] = {}
+        columns: dict[str, dict[int, Any]] = {}
+        for number, row in enumerate(self.rows()):
+            if numbers.setdefault(key := str(row["__key__"]), number) != number:
+                raise FieldError(f'{self.label} has two rows with the key "{key}". Keep one of them.')
+            for name, value in row.items():
+                if not is_meta(name) and name != "key":
+                    columns.setdefault(name, {})[number] = value
+        if self.is_all_text():
+            columns = {name: _as_numbers(cells) for name, cells in columns.items()}
+        return functools.partial(self._matched, numbers, columns)
+
+    def _matched(
+        self, numbers: Mapping[str, int], columns: Mapping[str, Mapping[int, Any]], keys: Sequence[str], label: str
+    ) -> StoredColumns:
+        """A column that cannot be made is an error only when it is used."""
+
+        def value(name: str, key: str) -> Any:
+            if key not in numbers:
+                raise FieldError(
+                    f'The column "{name}" has no value for sample "{key}" of {label}: {self.label} has no row with that '
+                    f'key, and its first is "{next(iter(numbers))}". Name its keys "key", or take a subset(keys) first.'
+                )
+            try:
+                return plain_value(columns[name].get(numbers[key]))
+            except (FieldError, UnicodeError) as error:
+                why = str(error).partition(" Give")[0]
+                raise FieldError(
+                    f'The column "{name}" of {self.label} has no value for sample "{key}" of {label}. {why} Fill it '
+                    "in, or take a subset(keys) first."
+                ) from None
+
+        arrays, problems = {}, {}
+        for name in columns:
+            try:
+                arrays[name] = as_array(name, [value(name, key) for key in keys], keys, self.label)
+            except FieldError as error:
+                problems[name] = str(error)
+        return StoredColumns(arrays, problems)
+
+
+def _as_numbers(cells: dict[int, Any]) -> dict[int, Any]:
+    """Numbers or bools, if every cell that is not empty spells one. "007" is text."""
+    filled = {number: text.strip().lower() for number, text in cells.items() if isinstance(text, str) and text.strip()}
+    if filled and set(filled.values()) <= {"true", "false"}:
+        return {number: text == "true" for number, text in filled.items()}
+    if not filled or not all(text == "nan" or _NUMBER.fullmatch(text) for text in filled.values()):
+        return cells
+    with suppress(ValueError):
+        return {number: int(text) for number, text in filled.items()}
+    return {number: float(text) for number, text in filled.items()}
+
+
+def _columns_of(frame: Any) -> dict[str, list[Any]]:
+    """The columns of a DataFrame, a pyarrow Table or a dict of columns."""
+    if hasattr(frame, "reset_index") and not {"__key__", "key"} & {*frame.columns}:
+        frame = frame.reset_index(names="__key__") if all(isinstance(key, str) for key in frame.index) else frame
+    if hasattr(frame, "to_pydict"):
+        frame = frame.to_pydict()
+    if not (isinstance(frame, Mapping) or hasattr(frame, "columns")):
+        raise UsageError(f"with_columns takes a table's path, a DataFrame or a Table, and got {frame!r:.60}.")
+    columns = {str(name): list(frame[name]) for name in getattr(frame, "columns", frame)}
+    keys = columns.pop("__key__") if "__key__" in columns else columns.pop("key", None)
+    if keys is None:
+        raise UsageError(f'The table has the columns {", ".join(columns)}. Name the one with the keys "key".')
+    return {"__key__": keys, **columns}

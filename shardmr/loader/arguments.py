@@ -1,0 +1,40 @@
+"""Checks of a loader's arguments against each other."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from shardmr.arguments import checked_count
+from shardmr.errors import UsageError
+from shardmr.formats.kinds import Kind
+from shardmr.loader.order.options import OrderOptions
+from shardmr.ops.padding import Pad
+
+
+def check_together(
+    options: OrderOptions,
+    named: Mapping[Kind, Any],
+    on_device: Any,
+    collate: Any,
+    on_batch: Any,
+    on_error: str,
+    most: Any,
+) -> None:
+    """Refuse the options of `Dataset.loader` that cannot work, alone or with the others."""
+    if on_error not in ("raise", "replace"):
+        raise UsageError(f'on_error={on_error!r} must be "raise" or "replace". Ranks could not skip samples in step.')
+    if most is not None and checked_count("max_failures", most, 0) >= 0 and on_error != "replace":
+        raise UsageError('max_failures counts replaced samples. Pass on_error="replace" too.')
+    if not all(fn is None or callable(fn) for fn in (collate, on_batch)):
+        raise UsageError("collate takes a function of a list of samples, and on_batch one of a batch.")
+    if collate and not isinstance(collate, Pad) and (on_device or any(own is not None for own in named.values())):
+        raise UsageError(
+            "Only you know what your collate makes, so it cannot go with on_device, images, masks or boxes. Use on_batch."
+        )
+    if on_error == "replace" and options.pack:
+        raise UsageError(
+            f"{options.pack} measures every sample first, so none can be replaced later. Set bad ones aside with "
+            "write(folder, max_failures=...)."
+        )
+    first = on_device[0] if isinstance(on_device, list | tuple) and on_device else on_device
+    if on_error == "replace" and type(first).__name__ == "DecodeJpeg":
+        raise UsageError("DecodeJpeg finds a bad image when its batch is made already. Use an op from shardmr.image.")

@@ -1,0 +1,170 @@
+"""Which samples of each shard an epoch takes, and how often. Subsets, weights and a change of course all come to that.
+
+The schedule then runs on *virtual* places, which count the samples that are taken, repeats included.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from shardmr.columns.selector import Rows
+from shardmr.columns.subset import Subset
+from shardmr.errors import FieldError
+from shardmr.loader.order.options import OrderOptions
+from shardmr.loader.order.schedule import Places, permutation
+from shardmr.ops.base import Op, after_last
+from shardmr.ops.columns import ColumnSpec, ReadLength, ReadPath
+from shardmr.ops.keys import identity
+from shardmr.seeds import seed_of
+
+_AFTER_A_CHANGE = 4099  # repeats come in any order, so after a change of course they need numbers that are new
+
+
+class ShardColumns(NamedTuple):
+    """The samples of a shard that a subset keeps, and their values in the columns that the loader uses."""
+
+    places: Any
+    weights: Any
+    balance: Any
+    bucket_by: Any
+    """This and `balance` hold a hash of each value."""
+    length: Any
+    attached: Mapping[str, Any]
+
+    def at(self, places: Any) -> Any:
+        """The rows of these places."""
+        is_all = not len(self.places) or self.places[-1] == len(self.places) - 1
+        return places if is_all else np.searchsorted(self.places, places)
+
+
+class ShardTotals(NamedTuple):
+    """What is kept of every shard's columns."""
+
+    count: int  # type: ignore[assignment]  # shadows tuple.count
+    digest: str
+    classes: Any
+    weights: Any
+    """The sum for each class."""
+
+    @classmethod
+    def of(cls, columns: ShardColumns) -> "ShardTotals":
+        state, count = xxhash.xxh3_64(), len(columns.places)
+        for values in columns[:5]:
+            state.update(b"" if values is None else values.tobytes())
+        classes, numbers = np.zeros(1, np.uint64), np.zeros(count, np.int64)
+        if columns.balance is not None:
+            classes, numbers = np.unique(columns.balance, return_inverse=True)
+        weights = np.bincount(numbers, columns.weights, len(classes))
+        return cls(count, state.hexdigest(), classes, weights)
+
+
+class ColumnReader:
+    """Reads and checks the columns that a loader's options name, for one dataset."""
+
+    def __init__(self, subset: Subset, ops: Sequence[Op], options: OrderOptions, attaches: bool) -> None:
+        self.subset, self._options, self._attaches = subset, options, attaches
+        self._ops = ops[: after_last(ops, lambda op: op.packs) - 2] if options.pack else ops
+        self._columns: dict[str, Any] = {
+            option: column if isinstance(column, str) else ColumnSpec.of(option, column, self._ops)
+            for option, column in options.columns.items()
+        }
+        if options.pack:
+            self._columns["length"] = ColumnSpec.of(
+                options.pack.fields[0], options.pack.fields[0], self._ops, ReadLength
+            )
+
+    def __call__(self, rows: Rows) -> ShardColumns:
+        found: dict[str, Any] = dict.fromkeys(("weights", "balance", "bucket_by", "length"))
+        for option, column in self._columns.items():
+            path = ReadLength if option == "length" else ReadPath
+            values = rows.column(column, self._ops, path) if isinstance(column, str) else rows.computed(column)
+            found[option] = self._amounts(rows, option, values) if option in ("weights", "length") else _hashed(values)
+        if (most := self._options.max_total) and (lengths := found["length"]).max(initial=0) > most:
+            raise FieldError(
+                f'Sample "{rows.key(int(lengths.argmax()))}" of {rows.part.label} has the length {lengths.max():g} in '
+                f"{self._named('length')}, which is more than max_total={most:g}. Raise that, or leave it out with where."
+            )
+        if pack := self._options.pack:
+            found["length"] = lengths = found["length"].astype(np.int64) + bool(pack.ends)
+            if not pack.splits and lengths.max(initial=0) > pack.length:
+                key = rows.key(int(lengths.argmax()))
+                raise FieldError(
+                    f'{pack} cannot pack sample "{key}" of {rows.part.label}: {pack.too_long(lengths.max())}'
+                )
+        return ShardColumns(
+            rows.places, **found, attached=self.subset.columns_to_attach(rows) if self._attaches else {}
+        )
+
+    def _amounts(self, rows: Rows, option: str, values: Any) -> Any:
+        are_numbers = values.ndim == 1 and values.dtype.kind in "biuf"
+        bad = np.flatnonzero(~(np.isfinite(values) & (values >= 0))) if are_numbers else np.arange(len(values))
+        if len(bad):
+            raise FieldError(
+                f"{option} needs numbers of 0 or more, and {self._named(option)} is {values[bad[0]].tolist()!r:.40} for "
+                f'sample "{rows.key(int(bad[0]))}" of {rows.part.label}. Correct it, or leave it out with where.'
+            )
+        return values.astype(np.float64)
+
+    def _named(self, option: str) -> str:
+        column = self._columns[option]
+        return f'the column "{column}"' if isinstance(column, str) else f"the result of {column.reader}"
+
+
+def _hashed(values: Any) -> Any:
+    distinct, numbers = np.unique(values, axis=0 if values.ndim > 1 else None, return_inverse=True)
+    hashes = b"".join(identity(value)[:8] for value in distinct.tolist())
+    return np.frombuffer(hashes, "<u8")[numbers.ravel()]
+
+
+class Weighting:
+    """Draws as many samples as one dataset has, by weight. Each comes as often as expected, rounded up or down."""
+
+    def __init__(self, totals: Mapping[int, ShardTotals], seed: int, label: str) -> None:
+        self._seed = seed
+        self._by_class: Counter[int] = Counter()
+        for own in totals.values():
+            self._by_class.update(dict(zip(own.classes.tolist(), own.weights.tolist(), strict=True)))
+        shares = np.array([own.weights @ self._class_weights(own.classes) for own in totals.values()])
+        if not shares.any():
+            raise FieldError(f"Every sample of {label} has the weight 0. Give some of them more.")
+        counts = _rounded(shares, sum(own.count for own in totals.values()), seed)
+        self.counts = dict(zip(totals, counts.tolist(), strict=True))
+
+    def times(self, number: int, columns: ShardColumns) -> Any:
+        times, seed = np.zeros(len(columns.places), np.int64), seed_of(self._seed, number)
+        if self.counts[number]:
+            weights = np.ones(len(times)) if columns.weights is None else columns.weights
+            if columns.balance is not None:
+                classes, numbers = np.unique(columns.balance, return_inverse=True)
+                weights = weights * self._class_weights(classes)[numbers]
+            order = permutation(len(times), seed)
+            times[order] = _rounded(weights[order], self.counts[number], seed)
+        return times
+
+    def _class_weights(self, classes: Any) -> Any:
+        return np.array([1 / total if (total := self._by_class[each]) else 0 for each in classes.tolist()])
+
+
+def _rounded(weights: Any, total: int, seed: int) -> Any:
+    """Whole numbers in proportion to the weights that add up to `total`: systematic sampling."""
+    ends = np.cumsum(weights)
+    return np.diff(np.floor(ends / ends[-1] * total + seed % 2**16 / 2**16).astype(np.int64), prepend=0)
+
+
+def virtual_places(times: Any, before: Any) -> tuple[Any, Any]:
+    """For each virtual place, its row and the number of its repeat. A row's repeats lie as far apart as they can."""
+    rows = np.repeat(np.arange(len(times), dtype=np.int32), times)
+    repeats = (np.arange(len(rows)) - (np.cumsum(times) - times)[rows]).astype(np.int32)
+    order = np.argsort((repeats + rows / max(len(times), 1)) / times[rows], kind="stable")
+    return rows[order], (repeats + _AFTER_A_CHANGE * before[rows].astype(np.int32))[order]
+
+
+def by_shard(places: Places) -> Iterator[tuple[int, Any]]:
+    """Each shard's number, with the positions of its samples."""
+    shards = places[:, 0]
+    order = np.argsort(shards.astype(np.uint16) if shards.max(initial=0) < 2**16 else shards, kind="stable")
+    for own in np.split(order, np.flatnonzero(np.diff(shards[order])) + 1) if len(order) else ():
+        yield int(shards[own[0]]), own

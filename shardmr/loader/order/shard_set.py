@@ -1,0 +1,208 @@
+"""The shards that a loader draws from: their order, their summaries, and what identifies them."""
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import TypeVar
+
+from shardmr.columns.selector import Selector
+from shardmr.columns.subset import Subset
+from shardmr.errors import UnknownLengthError, UsageError
+from shardmr.loader.order.options import OrderOptions
+from shardmr.loader.order.schedule import MixSchedule, Run, Schedule
+from shardmr.loader.order.selection import ColumnReader, ShardColumns, ShardTotals
+from shardmr.seeds import seed_of
+from shardmr.sources.base import Part, Pipeline
+from shardmr.storage import index
+from shardmr.storage.commits import load_commit, short_hash
+from shardmr.storage.index import ShardSummary
+from shardmr.storage.job_files import JobFiles, shuffled_place
+from shardmr.storage.location import Location
+from shardmr.streaming.ops.mix import Mixed
+from shardmr.streaming.planning import check_can_seek
+
+T = TypeVar("T")
+
+
+class ShardSet:
+    def __init__(self, pipeline: Pipeline, options: OrderOptions, only: Sequence[slice] | None = None) -> None:
+        """With `only`, it has just those parts of each dataset."""
+        source = pipeline.source
+        self.pipeline, self.options, self.mix = pipeline, options, source if isinstance(source, Mixed) else None
+        self.only = only or [slice(0, None)] * max(len(source.branches), 1)
+        self.parts: list[Part] = []
+        self.origins: list[tuple[int, int]] = []
+        """For each part, its dataset and its number there."""
+        self.sizes: list[int] = []
+        """Each dataset's number of parts."""
+        self._places: dict[int, range] = {}
+        self._selectors: list[tuple[Selector, ColumnReader]] = []
+        self._totals: dict[int, ShardTotals] = {}
+        self.selects, self.attaches = bool(options.columns or options.pack), False
+        """Whether the order depends on columns, and whether any travel with the samples."""
+        for branch, (inner, ops) in enumerate(self.mix.branches if self.mix else [Pipeline(source, ())]):
+            subset = inner if isinstance(inner, Subset) else Subset(inner)
+            listed = subset.inner.parts()[self.only[branch]]
+            attaches = subset.may_attach(listed)
+            reader = ColumnReader(subset, (*ops, *pipeline.ops), options, attaches)
+            self._selectors.append((subset.selector(listed), reader))
+            self.selects, self.attaches = self.selects or subset.narrows, self.attaches or attaches
+            self.sizes.append(len(listed))
+            for at, part in enumerate(listed):
+                part, places = part.unsliced()
+                check_can_seek(part.is_random_access, part.label)  # only now is a named pipe known for one
+                if isinstance(places, range):
+                    self._places[len(self.parts)] = places
+                self.selects |= not (places is None or isinstance(places, range))
+                self.parts.append(part := copy.copy(part))
+                self.origins.append((branch, at))
+                part.branch = branch
+        numbers = [number for number, part in enumerate(self.parts) if part.shard]
+        stored = [part.shard for part in self.parts if part.shard]
+        commits = index.find_commits(stored)
+        are_committed = all(commit or shard.producer for shard, commit in zip(stored, commits, strict=True))
+        self._is_from_job = bool(stored) and are_committed and not (self.mix or self._places)
+        self._summaries: list[ShardSummary | None] = [None] * len(self.parts)
+        unindexed = []
+        for at, shard, commit in zip(numbers, stored, commits, strict=True):
+            self._summaries[at] = index.from_commit(shard, commit)
+            unindexed += [] if self._summaries[at] or shard.producer else [(at, shard)]
+        for (at, _), summary in zip(unindexed, index.summarise([shard for _, shard in unindexed]), strict=True):
+            self._summaries[at] = summary
+        for part, known in zip(self.parts, self._summaries, strict=True):
+            if known and part.shard:
+                part.digest = known.digest
+        self._producers = {shard.producer for shard in stored if shard.producer}
+        if self._is_from_job and options.shuffle:
+            order = sorted(range(len(stored)), key=lambda at: shuffled_place(stored[at].location.name))
+            self.parts, self._summaries = [self.parts[at] for at in order], [self._summaries[at] for at in order]
+            self.origins = [self.origins[at] for at in order]
+        self._cache_share = sum((shard.stat.size or 0) / shard.cache.limit for shard in stored if shard.cache)
+        self._identity: tuple[int, str] | None = None
+        self._check_options()
+        if self.selects or self.attaches:
+            self._read_totals([number for number in range(len(self.parts)) if not self._is_coming(number)])
+
+    def schedule(
+        self, run: Callable[[int], Run], width: int, seed: int, quotas: Callable[[Sequence[int]], list[int]]
+    ) -> Schedule:
+        shuffle, is_full = bool(self.options.shuffle), self.options.is_full
+        if not self.mix:
+            return Schedule(len(self.parts), run, self._is_from_job, width, seed, shuffle, is_full=is_full)
+        seed = seed_of(seed if shuffle else None, self.mix.seed)
+        return MixSchedule(
+            len(self.parts), run, False, width, seed, True, self.branches, quotas, is_full=is_full,
+            is_spread=self.mix.each_rank,
+        )  # fmt: skip
+
+    @functools.cached_property
+    def branches(self) -> list[list[int]]:
+        """The numbers of each dataset's parts."""
+        return [list(numbers) for _, numbers in groupby(range(len(self.parts)), lambda at: self.parts[at].branch)]
+
+    def run(self, number: int, check: Callable[[], None] = lambda: None) -> Run:
+        """A part's samples, without regard to columns."""
+        summary, places = self.summary(number, check), self._places.get(number)
+        run = Run(number, 0, summary.count, summary.bytes, summary.is_direct)
+        return run.cut(places.start, places.stop) if places else run
+
+    def columns(self, number: int, check: Callable[[], None] = lambda: None) -> ShardColumns:
+        return self._with_columns([number], lambda columns: columns, check)[0]
+
+    def totals(self, number: int, check: Callable[[], None] = lambda: None) -> ShardTotals:
+        if number not in self._totals:
+            self._read_totals([number], check)
+        return self._totals[number]
+
+    def _read_totals(self, numbers: Sequence[int], check: Callable[[], None] = lambda: None) -> None:
+        self._totals.update(zip(numbers, self._with_columns(numbers, ShardTotals.of, check), strict=True))
+        for own, (_, reader) in zip(self.branches, self._selectors, strict=False):
+            if self.selects and all(number in self._totals and not self._totals[number].count for number in own):
+                self._totals.clear()
+                raise UsageError(f"The subset is empty: {reader.subset} has no samples. Loosen its conditions.")
+
+    def _with_columns(
+        self, numbers: Sequence[int], use: Callable[[ShardColumns], T], check: Callable[[], None]
+    ) -> list[T]:
+        results: list[T] = []
+        for branch, group in groupby(numbers, lambda number: self.origins[number][0]):
+            selector, reader = self._selectors[branch]
+            summaries = {self.origins[number][1]: self.summary(number, check) for number in group}
+            selector.summaries.update(summaries)
+            results += selector.each(summaries, lambda rows: use(reader(rows)))  # noqa: B023 - called at once
+        return results
+
+    def _check_options(self) -> None:
+        needs_all = self.options.is_weighted or self.options.is_full
+        if needs_all and (coming := next(filter(self._is_coming, range(len(self.parts))), None)) is not None:
+            raise UsageError(
+                f'weights, balance and shuffle="full" need all the shards, and {self.parts[coming].label} has not been '
+                "made yet. Let its job finish first."
+            )
+        for number, part in enumerate(self.parts if self.options.is_full else ()):
+            if part.shard and not (self.summary(number).is_direct and (part.shard.stat.ranges or part.shard.cache)):
+                raise UsageError(
+                    f'shuffle="full" reads each sample by itself, and {part.label} is compressed, unsorted or on a '
+                    "server without Range support. Copy it with write(folder), or use shuffle=True."
+                )
+
+    def _is_coming(self, number: int) -> bool:
+        shard = self.parts[number].shard
+        return bool(shard and shard.producer and not self._summaries[number] and not load_commit(shard.location))
+
+    def summary(self, number: int, check: Callable[[], None] = lambda: None) -> ShardSummary:
+        """A part's summary, waiting for its commit if need be."""
+        summary = self._summaries[number]
+        if summary is None:
+            part = self.parts[number]
+            if part.shard:
+                part.shard.wait(check)
+                summary = index.index_of(part.shard).summary
+                part.digest = summary.digest
+            else:
+                version = part.digest or part.origin(Location("/")).version or ""
+                summary = ShardSummary(part.length or 0, part.nbytes(), version, True)
+            self._summaries[number] = summary
+        return summary
+
+    def check_complete(self) -> None:
+        for number, part in enumerate(self.parts):
+            if self._is_coming(number):
+                raise UnknownLengthError(
+                    f"The loader has no length yet: {part.label} has not been made. Iterate it, or let its job finish."
+                )
+            self.summary(number)
+
+    def jobs(self) -> list[JobFiles]:
+        """The jobs that are being followed."""
+        return [producer.job for producer in self._producers]
+
+    def check_producers(self) -> None:
+        """A job can commit every shard and still fail, for too many failed samples."""
+        for producer in self._producers:
+            producer.check_ending()
+        self._producers = set()
+
+    def fits_cache(self) -> bool:
+        """A window is read all over at once, so a cache that cannot hold everything would fetch shards over and over."""
+        return self._cache_share <= 1
+
+    def known(self) -> int:
+        """How many parts, from the first on, can be identified without waiting."""
+        if self._identity and self._identity[0] == len(self.parts):
+            return len(self.parts)
+        pending = (n for n, part in enumerate(self.parts) if part.shard and not self._summaries[n])
+        return next(pending, len(self.parts))
+
+    def identity(self, known: int) -> str:
+        """Stands for the parts' names, and for the content of the first `known`. It survives a move or a copy."""
+        if self._identity is None or self._identity[0] != known:
+            contents = [(summary.count, summary.digest) for summary in map(self.summary, range(known))]
+            mix = self.mix and (self.mix.weights, self.mix.seed, self.mix.until_all)
+            extras = mix, str(self._places or ""), [self.totals(n).digest for n in range(known) if self.selects]
+            self._identity = (
+                known,
+                short_hash([part.name for part in self.parts], contents, *filter(None, extras)),
+            )
+        return self._identity[1]

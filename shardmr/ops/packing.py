@@ -1,0 +1,176 @@
+"""Packs sequences into rows of one length. Jobs and loops do it shard by shard, and the loader from lengths alone."""
+
+from bisect import bisect_left, insort
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from shardmr.errors import FieldError, UsageError
+from shardmr.formats.codecs.arrays import Array, as_array
+from shardmr.formats.kinds import ARRAY, tagged
+from shardmr.ops.base import Op, OpKind
+from shardmr.ops.columns import value_at
+
+SEGMENTS = "segments.npy"
+_ROWS_FITTED_TOGETHER = 1024
+
+Sequences = tuple[str, tuple[Array, ...]]
+"""A sample's key, and its array for each field, with the end mark."""
+Span = tuple[Sequences, int, int]
+
+
+class Pack(Op, id="Pack"):
+    """It follows a `ReadSequences`."""
+
+    fields: tuple[str, ...]
+    length: int
+    splits: bool
+    ends: tuple[float, ...] | None
+    pads: tuple[float, ...]
+
+    kind = OpKind.STREAM
+    packs = True
+
+    @classmethod
+    def of(cls, fields: tuple[str, ...], length: int, splits: bool, eos: Any, pad: Any) -> "Pack":
+        def by_field(name: str, given: Any, defaults: Sequence[float]) -> tuple[float, ...]:
+            own = given if isinstance(given, Mapping) else dict.fromkeys(fields, given)
+            if own.keys() - fields or not all(isinstance(value, Real) for value in own.values()):
+                raise UsageError(f"{name}={given!r} must be a number, or a dict of numbers for some of {list(fields)}.")
+            return tuple(np.array(own.get(field, other)).item() for field, other in zip(fields, defaults, strict=True))
+
+        pads = by_field("pad", pad, [0] * len(fields))
+        return cls(fields, length, splits, None if eos is None else by_field("eos", eos, pads), pads)
+
+    def __str__(self) -> str:
+        return f"pack_sequences({' '.join(self.fields)!r}, {self.length}{', split=False' * (not self.splits)})"
+
+    def too_long(self, length: int) -> str:
+        return (
+            f'"{self.fields[0]}" has {length:,} items{" with eos" * bool(self.ends)}, and a row holds {self.length:,}. '
+            "Cut it, filter it out, or pass split=True."
+        )
+
+    def rows(self, samples: Iterable[Sequences], shard: str) -> Iterator[dict[str, Any]]:
+        """No item is lost: the last row is padded."""
+        stem = shard.removesuffix(".tar").replace(".", "_").replace("/", "_").replace(":", "_")
+        for number, spans in enumerate((self._split if self.splits else self._fitted)(samples)):
+            yield self.row(f"{stem}-{number:07d}", spans)
+
+    def row(self, key: str, spans: Sequence[Span]) -> dict[str, Any]:
+        sizes = [stop - start for _, start, stop in spans]
+        made: dict[str, Any] = {"__key__": key}
+        for at, name in enumerate(self.fields):
+            pieces = [arrays[at][start:stop] for (_, arrays), start, stop in spans]
+            if odd := [
+                span[0][0] for span, piece in zip(spans, pieces, strict=True) if piece.shape[1:] != pieces[0].shape[1:]
+            ]:
+                raise FieldError(
+                    f'"{name}" has items of another shape in sample "{odd[0]}" than in "{spans[0][0][0]}".'
+                )
+            padding = np.full((self.length - sum(sizes), *pieces[0].shape[1:]), self.pads[at], pieces[0].dtype)
+            made[name] = tagged(np.concatenate([*pieces, padding]), ARRAY)
+        numbers = np.array([*range(1, len(sizes) + 1), 0], np.int32)
+        return made | {SEGMENTS: np.repeat(numbers, [*sizes, self.length - sum(sizes)])}
+
+    def _split(self, samples: Iterable[Sequences]) -> Iterator[list[Span]]:
+        spans: list[Span] = []
+        room = self.length
+        for sample in samples:
+            start, size = 0, len(sample[1][0])
+            while start < size:
+                spans.append((sample, start, stop := min(start + room, size)))
+                start, room = stop, room - (stop - start)
+                if not room:
+                    yield spans
+                    spans, room = [], self.length
+        if spans:
+            yield spans
+
+    def _fitted(self, samples: Iterable[Sequences]) -> Iterator[list[Span]]:
+        rest = iter(samples)
+        while True:
+            held: list[Span] = []
+            total = 0
+            for sample in rest:
+                if size := len(sample[1][0]):
+                    held.append((sample, 0, size))
+                if (total := total + size) >= _ROWS_FITTED_TOGETHER * self.length:
+                    break
+            if not held:
+                return
+            rows: dict[int, list[Span]] = {}
+            for row, span in zip(
+                best_fit(np.array([span[2] for span in held]), self.length).tolist(), held, strict=True
+            ):
+                rows.setdefault(row, []).append(span)
+            yield from rows.values()
+
+
+class ReadSequences(Op, id="ReadSequences"):
+    pack: Pack
+
+    ends_samples = True
+    label = "reading the sequences"
+
+    def function(self) -> Callable[..., Any]:
+        pack = self.pack
+
+        def read(sample: Mapping[str, Any]) -> Sequences:
+            arrays = tuple(self._array(at, value_at(sample, name)) for at, name in enumerate(pack.fields))
+            if len(set(map(len, arrays))) > 1:
+                lengths = ", ".join(f"{name} has {len(own)}" for name, own in zip(pack.fields, arrays, strict=True))
+                raise FieldError(f"The fields to pack must be equally long, but {lengths}.")
+            if not pack.splits and len(arrays[0]) > pack.length:
+                raise FieldError(pack.too_long(len(arrays[0])))
+            return str(sample.get("__key__")), arrays
+
+        return read
+
+    def _array(self, at: int, value: Any) -> Array:
+        name, ends = self.pack.fields[at], self.pack.ends
+        array = np.zeros(0, np.int64) if isinstance(value, list) and not value else as_array(value)
+        if not array.ndim or array.dtype.kind not in "biuf":
+            raise FieldError(f'"{name}" is a {type(value).__name__}, and not a sequence of numbers. Tokenize it first.')
+        check_fill(self.pack.pads[at], array.dtype, name)
+        if ends is None:
+            return array
+        check_fill(ends[at], array.dtype, name)
+        return np.concatenate([array, np.full((1, *array.shape[1:]), ends[at], array.dtype)])
+
+
+def check_fill(value: float, dtype: Any, name: object) -> None:
+    low, high = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (0, 1)
+    if dtype.kind in "biu" and not (low <= value <= high and value == int(value)):
+        raise FieldError(f"{name!r} is {dtype}, which cannot hold {value}. Convert it first, with astype.")
+
+
+def best_fit(lengths: Array, capacity: int) -> Array:
+    """A row for each sequence: the longest first, each into the row that it fills best. Equal ones go together."""
+    order = np.argsort(-lengths, kind="stable")
+    negated, counts = np.unique(-lengths, return_counts=True)
+    rows = np.empty(len(lengths), np.int64)
+    rows_by_room: dict[int, list[Array]] = {}
+    rooms: list[int] = []
+    made = done = 0
+    for length, left in zip((-negated).tolist(), counts.tolist(), strict=True):
+        while left:
+            if (at := bisect_left(rooms, length)) == len(rooms):
+                room, own = capacity, np.arange(made, made := made - (-left // (capacity // length)))
+            else:
+                room, own = rooms[at], rows_by_room[rooms[at]].pop()
+                if not rows_by_room[room]:
+                    del rows_by_room[rooms.pop(at)]
+            each = room // length
+            taken = min(len(own) * each, left)
+            rows[order[done : done + taken]] = own[:taken] if each == 1 else own[np.arange(taken) // each]
+            done, left, (filled, rest) = done + taken, left - taken, divmod(taken, each)
+            begun = filled + bool(rest)
+            for used, some in ((each, own[:filled]), (rest, own[filled:begun]), (0, own[begun:])):
+                if len(some) and (remains := room - used * length):
+                    if remains not in rows_by_room:
+                        insort(rooms, remains)
+                    rows_by_room.setdefault(remains, []).append(some)
+    return rows

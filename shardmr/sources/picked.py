@@ -1,0 +1,129 @@
+"""Some of a part's samples, of which only those are read."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from typing import Any, NamedTuple
+
+from shardmr.errors import ShardError
+from shardmr.formats.names import COLUMNS
+from shardmr.formats.tar.headers import BLOCK
+from shardmr.formats.tar.single_sample import SampleParser
+from shardmr.ops.fingerprint import digest
+from shardmr.sources.base import Part, RandomAccessPart, Samples
+from shardmr.storage import index, ranges
+from shardmr.storage.commits import Origin
+from shardmr.storage.location import Location
+from shardmr.storage.shard_reader import ReadContext, StoredShard
+from shardmr.threads import Concurrency, bounded_map
+
+_STREAMED_SHARE = 0.8  # of a shard's samples, from which reading all of it is quicker
+
+
+class Pick(NamedTuple):
+    places: Any
+    """An array of places in the whole part, in order."""
+    among: int
+    """How many samples they were picked from."""
+    columns: Mapping[str, Any] = {}
+    """Values that travel with the samples, for a `select` or `to_tuple` that names them."""
+
+
+class Picked(Part):
+    def __init__(self, part: Part, pick: Pick | Callable[[], Pick]) -> None:
+        """A function gives the pick when it is needed, so that no list of all parts holds all picks."""
+        self.name, self.label, self.location = part.name, part.label, part.location
+        self.duplicate_index, self.epoch, self.is_merged = part.duplicate_index, part.epoch, part.is_merged
+        self.is_portable, self.is_nearby, self.is_bounded = part.is_portable, part.is_nearby, part.is_bounded
+        self._part, self._pick = part, pick
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_pick": self.pick}
+
+    @property
+    def pick(self) -> Pick:
+        return self._pick if isinstance(self._pick, Pick) else self._pick()
+
+    @property
+    def length(self) -> int:  # type: ignore[override]
+        return len(self.pick.places)
+
+    @property
+    def weight(self) -> int:
+        return self._part.unsliced()[0].weight
+
+    def sliced(self, places: range) -> Part:
+        own, (chosen, _, columns) = slice(places.start, places.stop), self.pick
+        piece = Picked(self._part, Pick(chosen[own], len(places), {name: columns[name][own] for name in columns}))
+        piece.name = self._part.sliced(places).name
+        return piece
+
+    def unsliced(self) -> tuple[Part, Any]:
+        return self._part.unsliced()[0], self.pick.places
+
+    def nbytes(self) -> int:
+        return self._part.nbytes()
+
+    def locations(self) -> list[Location]:
+        return self._part.locations()
+
+    def origin(self, folder: Location) -> Origin:
+        pick, (name, version) = self.pick, self._part.origin(folder)
+        return Origin(name, version and f"{version}:{digest((pick.places, dict(pick.columns)))}")
+
+    def samples(self, context: ReadContext) -> Samples:
+        places, among, columns = self.pick
+        rows = zip(*(values.tolist() for values in columns.values()), strict=True)
+        with closing(samples_at(self._part.unsliced()[0], places.tolist(), context)) as samples:
+            for sample in samples:
+                yield {**sample, COLUMNS: dict(zip(columns, next(rows), strict=True))} if columns else sample
+        context.filtered += among - len(places)
+
+
+def samples_at(part: Part, places: list[int], context: ReadContext) -> Samples:
+    """The samples at these places, which are in order."""
+    if not places:
+        return
+    if isinstance(part, RandomAccessPart):
+        for place in places:
+            context.consumed += 1
+            yield part.sample(place)
+        return
+    if (shard := part.shard) and (shard.stat.ranges or shard.cache):
+        found = index.index_of(shard)
+        if found.summary.is_direct and len(places) < _STREAMED_SHARE * found.summary.count:
+            yield from _by_ranges(shard, found, places, context)
+            return
+    wanted = set(places)
+    with closing(part.samples(context)) as samples:
+        for place, sample in enumerate(samples):
+            if place in wanted:
+                yield sample
+            if place == places[-1]:
+                return
+    raise ShardError(f"{part.label} has fewer samples than when its columns were computed. Run again.")
+
+
+def _by_ranges(shard: StoredShard, found: index.Index, places: list[int], context: ReadContext) -> Samples:
+    import numpy as np
+
+    offsets, parse, label = BLOCK * np.cumsum([0, *found.blocks]), SampleParser(), shard.location.label
+
+    def read(run: Sequence[int]) -> tuple[int, list[bytes]]:
+        end = int(offsets[run[-1] + 1])
+        return end, ranges.cut_run(ranges.read_range(shard, int(offsets[run[0]]), end), run, offsets)
+
+    runs, position = ranges.runs_of(places, offsets), 0
+    is_near = shard.location.is_local
+    fetched = (
+        (read(run) for run in runs) if is_near else bounded_map(read, runs, Concurrency(8, 8), check=context.check)
+    )
+    ranges.check_unchanged(shard, found.summary.digest)
+    with closing(fetched):
+        for end, pieces in fetched:
+            context.consumed, position = context.consumed + end - position, end
+            try:
+                samples = [parse(piece, label) for piece in pieces]
+            except (ShardError, ValueError) as error:
+                raise ranges.shard_changed_error(label) from error
+            yield from samples
+    ranges.check_unchanged(shard, found.summary.digest)

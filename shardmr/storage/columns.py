@@ -1,0 +1,107 @@
+"""The files that hold a shard's columns. docs/formats.md describes them."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardmr.errors import MissingError, RefusedError, ShardmrError, StorageError, UsageError
+from shardmr.storage.cache import default_folder, locked
+from shardmr.storage.commits import OURS, scratch_of, short_hash
+from shardmr.storage.location import Location
+
+FORMAT = 1
+WRITTEN = "written"
+"""In place of a code's hash, for the columns that the job which made the shard computed."""
+
+
+@dataclass(frozen=True)
+class StoredColumns:
+    arrays: Mapping[str, Any]
+    notes: Mapping[str, str] = field(default_factory=dict)
+    """For a written column, the path that defines it. For a table's column that has no array, why not."""
+
+    def encode(self) -> bytes:
+        import msgpack
+
+        columns = {
+            name: array.tolist()
+            if array.dtype.kind == "U"
+            else {"dtype": array.dtype.str, "shape": array.shape, "data": array.tobytes()}
+            for name, array in self.arrays.items()
+        }
+        return msgpack.packb(
+            {"format": FORMAT, "columns": columns, "notes": self.notes}, unicode_errors="surrogatepass"
+        )
+
+    @classmethod
+    def decode(cls, data: bytes, label: str) -> "StoredColumns | None":
+        """None if the file is damaged, so that it is computed again."""
+        import msgpack
+        import numpy as np
+
+        with suppress(ValueError, KeyError, TypeError):
+            found = msgpack.unpackb(data, unicode_errors="surrogatepass")
+            if found["format"] > FORMAT:
+                raise ShardmrError(f"{label} has format {found['format']}, from a newer shardmr. Upgrade shardmr.")
+            arrays = {
+                name: np.array(own, str)
+                if isinstance(own, list)
+                else np.frombuffer(own["data"], own["dtype"]).reshape(own["shape"])
+                for name, own in found["columns"].items()
+            }
+            return cls(arrays, found["notes"])
+        return None
+
+
+@dataclass(frozen=True)
+class ColumnFiles:
+    """Where the columns of one part are kept: beside its shard if that can be written, and otherwise in the cache."""
+
+    content: str
+    """Stands for the part's samples."""
+    shard: Location | None
+    cache_folder: str | None = None
+
+    def load(self, code: str) -> StoredColumns | None:
+        for file in self._files(code)[::-1]:
+            if not file.is_local or os.path.exists(file.url):
+                with suppress(MissingError, RefusedError):
+                    if found := StoredColumns.decode(file.read(), file.label):
+                        return found
+        return None
+
+    def save(self, code: str, columns: StoredColumns) -> bool:
+        """Whether any place took them."""
+        for file in self._files(code):
+            with suppress(StorageError, UsageError):
+                file.write(columns.encode(), durable=False)
+                return True
+        return False
+
+    def publish(self, columns: StoredColumns) -> None:
+        """Store written columns, which could not be computed again."""
+        assert self.shard
+        self._files(WRITTEN)[0].write(columns.encode(), scratch_of(self.shard.parent))
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        """Keeps the other ranks of a host, or of a shared file system, from computing the same."""
+        with ExitStack() as stack:
+            for file in self._files(""):
+                with suppress(OSError):
+                    if file.is_local:
+                        os.makedirs(file.parent.url, exist_ok=True)
+                        stack.enter_context(
+                            locked(f"{file.parent.url}/{short_hash(self.shard and self.shard.parent.name)}.lock")
+                        )
+                        break
+            yield
+
+    def _files(self, code: str) -> list[Location]:
+        name = f"{short_hash(self.content, code)}.columns"
+        cached = Location.of(self.cache_folder or default_folder()) / "columns" / name
+        if self.shard is None or self.shard.is_signed:
+            return [cached]
+        return [self.shard.parent / OURS / "columns" / name, cached]
