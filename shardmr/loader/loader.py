@@ -11,14 +11,14 @@ import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
 from shardmr import spans
 from shardmr.arguments import checked_count
 from shardmr.engine.processes.spawn import cpu_count
-from shardmr.errors import UsageError
+from shardmr.errors import UnknownLengthError, UsageError
 from shardmr.loader import frameworks, rank_discovery
 from shardmr.loader.batch_builder import BatchBuilder, BuiltBatch, restoring_generators, seed_globals
 from shardmr.loader.dask_workers import DaskWorkers
@@ -263,6 +263,9 @@ class Loader:
         with ExitStack() as stack:
             stack.push(self._end_workers_on_error)
             self._workers.start()  # first, so that they load while the shards are indexed
+            if self._options.regroups and world > 1 and not (self._options.drop_last or self._options.pad_last):
+                with suppress(UnknownLengthError):
+                    len(self)  # which raises now, and not at the epoch's end, if a short batch cannot serve every rank
             stack.enter_context(rank_speed.reporting_speed(self._shards.jobs(), measure))
             batches = stack.enter_context(closing(self._delivered(stop.check)))
             stack.callback(stop.set)

@@ -260,6 +260,7 @@ def test_collate_and_on_batch_run_in_order_and_repeat_after_a_resume(shards):
         ),
         ({"max_total": 10, "length": "cls"}, "max_total sets the size"),
         ({"pad_last": True}, "drop_last=False"),
+        ({"bucket_by": lambda s: s["cls"] == 7, "drop_last": False, "rank": 0, "world_size": 2}, "pad_last=True"),
         ({"max_failures": 3}, 'on_error="replace"'),
         ({"on_error": "skip"}, "must be"),
         ({"shuffle": "all"}, "must be"),
