@@ -49,6 +49,8 @@ class State:
     run: str | None = None
     """The id of this run of the job."""
     reused: int = 0
+    inputs: str | None = None
+    """A hash of the inputs' names and versions."""
 
     @property
     def word(self) -> str:

@@ -16,6 +16,7 @@ from shardmr.formats.tar.headers import BLOCK
 from shardmr.formats.tar.reader import Scanner
 from shardmr.storage.backends.base import CHUNK, Stat
 from shardmr.storage.backends.errors import storage_error
+from shardmr.storage.backends.local import change_check
 from shardmr.storage.cache import ShardCache
 from shardmr.storage.commits import Commit, confirm_commit, load_commit, load_record
 from shardmr.storage.follow import Producer
@@ -147,7 +148,9 @@ class StoredShard:
                 start = file.tell()
                 return file.seek(min(start + count, size)) - start
 
+            check = self._change_check(file)
             table = MemberTable(Scanner(file.read, label, skip=skip))
+            check()
             table.error = cut or table.error
             context.skipped += table.skipped
             yield table, file, is_plain
@@ -158,8 +161,15 @@ class StoredShard:
     def regrouped(self, context: ReadContext | None = None) -> Generator[Sample, None, None]:
         """The samples by way of the table. A stream is saved to a temporary file first."""
         with self.table(context or ReadContext()) as (table, file, _):
+            check = self._change_check(file)
+
+            def read(size: int, offset: int) -> bytes:
+                data = os.pread(file.fileno(), size, offset)
+                check()
+                return data
+
             try:
-                yield from table.samples(partial(os.pread, file.fileno()), self.location.label)
+                yield from table.samples(read, self.location.label)
             except OSError as error:
                 raise storage_error(error, "read", self.location.label, {}) from None
 
@@ -168,6 +178,10 @@ class StoredShard:
             return open(self.location.url, "rb", buffering=0) if self.location.is_local and not self.is_once else None
         except OSError as error:
             raise storage_error(error, "read", self.location.label, {}) from None
+
+    def _change_check(self, file: BinaryIO) -> Callable[[], None]:
+        """A cached copy never changes, but each use of it sets its time."""
+        return (lambda: None) if self.cache else change_check(file.fileno(), self.location.label)
 
     def _unpack(self, file: BinaryIO, context: ReadContext) -> tuple[bool, TruncatedError | None]:
         cut = None

@@ -195,7 +195,16 @@ class Driver(Listener):
             allowance = self.options.failure_cap - self.ledger.failed
             job = self._state_writer.jobs[pair.output.parent]
             is_redo = bool(self.plan.folders[job.folder][0].jobs)
-            task = WriteTask(Pickled(pair.part), pair.output, pair.origin, job, allowance, is_redo, self._sink)
+            task = WriteTask(
+                Pickled(pair.part),
+                pair.output,
+                pair.origin,
+                job,
+                allowance,
+                is_redo,
+                self._sink,
+                self._state_writer.state.inputs,
+            )
             if self._gpu_stages and self._scratch:
                 spill = self._scratch.folder / f"{short_hash(pair.output.label, self._scratch.nonce)}.spill"
             yield TaskCall(pair.output.name, (task, spill) if self._gpu_stages else task)

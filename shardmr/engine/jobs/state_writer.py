@@ -22,9 +22,9 @@ def code_id(code: Code) -> str:
     return commits.short_hash([digest for _, digest in code])
 
 
-def check_still_ours(job: JobFiles, code: str) -> None:
+def check_still_ours(job: JobFiles, code: str, inputs: str | None) -> None:
     state = job.state()
-    if state is None or state.code != code:
+    if state is None or state.code != code or state.inputs not in (inputs, None):
         raise JobError(
             f"Another job has taken over {job.folder}, or its records were removed, so this one stops. "
             "Let that job finish, or write elsewhere."
@@ -35,7 +35,10 @@ class JobStateWriter:
     def __init__(self, plan: JobPlan, run: str, on_beat: Callable[[JobFiles], None]) -> None:
         self._plan, self._on_beat = plan, on_beat
         reused = sum(not pair.reason for pair in plan.pairs)
-        self.state = State("running", code_id(plan.code), time.time(), time.time(), run=run, reused=reused)
+        inputs = commits.short_hash([pair.origin for pair in plan.pairs])
+        self.state = State(
+            "running", code_id(plan.code), time.time(), time.time(), run=run, reused=reused, inputs=inputs
+        )
         self.jobs = {
             location: JobFiles(location, commits.short_hash(sorted(pair.output.name for pair in pairs)))
             for location, (_, pairs) in plan.folders.items()
@@ -88,7 +91,7 @@ class JobStateWriter:
 
     def _close(self, job: JobFiles, _: Folder, pairs: list[Pair]) -> None:
         try:
-            check_still_ours(job, self.state.code)
+            check_still_ours(job, self.state.code, self.state.inputs)
         except JobError:
             if self.state.state == "done":
                 raise
@@ -108,7 +111,7 @@ class JobStateWriter:
 
     def _beat(self) -> None:
         def beat(job: JobFiles, *_: object) -> None:
-            check_still_ours(job, self.state.code)
+            check_still_ours(job, self.state.code, self.state.inputs)
             job.save_state(replace(self.state, heartbeat=time.time()))
             self._on_beat(job)
 
@@ -133,6 +136,8 @@ def _final_commit(folder: Folder, pair: Pair) -> Commit:
         if time.monotonic() >= deadline:
             raise JobError(f"{pair.output} was removed or replaced while the job ran. Run the job again to restore it.")
         time.sleep(0.1)
+    if commit.origin != pair.commit.origin:
+        raise JobError(f"Another job has replaced {pair.output}, from {commit.origin.name}. Write elsewhere.")
     return commit
 
 

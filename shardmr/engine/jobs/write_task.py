@@ -31,6 +31,8 @@ class WriteTask:
     """How many more of the job's samples may fail."""
     is_redo: bool
     sink: Sink
+    inputs: str | None
+    """Tells its job from one with the same code and outputs."""
 
 
 Earlier = tuple[Ledger, tuple[tuple[str, str, str], ...]]
@@ -75,7 +77,7 @@ def _make(
         )
         since = time.time()
         context.check()
-        check_still_ours(task.job, code_id(code))
+        check_still_ours(task.job, code_id(code), task.inputs)
         if commit := _committed(code, task):
             return commit
         quarantine.publish(may_exist=task.is_redo)

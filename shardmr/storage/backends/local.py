@@ -5,9 +5,10 @@ import glob
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
+from shardmr.errors import StorageError
 from shardmr.storage.backends.base import CHUNK, Backend, Stat, Upload, temporary_name
 from shardmr.storage.backends.pipes import StreamUpload
 
@@ -20,17 +21,31 @@ def _describe(found: os.stat_result) -> Stat:
     return Stat(is_folder=stat.S_ISDIR(found.st_mode), ranges=False)
 
 
+def change_check(descriptor: int, path: str) -> Callable[[], None]:
+    """A function that raises if an open file has been written to since now. A new file under its name does no harm."""
+    before = _describe(os.fstat(descriptor))
+
+    def check() -> None:
+        if _describe(os.fstat(descriptor)) != before:
+            raise StorageError(f"{path} changed while it was being read. Run again once it is complete.")
+
+    return check
+
+
 class LocalBackend(Backend):
     def stat(self, url: str) -> Stat:
         return _describe(os.stat(url))
 
     def chunks(self, url: str, start: int, end: int | None) -> Iterator[bytes]:
         with open(url, "rb", buffering=0) as file:
+            check = change_check(file.fileno(), url)
             if start:
                 file.seek(start)
             while start != end and (chunk := file.read(CHUNK if end is None else min(end - start, 64 * CHUNK))):
                 start += len(chunk)
+                check()
                 yield chunk
+            check()
 
     def entries(self, url: str) -> dict[str, Stat]:
         found = {}
