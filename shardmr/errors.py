@@ -48,6 +48,9 @@ class RefusedError(StorageError):
 class TransientError(StorageError):
     """A storage failure that another try may cure."""
 
+    retry_after: float = 0
+    """How many seconds the server asked us to wait."""
+
 
 class ChildError(ShardmrError):
     """A child process died, or was killed for its time or its memory."""

@@ -42,9 +42,9 @@ def _secrets(value: Any, hidden: bool) -> Iterator[str]:
 class StatusError(Exception):
     """An HTTP status other than success."""
 
-    def __init__(self, status: int) -> None:
+    def __init__(self, status: int, retry_after: float = 0) -> None:
         super().__init__(f"HTTP {status}")
-        self.status = status
+        self.status, self.retry_after = status, retry_after
 
 
 def storage_error(error: BaseException, verb: str, label: str, options: Mapping[str, Any]) -> StorageError:
@@ -65,7 +65,9 @@ def storage_error(error: BaseException, verb: str, label: str, options: Mapping[
     if code in FULL_ERRNOS or status == 507 or "StorageFull" in repr(error.__cause__):
         return StorageError(f"Cannot {verb} {label}: no space is left ({detail}). Free some, and run again to resume.")
     if status in (408, 429) or status >= 500:
-        return TransientError(f"Cannot {verb} {label}: the server is unavailable{shown}")
+        unavailable = TransientError(f"Cannot {verb} {label}: the server is unavailable{shown}")
+        unavailable.retry_after = error.retry_after if isinstance(error, StatusError) else 0
+        return unavailable
     if not status and (code in _PASSING_ERRNOS or _is_network(error)):
         return TransientError(f"Cannot {verb} {label}: {detail}")
     return (RefusedError if status else StorageError)(f"Cannot {verb} {label}: {detail}.")

@@ -4,10 +4,14 @@ Requests go through the session of fsspec's HTTP file system, but not through it
 "not found", need Range support, and time out under a slow consumer.
 """
 
+import asyncio
 import base64
+import logging
 import re
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Awaitable, Iterator, Mapping
 from contextlib import contextmanager
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
@@ -20,6 +24,7 @@ from shardmr.storage.backends.errors import StatusError, scrub
 from shardmr.storage.backends.object_store import FsspecBackend
 
 _SILENCE_SECONDS = 60
+_NOTICE_SECONDS = 20
 
 
 class HttpBackend(Backend):
@@ -46,7 +51,7 @@ class HttpBackend(Backend):
             at = int(stated[1]) if stated and response.status == 206 else 0  # a server may ignore the range
             if at > start:
                 raise StorageError(f"{scrub(url)} was asked for byte {start:,} and sent byte {at:,}. Check the server.")
-            while (end is None or at < end) and (chunk := sync(loop, _read_some, response)):
+            while (end is None or at < end) and (chunk := sync(loop, _awaited, _read_some(response), url)):
                 wanted = chunk[max(start - at, 0) : None if end is None else end - at]
                 at += len(chunk)
                 if wanted:
@@ -79,13 +84,30 @@ class HttpBackend(Backend):
             # A signature covers the query's exact spelling, so a URL with one is sent as it is.
             return await (await fs.set_session()).get(URL(url, encoded="?" in url), headers=headers, **options)
 
-        response = sync(fs.loop, get)
+        response = sync(fs.loop, _awaited, get(), url)
         try:
             if response.status not in (200, 206, 416):
-                raise StatusError(response.status)
+                raise StatusError(response.status, _seconds_until(response.headers.get("Retry-After", "")))
             yield response, fs.loop
         finally:
             fs.loop.call_soon_threadsafe(response.release)
+
+
+def _seconds_until(retry_after: str) -> float:
+    """The header has a number of seconds, or a date."""
+    if retry_after.strip().isdecimal():
+        return int(retry_after)
+    date = parsedate_tz(retry_after)
+    return max(mktime_tz(date) - time.time(), 0) if date else 0
+
+
+async def _awaited(reply: Awaitable[Any], url: str) -> Any:
+    words = "%s has sent nothing for %g s. Still waiting.", scrub(url), _NOTICE_SECONDS
+    notice = asyncio.get_running_loop().call_later(_NOTICE_SECONDS, logging.getLogger("shardmr").warning, *words)
+    try:
+        return await reply
+    finally:
+        notice.cancel()
 
 
 async def _read_some(response: Any) -> bytes:

@@ -1,5 +1,6 @@
 """Try again after a failure that may pass, with longer and longer pauses."""
 
+import logging
 import random
 import time
 from collections.abc import Callable
@@ -9,6 +10,8 @@ from shardmr.errors import StorageError, TransientError
 from shardmr.settings import limits
 
 T = TypeVar("T")
+
+_LONGEST_WAIT = 600
 
 
 def pause_after(failures: int, first: float = 0.1) -> None:
@@ -21,6 +24,13 @@ def back_off(error: TransientError, failures: int) -> None:
     """Wait before another try, or raise if there have been enough."""
     if failures > limits.io_retries:
         raise StorageError(f"{error}, in {failures} tries. Run again when it is back; a job resumes.") from None
+    if error.retry_after > _LONGEST_WAIT:
+        raise StorageError(
+            f"{error}, and asks to wait {error.retry_after:,.0f} s. Run again then; a job resumes."
+        ) from None
+    if error.retry_after:
+        logging.getLogger("shardmr").warning("%s. Waiting %.0f s, as it asks.", error, error.retry_after)
+        time.sleep(error.retry_after)
     pause_after(failures)
 
 
