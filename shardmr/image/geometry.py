@@ -1,6 +1,7 @@
 """What an image op does to the plane, and the same movement for an image, a mask and boxes."""
 
 import functools
+import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from shardmr.formats.codecs.images import decode_mask, to_uint8
 from shardmr.formats.codecs.registry import tag_by_name
 from shardmr.formats.kinds import ARRAY, IMAGE, Kind, Tag, is_tensor, tag_of, tagged
 from shardmr.image.lazy_image import SMOOTH_FILTERS, Axis, LazyImage
+from shardmr.settings import limits, past_limit
 
 
 class Geometry(NamedTuple):
@@ -127,6 +129,8 @@ def transform(
             image = earlier.image if earlier else _opened(value, name, tag, mode)
             size = earlier.geometry.result_box[2:] if earlier else (image.height, image.width)
             geometry = Geometry(*geometry_of(*size))
+            if math.prod(made := geometry.result_box[2:]) > limits.image_pixels:
+                raise FieldError(f"it would get {made[1]:,} x {made[0]:,} pixels, {past_limit('image_pixels')}")
             first = first or (geometry, size)
             if tag.palette or tag.kind is Kind.MASK or (image.has_palette and (len(fields[0]) > 1 or mode == "raw")):
                 results[name] = _moved_mask(value if tag_of(value) else image.value, name, geometry, size, mask_fill)

@@ -92,3 +92,9 @@ def test_named_fields_share_their_draws_and_others_stay_bytes():
 def test_bad_arguments_are_refused_at_once(make):
     with pytest.raises(smr.ShardmrError):
         make()
+
+
+@pytest.mark.parametrize("op", [Resize(256), CenterCrop(50_000), RandomResizedCrop(50_000)])
+def test_a_result_past_the_limit_of_pixels_is_refused(op):
+    with pytest.raises(smr.ShardmrError, match="image_pixels"):
+        mapped(op, encoded(photo(1, 20_000), "PNG"))
