@@ -20,7 +20,7 @@ from shardmr.ops.base import describe
 from shardmr.sources.files import Classes, Files, checked_classes
 from shardmr.sources.memory import Generated, Items
 from shardmr.sources.shards import Shards
-from shardmr.sources.table_file import Dialect, checked_dialect
+from shardmr.sources.table_formats.table_file import Dialect, checked_dialect
 from shardmr.sources.tables import Tables
 from shardmr.sources.torch_items import TorchItems
 from shardmr.storage.cache import ShardCache

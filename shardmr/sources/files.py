@@ -15,7 +15,7 @@ from shardmr.formats.names import NAME_FIELD, is_meta, raw, split_path
 from shardmr.ops.fingerprint import digest
 from shardmr.sources import class_folders
 from shardmr.sources.base import Part, RandomAccessPart, Samples, Source
-from shardmr.sources.table_file import Dialect
+from shardmr.sources.table_formats.table_file import Dialect
 from shardmr.sources.tables import TablePart
 from shardmr.storage.backends.base import Stat
 from shardmr.storage.catalog import OwnOutputs

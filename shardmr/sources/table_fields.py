@@ -13,7 +13,7 @@ from shardmr.errors import MissingError, TableError
 from shardmr.formats import cells, codecs
 from shardmr.formats.kinds import Kind
 from shardmr.formats.names import is_meta, split_path
-from shardmr.sources.table_file import Dialect
+from shardmr.sources.table_formats.table_file import Dialect
 from shardmr.storage.location import Location
 
 _SIGNATURES = {

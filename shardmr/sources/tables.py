@@ -13,12 +13,12 @@ from shardmr.formats import cells
 from shardmr.formats.names import numbered_key, raw
 from shardmr.ops.fingerprint import digest
 from shardmr.sources.base import Part, Samples, Source, numbered_name
-from shardmr.sources.csv_rows import Delimited
-from shardmr.sources.json_rows import BLANK, JsonArray, JsonLines
-from shardmr.sources.parquet_rows import Parquet
 from shardmr.sources.table_fields import fields_of
-from shardmr.sources.table_file import Dialect, Reader, Row, Span, TableFile
 from shardmr.sources.table_folders import SUFFIXES, find_tables, is_table
+from shardmr.sources.table_formats.csv_rows import Delimited
+from shardmr.sources.table_formats.json_rows import BLANK, JsonArray, JsonLines
+from shardmr.sources.table_formats.parquet_rows import Parquet
+from shardmr.sources.table_formats.table_file import Dialect, Reader, Row, Span, TableFile
 from shardmr.storage.backends.base import Stat
 from shardmr.storage.catalog import OwnOutputs
 from shardmr.storage.commits import Origin

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from shardmr.errors import TableError, needs_extra
-from shardmr.sources.table_file import Dialect, Reader, Row, Span, TableFile, column_name, repeated
+from shardmr.sources.table_formats.table_file import Dialect, Reader, Row, Span, TableFile, column_name, repeated
 from shardmr.storage.location import Location
 
 _BATCH_ROWS, _BATCH_BYTES = 1024, 4 * 2**20

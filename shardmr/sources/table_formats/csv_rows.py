@@ -11,8 +11,8 @@ from typing import Any
 from shardmr.errors import TableError
 from shardmr.formats import printed
 from shardmr.settings import limits
-from shardmr.sources.csv_dialect import Record, find_header, records
-from shardmr.sources.table_file import Dialect, Reader, Row, Span, TableFile, column_name
+from shardmr.sources.table_formats.csv_dialect import Record, find_header, records
+from shardmr.sources.table_formats.table_file import Dialect, Reader, Row, Span, TableFile, column_name
 
 _LINES_LOOKED_AT = 500
 _TOTAL = re.compile(r"(?i)\s*((grand |sub ?)?totals?|sum|summe|gesamt)\s*:?\s*")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from shardmr.errors import TableError
 from shardmr.formats import codecs
-from shardmr.sources.table_file import Dialect, column_name, repeated
+from shardmr.sources.table_formats.table_file import Dialect, column_name, repeated
 
 _DELIMITERS = ",\t;|"
 _TITLE_ROWS = 20

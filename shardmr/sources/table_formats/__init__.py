@@ -1,0 +1,1 @@
+"""Reads the rows of CSV, TSV, JSON Lines and Parquet files."""
