@@ -136,7 +136,7 @@ def _final_commit(folder: Folder, pair: Pair) -> Commit:
         if time.monotonic() >= deadline:
             raise JobError(f"{pair.output} was removed or replaced while the job ran. Run the job again to restore it.")
         time.sleep(0.1)
-    if commit.origin != pair.commit.origin:
+    if commit.origin.version != pair.commit.origin.version:
         raise JobError(f"Another job has replaced {pair.output}, from {commit.origin.name}. Write elsewhere.")
     return commit
 
