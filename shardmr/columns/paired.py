@@ -11,7 +11,6 @@ from shardmr.formats.names import COLUMNS
 from shardmr.ops.base import Op
 from shardmr.ops.exchange_ops import Join
 from shardmr.ops.fingerprint import digest
-from shardmr.ops.per_sample import Decode, Rename, Select
 from shardmr.sources.base import Part, Pipeline, Samples, Source
 from shardmr.sources.exchanged import Exchanged
 from shardmr.storage import index
@@ -28,13 +27,8 @@ def paired(source: Exchanged) -> Pipeline:
     order, sides = source.order, source.branches
     if not isinstance(order, Join):
         raise source.not_stored()
-    keeps_keys = all(
-        isinstance(op, Decode | Select) or (isinstance(op, Rename) and "__key__" not in dict(op.new_from_old))
-        for side in sides
-        for op in side.ops
-    )
     are_whole = all(side.source.can_seek() and not getattr(side.source, "steps", ()) for side in sides)
-    if source.rekey or not (order.key == order.other_key == "__key__" and keeps_keys and are_whole):
+    if source.rekey or not (source.joins_on_stored_keys() and are_whole):
         raise _not_aligned(order, "these are joined by another key, or after other ops than decode, select and rename")
     return Pipeline(_Paired(sides[0].source, sides[1].source, order), (_JoinSides(order, sides[0].ops, sides[1].ops),))
 

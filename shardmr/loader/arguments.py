@@ -22,8 +22,10 @@ def check_together(
     """Refuse the options of `Dataset.loader` that cannot work, alone or with the others."""
     if on_error not in ("raise", "replace"):
         raise UsageError(f'on_error={on_error!r} must be "raise" or "replace". Ranks could not skip samples in step.')
-    if most is not None and checked_count("max_failures", most, 0) >= 0 and on_error != "replace":
-        raise UsageError('max_failures counts replaced samples. Pass on_error="replace" too.')
+    if most is not None:
+        checked_count("max_failures", most, 0)
+        if on_error != "replace":
+            raise UsageError('max_failures counts replaced samples. Pass on_error="replace" too.')
     if not all(fn is None or callable(fn) for fn in (collate, on_batch)):
         raise UsageError("collate takes a function of a list of samples, and on_batch one of a batch.")
     if collate and not isinstance(collate, Pad) and (on_device or any(own is not None for own in named.values())):

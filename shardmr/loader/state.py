@@ -67,7 +67,7 @@ class LoaderState:
                 raise UsageError(f"{shards.options.pack} has begun many samples, so it can change only between epochs.")
             saved.changes = [
                 *saved.changes,
-                {name: state[name] for name in (*_POSITION[2::2], *_PLAN, "mix") if name in state},
+                {name: state[name] for name in ("world_size", "step", *_PLAN, "mix") if name in state},
             ]
         saved.earlier = _rebuilt(saved.changes, shards, saved)
         return saved
@@ -134,20 +134,15 @@ def _rebuilt(changes: Sequence[Mapping[str, Any]], shards: ShardSet, position: L
     sizes = state["mix"]["shards"] if "mix" in state else shards.sizes if shards.mix else [state["shards"]]
     if shards.mix and "mix" in state and len(sizes) == len(shards.sizes):
         pipeline = pipeline._replace(source=replace(shards.mix, weights=tuple(state["mix"]["weights"])))
+    options = replace(shards.options, max_total=shards.options.max_total and state["global_batch_size"])
     added = [now - was for now, was in zip(shards.sizes, sizes, strict=False)]
     for offsets in ([0] * len(added), added) if len(sizes) == len(shards.sizes) and min(added) >= 0 else ():
         only = [
             slice(own.start + first, own.start + first + size)
             for own, first, size in zip(shards.only, offsets, sizes, strict=True)
         ]
-        if _is_on(
-            state,
-            before := ShardSet(
-                pipeline,
-                replace(shards.options, max_total=shards.options.max_total and state["global_batch_size"]),
-                only,
-            ),
-        ):
+        before = ShardSet(pipeline, options, only)
+        if _is_on(state, before):
             earlier = _rebuilt(changes[:-1], before, position)
             plan = EpochPlan(before, state["global_batch_size"], position.seed, position.epoch, earlier)
             return Earlier(plan, state["step"], state["world_size"], offsets)

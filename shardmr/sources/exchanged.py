@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from shardmr.errors import UsageError
-from shardmr.ops.exchange_ops import ExchangeOp, Rekey
+from shardmr.ops.exchange_ops import ExchangeOp, Join, Rekey
+from shardmr.ops.per_sample import Decode, Rename, Select
 from shardmr.sources.base import Part, Pipeline, Source
 from shardmr.storage.catalog import OwnOutputs
 
@@ -29,3 +30,12 @@ class Exchanged(Source):
         return UsageError(
             f"{self.order} moves samples between shards, so its result has to be stored first: write(folder)."
         )
+
+    def joins_on_stored_keys(self) -> bool:
+        """Whether it is a join on `__key__`, after only ops that keep every sample and its key."""
+        keeps_keys = all(
+            isinstance(op, Decode | Select) or (isinstance(op, Rename) and "__key__" not in dict(op.new_from_old))
+            for branch in self.branches
+            for op in branch.ops
+        )
+        return keeps_keys and isinstance(self.order, Join) and self.order.key == self.order.other_key == "__key__"

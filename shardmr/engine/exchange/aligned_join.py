@@ -14,7 +14,6 @@ from shardmr.errors import ShardError
 from shardmr.ops.base import Op
 from shardmr.ops.chain import Chain, run_chain
 from shardmr.ops.exchange_ops import Join, Rekey
-from shardmr.ops.per_sample import Decode, Rename, Select
 from shardmr.sources.base import Part, Samples
 from shardmr.sources.exchanged import Exchanged
 from shardmr.sources.shards import ShardPart
@@ -31,14 +30,9 @@ def join(
     order = source.order
     assert isinstance(order, Join)
     ops = [op for branch in source.branches for op in branch.ops]
-    keeps_keys = all(
-        isinstance(op, Decode | Select) or (isinstance(op, Rename) and "__key__" not in dict(op.new_from_old))
-        for op in ops
-    )
     is_stored = all(part.shard and part.is_random_access for side in sides for part in side)
     may_fail = bool(ops) and stages.options.failure_cap > 0  # only an exchange could set such samples aside
-    by_key = order.key == order.other_key == "__key__"
-    if may_fail or not (by_key and keeps_keys and is_stored) or len(sides[0]) != len(sides[1]):
+    if may_fail or not (source.joins_on_stored_keys() and is_stored) or len(sides[0]) != len(sides[1]):
         return None
     pairs = list(zip(*sides, strict=True))
     if len({left.name for left, _ in pairs}) < len(pairs):
