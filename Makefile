@@ -11,13 +11,21 @@ unexport PYTHONDONTWRITEBYTECODE
 # One more than two cores need, since a test often waits for a process or a timeout.
 JOBS ?= 3
 
-.PHONY: demo test lint sanitize install
+.PHONY: demo test test-stores test-oldest lint sanitize install
 
 demo: install
 	$(BIN)/shardmr demo
 
 test: install
 	$(BIN)/pytest -q -n $(JOBS) --dist worksteal
+
+# Also runs the backends' tests on MinIO, Azurite and an emulator of GCS. Needs micromamba and npm.
+test-stores: install
+	.ci/test-stores
+
+# The lowest declared versions, on Python 3.10. Set OLDEST_PYTHON if that is not on the PATH.
+test-oldest: install
+	.ci/test-oldest
 
 lint: install
 	$(BIN)/ruff check .

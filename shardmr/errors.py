@@ -1,8 +1,26 @@
 """The errors that shardmr raises. Users catch `ShardmrError`; the subclasses steer the engine."""
 
+import logging
+import re
+
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: object, keep: str = "") -> str:
+    """Text with escapes in place of control characters, so that a key cannot steer a terminal or forge a log's line."""
+    text = str(text)
+    return (
+        text
+        if text.isprintable()
+        else _CONTROLS.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
+    )
+
 
 class ShardmrError(Exception):
     """Base of every shardmr error. The message says what happened, where, and what to do."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__(), keep="\n\t")
 
 
 class UsageError(ShardmrError, ValueError):
@@ -45,6 +63,10 @@ class RefusedError(StorageError):
     """A store refused the credentials or the request."""
 
 
+class ChangedError(StorageError):
+    """A file is no longer the version whose reading began."""
+
+
 class TransientError(StorageError):
     """A storage failure that another try may cure."""
 
@@ -79,3 +101,21 @@ class Terminated(SystemExit):
 def needs_extra(extra: str, purpose: str) -> ShardmrError:
     """The error for a library that is not installed."""
     return ShardmrError(f'{purpose} needs the "{extra}" extra. In the shardmr checkout, run: pip install ".[{extra}]"')
+
+
+def changed_error(label: str) -> ChangedError:
+    return ChangedError(f"{label} changed while it was being read. Run again once it is complete.")
+
+
+def _escape_record(record: logging.LogRecord) -> bool:
+    if (escaped := printable(message := record.getMessage())) != message:
+        record.msg, record.args = escaped, ()
+    return True
+
+
+logging.getLogger("shardmr").addFilter(_escape_record)
+
+
+def nested_error(sample: object) -> FieldError:
+    which = f'Sample "{sample["__key__"]}"' if isinstance(sample, dict) and "__key__" in sample else "A sample"
+    return FieldError(f"{which} is nested too deeply. Flatten it, or keep the field as bytes.")

@@ -31,6 +31,9 @@ _serving: contextvars.ContextVar["_BoundedMap[Any, Any] | None"] = contextvars.C
 class Concurrency:
     """How many calls of a bounded map run at once, and how many items it holds. A subclass may change both as it goes."""
 
+    lone_bytes = float("inf")
+    """While so much is held, nothing more is taken in, even if threads are idle."""
+
     def __init__(self, threads: int, ahead: int, max_bytes: float = float("inf")) -> None:
         self.threads, self.ahead, self.max_bytes = threads, ahead, max_bytes
 
@@ -80,7 +83,9 @@ class _BoundedMap(Generic[T, R]):
     def has_room(self) -> bool:
         held, concurrency = self.fed - self.taken, self.concurrency
         return self.stopped or (
-            held < concurrency.ahead and (self.bytes < concurrency.max_bytes or held < min(concurrency.threads, 2))
+            held < concurrency.ahead
+            and self.bytes < concurrency.lone_bytes
+            and (self.bytes < concurrency.max_bytes or held < min(concurrency.threads, 2))
         )
 
     def feed(self, items: Iterable[T]) -> None:

@@ -16,6 +16,8 @@ os.environ.update(
     AWS_DEFAULT_REGION="us-east-1",
     AWS_EC2_METADATA_DISABLED="true",
     NO_GCE_CHECK="true",
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",  # which asks Google for a bucket's kind, whatever the endpoint
+    HF_HUB_DISABLE_TELEMETRY="1",
     no_proxy="127.0.0.1",
 )
 # Tests share the cores, so the idle threads of PyTorch and NumPy must sleep and not spin.

@@ -1,5 +1,6 @@
 """gzip, zstd, bz2 and xz: told by content when reading, and by name when writing."""
 
+import io
 import sys
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -147,3 +148,13 @@ class ChunkReader:
         if self._error and size and not any(pieces):
             raise self._error  # only now, so that what came before the cut is delivered
         return b"".join(pieces)
+
+
+def joined(pieces: Iterable[bytes]) -> bytes:
+    """As `b"".join`, without holding all the pieces beside the whole."""
+    rest = iter(pieces)
+    first, second = next(rest, b""), next(rest, None)
+    if second is None:
+        return first
+    (whole := io.BytesIO()).writelines(chain((first, second), rest))
+    return whole.getvalue()

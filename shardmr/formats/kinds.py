@@ -43,6 +43,7 @@ class Tag(NamedTuple):
 ARRAY, IMAGE = Tag(Kind.ARRAY), Tag(Kind.IMAGE)
 
 _tags: dict[int, tuple[Any, Tag]] = {}
+_DEEPEST = 32  # what lies deeper is data such as JSON, and has no tags
 _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 
 
@@ -74,7 +75,7 @@ def alias(array: Any) -> Any:
 
 def list_tags(value: Any, path: Path = ()) -> list[tuple[Path, Tag]]:
     """The tags within a value, to send along with it."""
-    if not _tags or type(value) in _SCALARS:
+    if not _tags or type(value) in _SCALARS or len(path) > _DEEPEST:
         return []
     if isinstance(value, dict):
         return [found for name, part in value.items() for found in list_tags(part, (*path, name))]

@@ -294,9 +294,11 @@ def read_samples(request: BatchRequest, parse: SampleParser) -> list[Any]:
             if file:
                 if number not in descriptors:
                     descriptors[number] = os.open(file[0], os.O_RDONLY)
-                    _check_unchanged(descriptors[number], *file)
                 content = os.pread(descriptors[number], size, offset)
             samples.append(parse(content, label) if is_tar else content)
+        for number, descriptor in descriptors.items():  # afterwards, so that a change at any time is seen
+            label = request.parts[number][0]
+            _check_unchanged(descriptor, *request.parts[number][4])
     except OSError as error:
         raise storage_error(error, "read", label, {}) from None
     except (ShardError, ValueError) as error:

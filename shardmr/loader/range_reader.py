@@ -2,8 +2,6 @@
 
 import os
 import pickle
-import tempfile
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -20,13 +18,10 @@ from shardmr.loader.order.schedule import FetchGroup, Places
 from shardmr.sources.base import Part
 from shardmr.spans import Where
 from shardmr.storage import index
-from shardmr.storage.backends.errors import storage_error
 from shardmr.storage.ranges import check_unchanged, cut_run, read_range, runs_of, shard_changed_error
-from shardmr.storage.shard_reader import ReadContext, StoredShard
+from shardmr.storage.shard_reader import StoredShard
+from shardmr.storage.unpacked import UnpackedShard
 from shardmr.threads import map_io
-
-_RECHECK_SECONDS = 10.0
-
 
 Salt = tuple[int, int]
 """The seed and the epoch."""
@@ -84,23 +79,20 @@ class _PartReader:
 class _Ranges(_PartReader):
     is_tar = True
 
-    def __init__(self, part: Part, shard: StoredShard, offsets: Any, digest: str | None = None) -> None:
+    def __init__(self, part: Part, shard: StoredShard, offsets: Any, digest: str = "") -> None:
         super().__init__(part)
-        self.digest, self.checked = digest, time.monotonic()
+        self.digest = digest
         self.shard, self.offsets = shard, offsets
 
     def runs(self, places: list[int]) -> Iterator[Sequence[int]]:
         return runs_of(places, self.offsets)
 
     def fetch(self, run: Sequence[int]) -> list[Any]:
-        if self.digest and time.monotonic() > self.checked + _RECHECK_SECONDS:
-            self.checked = time.monotonic()
-            check_unchanged(self.shard, self.digest)
         data = self.read(int(self.offsets[run[0]]), int(self.offsets[run[-1] + 1]))
         return list(map(self.wrap, cut_run(data, run, self.offsets)))
 
     def read(self, start: int, end: int) -> bytes:
-        return read_range(self.shard, start, end)
+        return read_range(self.shard, start, end, self.digest)
 
     def wrap(self, data: bytes) -> Any:
         return data
@@ -120,26 +112,16 @@ class _LocalRanges(_Ranges):
 
 
 class _Unpacked(_Ranges):
-    """A shard without usable ranges, copied sample by sample to a temporary file that has no name."""
+    """A shard without usable ranges, read from a local copy."""
 
     is_tar = False
 
     def __init__(self, part: Part, shard: StoredShard, check: Callable[[], None]) -> None:
-        try:
-            self.file = tempfile.TemporaryFile(prefix="shardmr-")  # noqa: SIM115 - closed with this object
-            sizes = [self.file.write(pickle.dumps(sample)) for sample in shard.samples(ReadContext(check=check))]
-            self.file.flush()
-        except OSError as error:
-            where = f"{shard.location} in {tempfile.gettempdir()} (set TMPDIR to use another folder)"
-            raise storage_error(error, "unpack", where, {}) from None
-        super().__init__(part, shard, np.cumsum([0, *sizes]))
-
-    def __del__(self) -> None:
-        with suppress(OSError, AttributeError):
-            self.file.close()
+        self._copy = UnpackedShard(shard, part.digest or "", check)
+        super().__init__(part, shard, np.array(self._copy.offsets))
 
     def read(self, start: int, end: int) -> bytes:
-        return os.pread(self.file.fileno(), end - start, start)
+        return self._copy.read(start, end)
 
     def wrap(self, data: bytes) -> Any:
         return pickle.loads(data)
@@ -201,7 +183,7 @@ class RangeReader:
             if isinstance(reader, _LocalRanges):
                 with spans.timing("read", Where(part.name, salt[1], "loader"), len(rows)):
                     ranges[rows] = reader.locate(places[rows, 1])
-                file = reader.shard.location.url, *reader.shard.stat[:2], reader.digest or ""
+                file = reader.shard.location.url, *reader.shard.stat[:2], reader.digest
             else:
                 runs += [(number, run) for run in reader.runs(np.unique(places[rows, 1]).tolist())]
             infos[number] = tuple(PartInfo(part.label, part.draw_name, part.branch, reader.is_tar, file))
@@ -236,7 +218,8 @@ class RangeReader:
             return _PartReader(part)
         shard = part.shard if self._use_cache else replace(part.shard, cache=None)
         digest = part.digest or ""
-        check_unchanged(part.shard, digest)
+        if part.shard.location.is_local:  # elsewhere each reply shows the version
+            check_unchanged(part.shard, digest)
         found = index.index_of(part.shard)
         if not found.summary.is_direct or not (shard.stat.ranges or shard.cache):
             return _Unpacked(part, shard, check)

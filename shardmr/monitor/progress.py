@@ -8,6 +8,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from shardmr.errors import printable
+
 _RATE_SECONDS = 20.0
 
 _BAR_SECONDS, _LINE_SECONDS = 0.1, 5.0
@@ -45,7 +47,7 @@ class StatusLine:
         if self.shown:
             if self._bar is not None:
                 self._bar.clear()
-            print(message, file=sys.stderr, flush=True)
+            print(printable(message, "\n"), file=sys.stderr, flush=True)
 
     def draw(self, text: str, share: float | None = None, last: bool = False) -> None:
         """With a `share` of the work that is done, a terminal gets a bar before the text."""

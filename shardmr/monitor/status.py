@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardmr.errors import MissingError
+from shardmr.errors import MissingError, printable
 from shardmr.monitor import pages
 from shardmr.monitor.progress import counted, duration, size
 from shardmr.monitor.view import JobView
@@ -34,7 +34,7 @@ def failure_lines(commits: Mapping[Location, Commit | None]) -> list[str]:
     """The first few failed samples, and where all of them are kept."""
     failed = {shard: commit for shard, commit in commits.items() if commit and commit.ledger.failed}
     lines = [
-        f'{shard.name}: {op} failed on "{key}": {error.partition(chr(10))[0]}'
+        printable(f'{shard.name}: {op} failed on "{key}": {error.partition(chr(10))[0]}')
         for shard, commit in list(failed.items())[:_SHOWN_FAILURES]
         for key, op, error in commit.failures
     ][:_SHOWN_FAILURES]
@@ -127,10 +127,11 @@ class Status(Counts):
 def jobs_in(out: Location) -> tuple[Folder, list[JobFiles]]:
     """The jobs that write into a folder, or to a shard or a pattern in it."""
     folder = Folder(out)
-    jobs = folder.jobs
+    jobs = [*folder.first_halves, *folder.jobs]
     if not jobs:
         folder, names = Folder(out.parent), set(patterns.expand(out.name))
         jobs = [job for job in folder.jobs if job.header.target == out.name or not names.isdisjoint(job.header.outputs)]
+        jobs = [job for job in folder.first_halves if job == JobFiles.of_first_half(out.parent, str(out))] + jobs
     if not jobs:
         raise MissingError(f"No shardmr job has written to {out}. Name a job's output folder.")
     return folder, jobs
@@ -143,6 +144,7 @@ def status_of(folder: Folder, job: JobFiles) -> Status:
     if state and state.state == "running":
         busy = f", {counted(state.in_progress, 'sample')} in open shards" if state.in_progress else ""
         note = f" (heartbeat {duration(max(time.time() - state.heartbeat, 0))} ago{busy})"
+    note += f" in {state.stage}" if state and state.stage else ""
     by_shard = {folder.location / name: commits.get(name) for name in job.header.outputs}
     word, error = (state.word, state.error) if state else ("vanished", None)
     return Status._of(word, by_shard, error, note, Ledger(**job.header.upstream or {}))

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from shardmr.errors import FieldError, UsageError
+from shardmr.errors import FieldError, UsageError, nested_error
 from shardmr.formats.cells import BoolCell, Cell, cell
 from shardmr.formats.codecs.arrays import Array, as_array, is_torch_only
 from shardmr.formats.codecs.images import is_picture, to_uint8
@@ -71,7 +71,10 @@ class Collator:
                 f"{list(places)}. Name a field, or the number of a tuple's slot."
             )
         is_bare = not isinstance(first, Mapping | tuple)
-        return self._collate(samples, "", False, self.declared.get(0) if is_bare else None, is_top=True)
+        try:
+            return self._collate(samples, "", False, self.declared.get(0) if is_bare else None, is_top=True)
+        except RecursionError:
+            raise nested_error(first) from None
 
     def _collate(self, values: Sequence[Any], name: str, is_slot: bool, kind: Kind | None, is_top: bool = False) -> Any:
         first, declared, classes = values[0], self.declared if is_top else {}, set(map(type, values))

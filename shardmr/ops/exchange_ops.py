@@ -47,7 +47,7 @@ class ExchangeOp(Op, id="Order"):
 
     def merge(self, entries: Iterable[Entry], context: ReadContext) -> Iterator[tuple[int, Any]]:
         """The resulting samples, each with the place of the input that it stands for."""
-        return ((place, thaw(blob)) for _, place, blob in entries)
+        return map(lambda entry: (entry[1], thaw(entry[2])), entries)  # noqa: C417 - a generator would hold the last one
 
 
 class Reshard(ExchangeOp, id="Reshard"):

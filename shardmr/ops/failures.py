@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from shardmr.errors import SampleError, ShardmrError, StorageError, Terminated
+from shardmr.errors import SampleError, ShardmrError, StorageError, Terminated, printable
 from shardmr.storage.backends.errors import FULL_ERRNOS, scrub, storage_error
 
 _IO_ERRNOS = {*FULL_ERRNOS, errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENFILE}
@@ -36,7 +36,7 @@ class Caught:
         while root.__cause__:
             root = root.__cause__
         text = root.args[0] if isinstance(root, RemoteTraceback) else "".join(traceback.format_exception(error))
-        return cls(scrub(summary), scrub(text), error)
+        return cls(printable(scrub(summary), "\n\t"), printable(scrub(text), "\n\t"), error)
 
     def __getstate__(self) -> dict[str, Any]:
         import cloudpickle
@@ -98,7 +98,8 @@ class Failure:
         return cls(position, key, url, op, Caught.of(error), sample if position is None else None)
 
     def __str__(self) -> str:
-        return f'{self.op} failed on sample "{self.key}"{f" of {self.url}" if self.url else ""}: {self.caught.summary}'
+        sample = printable(f'"{self.key}"{f" of {self.url}" if self.url else ""}')
+        return f"{self.op} failed on sample {sample}: {self.caught.summary}"
 
     def error(self, advice: str = "Fix the op, or filter the sample out before it.") -> SampleError:
         error = SampleError(f"{self}\n{advice}")

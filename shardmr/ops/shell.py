@@ -1,11 +1,9 @@
 """Run a shell command on a sample, laid out as files in a folder of its own."""
 
-import atexit
-import glob
 import logging
 import os
-import re
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -16,6 +14,7 @@ from contextlib import suppress
 from dataclasses import field
 from typing import IO, Any
 
+from shardmr import cleanup
 from shardmr.errors import FieldError, JobError, SampleError
 from shardmr.formats import codecs
 from shardmr.formats.cells import StoredCell
@@ -27,7 +26,6 @@ DROP_STATUS = 77
 """The exit status by which a command drops its sample."""
 SHELL = (shutil.which("bash") or "/bin/sh", "-c")
 _SHOWN_BYTES = 600
-_running: set["subprocess.Popen[bytes]"] = set()
 
 
 class Shell(Op, id="Shell"):
@@ -44,7 +42,7 @@ class Shell(Op, id="Shell"):
         return f"shell({self.command if len(self.command) < 60 else self.command[:57] + '...'!r})"
 
     def function(self) -> Callable[..., Any]:
-        _sweep()
+        cleanup.remove_abandoned()
         return self._run
 
     def _run(self, sample: Any) -> list[dict[str, Any]]:
@@ -52,9 +50,10 @@ class Shell(Op, id="Shell"):
             raise FieldError(f"The sample is a {type(sample).__name__}, not a dict. Put shell before to_tuple.")
         key = str(sample.get("__key__", numbered_key(0)))
         with (
-            tempfile.TemporaryDirectory(prefix=f"{_prefix()}{os.getpid()}-") as folder,
+            tempfile.TemporaryDirectory(prefix=cleanup.owner_prefix()) as folder,
             tempfile.TemporaryFile() as said,
         ):
+            cleanup.remove_at_exit(folder)
             typed = {}
             for name, value in sample.items():
                 if "/" in name or "\0" in name:
@@ -117,10 +116,12 @@ def run_command(
     timeout: float | None,
     check: Callable[[], None] = lambda: None,
 ) -> int | None:
-    """The exit status, or None after the timeout. The command stays in our process group, and so ends when that does."""
+    """The exit status, or None after the timeout. The command and all that it starts end with this process."""
     local = {**os.environ, "SHARDMR_CLUSTER": "local"}  # a task that waited for tasks of its own cluster could block it
-    process = subprocess.Popen(arguments, cwd=folder, env=local, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
-    _running.add(process)
+    process = subprocess.Popen(
+        arguments, cwd=folder, env=local, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+    )
+    cleanup.kill_at_exit(process.pid)
     ended, deadline = threading.Event(), time.monotonic() + (timeout or float("inf"))
 
     def watch() -> None:  # wait(timeout) would only poll
@@ -137,25 +138,7 @@ def run_command(
                 return None
         return process.returncode
     finally:
-        _kill(process)
-
-
-def filled(template: str, values: Mapping[str, str]) -> list[str]:
-    """The arguments that run a shell line with each `{name}` standing for its value. In or out of quotes, that is data."""
-    quote, names = "", list(values)
-
-    def fill(found: re.Match[str]) -> str:
-        nonlocal quote
-        if found[0] in ("'", '"'):
-            quote = "" if quote == found[0] else quote or found[0]
-        elif found[0] == "\\'" and quote == "'":
-            quote = ""
-        if found[1] not in values:
-            return found[0]
-        variable = f"${{{names.index(found[1]) + 1}}}"
-        return variable if quote == '"' else f'{quote}"{variable}"{quote}'
-
-    return [*SHELL, re.sub(r"""\\.|['"]|(?<!\$)\{(\w*)\}""", fill, template), "sh", *values.values()]
+        kill_command(process)
 
 
 def outcome(status: int | None, timeout: float | None) -> str:
@@ -164,8 +147,8 @@ def outcome(status: int | None, timeout: float | None) -> str:
     return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
 
 
-def _kill(process: "subprocess.Popen[bytes]") -> None:
-    _running.discard(process)
+def kill_command(process: "subprocess.Popen[bytes]") -> None:
+    """End a command that still runs, with its descendants and any group that it leads."""
     if process.returncode is None:
         import psutil
 
@@ -173,13 +156,9 @@ def _kill(process: "subprocess.Popen[bytes]") -> None:
             for each in [top := psutil.Process(process.pid), *top.children(recursive=True)]:
                 with suppress(psutil.Error):
                     each.kill()
+        with suppress(OSError):
+            os.killpg(process.pid, signal.SIGKILL)
         process.wait()
-
-
-@atexit.register
-def _end_commands() -> None:
-    for process in list(_running):
-        _kill(process)
 
 
 def _relay(said: IO[bytes]) -> str:
@@ -190,21 +169,3 @@ def _relay(said: IO[bytes]) -> str:
         sys.stderr.write(data.decode(errors="replace"))
     said.seek(max(size - _SHOWN_BYTES, 0))
     return said.read().decode(errors="replace").strip()
-
-
-def _prefix() -> str:
-    return (
-        f"shardmr-shell-{os.stat('/proc/self/ns/pid').st_ino if sys.platform == 'linux' else 0}@{os.uname().nodename}-"
-    )
-
-
-def _sweep() -> None:
-    """Remove the folders of processes that were killed, as one is for a job's timeout."""
-    start = os.path.join(tempfile.gettempdir(), _prefix())
-    for folder in glob.glob(glob.escape(start) + "*"):
-        try:
-            os.kill(int(folder.removeprefix(start).partition("-")[0]), 0)
-        except ProcessLookupError:
-            shutil.rmtree(folder, ignore_errors=True)
-        except (OSError, ValueError):
-            pass

@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from shardmr.errors import FieldError
+from shardmr.errors import FieldError, nested_error
 from shardmr.formats.kinds import list_tags, restore_tags
 from shardmr.storage.backends.errors import storage_error
 
@@ -16,6 +16,8 @@ def freeze(value: Any) -> bytes:
     """Any value, exactly. Bytes are not re-encoded, and decoded values are not encoded. Tags follow the pickle."""
     try:
         data = pickle.dumps(value, 5)
+    except RecursionError:
+        raise nested_error(value) from None
     except (pickle.PicklingError, AttributeError, TypeError):
         import cloudpickle
 

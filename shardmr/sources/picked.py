@@ -110,14 +110,15 @@ def _by_ranges(shard: StoredShard, found: index.Index, places: list[int], contex
 
     def read(run: Sequence[int]) -> tuple[int, list[bytes]]:
         end = int(offsets[run[-1] + 1])
-        return end, ranges.cut_run(ranges.read_range(shard, int(offsets[run[0]]), end), run, offsets)
+        return end, ranges.cut_run(
+            ranges.read_range(shard, int(offsets[run[0]]), end, found.summary.digest), run, offsets
+        )
 
     runs, position = ranges.runs_of(places, offsets), 0
     is_near = shard.location.is_local
     fetched = (
         (read(run) for run in runs) if is_near else bounded_map(read, runs, Concurrency(8, 8), check=context.check)
     )
-    ranges.check_unchanged(shard, found.summary.digest)
     with closing(fetched):
         for end, pieces in fetched:
             context.consumed, position = context.consumed + end - position, end
@@ -126,4 +127,3 @@ def _by_ranges(shard: StoredShard, found: index.Index, places: list[int], contex
             except (ShardError, ValueError) as error:
                 raise ranges.shard_changed_error(label) from error
             yield from samples
-    ranges.check_unchanged(shard, found.summary.digest)

@@ -74,9 +74,17 @@ class Catalog:
             except MissingError as error:
                 if not self.follow:
                     raise
-                if time.monotonic() > deadline:
+                if time.monotonic() > deadline and not self._is_being_prepared():
                     raise MissingError(f"{error} No job began to write it within {self.follow_timeout:g} s.") from None
                 time.sleep(0.2)
+                for location, _ in self.items[:_FEW]:
+                    for folder in (location.parent, location, location / OURS):
+                        folder.refresh()
+
+    def _is_being_prepared(self) -> bool:
+        first = self.items[0][0]
+        states = (job.state() for folder in (first, first.parent) for job in Folder(folder).first_halves)
+        return any(state and state.word == "running" for state in states)
 
 
 @dataclass
@@ -109,7 +117,12 @@ class _Search:
         def stat(location: Location) -> Stat | None:
             if not location.can_list:
                 return location.stat()
-            if len(locations) > _FEW and not location.is_local and shard_suffix(location.name):
+            if (
+                len(locations) > _FEW
+                and not location.is_local
+                and shard_suffix(location.name)
+                and self._folder(location.parent).can_list
+            ):
                 return self._folder(location.parent).files.get(location.name)
             return location.stat_or_none()
 

@@ -157,10 +157,14 @@ def save_json(file: Location, data: Mapping[str, Any], scratch: Location | None 
 
 def load_record(shard: Location) -> tuple[Commit, list[int]] | None:
     """A shard's commit, and the length of each of its samples in tar blocks."""
-    data = None if shard.is_stream or shard.is_signed else load_json(record_of(shard))
     try:
+        data = None if shard.is_stream or shard.is_signed else load_json(record_of(shard))
         return (Commit.from_json(data), data["blocks"]) if data else None
     except (KeyError, TypeError):
+        return None
+    except RefusedError:  # without the right to list a bucket, that is its answer for a missing file
+        if shard.is_local:
+            raise
         return None
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from shardmr.errors import JobError
-from shardmr.storage.commits import Commit, load_commit
+from shardmr.storage.commits import OURS, Commit, load_commit
 from shardmr.storage.job_files import HEARTBEAT_SECONDS, Folder, JobFiles, State
 from shardmr.storage.location import Location
 
@@ -37,7 +37,10 @@ class Producer:
                 )
             check()
             time.sleep(pause)
+            for folder in (shard.parent, shard.parent / OURS):
+                folder.refresh()
             pause = min(1.5 * pause, 0.1 if shard.is_local else 1)
+        shard.parent.refresh()
         return commit
 
     def check_ending(self) -> None:

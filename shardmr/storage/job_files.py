@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
+from shardmr.errors import RefusedError
 from shardmr.storage.backends.base import Stat, final_name
 from shardmr.storage.commits import OURS, Commit, load_commit, load_json, save_json, scratch_of, short_hash
 from shardmr.storage.location import Location
@@ -14,6 +15,7 @@ from shardmr.threads import map_io
 HEARTBEAT_SECONDS = 2.0
 SILENT_SECONDS = 30.0
 _FEW = 16
+_FIRST_HALF = "exchange-"
 
 
 def shuffled_place(name: str) -> str:
@@ -51,6 +53,8 @@ class State:
     reused: int = 0
     inputs: str | None = None
     """A hash of the inputs' names and versions."""
+    stage: str | None = None
+    """In the first half of an exchange, how far that is."""
 
     @property
     def word(self) -> str:
@@ -65,6 +69,15 @@ class JobFiles:
 
     def file(self, kind: str) -> Location:
         return self.folder / OURS / "jobs" / f"{self.id}.{kind}.json"
+
+    @classmethod
+    def of_first_half(cls, folder: Location, target: str) -> "JobFiles":
+        """Until its exchange has run, a job does not know its outputs. So it has a state under this id, and no header."""
+        return cls(folder, _FIRST_HALF + short_hash(target))
+
+    @property
+    def is_first_half(self) -> bool:
+        return self.id.startswith(_FIRST_HALF)
 
     @cached_property
     def header(self) -> Header:
@@ -124,8 +137,34 @@ class Folder:
 
     @cached_property
     def jobs(self) -> list[JobFiles]:
-        names = (self.location / OURS / "jobs").entries() if self.location.can_list else {}
-        return [JobFiles(self.location, name.split(".")[0]) for name in sorted(names) if name.endswith(".header.json")]
+        return [
+            JobFiles(self.location, name.split(".")[0])
+            for name in self._job_names or ()
+            if name.endswith(".header.json")
+        ]
+
+    @property
+    def first_halves(self) -> list[JobFiles]:
+        states = (
+            JobFiles(self.location, name.split(".")[0])
+            for name in self._job_names or ()
+            if name.endswith(".state.json")
+        )
+        return [job for job in states if job.is_first_half]
+
+    @property
+    def can_list(self) -> bool:
+        """A bucket may grant reading alone. It is then like a web server."""
+        return self._job_names is not None
+
+    @cached_property
+    def _job_names(self) -> list[str] | None:
+        try:
+            return sorted((self.location / OURS / "jobs").entries()) if self.location.can_list else None
+        except RefusedError:
+            if self.location.is_local:
+                raise
+            return None
 
     @cached_property
     def recorded(self) -> set[str]:
@@ -135,7 +174,7 @@ class Folder:
     def commits(self, names: Collection[str]) -> dict[str, Commit]:
         """The commits that these shards have. Many are read from manifests, in place of one read each."""
         wanted = [name for name in names if name not in self._commits]
-        if len(wanted) > _FEW and self.location.can_list:
+        if len(wanted) > _FEW and self.can_list:
             merged = {name: commit for job in self.jobs for name, commit in job.manifest().items()}
             for name in wanted:
                 commit, stat = merged.get(name), self.files.get(name)

@@ -1,20 +1,22 @@
 """A file or folder in any store. All storage calls go through here, to get retries and errors without secrets."""
 
 import functools
+import importlib
 import os
 import re
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Generator, Mapping
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
-from shardmr.errors import MissingError, ShardmrError, StorageError, TransientError, UsageError
+from shardmr.errors import MissingError, StorageError, TransientError, UsageError
+from shardmr.formats.compression import joined
 from shardmr.storage.backends.base import Backend, Stat, Upload
-from shardmr.storage.backends.errors import scrub, storage_error
+from shardmr.storage.backends.errors import scrub
 from shardmr.storage.backends.local import LocalBackend
 from shardmr.storage.backends.pipes import PipeBackend, pipe_label
-from shardmr.storage.backends.retry import back_off, retrying
+from shardmr.storage.backends.retry import back_off, explained, retrying
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
@@ -29,6 +31,14 @@ _ALIASES = {
     "davs://": "webdavs://",
     "file://": "",
     "local://": "",
+}
+_BACKENDS = {
+    **dict.fromkeys(("http", "https"), "http.HttpBackend"),
+    **dict.fromkeys(("webdav", "webdavs"), "http.WebdavBackend"),
+    **dict.fromkeys(("abfs", "abfss", "az"), "azure.AzureBackend"),
+    "s3": "s3.S3Backend",
+    "gs": "gcs.GcsBackend",
+    "hf": "hub.HubBackend",
 }
 _LOCAL, _PIPES = LocalBackend(), PipeBackend()
 
@@ -132,22 +142,31 @@ class Location:
     def glob(self) -> list["Location"]:
         return [Location(url, self.options) for url in sorted(self._call("list", lambda: self._store.glob(self.url)))]
 
+    def refresh(self) -> None:
+        """Make new files in this folder visible. NFS remembers that a name was missing until the folder is opened."""
+        if self.is_local:
+            with suppress(OSError), os.scandir(self.url) as entries:
+                next(entries, None)
+
     def chunks(self, start: int = 0, end: int | None = None, stat: Stat | None = None) -> Generator[bytes, None, None]:
         """The bytes from `start` to `end`. A dropped connection resumes at its offset.
 
-        With the file's `stat`, a body that ends early in silence is resumed too, and a file that changes is refused.
+        With the file's `stat`, a body that ends early in silence is resumed too, and every byte is of one version.
         """
         if end is None and stat and not self.is_local:
             end = stat.size
         failures = 0
-        resumed = False
         while start != end:
             before = start
+            chunks = self._store.chunks(self.url, start, end, stat.version if stat else None)
             try:
-                with self._explained("read"):
-                    for chunk in self._store.chunks(self.url, start, end):
-                        start += len(chunk)
-                        yield chunk
+                while True:
+                    with self._explained("read"):
+                        chunk = next(chunks, None)
+                    if chunk is None:
+                        break
+                    start += len(chunk)
+                    yield chunk
                 if end is None or start == before or self.is_local:
                     break
             except TransientError as error:
@@ -155,14 +174,11 @@ class Location:
                 if self.is_stream:
                     raise StorageError(f"{error}.") from None
                 back_off(error, failures)
-            resumed = resumed or start != end
-        # Several requests may have read several versions.
-        several = resumed or (self.protocol not in ("file", "http", "https") and start > 4 * 2**20)
-        if stat and stat.version and several and self.stat().version != stat.version:
-            raise StorageError(f"{self.label} changed while it was being read. Run again once it is complete.")
+            finally:
+                chunks.close()
 
-    def read(self, start: int = 0, end: int | None = None) -> bytes:
-        return b"".join(self.chunks(start, end))
+    def read(self, start: int = 0, end: int | None = None, stat: Stat | None = None) -> bytes:
+        return joined(self.chunks(start, end, stat))
 
     def create(self, scratch: "Location | None" = None, durable: bool = True) -> "PendingFile":
         return PendingFile(
@@ -177,8 +193,7 @@ class Location:
                 file.write(data)
                 file.publish()
 
-        if not self._call("write", lambda: self._store.put(self.url, data)):
-            retrying(attempt)
+        retrying(attempt)
 
     def remove(self) -> None:
         with suppress(MissingError):
@@ -192,15 +207,7 @@ class Location:
     def _store(self) -> Backend:
         if self.is_local:
             return _LOCAL
-        if self.is_stream:
-            return _PIPES
-        from shardmr.storage.backends.http import HttpBackend, WebdavBackend
-        from shardmr.storage.backends.object_store import FsspecBackend
-
-        if self.protocol in ("http", "https"):
-            return HttpBackend(self.options)
-        is_dav = self.protocol in ("webdav", "webdavs")
-        return (WebdavBackend if is_dav else FsspecBackend)(self.options)
+        return _PIPES if self.is_stream else _backend_class(self.protocol)(self.options)
 
     def _call(self, verb: str, call: Callable[[], T]) -> T:
         def attempt() -> T:
@@ -209,22 +216,20 @@ class Location:
 
         return retrying(attempt)
 
-    @contextmanager
-    def _explained(self, verb: str) -> Iterator[None]:
-        try:
-            yield
-        except (ShardmrError, MemoryError):
-            raise
-        except Exception as error:
-            if isinstance(error, BrokenPipeError) and self.url == "-":
-                raise  # the reader has gone, which commands take quietly
-            label = "stdout" if (self.url, verb) == ("-", "write") else self.label
-            raise storage_error(error, verb, label, self.options) from None
+    def _explained(self, verb: str) -> AbstractContextManager[None]:
+        label = "stdout" if (self.url, verb) == ("-", "write") else self.label
+        return explained(verb, label, self.options, is_watched=not self.is_local and self.url != "-")
 
 
 @functools.lru_cache(maxsize=256)
 def _way(to: str, start: str) -> str:
     return "" if to == start else os.path.relpath(to, start) + "/"
+
+
+@functools.cache
+def _backend_class(protocol: str) -> Callable[[Mapping[str, Any]], Backend]:
+    module, name = _BACKENDS.get(protocol, "object_store.FsspecBackend").split(".")
+    return getattr(importlib.import_module(f"shardmr.storage.backends.{module}"), name)
 
 
 class PendingFile:

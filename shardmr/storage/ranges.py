@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from shardmr.errors import ShardError
+from shardmr.errors import ChangedError, ShardError
 from shardmr.storage.shard_reader import StoredShard
 
 _RANGE_BYTES = 16 * 2**20
@@ -23,11 +23,20 @@ def runs_of(places: Sequence[int], offsets: Any) -> Iterator[Sequence[int]]:
         yield places[first:]
 
 
-def read_range(shard: StoredShard, start: int, end: int) -> bytes:
+def read_range(shard: StoredShard, start: int, end: int, digest: str) -> bytes:
+    """Bytes of the content that `digest` names. Only a second run of the shard's task may have written it again."""
     if copy := shard.cached():
         with copy:
             return os.pread(copy.fileno(), end - start, start)
-    return shard.location.read(start, end)
+    try:
+        return shard.location.read(start, end, shard.stat)
+    except ChangedError:
+        stat = shard.location.stat()
+        check_unchanged(shard, digest)
+        if stat != shard.location.stat():
+            raise
+        shard.stat = stat
+        return shard.location.read(start, end, stat)
 
 
 def cut_run(data: bytes, run: Sequence[int], offsets: Any) -> list[bytes]:

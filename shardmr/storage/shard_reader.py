@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, BinaryIO
 
-from shardmr.errors import DisorderError, ShardError, ShardmrError, TruncatedError
+from shardmr.errors import DisorderError, ShardError, ShardmrError, TruncatedError, changed_error
 from shardmr.formats import compression
 from shardmr.formats.compression import ChunkReader
 from shardmr.formats.tar.grouping import MemberTable, Sample, stream_samples
@@ -84,6 +84,11 @@ class StoredShard:
             return True
         commit = load_commit(self.location)
         return commit is not None and commit.digest == digest and confirm_commit(self.location, commit) is not None
+
+    def check_version(self) -> None:
+        """Before a result is recorded as made from this version. In other stores, each reply has been checked."""
+        if self.location.is_local and not self.is_once and self.location.stat() != self.stat:
+            raise changed_error(self.location.label)
 
     def samples(self, context: ReadContext | None = None) -> Generator[Sample, None, None]:
         """The shard's samples, whole, whatever the order of its members."""

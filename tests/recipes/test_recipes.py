@@ -2,6 +2,7 @@
 
 import gzip
 import re
+import runpy
 import shutil
 import struct
 import subprocess
@@ -153,6 +154,21 @@ def test_import_tfrecord(tmp_path):
         "cls": b"2",
         "json": b'{"box": [0.5, 1.0]}',
     }
+
+
+def test_import_tfrecord_keeps_lists_of_bytes_and_checks_crcs(tmp_path):
+    from tfrecord.writer import TFRecordWriter
+
+    writer = TFRecordWriter(str(path := tmp_path / "a.tfrecord"))
+    writer.write({"parts": ([b"one\0\0", b"two"], "byte")})
+    writer.close()
+    samples_of = runpy.run_path(ROOT / "jobs/import_tfrecord.py")["samples_of"]
+    assert next(samples_of((0, path, 0), {}))["parts.msgpack"] == [b"one\0\0", b"two"]
+    whole = path.read_bytes()
+    for damaged in (whole.replace(b"two", b"twO"), whole[:-1]):
+        path.write_bytes(damaged)
+        with pytest.raises(ValueError, match="damaged or cut at byte 12"):
+            list(samples_of((0, path, 0), {}))
 
 
 def test_import_lmdb(tmp_path):

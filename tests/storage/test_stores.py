@@ -73,6 +73,8 @@ def test_any_fsspec_store_works(tmp_path):
     ("url", "module", "extra"),
     [
         ("s3://b/a.tar", "s3fs", "s3"),
+        ("hf://datasets/a/b/a.tar", "huggingface_hub", "hf"),
+        ("az://b/a.tar", "adlfs", "azure"),
         ("gs://b/a.tar", "gcsfs", "gcs"),
         ("http://127.0.0.1:9/a.tar", "aiohttp", "http"),
         ("webdav://127.0.0.1:9/a.tar", "webdav4", "webdav"),

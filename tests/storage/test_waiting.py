@@ -6,7 +6,7 @@ import pytest
 from servers import serving
 
 import shardmr as smr
-from shardmr.storage.backends import http
+from shardmr.storage.backends import retry
 from shardmr.storage.location import Location
 
 
@@ -30,7 +30,7 @@ def read_from(answers):
 
 
 def test_a_throttle_is_honoured_and_a_stall_is_logged_with_the_url(caplog, monkeypatch):
-    monkeypatch.setattr(http, "_NOTICE_SECONDS", 0.1)
+    monkeypatch.setattr(retry, "_NOTICE_SECONDS", 0.1)
     first, second = read_from([(0, 429, "1"), (0.5, 200, "")])
     assert second - first >= 1 and "secret" not in caplog.text
     assert (

@@ -8,10 +8,10 @@ import click
 
 from shardmr.cli import options
 from shardmr.cli.options import option
+from shardmr.cli.shell_lines import filled
 from shardmr.engine.jobs.shell_tasks import CommandOptions, run_commands
 from shardmr.errors import JobError
 from shardmr.monitor.progress import StatusLine, counted
-from shardmr.ops.shell import filled
 from shardmr.storage import patterns
 from shardmr.storage.commits import short_hash
 from shardmr.storage.location import Location

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from shardmr.cli import options
+from shardmr.errors import printable
 from shardmr.formats.names import is_meta
 from shardmr.monitor.progress import counted, size
 from shardmr.storage import index
@@ -56,4 +57,4 @@ def command(as_json: bool, **given: Any) -> None:
     if keys:
         click.echo(f"First key: {keys[0]!r}\nFields of the first {counted(len(keys), 'sample')}:")
     for name, field in fields.items():
-        click.echo(f"  {name:<12} in {field['share']:>4.0%}, {size(field['mean_bytes'])} on average")
+        click.echo(f"  {printable(name):<12} in {field['share']:>4.0%}, {size(field['mean_bytes'])} on average")

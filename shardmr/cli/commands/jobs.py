@@ -6,6 +6,7 @@ import click
 
 from shardmr.cli import options
 from shardmr.engine.cluster.scheduler_client import scheduler_client
+from shardmr.errors import printable
 from shardmr.monitor.progress import duration
 
 _FOR_DRAWING = ("cells", "per_cell", "history", "usual", "files")
@@ -30,7 +31,7 @@ def command(client: str | None, as_json: bool) -> None:
             duration(max(time.time() - job["started"], 0)),
             job["name"] + f" to {job.get('out')}" * ("out" in job),
         )
-        click.echo(f"{job['id']:<12}  {job['kind']:<8}  {job['state']:<11}  {age:>11}  {shards:>15}  {name}")
+        click.echo(f"{job['id']:<12}  {job['kind']:<8}  {job['state']:<11}  {age:>11}  {shards:>15}  {printable(name)}")
 
 
 def plain(job: dict[str, Any]) -> dict[str, Any]:

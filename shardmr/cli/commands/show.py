@@ -6,7 +6,7 @@ import click
 
 from shardmr.cli import streams
 from shardmr.cli.options import option
-from shardmr.errors import FieldError, UsageError
+from shardmr.errors import FieldError, UsageError, printable
 from shardmr.formats import codecs
 from shardmr.formats.names import is_meta
 from shardmr.monitor.progress import counted, size
@@ -30,7 +30,7 @@ def command(count: int | None, fields: str | None, sheet: str | None, labels: st
     """
     if sheet is None:
         for sample in streams.limited(streams.read(given), count):
-            click.echo("".join(f"{_printable(name):<12} {_start(name, value)}\n" for name, value in sample.items()))
+            click.echo("".join(f"{printable(name):<12} {_start(name, value)}\n" for name, value in sample.items()))
         return
     from shardmr.cli import contact_sheets
 
@@ -44,13 +44,13 @@ def command(count: int | None, fields: str | None, sheet: str | None, labels: st
         wanted = fields.lower().replace(";", " ").split().__contains__ if fields else codecs.is_image
         images = list(filter(wanted, sample))
         notes = [
-            _printable(sample[name].decode("utf-8-sig", "replace").strip())
+            printable(sample[name].decode("utf-8-sig", "replace").strip())
             for name in labels.split()
             if name in sample and not is_meta(name)
         ]
         for name in images:
             yield contact_sheets.Tile.of(
-                name, sample[name], [_printable(sample["__key__"] + f".{name}" * (len(images) > 1)), *notes]
+                name, sample[name], [printable(sample["__key__"] + f".{name}" * (len(images) > 1)), *notes]
             )
 
     found = [
@@ -64,13 +64,9 @@ def command(count: int | None, fields: str | None, sheet: str | None, labels: st
     click.echo(f"Drew {counted(len(found), 'image')} in {Location.of(sheet)}", err=True)
 
 
-def _printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
-
-
 def _start(name: str, value: Any) -> str:
     if isinstance(value, str):
-        return _printable(value)
+        return printable(value)
     is_text = b"\0" not in value[:_SHOWN] and not name.endswith(".gz") and not codecs.is_image(name)
-    text = _printable(value[: 4 * _SHOWN].decode("utf-8-sig", "backslashreplace")) if is_text else repr(value[:16])
+    text = printable(value[: 4 * _SHOWN].decode("utf-8-sig", "backslashreplace")) if is_text else repr(value[:16])
     return text if is_text and len(text) <= _SHOWN else f"{text[:_SHOWN]}... ({size(len(value))})"

@@ -7,10 +7,11 @@ import click
 
 from shardmr.cli import options, streams
 from shardmr.cli.options import option
+from shardmr.cli.shell_lines import filled
 from shardmr.errors import DisorderError, ShardmrError, UsageError
 from shardmr.formats.compression import by_name, shard_suffix
 from shardmr.monitor.progress import counted
-from shardmr.ops.shell import filled, outcome
+from shardmr.ops.shell import kill_command, outcome
 from shardmr.storage import patterns
 from shardmr.storage.location import Location
 from shardmr.storage.writers import ShardWriter, StreamWriter
@@ -102,7 +103,12 @@ def _run(template: str, name: str) -> None:
         "basename": os.path.basename(name),
         "dirname": os.path.dirname(whole),
     }
-    if status := subprocess.call(filled(template, values), stdin=subprocess.DEVNULL, stdout=sys.stderr):
+    process = subprocess.Popen(filled(template, values), stdin=subprocess.DEVNULL, stdout=sys.stderr)
+    try:
+        status = process.wait()
+    finally:
+        kill_command(process)
+    if status:
         raise ShardmrError(
             f"The command for {name} {outcome(status, None)}. That shard is whole; later ones were not written."
         )

@@ -8,6 +8,7 @@ import click
 
 from shardmr.cli import options
 from shardmr.cli.options import option
+from shardmr.errors import printable
 from shardmr.formats.codecs.registry import is_image
 from shardmr.formats.names import is_meta
 from shardmr.monitor.progress import counted, size
@@ -79,13 +80,13 @@ def command(
         return
     click.echo(counted(totals.samples, "sample"))
     for name, count in totals.having.items():
-        click.echo(f"  {name:<12} in {count:,}, {size(totals.bytes[name])}")
+        click.echo(f"  {printable(name):<12} in {count:,}, {size(totals.bytes[name])}")
     if labels:
         click.echo(
             f"{counted(len(labels), 'label')} in {label}, with {min(labels.values()):,} to {max(labels.values()):,} samples"
         )
         for value in list(labels)[:_SHOWN_LABELS]:
-            click.echo(f"  {value!s:<12} {labels[value]:,}")
+            click.echo(f"  {printable(value):<12} {labels[value]:,}")
         if len(labels) > _SHOWN_LABELS:
             click.echo("  ... (--json lists them all)")
     if channels:

@@ -7,6 +7,7 @@ import click
 import shardmr
 from shardmr.cli import options
 from shardmr.cli.options import option
+from shardmr.errors import printable
 from shardmr.monitor import pages
 from shardmr.monitor.status import Status, jobs_in, ledger_line, status_of, view_of
 from shardmr.storage.commits import Ledger
@@ -55,7 +56,7 @@ def _show(found: list[Status], shards: bool, as_json: bool) -> Status:
     for status in found:
         click.echo(status)
         for shard, commit in status._commits.items() if shards else ():
-            click.echo(f"  {shard.name}: {ledger_line(commit.ledger) if commit else 'not done'}")
+            click.echo(f"  {printable(shard.name)}: {ledger_line(commit.ledger) if commit else 'not done'}")
     return total
 
 

@@ -22,6 +22,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
+from shardmr import cleanup
 from shardmr.engine.cluster import dask_internals
 from shardmr.engine.processes.spawn import die_with, end_process, start_process
 from shardmr.errors import JobError
@@ -76,7 +77,8 @@ def main(arguments: list[Any], descriptor: int) -> None:
 
     gc.freeze()
     gc.enable()
-    folder = tempfile.mkdtemp(prefix="shardmr-dask-")
+    cleanup.remove_abandoned()
+    folder = tempfile.mkdtemp(prefix=cleanup.owner_prefix())
     children: dict[int, int | None] = {}  # each worker's GPUs
     try:
         ours, theirs = os.pipe()

@@ -6,12 +6,13 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 import uuid
 from contextlib import suppress
 from typing import Any
+
+from shardmr import cleanup
 
 PARENT_VARIABLE = "SHARDMR_SCRIPT"
 _LOG_BYTES = 2**20
@@ -23,7 +24,7 @@ class Script:
         self, scheduler: Any, name: str, files: dict[str, str], arguments: list[str], cwd: str, settings: dict[str, str]
     ) -> None:
         self.id, self._name, self._started = uuid.uuid4().hex[:12], name, time.time()
-        self._folder, self._is_cancelled = tempfile.mkdtemp(prefix="shardmr-script-"), False
+        self._folder, self._is_cancelled = cleanup.temporary_folder(), False
         for path, content in files.items():
             os.makedirs(os.path.dirname(path := f"{self._folder}/code/{path}"), exist_ok=True)
             with open(path, "wb") as file:

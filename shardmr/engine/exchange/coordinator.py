@@ -1,6 +1,6 @@
 """Runs the first half of an exchange: each input is sorted into a spill, and the spills are cut into new parts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,12 +9,13 @@ import numpy as np
 from shardmr.engine.cluster.runners import TaskCall
 from shardmr.engine.exchange import aligned_join, spills
 from shardmr.engine.exchange.boundaries import by_count, by_size, quantiles
+from shardmr.engine.exchange.offset_table import OffsetTable
 from shardmr.engine.exchange.spills import Bucket, Mapper, Rank, SpillSummary
 from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.tasks.failed_samples import ADVICE, RETRY_ADVICE, failure_limit_reason
 from shardmr.engine.tasks.stage_config import StageConfig
 from shardmr.engine.tasks.stage_runner import StageRunner
-from shardmr.errors import JobError
+from shardmr.errors import JobError, printable
 from shardmr.monitor.empty_results import warn_if_nothing_matched
 from shardmr.ops.base import Op
 from shardmr.ops.exchange_ops import ExchangeOp, Join, Reshard, Restore
@@ -121,16 +122,11 @@ class Exchange:
         sides = [self._map(order, side, parts, ops, node) for side, (parts, ops) in enumerate(inputs)]
         found = {spill: summary for side in sides for spill, summary in side.items()}
         files = list(found)
-        table = (
+        rows = (
             self._cut_in_order(order, files) if isinstance(order, Reshard) else self._cut_by_rank(order, found, count)
         )
-
-        def ranges(number: int) -> list[tuple[Location, int, int]]:
-            spans = zip(files, table[:, number].tolist(), table[:, number + 1].tolist(), strict=True)
-            return [span for span in spans if span[1] < span[2]]
-
-        sizes = np.diff(table).sum(axis=0).tolist()
-        buckets = [Bucket(order, number, ranges, node.version, size) for number, size in enumerate(sizes)]
+        table = OffsetTable(files, rows)
+        buckets = [Bucket(order, n, table.ranges, node.version, size) for n, size in enumerate(table.sizes.tolist())]
         return buckets, [Ledger.total(summary.ledger for summary in side.values()) for side in sides]
 
     def _map(
@@ -157,7 +153,8 @@ class Exchange:
         done = [summary for summary in found if summary]
         to_run = [at for at, summary in enumerate(found) if summary is None]
         before = self.failed
-        self._count(done, before, len(groups))
+        ledger = Ledger.total(summary.ledger for summary in done)
+        self._count(done, ledger, before, len(groups))
         probes = min(max(_PROBES_IN_ALL // len(parts), 16), 256)
 
         def call(at: int) -> TaskCall:
@@ -176,21 +173,24 @@ class Exchange:
         for number, summary in results:
             found[to_run[number]] = summary
             done.append(summary)
-            self._count(done, before, len(groups))
+            self._count(done, ledger := Ledger.total([ledger, summary.ledger]), before, len(groups))
         self.failures += [failure for summary in done for failure in summary.failures][:5]
         return {file: summary for file, summary in zip(files, found, strict=True) if summary}
 
-    def _count(self, done: list[SpillSummary], before: int, total: int) -> None:
-        ledger = Ledger.total(summary.ledger for summary in done)
+    def _count(self, done: list[SpillSummary], ledger: Ledger, before: int, total: int) -> None:
         self.failed = before + ledger.failed
         if why := failure_limit_reason(
             self._stages.options, ledger._replace(failed=self.failed), len(done), len(done) / total
         ):
-            shown = [f'{op} failed on "{key}": {error}' for summary in done for key, op, error in summary.failures]
+            shown = [
+                printable(f'{op} failed on "{key}": {error}') for summary in done for key, op, error in summary.failures
+            ]
             raise JobError("\n  ".join([why, *shown[:5]]) + f"\n{ADVICE} {RETRY_ADVICE}")
 
-    def _cut_by_rank(self, order: ExchangeOp, found: dict[Location, SpillSummary], count: int) -> Any:
-        """The offset in each spill (rows) of each boundary between parts (columns)."""
+    def _cut_by_rank(
+        self, order: ExchangeOp, found: dict[Location, SpillSummary], count: int
+    ) -> Iterator[tuple[int, Any]]:
+        """Each spill's number, with its offset of each boundary between parts."""
         probes = spills.in_order(
             (probe for summary in found.values() for probe in summary.probes), lambda probe: probe[0], order
         )
@@ -201,10 +201,9 @@ class Exchange:
             boundaries = [((identity,),) for identity in firsts]
         pickled = Pickled(boundaries)
         calls = [TaskCall("cuts", spill) for spill in found]
-        offsets = dict(self._stages.run(spills.find_cuts, pickled, calls, [1] * len(calls), None))
-        return np.array([offsets[number] for number in range(len(calls))], np.int64)
+        return self._stages.run(spills.find_cuts, pickled, calls, [1] * len(calls), None)
 
-    def _cut_in_order(self, order: Reshard, files: list[Location]) -> Any:
+    def _cut_in_order(self, order: Reshard, files: list[Location]) -> Iterator[tuple[int, Any]]:
         def load(spill: Location) -> tuple[Any, Any]:
             ends, ranks = spills.table_of(spill)
             return np.array(ends), np.array([size for size, _ in ranks], np.int64)
@@ -215,8 +214,8 @@ class Exchange:
             by_size(sizes, order.size, order.samples) if order.size else by_count(len(sizes), order.samples or 1)
         )
         firsts = np.cumsum([0, *(len(sizes) for _, sizes in tables)])
-        return np.array(
-            [ends[np.clip(edges - first, 0, len(ends) - 1)] for (ends, _), first in zip(tables, firsts, strict=False)]
+        return enumerate(
+            ends[np.clip(edges - first, 0, len(ends) - 1)] for (ends, _), first in zip(tables, firsts, strict=False)
         )
 
 

@@ -4,6 +4,7 @@ A spill is frames, then each frame's end, the ranks, a summary, and the sizes of
 its existence is its commit. Spills hold pickles: they are for the job that wrote them, and are not a stored format.
 """
 
+import functools
 import heapq
 import pickle
 import struct
@@ -12,7 +13,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, count, starmap
 from typing import Any, NamedTuple
 
 import xxhash
@@ -101,9 +102,11 @@ def _spill(
         for number, part in enumerate(parts, mapper.first_number):
             runner = PartRunner(config, part, context, mapper.allowance, quarantine)
             values = stack.enter_context(closing(runner.values(in_one_pass)))
-            for place, (rank, blob) in enumerate(values, number << _PLACE_BITS):
+            place = number << _PLACE_BITS
+            for rank, blob in values:
                 ranks.append((last.order.placed(rank, place), place))
                 blobs.append(blob)
+                place, blob = place + 1, b""
             ledgers.append(runner.ledger())
         probes = ranks[:: len(ranks) // mapper.probes + 1]
         failures = quarantine.summary() if quarantine else ()
@@ -117,12 +120,14 @@ def _spill(
                 len(rank), len(blob), xxhash.xxh3_64_intdigest(blob) ^ xxhash.xxh3_64_intdigest(rank)
             )
             pending += rank
-            pending += blob
             ends.append(ends[-1] + _FRAME.size + len(rank) + len(blob))
-            if len(pending) >= _WRITE_BYTES:
-                context.check()
-                file.write(bytes(pending))
-                pending.clear()
+            if len(pending) + len(blob) < _WRITE_BYTES:
+                pending += blob
+                continue
+            context.check()
+            file.write(bytes(pending))
+            file.write(blob)
+            pending, blob = bytearray(), b""
         weighted = [(probe, len(ranks) / len(probes)) for probe in probes]
         summary = SpillSummary(Ledger.total(ledgers), failures, weighted, ends[-1])
         tail = ends.tobytes(), freeze([ranks[at] for at in order]), freeze(summary)
@@ -170,10 +175,10 @@ def table_of(spill: Location) -> tuple["array[int]", list[tuple[Any, int]]]:
     return array("q", ends), pickle.loads(ranks)
 
 
-def find_cuts(boundaries: Pickled[list[Any]], spill: Location, context: TaskContext) -> list[int]:
+def find_cuts(boundaries: Pickled[list[Any]], spill: Location, context: TaskContext) -> "array[int]":
     """The offsets in a spill at which each part starts, and the end."""
     ends, ranks = table_of(spill)
-    return [0, *(ends[bisect_left(ranks, boundary)] for boundary in context.program(boundaries)), ends[-1]]
+    return array("q", [0, *(ends[bisect_left(ranks, boundary)] for boundary in context.program(boundaries)), ends[-1]])
 
 
 def _lost(spill: Location) -> JobError:
@@ -212,7 +217,7 @@ class Bucket(Part):
 
     def samples(self, context: ReadContext) -> Samples:
         ranges = self._ranges()
-        block = min(max(_MERGE_BYTES // max(len(ranges), 1), 2**15), 4 * 2**20)
+        block = min(max(_MERGE_BYTES // max(len(ranges), 1), 2**14), 4 * 2**20)
         is_remote = any(not spill.is_local for spill, _, _ in ranges)
         firsts = map_io(
             lambda span: _read(span[0], span[1], min(span[1] + block, span[2])), ranges, 16 if is_remote else 1
@@ -220,8 +225,13 @@ class Bucket(Part):
         streams = [_entries(*span, first, block, context) for span, first in zip(ranges, firsts, strict=True)]
         del firsts
         entries = chain.from_iterable(streams) if isinstance(self.order, Reshard) else heapq.merge(*streams)
-        for at, (place, sample) in enumerate(self.order.merge(entries, context)):
-            yield ((place, at), sample) if self.keeps_places else rekeyed(sample, self.rekey, self.number, at)
+        numbers = count()
+
+        def finished(place: int, sample: Any) -> Any:
+            at = next(numbers)
+            return ((place, at), sample) if self.keeps_places else rekeyed(sample, self.rekey, self.number, at)
+
+        yield from starmap(finished, self.order.merge(map(_with_sample, entries), context))
 
     def _ranges(self) -> list[tuple[Location, int, int]]:
         return self.ranges(self.number) if callable(self.ranges) else self.ranges
@@ -240,22 +250,50 @@ def _read(spill: Location, start: int, end: int) -> bytes:
         raise _lost(spill) from error
 
 
-def _entries(spill: Location, start: int, end: int, buffer: bytes, block: int, context: ReadContext) -> Iterator[Entry]:
+def _entries(spill: Location, start: int, end: int, buffer: bytes, block: int, context: ReadContext) -> Iterator[Any]:
+    """A sample larger than a block is left in the spill until its turn, and a function stands for it."""
     at, fetched = 0, start + len(buffer)
     while at < len(buffer) or fetched < end:
         sizes = _FRAME.unpack_from(buffer, at) if at + _FRAME.size <= len(buffer) else (0, 0, 0)
         middle = at + _FRAME.size + sizes[0]
         stop = middle + sizes[1]
-        if stop > len(buffer):
-            more = _read(spill, fetched, min(fetched + max(block, stop - len(buffer)), end)) if fetched < end else b""
+        is_left = stop > len(buffer) and sizes[1] > block
+        if (needed := (middle if is_left else stop) - len(buffer)) > 0 and fetched < end:
+            more = _read(spill, fetched, min(fetched + max(block, needed), end))
             if more:
                 buffer, at, fetched = buffer[at:] + more, 0, fetched + len(more)
                 continue
-        rank, blob = buffer[at + _FRAME.size : middle], buffer[middle:stop]
-        if xxhash.xxh3_64_intdigest(blob) ^ xxhash.xxh3_64_intdigest(rank) != sizes[2] or not rank:
-            spill.remove()
-            raise JobError(f"The spill {spill} is damaged. Run again, and it is made anew.")
+        rank = buffer[at + _FRAME.size : middle]
+        checksum = sizes[2] ^ xxhash.xxh3_64_intdigest(rank)
         context.consumed += stop - at
-        at = stop
-        value, place = pickle.loads(rank)
+        blob: Any
+        if is_left:
+            first = fetched - len(buffer) + middle
+            blob = functools.partial(_read_checked, spill, first, min(first + sizes[1], end), checksum)
+            buffer, at, fetched = b"", 0, first + sizes[1]
+        else:
+            blob, at = _checked(spill, buffer[middle:stop], checksum), stop
+        try:
+            value, place = pickle.loads(rank)
+        except Exception:
+            raise _damaged(spill) from None
         yield value, place, blob
+
+
+def _with_sample(entry: Any) -> Entry:
+    return entry if type(entry[2]) is bytes else (*entry[:2], entry[2]())
+
+
+def _read_checked(spill: Location, start: int, end: int, checksum: int) -> bytes:
+    return _checked(spill, _read(spill, start, end), checksum)
+
+
+def _checked(spill: Location, blob: bytes, checksum: int) -> bytes:
+    if xxhash.xxh3_64_intdigest(blob) != checksum:
+        raise _damaged(spill)
+    return blob
+
+
+def _damaged(spill: Location) -> JobError:
+    spill.remove()
+    return JobError(f"The spill {spill} is damaged. Run again, and it is made anew.")

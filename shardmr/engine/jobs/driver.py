@@ -15,6 +15,7 @@ from shardmr.engine.cluster.connect import CLUSTER_VARIABLE, default_client, is_
 from shardmr.engine.cluster.runners import InlineRunner, Runner, TaskCall, Tasks, open_runner, run_tasks
 from shardmr.engine.cluster.scripts import PARENT_VARIABLE
 from shardmr.engine.cluster.workers import Requirements
+from shardmr.engine.jobs.first_half import FirstHalf
 from shardmr.engine.jobs.plan import Pair, input_parts, make_plan, target_of
 from shardmr.engine.jobs.sinks import Sink, TarSink
 from shardmr.engine.jobs.state_writer import JobStateWriter
@@ -48,6 +49,15 @@ class Driver(Listener):
     def __init__(
         self, source: Source, ops: Sequence[Op], out: Names, options: Options, sink: Sink | None = None
     ) -> None:
+        self._first_half: FirstHalf | None = None
+        try:
+            self._prepare(source, ops, out, options, sink)
+        except BaseException as error:
+            if self._first_half:
+                self._first_half.fail(error)
+            raise
+
+    def _prepare(self, source: Source, ops: Sequence[Op], out: Names, options: Options, sink: Sink | None) -> None:
         self.started = time.monotonic()
         self.options, self.id = options, uuid.uuid4().hex[:12]
         self._sink = sink or TarSink.of(options)
@@ -59,8 +69,11 @@ class Driver(Listener):
         if isinstance(source, Exchanged):
             from shardmr.engine.jobs.exchange_plan import plan_exchange
 
+            self._first_half = FirstHalf(target, self.id)
             with stopping_on_sigterm():
-                self.plan, self._scratch, self._upstream_failures = plan_exchange(source, target, code, options)
+                self.plan, self._scratch, self._upstream_failures = plan_exchange(
+                    source, target, code, options, self._first_half
+                )
         else:
             self.plan = make_plan(input_parts(source, target), target, code, options)
         self.to_run = self.plan.to_run()
@@ -115,7 +128,11 @@ class Driver(Listener):
         return not (self.to_run or self.plan.leftovers) and all(state and state.state == "done" for state in states)
 
     def open(self) -> None:
-        self._state_writer.open()
+        try:
+            self._state_writer.open()
+        finally:
+            if self._first_half:
+                self._first_half.remove()
 
     def run(self) -> None:
         try:
@@ -194,14 +211,12 @@ class Driver(Listener):
         for pair in self.to_run:
             allowance = self.options.failure_cap - self.ledger.failed
             job = self._state_writer.jobs[pair.output.parent]
-            is_redo = bool(self.plan.folders[job.folder][0].jobs)
             task = WriteTask(
                 Pickled(pair.part),
                 pair.output,
                 pair.origin,
                 job,
                 allowance,
-                is_redo,
                 self._sink,
                 self._state_writer.state.inputs,
             )

@@ -5,11 +5,13 @@ from dataclasses import replace
 
 from shardmr.engine.exchange.coordinator import Exchange, Node
 from shardmr.engine.exchange.spills import Bucket
+from shardmr.engine.jobs.first_half import FirstHalf
 from shardmr.engine.jobs.outputs import Target
 from shardmr.engine.jobs.plan import JobPlan, input_parts, make_plan
 from shardmr.engine.tasks.options import Options
 from shardmr.engine.tasks.scratch import Scratch
 from shardmr.engine.tasks.stage_runner import StageRunner
+from shardmr.errors import printable
 from shardmr.sources.base import Part
 from shardmr.sources.exchanged import Exchanged
 from shardmr.storage.commits import OURS, Code, Ledger, short_hash
@@ -17,7 +19,7 @@ from shardmr.storage.job_files import Folder
 
 
 def plan_exchange(
-    source: Exchanged, target: Target, code: Code, options: Options
+    source: Exchanged, target: Target, code: Code, options: Options, first_half: FirstHalf
 ) -> tuple[JobPlan, Scratch, list[str]]:
     """The plan, the spills that it needs, and lines about samples that failed on the way."""
     home = target.first_folder()
@@ -44,13 +46,14 @@ def plan_exchange(
 
     if options.existing == "overwrite":
         scratch.clear()
-    with closing(StageRunner(options, scratch, gpus=node.gpus)) as stages:
+    with closing(StageRunner(options, scratch, gpus=node.gpus, listener=first_half)) as stages:
+        first_half.start(lambda: stages.summary)
         exchange = Exchange(stages, home)
         ready = exchange.prepare(node)
     plan = make_plan(ready.parts, target, code, redo)
     target.check_apart(node.leaves, [pair.output for pair in plan.pairs])
     plan.upstream = ready.ledger
-    return plan, scratch, [f'{op} failed on "{key}": {error}' for key, op, error in exchange.failures]
+    return plan, scratch, [printable(f'{op} failed on "{key}": {error}') for key, op, error in exchange.failures]
 
 
 def _earlier(target: Target) -> tuple[list[str], Ledger]:

@@ -11,10 +11,10 @@ from typing import Generic, TypeVar
 from shardmr.engine.cluster.scripts import PARENT_VARIABLE
 from shardmr.engine.jobs.driver import Driver
 from shardmr.engine.processes.spawn import stop_on_sigterm, stopping_on_sigterm
-from shardmr.errors import JobError
+from shardmr.errors import JobError, printable
 from shardmr.monitor import pages
 from shardmr.monitor.progress import counted, duration
-from shardmr.monitor.status import Counts, Status, failure_lines, ledger_line, status_of, view_of
+from shardmr.monitor.status import Counts, Status, failure_lines, jobs_in, ledger_line, status_of, view_of
 from shardmr.storage.catalog import Catalog
 from shardmr.storage.job_files import Folder, JobFiles, State
 from shardmr.storage.location import Location, PathLike
@@ -56,7 +56,7 @@ class Report(Counts, Generic[D]):
             head = (
                 f"Dry run: {counted(len(self.reasons), 'shard')} would run, and {self.shards_reused:,} would be reused"
             )
-            lines = [f"{name}: {reason}" for name, reason in self.reasons.items()]
+            lines = [printable(f"{name}: {reason}") for name, reason in self.reasons.items()]
             lines[_SHOWN:] = [f"and {len(lines) - _SHOWN:,} more"] if len(lines) > _SHOWN else []
         else:
             head = f"{counted(self.shards_run, 'shard')} run and {self.shards_reused:,} reused, in {duration(self.seconds)}"
@@ -64,11 +64,22 @@ class Report(Counts, Generic[D]):
         return "\n  ".join([head, *lines, *self._lines])
 
 
+def _may_run(files: JobFiles, state: State | None) -> bool:
+    return state.word == "running" if state else files.is_first_half
+
+
 class Job(Generic[D]):
     """A job from `Dataset.submit` or `shardmr.attach`. If the process that submitted it ends, it stops, ready to resume."""
 
     def __init__(self, _files: list[JobFiles], _as_dataset: Callable[[Catalog], D], _id: str | None = None) -> None:
-        self._files, self._as_dataset, self._id = _files, _as_dataset, _id
+        self._found, self._as_dataset, self._id = _files, _as_dataset, _id
+
+    @property
+    def _files(self) -> list[JobFiles]:
+        """The files of an exchange's first half give way to those of the second."""
+        if self._found[0].is_first_half and self._found[0].state() is None:
+            self._found = jobs_in(self._found[0].folder)[1]
+        return self._found
 
     def __repr__(self) -> str:
         return f"Job {self.status()!r}"
@@ -86,6 +97,9 @@ class Job(Generic[D]):
     @property
     def dataset(self) -> D:
         """The output, followed live: a reader waits for the shards that are yet to come."""
+        while self._files[0].is_first_half:  # which does not know the outputs yet
+            if self._wait(0.5):
+                return self.result().dataset
         return self._output(follow=True)
 
     @property
@@ -139,7 +153,7 @@ class Job(Generic[D]):
 
     def _wait(self, timeout: float | None) -> bool:
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        while any((state := files.state()) and state.word == "running" for files in self._files):
+        while any(_may_run(files, state := files.state()) for files in self._files):
             self._check_run(state)
             if time.monotonic() > deadline:
                 return False

@@ -93,6 +93,7 @@ class _ReuseCheck:
 
     def __init__(self, folder: Folder, pairs: list[Pair], code: Code, options: Options) -> None:
         self.folder, self.pairs, self.code, self.options = folder, pairs, code, options
+        self.unversioned = 0
         self.inputs = {pair.origin.name for pair in pairs}
 
     def decide(self) -> None:
@@ -126,6 +127,11 @@ class _ReuseCheck:
                 if pair.commit and not commit.describes(pair.output, stat):
                     doubtful.append(pair)
         map_io(_confirm, doubtful)
+        if self.unversioned:
+            logging.getLogger("shardmr").warning(
+                "%s has %d shards whose records know only the size of their input on the Hub, so a change there can go "
+                'unseen. existing="overwrite" makes them again, with versions.', self.folder.location, self.unversioned,
+            )  # fmt: skip
 
     def _reason_to_redo(self, pair: Pair, commit: Commit) -> str | None:
         if self.options.retry_failed and commit.ledger.failed:
@@ -142,6 +148,9 @@ class _ReuseCheck:
                 f'this job would make it from {pair.part.label}. Write elsewhere; or pass existing="keep" if that is '
                 'the same data, or existing="overwrite" to replace it.'
             )
+        if commit.origin.version == f"{pair.part.nbytes()}:None" and pair.origin.name.startswith("hf://"):
+            self.unversioned += 1
+            pair.origin = commit.origin
         is_shifted = commit.origin.name != pair.origin.name and commit.origin.name in self.inputs
         if pair.origin.version is None or commit.origin.version != pair.origin.version or is_shifted:
             return _INPUT_CHANGED if pair.origin.version else "its input is a stream"

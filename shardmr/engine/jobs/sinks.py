@@ -86,7 +86,7 @@ class TarSink:
                 since = time.time()
                 archive.extend(held)
                 spent(since, items=len(held))
-                held, size = [], 0
+                held, size, packed = [], 0, None
         since = time.time()
         archive.extend(held)
         digest = archive.finish()

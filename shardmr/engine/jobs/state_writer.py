@@ -99,6 +99,7 @@ class JobStateWriter:
         folder = Folder(job.folder)
         unfinished = sorted((pair.output.name for pair in pairs if not pair.commit), key=shuffled_place)
         folder.sweep({pair.output.name for pair in pairs}, unfinished[:_LIKELY_UPLOADS])
+        _remove_unused_quarantines(pairs)
         if self.state.state == "done":
             try:
                 for pair in pairs:
@@ -122,6 +123,16 @@ class JobStateWriter:
             except JobError as error:
                 self.lost = error
                 return
+
+
+def _remove_unused_quarantines(pairs: list[Pair]) -> None:
+    """Those of an earlier run, or of a rival whose shard did not stay."""
+    present = commits.quarantine_of(pairs[0].output).parent.entries()
+    for pair in pairs if present else ():
+        if pair.commit and (file := commits.quarantine_of(pair.output)).name in present:
+            commit = commits.load_commit(pair.output)
+            if commit and not commit.ledger.failed:
+                file.remove()
 
 
 def _final_commit(folder: Folder, pair: Pair) -> Commit:

@@ -11,7 +11,7 @@ from shardmr.engine.cluster.connect import inline_if_small
 from shardmr.engine.cluster.runners import TaskCall, Tasks, run_tasks
 from shardmr.engine.cluster.task_context import TaskContext
 from shardmr.engine.jobs.sinks import TarSink
-from shardmr.errors import ShardmrError
+from shardmr.errors import ShardmrError, printable
 from shardmr.formats import codecs
 from shardmr.formats.tar.writer import format_digest
 from shardmr.monitor.progress import Progress
@@ -94,7 +94,12 @@ def _verify_shard(decode: bool, shard: StoredShard, context: TaskContext) -> Fin
     try:
         commit = None if shard.is_once else load_commit(shard.location)
         may_have_record = shard.location.can_list and not shard.is_once
-        if commit is None and may_have_record and record_of(shard.location).stat_or_none():
+        if (
+            commit is None
+            and may_have_record
+            and Folder(shard.location.parent).can_list
+            and record_of(shard.location).stat_or_none()
+        ):
             found.problems.append(f"{shard.location} has a damaged commit record. Run its job again to restore it.")
         found.with_records = commit is not None
         state = xxhash.xxh3_128()
@@ -123,4 +128,4 @@ def _undecodable(sample: dict[str, Any]) -> Iterator[str]:
             try:
                 codecs.decode(name, value, "raw", False)
             except ShardmrError as error:
-                yield f'{sample["__url__"]}, sample "{sample["__key__"]}": {error}'
+                yield printable(f'{sample["__url__"]}, sample "{sample["__key__"]}": {error}')

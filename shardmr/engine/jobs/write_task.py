@@ -29,7 +29,6 @@ class WriteTask:
     job: JobFiles
     allowance: float
     """How many more of the job's samples may fail."""
-    is_redo: bool
     sink: Sink
     inputs: str | None
     """Tells its job from one with the same code and outputs."""
@@ -80,8 +79,10 @@ def _make(
         check_still_ours(task.job, code_id(code), task.inputs)
         if commit := _committed(code, task):
             return commit
-        quarantine.publish(may_exist=task.is_redo)
+        quarantine.publish()  # the driver removes one that a shard has no use for
         version = file.publish()
+    if quarantine.is_replaced():
+        raise TransientError(f"The failed samples of {output} were replaced by another writer as it was committed")
     commit = Commit(
         size, digest, version, commits.home_of(output), earlier[0].then(runner.ledger()), sum(blocks) * BLOCK,
         task.origin, code, time.monotonic() - started, (*earlier[1], *quarantine.summary()),

@@ -122,12 +122,14 @@ def main(arguments: list[Any], descriptor: int) -> None:
             return
         try:
             item, is_profiled, loan = decode(parts)
+            parts = []
             arena = loan and _accept(loan, connection)
             with spans.collecting(is_profiled) as recorded:
                 if fn is None:
                     fn, result = item.open()(), None
                 else:
                     result = fn(item)
+            item = None
             reply = encode((result, None, recorded))
             reply = _through(arena, reply) if arena else reply
         except Exception as error:

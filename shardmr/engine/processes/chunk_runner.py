@@ -70,8 +70,9 @@ class Chunker:
             except (TypeError, AttributeError):
                 weight += weigh(sample)
             if len(held) >= self._size or weight >= budget:
-                yield Chunk(salt, first, held, weight, where=where)
-                held, first, weight = [], first + len(held), 0
+                chunk = Chunk(salt, first, held, weight, where=where)
+                held, first, weight, sample = [], first + len(held), 0, None
+                yield chunk
         if held:
             yield Chunk(salt, first, held, weight, where=where)
 
@@ -137,9 +138,9 @@ class CrashIsolatingRunner:
         return result
 
     def _attempt(self, chunk: Chunk) -> Outcome | ChildError:
+        # Only a batch gets more time than one sample may take. A chunk that runs past it is run again sample by sample.
+        timeout = self.timeout and self.timeout * (len(chunk.samples) if self.has_batches else 1)
         try:
-            return self.pool.call_with_retry(
-                chunk, self.op_names, self.timeout and self.timeout * len(chunk.samples), self.check
-            )
+            return self.pool.call_with_retry(chunk, self.op_names, timeout, self.check)
         except ChildError as error:
             return error.with_traceback(None)

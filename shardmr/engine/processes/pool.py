@@ -67,6 +67,7 @@ class Child:
             try:
                 if message:
                     child.send(self._connection, message)
+                    message = []
                     if segment and loan and loan.is_new:
                         socket.send_fds(self._connection, [b"!"], [segment.descriptor])
                 self._await_reply(timeout, check)
@@ -78,7 +79,7 @@ class Child:
                 if segment:  # the child must stop writing to it before it is lent again
                     self.kill()
                 raise
-            reply, message = child.decode(parts), []
+            reply = child.decode(parts)
             if not isinstance(reply, child.Note):
                 break
             hear(*reply.values)

@@ -23,6 +23,7 @@ class Quarantine:
         self.count = 0
         self.first: list[Failure] = []
         self._output, self._stack = output, stack
+        self._version: str | None = None
         self._open: tuple[PendingFile, Archive] | None = None
 
     def add(self, failure: Failure, sample: Any) -> None:
@@ -50,12 +51,20 @@ class Quarantine:
     def summary(self) -> tuple[tuple[str, str, str], ...]:
         return tuple((failure.key, failure.op, failure.caught.summary[:500]) for failure in self.first)
 
-    def publish(self, may_exist: bool) -> None:
+    def publish(self, may_exist: bool = False) -> None:
+        """If it is empty and an earlier one `may_exist`, that is removed."""
         if self._open:
             self._open[1].finish()
-            self._open[0].publish()
+            self._version = self._open[0].publish()
         elif may_exist:
             quarantine_of(self._output).remove()
+
+    def is_replaced(self) -> bool:
+        """Whether another run of the task has published its own since."""
+        if self._version is None:
+            return False
+        stat = quarantine_of(self._output).stat_or_none()
+        return stat is None or stat.version != self._version
 
 
 def _as_bytes(sample: Any) -> dict[str, bytes]:

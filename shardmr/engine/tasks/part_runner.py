@@ -26,6 +26,7 @@ from shardmr.storage.shard_reader import ReadContext
 T = TypeVar("T")
 
 _POOL_PAYS_SECONDS = 1.0
+_LARGE_BYTES = 128 * 2**20  # such a sample is run alone, since each costs three times its size
 
 
 def with_retries(parts: Sequence[Part], attempt: Callable[[bool], T]) -> T:
@@ -95,6 +96,8 @@ class PartRunner:
                 for shuffle in self._config.shuffles:
                     values = shuffle.function()(values, self._part.name)
                 yield from values
+            if self._block is None and self._part.shard:
+                self._part.shard.check_version()
         except SampleError:
             if in_one_pass:
                 self._rule_out_disorder()
@@ -117,7 +120,9 @@ class PartRunner:
                     _Counts(len(chunk.samples), outcome.added, outcome.filtered, outcome.seconds, failed)
                 )
                 self._count_queued()
+                chunk.samples.clear()  # each step on the way here still holds its last chunk
                 yield from outcome.values
+                outcome.values.clear()
         self._count_queued()
 
     def _in_stages(self, samples: Iterator[Any]) -> Generator[Any, None, None]:
@@ -215,7 +220,7 @@ class PartRunner:
 
     def _outcomes(self, config: StageConfig, samples: Iterator[Any]) -> Generator[tuple[Chunk, Outcome], None, None]:
         context = self._context
-        chunker = Chunker(config.batch_size or (1 if config.timeout else None), config.is_steady)
+        chunker = Chunker(config.batch_size, config.is_steady)
         chunks = chunker.cut(samples, self._salt, self.where)
         chunks = self._timed(chunks) if config is (*self._config.earlier, self._config)[0] else chunks
         size = max(context.pool_size(config.pool), config.timeout is not None)
@@ -233,13 +238,17 @@ class PartRunner:
         guarded = CrashIsolatingRunner(
             pool, config.op_names, self._allowance < 1, config.timeout, context.check, bool(config.batch_size)
         )
-        first = list(islice(chunks, 2))
+        concurrency = pool_concurrency(size)
+        concurrency.lone_bytes = max(concurrency.max_bytes, _LARGE_BYTES)
+        first = list(islice(chunks, 1))
+        while first and first[0].nbytes > _LARGE_BYTES:
+            yield chunker.timed(guarded)(first.pop())
+            first += islice(chunks, 1)
+        first += islice(chunks, 1)
         if len(first) < 2:  # a tiny shard is not worth threads
             yield from map(chunker.timed(guarded), first)
             return
-        yield from chunker.map(
-            guarded, chain(first, chunks), pool_concurrency(size), ordered=config.ordered, check=context.check
-        )
+        yield from chunker.map(guarded, chain(first, chunks), concurrency, ordered=config.ordered, check=context.check)
 
     def _timed(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
         step, start = "open", time.time()

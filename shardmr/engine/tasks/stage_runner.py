@@ -30,7 +30,15 @@ def first_inputs(parts: Sequence[Part]) -> list[Location]:
 class StageRunner:
     """Connects on first use. If the work `is_light`, small inputs run in this thread unless there is a client."""
 
-    def __init__(self, options: Options, scratch: Scratch, *, is_light: bool = False, gpus: int = 0) -> None:
+    def __init__(
+        self,
+        options: Options,
+        scratch: Scratch,
+        *,
+        is_light: bool = False,
+        gpus: int = 0,
+        listener: Listener | None = None,
+    ) -> None:
         self.options, self.scratch = options, scratch
         self._is_light, self._gpus = is_light and not gpus, gpus
         self._client = options.client or default_client()
@@ -38,6 +46,16 @@ class StageRunner:
         self._runner: Runner | None = None
         self._is_inline = False
         self._inputs: list[Location] = []
+        self._listener = listener or Listener()
+        self._stage: tuple[str, Progress] | None = None
+
+    @property
+    def summary(self) -> str:
+        return (
+            f"{self._stage[0]}, {self._stage[1].done:,} of {self._stage[1].total:,} tasks"
+            if self._stage
+            else "starting"
+        )
 
     def close(self) -> None:
         self._stack.close()
@@ -72,9 +90,10 @@ class StageRunner:
         name = (title or fn.__name__.strip("_")).partition("(")[0].replace(" ", "_")
         requirements = Requirements(getattr(shared, "gpus", 0), self.options.worker_timeout, self._inputs)
         tasks = Tasks(fn, shared, calls, len(weights), name, requirements)
+        self._stage = (title, progress) if title else self._stage
         card = _StageCard(tasks, title, progress)
         with self._runner.showing(card.snapshot, card.cancelled.set) if title else nullcontext():
-            yield from run_tasks(self._runner, tasks, progress, card)
+            yield from run_tasks(self._runner, tasks, progress, card, self._listener)
 
 
 class _StageCard(Listener):

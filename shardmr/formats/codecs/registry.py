@@ -50,6 +50,7 @@ class Codec(NamedTuple):
 
 
 _HOLD_ARRAYS = (Kind.ARRAY, Kind.OBJECT)
+_UNMEASURED_BYTES = 16 * 2**20  # a larger .gz field is measured before it is kept
 _CLASSES = ("cls", "cls2")
 
 
@@ -173,15 +174,22 @@ def _encode_cell(name: str, data: cells.StoredCell) -> bytes:
 def gunzip(field: str, data: bytes) -> bytes:
     if not data.startswith(b"\x1f\x8b"):
         raise FieldError("it is not gzip data. Rename the field.")
-    content = bytearray()
+    pieces, size = [], 0
     for piece in compression.decompress([data], "gzip", field):
-        content += piece
-        if len(content) > limits.decompressed_bytes:
+        if (size := size + len(piece)) > limits.decompressed_bytes:
             raise FieldError(f"its decompressed size is {past_limit('decompressed_bytes')}")
-    return bytes(content)
+        if size <= _UNMEASURED_BYTES:
+            pieces.append(piece)
+    return (
+        b"".join(pieces)
+        if size <= _UNMEASURED_BYTES
+        else compression.joined(compression.decompress([data], "gzip", field))
+    )
 
 
 def _reason(error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return "it is nested too deeply. Flatten it, or keep it as bytes."
     return str(error) if isinstance(error, ShardmrError) else f"{type(error).__name__}: {error}"
 
 

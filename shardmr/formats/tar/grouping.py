@@ -13,7 +13,7 @@ from typing import Any
 from shardmr.errors import DisorderError, ShardError
 from shardmr.formats.cells import BY_MARK
 from shardmr.formats.names import drop_dot_slash, split_name, text
-from shardmr.formats.tar.reader import LINK, Member, Scanner
+from shardmr.formats.tar.reader import COMING, LINK, Member, Scanner
 
 Sample = dict[str, Any]
 
@@ -100,6 +100,8 @@ def stream_samples(scanner: Scanner, url: str, *, once: bool) -> Iterator[Sample
             sample = {"__key__": key.decode("utf-8", "surrogateescape"), "__url__": url}
         if field in sample:
             raise _twice(label, key, field)
+        if size == COMING:
+            continue
         if size == LINK:
             raise _disorder(label, f'"{text(key)}.{field}" is a link to a member that is out of reach')
         sample[field] = payload
@@ -256,7 +258,7 @@ def _resolve_recent_links(batches: Iterable[list[Member]]) -> Iterator[list[Memb
                 if link[3] == LINK:
                     name = split_name(_target(link))
                     for member in chain.from_iterable(recent):
-                        if member[:2] == name and member[3] != LINK and member[2] < link[2]:
+                        if member[:2] == name and member[3] not in (LINK, COMING) and member[2] < link[2]:
                             members[at] = (*link[:3], *member[3:])
         yield members
 

@@ -5,6 +5,7 @@ import re
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 from isal.isal_zlib import adler32
@@ -12,6 +13,7 @@ from isal.isal_zlib import adler32
 from shardmr import native
 from shardmr.errors import ShardError, TruncatedError
 from shardmr.formats.cells import BY_MARK
+from shardmr.formats.compression import joined
 from shardmr.formats.names import drop_dot_slash, split_name, text
 from shardmr.formats.tar import headers
 from shardmr.formats.tar.headers import BLOCK, ZERO_BLOCK, padded
@@ -23,10 +25,12 @@ Member = tuple[bytes, str, int, int, Any]
 LINK = -1
 """The size of a member that is a link. Its payload is then (is symbolic, the target's name)."""
 
+COMING = -2
+"""The size in a notice that a large member of this key is next. Its reader can let go of the sample before it first."""
 _BUFFER = 256 * 1024
 _SALVAGE = ", or keep its whole samples with `shardmr cat --salvage`."
 _HOP = 8192
-_LARGEST_READ = 64 * 2**20
+_LARGEST_READ = 4 * 2**20
 _MEMO_ENTRIES = 1 << 16
 _unpack = struct.Struct("100s24x12s12x8sB147xB40xB").unpack_from
 _FILE = ord("0")
@@ -107,6 +111,7 @@ class Scanner:
         self._next_read = _BUFFER
         self._zero_blocks = 0
         self._last_key = b""
+        self._coming: tuple[bytes, str, int, int, bytes] | None = None
         self._idle_pax: tuple[bytes, ...] = ()  # tarfile puts a header with only an mtime before every file
 
     def __iter__(self) -> Iterator[list[Member]]:
@@ -114,15 +119,18 @@ class Scanner:
             members: list[Member] = []
             base = self._base
             try:
-                while self._base == base and self._at < len(self._buffer):
+                while self._base == base and self._at < len(self._buffer) and not self._coming:
                     if not self._zero_blocks:
                         self._take_plain_files(members)
-                    if self._base == base and self._at < len(self._buffer):
+                    if self._base == base and self._at < len(self._buffer) and not self._coming:
                         self._take_anything(members)
             except ShardError:
                 yield members
                 raise
             yield members
+            if self._coming:
+                (key, field, offset, size, group), self._coming = self._coming, None
+                yield [(key, field, offset, size, _marked(self._payload(size), group))]
         if self._zero_blocks < 2 and not self._fragment:
             raise self._truncated()
         if self.others and not self._last_key:
@@ -170,7 +178,7 @@ class Scanner:
         self._last_key = self._last_key if last_key == b"." else last_key
         self._at = at if at <= end else start
         if at > end:
-            append((last_key, field, base + start, size, _marked(self._take(size), _group(buffer, start))))
+            append(self._member(last_key, field, base + start, size, _group(buffer, start)))
 
     def _take_anything(self, members: list[Member]) -> None:
         """The careful path: take one entry of any kind, with the long-name and PAX headers before it."""
@@ -197,13 +205,16 @@ class Scanner:
                 f'{self.label} has a member "{text(name)}" of {size:,} bytes, {past_limit("member_bytes")}'
             )
         else:
-            members.append((*parts, offset, size, _marked(self._take(size), group)))
+            members.append(self._member(*parts, offset, size, group))
 
-    def _take(self, size: int) -> bytes | None:
-        if self._skip is None:
-            return self._payload(size)
-        self._pass(size)
-        return None
+    def _member(self, key: bytes, field: str, offset: int, size: int, group: bytes) -> Member:
+        if self._skip is not None:
+            self._pass(size)
+            return key, field, offset, size, _marked(None, group)
+        if size > _LARGEST_READ:
+            self._coming = key, field, offset, size, group
+            return key, field, offset, COMING, None
+        return key, field, offset, size, _marked(self._payload(size), group)
 
     def _header(self) -> headers.Header | None:
         """The next entry's header with its extensions applied, or None for padding."""
@@ -271,14 +282,17 @@ class Scanner:
         pieces = [self._buffer[self._at : self._at + size]]
         self._at += len(pieces[0])
         missing = size - len(pieces[0])
-        while missing:
-            pieces.append(self._read(min(missing, _LARGEST_READ)))
-            if not pieces[-1]:
-                raise self._truncated()
-            self._base += len(pieces[-1])
-            missing -= len(pieces[-1])
+        payload = (b"".join if missing <= _LARGEST_READ else joined)(chain(pieces, self._pieces(missing)))
         self._advance(padded(size) - size)
-        return b"".join(pieces)
+        return payload
+
+    def _pieces(self, missing: int) -> Iterator[bytes]:
+        while missing:
+            if not (piece := self._read(min(missing, _LARGEST_READ))):
+                raise self._truncated()
+            self._base += len(piece)
+            missing -= len(piece)
+            yield piece
 
     def _pass(self, size: int) -> None:
         self._advance(padded(size))

@@ -142,7 +142,8 @@ class Archive:
         """Append samples that were admitted."""
         if self._is_recorded:
             self.blocks += [len(sample) // headers.BLOCK for sample in samples]
-        self._add(b"".join(samples))
+        for data in samples if sum(map(len, samples)) > 8 * _COMPRESS_BLOCK else [b"".join(samples)]:
+            self._add(data)
 
     def has_room(self, more: int, most: float) -> bool:
         """Whether the stored file would end within `most` bytes, even if the next `more` do not compress."""
@@ -173,10 +174,11 @@ class Archive:
         if self._compressor is None:
             return self._store(data)
         # Compressed bytes depend on how the input is cut, so it is always cut in the same places.
-        self._pending += data
-        while len(self._pending) >= _COMPRESS_BLOCK:
-            self._store(self._compressor.compress(bytes(self._pending[:_COMPRESS_BLOCK])))
-            del self._pending[:_COMPRESS_BLOCK]
+        for start in range(0, len(data), _COMPRESS_BLOCK):
+            self._pending += data[start : start + _COMPRESS_BLOCK]
+            if len(self._pending) >= _COMPRESS_BLOCK:
+                self._store(self._compressor.compress(bytes(self._pending[:_COMPRESS_BLOCK])))
+                del self._pending[:_COMPRESS_BLOCK]
 
     def _store(self, data: bytes) -> None:
         if data:

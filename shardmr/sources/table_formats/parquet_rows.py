@@ -9,6 +9,7 @@ from typing import Any
 
 from shardmr.errors import TableError, needs_extra
 from shardmr.sources.table_formats.table_file import Dialect, Reader, Row, Span, TableFile, column_name, repeated
+from shardmr.storage.backends.base import Stat
 from shardmr.storage.location import Location
 
 _BATCH_ROWS, _BATCH_BYTES = 1024, 4 * 2**20
@@ -69,7 +70,7 @@ def _opened(file: TableFile) -> Iterator[Any]:
         raise needs_extra("parquet", f"Reading {file.label}") from None
     location = file.stored.location
     with ExitStack() as stack:
-        source: Any = location.url if location.is_local else _Ranges(location, file.stored.stat.size or 0)
+        source: Any = location.url if location.is_local else _Ranges(location, file.stored.stat)
         if not file.has_ranges:
             source = stack.enter_context(tempfile.TemporaryFile(prefix="shardmr-"))
             source.writelines(file.chunks())
@@ -83,8 +84,8 @@ def _opened(file: TableFile) -> Iterator[Any]:
 class _Ranges(io.RawIOBase):
     """A remote file, of which only what is asked for is fetched."""
 
-    def __init__(self, location: Location, size: int) -> None:
-        self._location, self._size, self._at = location, size, 0
+    def __init__(self, location: Location, stat: Stat) -> None:
+        self._location, self._stat, self._size, self._at = location, stat, stat.size or 0, 0
 
     def readable(self) -> bool:
         return True
@@ -98,7 +99,7 @@ class _Ranges(io.RawIOBase):
 
     def read(self, size: int = -1) -> bytes:
         start, self._at = self._at, self._size if size < 0 else min(self._at + size, self._size)
-        return self._location.read(start, self._at) if start < self._at else b""
+        return self._location.read(start, self._at, self._stat) if start < self._at else b""
 
 
 def _column(file: TableFile, batch: Any, name: str) -> list[Any]:

@@ -12,7 +12,7 @@ from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
 from shardmr.arguments import Fields, checked_count, checked_fields
-from shardmr.errors import StorageError, TableError, UsageError
+from shardmr.errors import TableError, UsageError, changed_error
 from shardmr.formats import compression
 from shardmr.formats.codecs import kind_of
 from shardmr.formats.kinds import Kind
@@ -217,7 +217,7 @@ class TableFile:
 
     def check_unchanged(self) -> None:
         if not self.stored.is_once and self.stored.location.stat()[:2] != self.stored.stat[:2]:
-            raise StorageError(f"{self.label} changed while it was being read. Run again once it is complete.")
+            raise changed_error(self.label)
 
     def _replayed(self, stream: Iterator[bytes]) -> Iterator[bytes]:
         for at in count():

@@ -1,7 +1,7 @@
 """The interface that each kind of store implements."""
 
 import random
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Generator
 from typing import NamedTuple, Protocol
 
 CHUNK = 256 * 1024
@@ -35,7 +35,8 @@ class Backend:
     def stat(self, url: str) -> Stat:
         raise NotImplementedError
 
-    def chunks(self, url: str, start: int, end: int | None) -> Iterator[bytes]:
+    def chunks(self, url: str, start: int, end: int | None, version: str | None = None) -> Generator[bytes, None, None]:
+        """With a `version`, no byte of another one is given: that is a `ChangedError`."""
         raise NotImplementedError
 
     def entries(self, url: str) -> dict[str, Stat]:
@@ -47,10 +48,6 @@ class Backend:
     def create(self, url: str, scratch: str | None, durable: bool) -> Upload:
         """Start a file. A store that needs a temporary name puts it in `scratch`, or beside the file."""
         raise NotImplementedError
-
-    def put(self, url: str, data: bytes) -> bool:
-        """Publish a small file in one request, if this store can."""
-        return False
 
     def remove(self, url: str) -> None:
         raise NotImplementedError

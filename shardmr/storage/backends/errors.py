@@ -2,12 +2,14 @@
 
 import errno
 import re
+import time
 from collections.abc import Iterator, Mapping
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
 from shardmr.errors import MissingError, RefusedError, StorageError, TransientError
 
-_URL = re.compile(r"(?P<scheme>\b[a-z][a-z0-9+]*://)(?:[^/\s?#]*@)?(?P<rest>[^\s?'\"]*)(?P<query>\?[^\s'\"]*)?")
+_URL = re.compile(r"(?P<scheme>\b[a-z][a-z0-9+]*://)(?P<user>[^/\s?#]*@)?(?P<rest>[^\s?'\"]*)(?P<query>\?[^\s'\"]*)?")
 
 
 _PASSING_ERRNOS = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT, errno.EMFILE, errno.ENFILE}
@@ -21,7 +23,10 @@ def scrub(text: str, options: Mapping[str, Any] | None = None) -> str:
 
     def bare(url: re.Match[str]) -> str:
         signed = url["scheme"].startswith(("http", "webdav", "dav")) or "=" in (url["query"] or "")
-        return url["scheme"] + url["rest"] + ("" if signed else url["query"] or "")
+        is_container = url["scheme"] in ("abfs://", "abfss://", "az://") and ":" not in (url["user"] or ":")
+        return (
+            url["scheme"] + (url["user"] if is_container else "") + url["rest"] + ("" if signed else url["query"] or "")
+        )
 
     for secret in _secrets(options or {}, False):
         text = text.replace(secret, "***")
@@ -31,7 +36,11 @@ def scrub(text: str, options: Mapping[str, Any] | None = None) -> str:
 def _secrets(value: Any, hidden: bool) -> Iterator[str]:
     if isinstance(value, Mapping):
         for name, inner in value.items():
-            yield from _secrets(inner, hidden or bool(re.search("key|secret|token|pass|auth|header|cookie", str(name))))
+            yield from _secrets(
+                inner,
+                hidden
+                or bool(re.search("key|secret|token|pass|auth|header|cookie|credential|connection_string", str(name))),
+            )
     elif isinstance(value, list | tuple):
         for inner in value:
             yield from _secrets(inner, hidden)
@@ -42,14 +51,14 @@ def _secrets(value: Any, hidden: bool) -> Iterator[str]:
 class StatusError(Exception):
     """An HTTP status other than success."""
 
-    def __init__(self, status: int, retry_after: float = 0) -> None:
+    def __init__(self, status: int, headers: Mapping[str, str]) -> None:
         super().__init__(f"HTTP {status}")
-        self.status, self.retry_after = status, retry_after
+        self.status, self.headers = status, headers
 
 
 def storage_error(error: BaseException, verb: str, label: str, options: Mapping[str, Any]) -> StorageError:
     """Our error for a library's. Raise it `from None`: the library's may show a signed URL."""
-    status = _status(error)
+    status = status_code(error)
     code = getattr(error, "errno", None)
     detail = scrub(getattr(error, "strerror", None) or str(error) or type(error).__name__, options)
     shown = f" (HTTP {status})" if status else ""
@@ -66,7 +75,7 @@ def storage_error(error: BaseException, verb: str, label: str, options: Mapping[
         return StorageError(f"Cannot {verb} {label}: no space is left ({detail}). Free some, and run again to resume.")
     if status in (408, 429) or status >= 500:
         unavailable = TransientError(f"Cannot {verb} {label}: the server is unavailable{shown}")
-        unavailable.retry_after = error.retry_after if isinstance(error, StatusError) else 0
+        unavailable.retry_after = max(map(_seconds_asked, _causes(error)))
         return unavailable
     if not status and (code in _PASSING_ERRNOS or _is_network(error)):
         return TransientError(f"Cannot {verb} {label}: {detail}")
@@ -79,21 +88,45 @@ def _causes(error: BaseException | None) -> Iterator[Any]:
         error = error.__cause__
 
 
-def _status(error: BaseException) -> int:
+def status_code(error: BaseException) -> int:
     for cause in _causes(error):
         if "Payload" in type(cause).__name__:  # aiohttp gives a body that was cut short the code 400
             break
         response = getattr(cause, "response", None)
         from_boto = response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(response, dict) else None
-        for value in (from_boto, *(getattr(cause, name, None) for name in ("status", "status_code", "code"))):
+        for value in (
+            from_boto,
+            getattr(response, "status_code", None),
+            *(getattr(cause, name, None) for name in ("status", "status_code", "code")),
+        ):
             if isinstance(value, int) and 400 <= value < 600:
                 return value
     return 0
+
+
+def _seconds_asked(error: Any) -> float:
+    response = getattr(error, "response", None)
+    from_boto = response.get("ResponseMetadata", {}).get("HTTPHeaders") if isinstance(response, dict) else None
+    return retry_after(from_boto or getattr(response, "headers", None) or getattr(error, "headers", None) or {})
+
+
+def retry_after(headers: Mapping[str, str]) -> float:
+    """`Retry-After` has a number of seconds, or a date. The Hugging Face Hub sends `RateLimit` in its place."""
+    lower = {name.lower(): value.strip() for name, value in headers.items()}
+    if (asked := lower.get("retry-after", "")).isdecimal():
+        return int(asked)
+    if date := parsedate_tz(asked):
+        return max(mktime_tz(date) - time.time(), 0)
+    spent = re.search(r"\br=0;\s*t=(\d+)", lower.get("ratelimit", ""))
+    return int(spent[1]) if spent else 0
 
 
 def _is_network(error: BaseException) -> bool:
     # By name, because each client library has classes of its own and none need be installed.
     names = " ".join(kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__)
     return "Certificate" not in names and bool(
-        re.search("Connect|Timeout|Payload|Incomplete|Streaming|Transport|HTTPClientError|Disconnected|gaierror", names)
+        re.search(
+            "Connect|Timeout|Payload|Incomplete|Streaming|Transport|HTTPClientError|Disconnected|ServiceRe|ProtocolError|ReadError|gaierror",
+            names,
+        )
     )

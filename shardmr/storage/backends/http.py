@@ -4,27 +4,22 @@ Requests go through the session of fsspec's HTTP file system, but not through it
 "not found", need Range support, and time out under a slow consumer.
 """
 
-import asyncio
 import base64
-import logging
 import re
-import time
-from collections.abc import Awaitable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
-from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 import fsspec
 from fsspec.asyn import sync
 
-from shardmr.errors import StorageError, UsageError, needs_extra
+from shardmr.errors import StorageError, UsageError, changed_error, needs_extra
 from shardmr.storage.backends.base import CHUNK, Backend, Stat, Upload
 from shardmr.storage.backends.errors import StatusError, scrub
 from shardmr.storage.backends.object_store import FsspecBackend
 
 _SILENCE_SECONDS = 60
-_NOTICE_SECONDS = 20
 
 
 class HttpBackend(Backend):
@@ -35,23 +30,31 @@ class HttpBackend(Backend):
 
     def stat(self, url: str) -> Stat:
         # A GET of one byte, since a URL signed for GET refuses HEAD, and HEAD does not prove Range support.
-        with self._get(url, "bytes=0-0") as (response, _):
-            version = response.headers.get("ETag") or response.headers.get("Last-Modified")
-            if response.status == 200:
-                return Stat(response.content_length, version, ranges=False)
-            total = response.headers.get("Content-Range", "/0").rpartition("/")[2]
-            return Stat(int(total) if total.isdigit() else None, version)
+        with self.get(url, "bytes=0-0") as (response, _):
+            return stat_from_reply(response)
 
-    def chunks(self, url: str, start: int, end: int | None) -> Iterator[bytes]:
+    def chunks(self, url: str, start: int, end: int | None, version: str | None = None) -> Generator[bytes, None, None]:
+        def check(response: Any) -> None:
+            replied = stat_from_reply(response).version
+            if version and replied and replied.removeprefix("W/") != version.removeprefix("W/"):
+                raise changed_error(scrub(url))
+
+        return self.checked_chunks(url, start, end, check)
+
+    def checked_chunks(
+        self, url: str, start: int, end: int | None, check: Callable[[Any], None]
+    ) -> Generator[bytes, None, None]:
+        """`check` sees the reply before any of its bytes are given."""
         span = f"bytes={start}-{'' if end is None else end - 1}" if start or end is not None else None
-        with self._get(url, span) as (response, loop):
+        with self.get(url, span) as (response, loop):
+            check(response)
             if response.status == 416:
                 return
             stated = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
             at = int(stated[1]) if stated and response.status == 206 else 0  # a server may ignore the range
             if at > start:
                 raise StorageError(f"{scrub(url)} was asked for byte {start:,} and sent byte {at:,}. Check the server.")
-            while (end is None or at < end) and (chunk := sync(loop, _awaited, _read_some(response), url)):
+            while (end is None or at < end) and (chunk := sync(loop, _read_some, response)):
                 wanted = chunk[max(start - at, 0) : None if end is None else end - at]
                 at += len(chunk)
                 if wanted:
@@ -61,7 +64,7 @@ class HttpBackend(Backend):
         raise UsageError(f"{scrub(url)} is read-only. To write to a WebDAV server, use webdav:// or webdavs://.")
 
     @contextmanager
-    def _get(self, url: str, span: str | None) -> Iterator[tuple[Any, Any]]:
+    def get(self, url: str, span: str | None) -> Iterator[tuple[Any, Any]]:
         try:
             import aiohttp
             from yarl import URL
@@ -75,39 +78,35 @@ class HttpBackend(Backend):
             "auto_decompress": False,
             "read_bufsize": 4 * CHUNK,
             "trust_env": True,
+            "requote_redirect_url": False,
             **options.pop("client_kwargs", {}),
         }
         fs = fsspec.filesystem("http", client_kwargs=client)
         options.setdefault("timeout", aiohttp.ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS))
 
         async def get() -> Any:
-            # A signature covers the query's exact spelling, so a URL with one is sent as it is.
+            # A signature covers the exact spelling, so a URL with a query, or from a redirect, is sent as it is.
             return await (await fs.set_session()).get(URL(url, encoded="?" in url), headers=headers, **options)
 
-        response = sync(fs.loop, _awaited, get(), url)
+        response = sync(fs.loop, get)
         try:
             if response.status not in (200, 206, 416):
-                raise StatusError(response.status, _seconds_until(response.headers.get("Retry-After", "")))
+                raise StatusError(response.status, response.headers)
             yield response, fs.loop
         finally:
             fs.loop.call_soon_threadsafe(response.release)
 
 
-def _seconds_until(retry_after: str) -> float:
-    """The header has a number of seconds, or a date."""
-    if retry_after.strip().isdecimal():
-        return int(retry_after)
-    date = parsedate_tz(retry_after)
-    return max(mktime_tz(date) - time.time(), 0) if date else 0
+def stat_from_reply(response: Any) -> Stat:
+    version = response.headers.get("ETag") or response.headers.get("Last-Modified")
+    if response.status == 200:
+        return Stat(response.content_length, version, ranges=False)
+    total = response.headers.get("Content-Range", "/0").rpartition("/")[2]
+    return Stat(int(total) if total.isdigit() else None, version)
 
 
-async def _awaited(reply: Awaitable[Any], url: str) -> Any:
-    words = "%s has sent nothing for %g s. Still waiting.", scrub(url), _NOTICE_SECONDS
-    notice = asyncio.get_running_loop().call_later(_NOTICE_SECONDS, logging.getLogger("shardmr").warning, *words)
-    try:
-        return await reply
-    finally:
-        notice.cancel()
+def bare_etag(etag: str) -> str:
+    return etag.removeprefix("W/").strip('"')
 
 
 async def _read_some(response: Any) -> bytes:
@@ -128,12 +127,19 @@ class WebdavBackend(FsspecBackend):
         path, options = self._split(url)
         return WebdavFileSystem(**{"retry": False, "timeout": _SILENCE_SECONDS, **options}), path
 
-    def chunks(self, url: str, start: int, end: int | None) -> Iterator[bytes]:
+    def chunks(self, url: str, start: int, end: int | None, version: str | None = None) -> Generator[bytes, None, None]:
+        def check(response: Any) -> None:
+            # The version comes from a listing, which may spell it another way.
+            if version and version != bare_etag(response.headers.get("ETag", "")) and version != self.stat(url).version:
+                raise changed_error(scrub(url))
+
         path, options = self._split(url)
         passed: dict[str, Any] = {name: options[name] for name in ("auth", "headers") if name in options}
         if options.get("verify") is False:
             passed["ssl"] = False
-        return HttpBackend(passed).chunks(f"{options['base_url'].rstrip('/')}/{quote(path)}", start, end)
+        yield from HttpBackend(passed).checked_chunks(
+            f"{options['base_url'].rstrip('/')}/{quote(path)}", start, end, check
+        )
 
     def _split(self, url: str) -> tuple[str, dict[str, Any]]:
         scheme, _, rest = url.partition("://")

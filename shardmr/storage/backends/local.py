@@ -5,10 +5,10 @@ import glob
 import os
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from contextlib import suppress
 
-from shardmr.errors import StorageError
+from shardmr.errors import changed_error
 from shardmr.storage.backends.base import CHUNK, Backend, Stat, Upload, temporary_name
 from shardmr.storage.backends.pipes import StreamUpload
 
@@ -27,7 +27,7 @@ def change_check(descriptor: int, path: str) -> Callable[[], None]:
 
     def check() -> None:
         if _describe(os.fstat(descriptor)) != before:
-            raise StorageError(f"{path} changed while it was being read. Run again once it is complete.")
+            raise changed_error(path)
 
     return check
 
@@ -36,9 +36,12 @@ class LocalBackend(Backend):
     def stat(self, url: str) -> Stat:
         return _describe(os.stat(url))
 
-    def chunks(self, url: str, start: int, end: int | None) -> Iterator[bytes]:
+    def chunks(self, url: str, start: int, end: int | None, version: str | None = None) -> Generator[bytes, None, None]:
         with open(url, "rb", buffering=0) as file:
             check = change_check(file.fileno(), url)
+            is_whole = not start and end is None  # so a file that was replaced before it was opened does no harm
+            if version and not is_whole and _describe(os.fstat(file.fileno())).version != version:
+                raise changed_error(url)
             if start:
                 file.seek(start)
             while start != end and (chunk := file.read(CHUNK if end is None else min(end - start, 64 * CHUNK))):

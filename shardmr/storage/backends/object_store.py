@@ -1,24 +1,24 @@
-"""Object stores, and any other file system that fsspec knows."""
+"""Any file system that fsspec knows, and what the object stores share."""
 
 import errno
+import os
 import posixpath
-import uuid
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
-from typing import Any
+from collections.abc import Callable, Generator, Mapping
+from contextlib import closing, suppress
+from typing import Any, ClassVar
 
 import fsspec
 
-from shardmr.errors import UsageError, needs_extra
+from shardmr.errors import UsageError, changed_error, needs_extra
 from shardmr.storage.backends.base import Backend, Stat, Upload, temporary_name
-from shardmr.storage.backends.errors import scrub
-from shardmr.threads import Concurrency, bounded_map, map_io
+from shardmr.storage.backends.errors import scrub, status_code
+from shardmr.storage.backends.retry import explained, retrying
+from shardmr.threads import Concurrency, bounded_map
 
-_EXTRAS = {"s3": "s3", "gs": "gcs"}
 _VERSION_KEYS = ("generation", "ETag", "etag", "mtime", "LastModified", "last_modified", "modified", "created")
 _BLOCK = 4 * 2**20
 _BLOCKS_AHEAD = 4
-_PART = 16 * 2**20  # with 10,000 parts at most, a shard can reach 160 GB
+PART = 16 * 2**20  # with 10,000 parts at most, a shard can reach 160 GB
 
 
 def stat_from_info(info: Mapping[str, Any]) -> Stat:
@@ -31,19 +31,20 @@ def stat_from_info(info: Mapping[str, Any]) -> Stat:
 class FsspecBackend(Backend):
     """Keeps only options: a file system object does not survive a fork, and fsspec caches them by process."""
 
+    extra: ClassVar[str | None] = None
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    """Options that the user's may replace. A cache of listings would hide the files that other processes add."""
+
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.options = options
 
     def open(self, url: str) -> tuple[Any, str]:
         """The file system of a URL, and the path within it."""
-        protocol = url.partition("://")[0]
-        # With a cache of listings, files that other processes add stay unseen.
-        uncached = {"use_listings_cache": False} if protocol in _EXTRAS else {}
         try:
-            return fsspec.core.url_to_fs(url, **{**uncached, **self.options})
+            return fsspec.core.url_to_fs(url, **{**self.defaults, **self.options})
         except ImportError as error:
-            if protocol in _EXTRAS:
-                raise needs_extra(_EXTRAS[protocol], f"{protocol}://") from None
+            if self.extra:
+                raise needs_extra(self.extra, f"{url.partition('://')[0]}://") from None
             raise UsageError(f"{scrub(url)} needs a driver for fsspec: {error}") from None
         except (ValueError, TypeError) as error:
             raise UsageError(
@@ -54,15 +55,14 @@ class FsspecBackend(Backend):
         fs, path = self.open(url)
         return stat_from_info(fs.info(path))
 
-    def chunks(self, url: str, start: int, end: int | None) -> Iterator[bytes]:
-        fs, path = self.open(url)
+    def chunks(self, url: str, start: int, end: int | None, version: str | None = None) -> Generator[bytes, None, None]:
         if start == 0 and end is None:  # a small file: shards come with their size
-            yield fs.cat_file(path)
+            yield self._checked(url, None, version)
             return
-        stop = fs.size(path) if end is None else end
+        stop = self.stat(url).size or 0 if end is None else end
 
         def fetch(at: int) -> bytes:
-            return fs.cat_file(path, start=at, end=min(at + _BLOCK, stop))
+            return self._checked(url, (at, min(at + _BLOCK, stop)), version)
 
         starts = range(start, stop, _BLOCK)
         if len(starts) < 2:
@@ -74,6 +74,22 @@ class FsspecBackend(Backend):
                 if len(block) < _BLOCK:
                     return
 
+    def get(self, url: str, span: tuple[int, int] | None) -> tuple[bytes, str | None]:
+        """Some bytes or all, and their version if the reply tells it."""
+        fs, path = self.open(url)
+        return fs.cat_file(path, start=span[0], end=span[1]) if span else fs.cat_file(path), None
+
+    def _checked(self, url: str, span: tuple[int, int] | None, version: str | None) -> bytes:
+        try:
+            data, replied = self.get(url, span)
+        except Exception as error:  # such as for a range past the end of a shorter version
+            if version and status_code(error) == 416 and self.stat(url).version != version:
+                raise changed_error(scrub(url)) from None
+            raise
+        if version and (replied or self.stat(url).version) != version:
+            raise changed_error(scrub(url))
+        return data
+
     def entries(self, url: str) -> dict[str, Stat]:
         fs, path = self.open(url)
         return {
@@ -84,97 +100,31 @@ class FsspecBackend(Backend):
 
     def glob(self, pattern: str) -> list[str]:
         fs, path = self.open(pattern)
-        root = pattern.removesuffix(path.lstrip("/"))
-        return [root + name.lstrip("/") for name, info in fs.glob(path, detail=True).items() if info["type"] == "file"]
+        # The driver spells the start of a name in its own way, and the results keep the user's.
+        path = path.lstrip("/")
+        shared = len(os.path.commonprefix([pattern[::-1], path[::-1]]))  # noqa: RUF071 - letter by letter
+        root, cut = pattern[: len(pattern) - shared], len(path) - shared
+        found = fs.glob(self.open(pattern)[1], detail=True)
+        return [root + name.lstrip("/")[cut:] for name, info in found.items() if info["type"] == "file"]
 
     def create(self, url: str, scratch: str | None, durable: bool) -> Upload:
         fs, path = self.open(url)
-        protocol = url.partition("://")[0]
-        if protocol in _EXTRAS:
-            return _ObjectUpload(fs, path, _EXTRAS[protocol] == "s3")
-        return _RenamedUpload(fs, path, self.open(scratch)[1] if scratch else posixpath.dirname(path))
-
-    def put(self, url: str, data: bytes) -> bool:
-        if url.partition("://")[0] not in _EXTRAS:
-            return False
-        fs, path = self.open(url)
-        fs.pipe_file(path, data, chunksize=_PART * (len(data) // _PART + 1))
-        return True
+        return RenamedUpload(fs, path, self.open(scratch)[1] if scratch else posixpath.dirname(path))
 
     def remove(self, url: str) -> None:
         fs, path = self.open(url)
         fs.rm_file(path)
 
-    def abort_uploads(self, folder: str, names: Collection[str], likely: Collection[str]) -> None:
-        if _EXTRAS.get(folder.partition("://")[0]) != "s3":
-            return
-        fs, path = self.open(folder)
-        bucket, _, prefix = f"{path.rstrip('/')}/".partition("/")
 
-        def abort(start: str) -> None:
-            for upload in fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=start).get("Uploads", []):
-                if upload["Key"].removeprefix(prefix) in names:
-                    with suppress(FileNotFoundError):
-                        fs.call_s3(
-                            "abort_multipart_upload", Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"]
-                        )
-
-        with suppress(PermissionError):  # listing uploads is a right of its own, and the job works without it
-            abort(prefix)
-            map_io(abort, [prefix + name for name in likely])  # MinIO lists uploads by their whole key only
-
-
-class _ObjectUpload:
-    """An object appears whole when its upload completes. Left alone, fsspec would complete a failed one."""
-
-    def __init__(self, fs: Any, path: str, is_s3: bool) -> None:
-        self._fs, self._path, self._is_s3 = fs, path, is_s3
-        self._tag = {"shardmr-upload": uuid.uuid4().hex}
-        tagged = {"Metadata" if is_s3 else "metadata": self._tag}
-        self._file = fs._open(path, "wb", block_size=_PART, autocommit=False, **tagged)
-
-    def write(self, data: bytes) -> None:
-        with _lost_upload_is_transient(self._file):
-            self._file.write(data)
-
-    def publish(self) -> str | None:
-        with _lost_upload_is_transient(self._file):
-            self._file.close()
-            self._file.commit()
-        if self._is_s3:
-            bucket, key, _ = self._fs.split_path(self._path)
-            info = self._fs.call_s3("head_object", Bucket=bucket, Key=key)
-        else:
-            info = self._fs.info(self._path)
-        tags = {name.lower(): value for name, value in (info.get("Metadata") or info.get("metadata") or {}).items()}
-        return stat_from_info(info).version if self._tag.items() <= tags.items() else None
-
-    def discard(self) -> None:
-        with suppress(Exception):
-            self._file.discard()
-        self._file.closed = True
-
-
-@contextmanager
-def _lost_upload_is_transient(file: Any) -> Iterator[None]:
-    """Another run's clean-up may abort an upload under way. That calls for another try."""
-    try:
-        yield
-    except FileNotFoundError:
-        if getattr(file, "mpu", None):
-            raise OSError(errno.ESTALE, "its upload was aborted") from None
-        raise
-
-
-class _RenamedUpload:
+class RenamedUpload:
     """For stores that can rename, and that show a file while it is being written."""
 
-    def __init__(self, fs: Any, path: str, scratch: str) -> None:
+    def __init__(self, fs: Any, path: str, scratch: str, **options: Any) -> None:
         for folder in {scratch, posixpath.dirname(path)} - {""}:
             fs.makedirs(folder, exist_ok=True)
         self._fs, self._path = fs, path
         self._temporary = posixpath.join(scratch, temporary_name(posixpath.basename(path)))
-        self._file = fs.open(self._temporary, "wb")
+        self._file = fs.open(self._temporary, "wb", **options)
 
     def write(self, data: bytes) -> None:
         self._file.write(data)
@@ -198,3 +148,57 @@ class _RenamedUpload:
         with suppress(Exception):
             self._file.close()
             self._fs.rm_file(self._temporary)
+
+
+class PartUpload:
+    """An object that is sent in equal parts, as R2 demands, and appears whole at the end. Each request is retried."""
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        self._label, self._options, self._held = scrub(url), options, bytearray()
+        self.parts: list[Any] = []
+
+    def write(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while len(self._held) + len(rest) >= PART:
+            room = PART - len(self._held)
+            part, rest, self._held = b"".join((self._held, rest[:room])), rest[room:], bytearray()
+            self.parts.append(self._request(self.send_part, part))
+        self._held += rest
+
+    def publish(self) -> str | None:
+        if not self.parts:
+            return self._request(self.send_whole, bytes(self._held)).strip('"')
+        if self._held:
+            self.parts.append(self._request(self.send_part, bytes(self._held)))
+        return self._request(self.complete).strip('"')
+
+    def discard(self) -> None:
+        self._held.clear()
+
+    def send_whole(self, data: bytes) -> str:
+        """Returns the ETag, as `complete` does."""
+        raise NotImplementedError
+
+    def send_part(self, data: bytes) -> Any:
+        raise NotImplementedError
+
+    def complete(self) -> str:
+        raise NotImplementedError
+
+    def is_lost(self, error: Exception) -> bool:
+        """Whether the error says that the store has dropped the parts, as it does for another writer."""
+        raise NotImplementedError
+
+    def _request(self, send: Callable[..., Any], *data: bytes) -> Any:
+        def attempt() -> Any:
+            with explained("write", self._label, self._options, is_watched=False):
+                try:
+                    return send(*data)
+                except Exception as error:
+                    if not self.is_lost(error):
+                        raise
+            return None
+
+        if (reply := retrying(attempt)) is None:
+            raise OSError(errno.ESTALE, "its upload was aborted")  # which calls for a new upload
+        return reply

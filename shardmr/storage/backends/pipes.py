@@ -7,10 +7,11 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import suppress
 from typing import IO, Any
 
+from shardmr import cleanup
 from shardmr.errors import StorageError
 from shardmr.formats.compression import shard_suffix
 from shardmr.storage.backends.base import CHUNK, Backend, Stat
@@ -32,6 +33,7 @@ class _Command:
         bash = shutil.which("bash")
         arguments = [bash, "-o", "pipefail", "-c", command] if bash else ["/bin/sh", "-c", command]
         self.process = subprocess.Popen(arguments, stderr=self._errors, start_new_session=True, bufsize=0, **streams)
+        cleanup.kill_at_exit(self.process.pid)
 
     def wait(self) -> None:
         """Raise if the command failed, which it can do after its last byte."""
@@ -60,7 +62,7 @@ class PipeBackend(Backend):
     def stat(self, url: str) -> Stat:
         return Stat(ranges=False)
 
-    def chunks(self, url: str, start: int, end: int | None) -> Iterator[bytes]:
+    def chunks(self, url: str, start: int, end: int | None, version: str | None = None) -> Generator[bytes, None, None]:
         if url == "-":
             if sys.stdin.isatty():
                 raise StorageError("stdin is a terminal, not a shard. Pipe a tar into the command, or name a file.")

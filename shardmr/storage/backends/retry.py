@@ -1,17 +1,25 @@
-"""Try again after a failure that may pass, with longer and longer pauses."""
+"""Try again after a failure that may pass, with longer and longer pauses, and say so while a store keeps us waiting."""
 
 import logging
+import math
+import os
 import random
+import sys
+import threading
 import time
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any, TypeVar
 
-from shardmr.errors import StorageError, TransientError
+from shardmr.errors import ShardmrError, StorageError, TransientError
 from shardmr.settings import limits
+from shardmr.storage.backends.errors import storage_error
 
 T = TypeVar("T")
 
 _LONGEST_WAIT = 600
+_NOTICE_SECONDS = 20.0
+_last_notice = -math.inf
 
 
 def pause_after(failures: int, first: float = 0.1) -> None:
@@ -22,15 +30,18 @@ def pause_after(failures: int, first: float = 0.1) -> None:
 
 def back_off(error: TransientError, failures: int) -> None:
     """Wait before another try, or raise if there have been enough."""
+    global _last_notice
     if failures > limits.io_retries:
         raise StorageError(f"{error}, in {failures} tries. Run again when it is back; a job resumes.") from None
     if error.retry_after > _LONGEST_WAIT:
         raise StorageError(
             f"{error}, and asks to wait {error.retry_after:,.0f} s. Run again then; a job resumes."
         ) from None
-    if error.retry_after:
-        logging.getLogger("shardmr").warning("%s. Waiting %.0f s, as it asks.", error, error.retry_after)
-        time.sleep(error.retry_after)
+    if error.retry_after or time.monotonic() - _last_notice > _NOTICE_SECONDS:
+        _last_notice = time.monotonic()
+        plan = f"Waiting {error.retry_after:.0f} s, as it asks" if error.retry_after else "Trying again"
+        logging.getLogger("shardmr").warning("%s. %s.", error, plan)
+    time.sleep(error.retry_after)
     pause_after(failures)
 
 
@@ -42,3 +53,56 @@ def retrying(call: Callable[[], T]) -> T:
         except TransientError as error:
             failures += 1
             back_off(error, failures)
+
+
+class _StallWatcher:
+    """Logs the requests that are long unanswered. Its thread runs only while there are requests."""
+
+    def __init__(self) -> None:
+        self._lock, self._is_running = threading.Lock(), False
+        self._waits: dict[object, tuple[str, float, float]] = {}
+
+    @contextmanager
+    def watching(self, label: str) -> Iterator[None]:
+        with self._lock:
+            self._waits[token := object()] = label, (now := time.monotonic()), now + _NOTICE_SECONDS
+            if not self._is_running and not sys.is_finalizing():
+                self._is_running = True
+                threading.Thread(target=self._watch, name="shardmr-stalls", daemon=True).start()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._waits.pop(token, None)
+
+    def _watch(self) -> None:
+        while True:
+            time.sleep(0.1)
+            with self._lock:
+                if not self._waits:
+                    self._is_running = False
+                    return
+                now, stalled = time.monotonic(), {}
+                for token, (label, since, due) in self._waits.items():
+                    if now >= due:
+                        self._waits[token], stalled[label] = (label, since, now + 3 * _NOTICE_SECONDS), now - since
+            for label, seconds in stalled.items():
+                logging.getLogger("shardmr").warning("%s has sent nothing for %.0f s. Still waiting.", label, seconds)
+
+
+stalls = _StallWatcher()
+os.register_at_fork(after_in_child=stalls.__init__)  # type: ignore[misc]
+
+
+@contextmanager
+def explained(verb: str, label: str, options: Mapping[str, Any], is_watched: bool = True) -> Iterator[None]:
+    """Around one request to a store: a stall is logged, and the library's errors become ours."""
+    try:
+        with stalls.watching(label) if is_watched else nullcontext():
+            yield
+    except (ShardmrError, MemoryError):
+        raise
+    except Exception as error:
+        if isinstance(error, BrokenPipeError) and label == "stdout":
+            raise  # the reader has gone, which commands take quietly
+        raise storage_error(error, verb, label, options) from None
