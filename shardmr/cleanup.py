@@ -15,15 +15,20 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 _lock = threading.Lock()
 _pipes: list[int] = []
 
 
-def kill_at_exit(group: int) -> None:
-    """Have a process group killed, if it is still there when this process ends."""
-    _tell(b"%d" % group)
+def start_command(arguments: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
+    """`Popen`, in a process group that is killed if it is still there when this process ends."""
+    _tell(b"")  # which starts the watcher first
+    process = subprocess.Popen(arguments, start_new_session=True, **options)
+    _tell(b"%d" % process.pid)
+    return process
 
 
 def remove_at_exit(path: str) -> None:

@@ -75,7 +75,7 @@ class TransientError(StorageError):
 
 
 class ChildError(ShardmrError):
-    """A child process died, or was killed for its time or its memory."""
+    """A child process died, was killed for its time or its memory, or cannot be sent its work."""
 
 
 class ChildTimeoutError(ChildError):

@@ -118,10 +118,9 @@ def run_command(
 ) -> int | None:
     """The exit status, or None after the timeout. The command and all that it starts end with this process."""
     local = {**os.environ, "SHARDMR_CLUSTER": "local"}  # a task that waited for tasks of its own cluster could block it
-    process = subprocess.Popen(
-        arguments, cwd=folder, env=local, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+    process = cleanup.start_command(
+        arguments, cwd=folder, env=local, stdin=subprocess.DEVNULL, stdout=output, stderr=output
     )
-    cleanup.kill_at_exit(process.pid)
     ended, deadline = threading.Event(), time.monotonic() + (timeout or float("inf"))
 
     def watch() -> None:  # wait(timeout) would only poll

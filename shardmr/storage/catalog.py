@@ -134,7 +134,10 @@ class _Search:
             return [] if self.catalog.partial else [self._shard(location, None)]
         if self._folder(location).jobs:  # an object store has no folder until something is in it
             return self._whole(location)
-        return [self._shard(location, location.stat())]
+        if (stat := location.stat()).is_folder:  # it was made a moment ago
+            del self.folders[location]
+            return self._whole(location)
+        return [self._shard(location, stat)]
 
     def _whole(self, location: Location) -> list[StoredShard]:
         folder = self._folder(location)

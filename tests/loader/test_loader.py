@@ -1,8 +1,10 @@
+import gc
 import gzip
 import json
 import os
 import random
 import shutil
+import sys
 import threading
 import time
 from itertools import chain, islice
@@ -159,6 +161,8 @@ def test_after_a_break_the_next_loop_continues_on_the_same_workers(tmp_path):
     assert head + epoch(loader) == epoch(dataset.loader(5, **HERE))
     assert children() - processes == workers and len(workers) == 2
     del loader
+    if sys.version_info < (3, 11):  # its ExitStack leaves a cycle
+        gc.collect()
     assert children() <= processes
 
 

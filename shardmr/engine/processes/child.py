@@ -13,6 +13,7 @@ import cloudpickle
 
 from shardmr import spans
 from shardmr.engine.processes.spawn import die_with
+from shardmr.errors import ChildError
 from shardmr.ops.failures import Caught
 
 
@@ -44,7 +45,14 @@ def notify(*values: Any) -> None:
 def encode(value: Any) -> list[Any]:
     """A message's parts. Large arrays are sent from their own memory, without a copy."""
     buffers: list[pickle.PickleBuffer] = []
-    return [cloudpickle.dumps(value, 5, buffers.append), *(buffer.raw() for buffer in buffers)]
+    try:
+        return [cloudpickle.dumps(value, 5, buffers.append), *(buffer.raw() for buffer in buffers)]
+    except (RecursionError, pickle.PicklingError) as error:
+        if isinstance(error.__cause__ or error, RecursionError):
+            raise ChildError(
+                "It is nested too deeply to go to another process. Flatten it, or keep it as bytes."
+            ) from None
+        raise
 
 
 def send(connection: socket.socket, parts: list[Any]) -> None:

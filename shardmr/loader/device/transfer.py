@@ -46,9 +46,9 @@ class DeviceTransfer:
         staged = self._staged(built)
         with closing(read_ahead(staged, _BATCHES_AHEAD, check) if ahead else staged) as ready:
             for batch, tensors, event in ready:
-                current = self._streams.current_stream(self._device)
-                current.wait_event(event)
                 if self._is_cuda:
+                    current = self._streams.current_stream(self._device)
+                    current.wait_event(event)
                     for tensor in tensors:
                         tensor.record_stream(current)  # or the side stream could reuse its memory during the step
                 yield batch

@@ -28,7 +28,8 @@ class HubBackend(FsspecBackend):
         if address := self._address(url):
             try:
                 with self._http().get(address, "bytes=0-0") as (response, _):
-                    return stat_from_reply(response)._replace(version=_version_in(response))
+                    stat, version = stat_from_reply(response), _version_in(response)
+                return stat._replace(version=version or self.listed(url).version)
             except StatusError as error:
                 if error.status != 404:
                     raise
@@ -68,8 +69,9 @@ class HubBackend(FsspecBackend):
 
         def check(response: Any) -> None:
             if version and _version_in(response) != version:
-                raise changed_error(scrub(url))
-            if version and response.history and response.url.origin() != response.history[0].url.origin():
+                if self.listed(url).version != version:  # a mirror may leave the hash out of its replies
+                    raise changed_error(scrub(url))
+            elif version and response.history and response.url.origin() != response.history[0].url.origin():
                 if len(_links) > _MOST_LINKS:
                     _links.clear()
                 _links[key] = str(response.url), time.monotonic()

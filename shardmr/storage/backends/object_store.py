@@ -86,9 +86,17 @@ class FsspecBackend(Backend):
             if version and status_code(error) == 416 and self.stat(url).version != version:
                 raise changed_error(scrub(url)) from None
             raise
-        if version and (replied or self.stat(url).version) != version:
+        if version and not (replied == version if replied else self.has_version(url, version)):
             raise changed_error(scrub(url))
         return data
+
+    def has_version(self, url: str, version: str) -> bool:
+        """Some drivers spell a version one way for a file, and another in a listing."""
+        return self.stat(url).version == version or self.listed(url).version == version
+
+    def listed(self, url: str) -> Stat:
+        folder, _, name = url.rpartition("/")
+        return self.entries(folder).get(name, Stat())
 
     def entries(self, url: str) -> dict[str, Stat]:
         fs, path = self.open(url)

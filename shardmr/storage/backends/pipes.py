@@ -32,8 +32,7 @@ class _Command:
         command = url.removeprefix("pipe:")
         bash = shutil.which("bash")
         arguments = [bash, "-o", "pipefail", "-c", command] if bash else ["/bin/sh", "-c", command]
-        self.process = subprocess.Popen(arguments, stderr=self._errors, start_new_session=True, bufsize=0, **streams)
-        cleanup.kill_at_exit(self.process.pid)
+        self.process = cleanup.start_command(arguments, stderr=self._errors, bufsize=0, **streams)
 
     def wait(self) -> None:
         """Raise if the command failed, which it can do after its last byte."""
