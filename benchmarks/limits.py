@@ -17,6 +17,8 @@ JOBS = {
     "copy": "data.write(out, client='inline', pool=0, progress=False)",
     "map in a pool": "data.map(lambda sample: sample).write(out, client='inline', pool=2, progress=False)",
     "shuffle": "data.shuffle_all(0).write(out, client='inline', pool=0, progress=False)",
+    "a mapper a shard": "import shardmr.engine.exchange.coordinator as c; c._MAPPERS = 10**6; "
+    "data.shuffle_all(0).write(out, client='inline', pool=0, progress=False)",
     "sort": "data.sort().write(out, client='inline', pool=0, progress=False)",
     "loop": "for sample in data: pass",
 }
@@ -52,7 +54,7 @@ def measure(title: str, shards: int, sizes: list[int], jobs: list[str]) -> None:
 
 
 def main() -> None:
-    every = [job for job in JOBS if job != "sort"]
+    every = ["copy", "map in a pool", "shuffle", "loop"]
     for megabytes in (20, 200):
         measure(f"One sample of {megabytes} MB", 1, [10, megabytes * 10**6, 10, 10], every)
         measure(f"Four samples of {megabytes} MB in a row", 1, [megabytes * 10**6] * 4, every)
@@ -60,7 +62,9 @@ def main() -> None:
         for shards in (10, 100):
             measure(f"{shards} shards with a sample of 10 MB each", shards, [10**7] + [10] * 39, ["copy", "sort"])
         for shards in (200, 2000):
-            measure(f"{shards:,} shards of 20 small samples", shards, [10] * 20, ["copy", "shuffle"])
+            measure(
+                f"{shards:,} shards of 20 small samples", shards, [10] * 20, ["copy", "shuffle", "a mapper a shard"]
+            )
 
 
 if __name__ == "__main__":

@@ -56,11 +56,9 @@ JOB = """
 
     def install():
         from shardmr.storage.location import PendingFile
-        from shardmr.storage.backends.object_store import FsspecBackend
         if not hasattr(PendingFile, "is_trapped"):
             PendingFile.is_trapped = True
             PendingFile.publish = trapped(PendingFile.publish, lambda draft: draft.location.name)
-            FsspecBackend.put = trapped(FsspecBackend.put, lambda store, url, data: url)
 
     def process(sample):
         install()
