@@ -151,3 +151,22 @@ def test_the_first_half_of_a_shuffle_can_be_seen_and_cancelled(tmp_path):
     assert job.status().state == "failed" and "ZeroDivisionError" in job.status().error
     run(dict, 3)
     assert job.result().written == 3 and len(errors) == 2
+
+
+def test_old_shards_do_not_pass_for_those_of_a_shuffle_that_has_yet_to_make_them(tmp_path):
+    def run(count):
+        numbers = smr.from_items(captions(range(count))).map(lambda sample: {"cls": 1 // (int(sample["cls"]) < 4)})
+        return numbers.shuffle_all(0).write(tmp_path, **JOB)
+
+    run(3)
+    with pytest.raises(smr.ShardmrError, match="ZeroDivisionError"):
+        run(5)
+    for source, follow in ((tmp_path, False), (tmp_path / "shard-000000.tar", False), (tmp_path, True)):
+        with pytest.raises(smr.ShardmrError, match=r"(?s)unfinished job \(failed in .*ZeroDivisionError"):
+            list(smr.read(source, follow=follow))
+    assert smr.read(tmp_path, partial=True).count() == 3 and run(4).dataset.count() == 4
+
+
+@pytest.mark.parametrize("setting", ['A="Bearer hush"', "A='b hush' B=c", "A=$(echo hush)", r"A=b\ hush"])
+def test_a_commands_variables_stay_secret(setting):
+    assert "hush" not in repr(smr.read(f"pipe:{setting} cat a.tar"))

@@ -7,7 +7,9 @@ from shardmr.formats.names import raw
 
 _SHORT = {"\\": "\\\\", "\t": "\\t", "\n": "\\n", "\r": "\\r"}
 _ESCAPES = str.maketrans(
-    {chr(n): f"\\x{n:02x}" for n in range(32)} | {chr(n): f"\\xc2\\x{n:02x}" for n in range(128, 160)} | _SHORT
+    {chr(n): f"\\x{n:02x}" for n in range(32)}
+    | {chr(n): repr(chr(n).encode())[2:-1] for n in (*range(128, 160), *range(0x202A, 0x202F))}
+    | _SHORT
 )
 _UNESCAPES = {escape.encode(): character.encode() for character, escape in _SHORT.items()}
 _ESCAPE = r"\\[\\tnr]|\\x[0189a-f][0-9a-f]|\\x22"

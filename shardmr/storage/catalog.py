@@ -15,7 +15,7 @@ from shardmr.storage.backends.base import Stat
 from shardmr.storage.cache import ShardCache
 from shardmr.storage.commits import OURS
 from shardmr.storage.follow import Producer
-from shardmr.storage.job_files import SILENT_SECONDS, Folder, JobFiles, io_threads
+from shardmr.storage.job_files import HEARTBEAT_SECONDS, SILENT_SECONDS, Folder, JobFiles, State, io_threads
 from shardmr.storage.location import Location, PathLike
 from shardmr.storage.shard_reader import StoredShard
 from shardmr.threads import map_io
@@ -71,20 +71,31 @@ class Catalog:
         while True:
             try:
                 return _Search(self, own).run()
+            except _FirstHalfError as error:
+                may_restart = time.monotonic() < deadline - self.follow_timeout + 1.5 * HEARTBEAT_SECONDS
+                if not self.follow or not (error.is_running or may_restart):
+                    raise JobError(str(error)) from None
+                deadline = time.monotonic() + self.follow_timeout if error.is_running else deadline
+                time.sleep(0.2)
             except MissingError as error:
                 if not self.follow:
                     raise
-                if time.monotonic() > deadline and not self._is_being_prepared():
+                if time.monotonic() > deadline:
                     raise MissingError(f"{error} No job began to write it within {self.follow_timeout:g} s.") from None
                 time.sleep(0.2)
                 for location, _ in self.items[:_FEW]:
                     for folder in (location.parent, location, location / OURS):
                         folder.refresh()
 
-    def _is_being_prepared(self) -> bool:
-        first = self.items[0][0]
-        states = (job.state() for folder in (first, first.parent) for job in Folder(folder).first_halves)
-        return any(state and state.word == "running" for state in states)
+
+class _FirstHalfError(Exception):
+    def __init__(self, folder: Location, state: State) -> None:
+        super().__init__(
+            f"{folder} holds an unfinished job ({state.word} in {state.stage}), so its shards are missing or out of date. "
+            "Run the job again to finish it, pass follow=True to read while it runs, or pass partial=True to read the "
+            f"shards that are there. {state.error or ''}".strip()
+        )
+        self.is_running = state.word == "running"
 
 
 @dataclass
@@ -105,6 +116,8 @@ class _Search:
             elif stat.is_folder:
                 shards += self._whole(location)
             else:
+                if location.can_list:
+                    self._check_first_halves(self._folder(location.parent), location.name.__eq__)
                 shards.append(self._shard(location, stat))
         return shards
 
@@ -129,10 +142,28 @@ class _Search:
         threads = 1 if not locations or locations[0].can_list else io_threads(locations[0])
         return dict(zip(locations, map_io(stat, locations, threads), strict=True))
 
+    def _check_first_halves(self, folder: Folder, wanted: Callable[[str], bool]) -> None:
+        """Refuse the shards that a job will make or replace once its exchange has sorted the input."""
+        for job in () if self.catalog.partial else folder.first_halves:
+            if state := job.state():
+                earlier = [own.header for own in folder.jobs if set(own.header.inputs) == {"an exchange"}]
+                names = [patterns.numbered(state.target or "shard-%06d.tar", 0)]
+                names += [
+                    name
+                    for header in earlier
+                    for name in header.outputs
+                    if not state.target or header.target == state.target
+                ]
+                if any(map(wanted, set(names) - (self.own(folder) if self.own else set()))):
+                    raise _FirstHalfError(folder.location, state)
+
     def _absent(self, location: Location) -> list[StoredShard]:
+        self._check_first_halves(self._folder(location.parent), location.name.__eq__)
         if location.name in self._unfinished(location.parent):
             return [] if self.catalog.partial else [self._shard(location, None)]
-        if self._folder(location).jobs:  # an object store has no folder until something is in it
+        if (
+            self._folder(location).jobs or self._folder(location).first_halves
+        ):  # an object store has no folder until something is in it
             return self._whole(location)
         if (stat := location.stat()).is_folder:  # it was made a moment ago
             del self.folders[location]
@@ -172,6 +203,7 @@ class _Search:
 
     def _select(self, folder: Folder, wanted: Callable[[str], bool]) -> Iterator[StoredShard]:
         """The wanted shards of a folder: those that are there, and those that its jobs say should be."""
+        self._check_first_halves(folder, wanted)
         own = self.own(folder) if self.own else set()
         planned = {name: job for job in folder.jobs for name in job.header.outputs}
         present = {name for name, stat in folder.files.items() if not stat.is_folder and not name.startswith(".")}

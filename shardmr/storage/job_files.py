@@ -55,6 +55,8 @@ class State:
     """A hash of the inputs' names and versions."""
     stage: str | None = None
     """In the first half of an exchange, how far that is."""
+    target: str | None = None
+    """And the pattern of the job's outputs in this folder, or "" if it names them itself."""
 
     @property
     def word(self) -> str:
@@ -143,7 +145,7 @@ class Folder:
             if name.endswith(".header.json")
         ]
 
-    @property
+    @cached_property
     def first_halves(self) -> list[JobFiles]:
         states = (
             JobFiles(self.location, name.split(".")[0])

@@ -12,6 +12,7 @@ from shardmr import cleanup
 SLEEPER = "(sleep 300 & echo $! > {0}/pid.new; mv {0}/pid.new {0}/pid); sleep 300"
 WORK = {
     "spills": "for sample in smr.read('in').shuffle_all(0): open('pid', 'w'); time.sleep(300)",
+    "writer": "writer = smr.TarWriter('tmp/a.tar'); open('pid', 'w'); time.sleep(300)",
     "shell": "list(smr.read('in').shell({command!r}))",
     "shell in a pool": "smr.read('in').shell({command!r}).write('out', client='inline', pool=1)",
     "pipe": "list(smr.read('pipe:' + {command!r}))",
@@ -30,7 +31,7 @@ def test_a_signal_leaves_nothing(tmp_path, work, number):
     process.send_signal(number)
     process.wait()
     until(lambda: not list(scratch.iterdir()), 20)
-    until(lambda: work == "spills" or is_gone(int((tmp_path / "pid").read_text())), 20)
+    until(lambda: work in ("spills", "writer") or is_gone(int((tmp_path / "pid").read_text())), 20)
 
 
 def test_a_timeout_ends_what_a_command_left_in_the_background(tmp_path):

@@ -15,7 +15,15 @@ from shardmr.threads import StopFlag, repeating
 class FirstHalf(Listener):
     def __init__(self, target: Target, run: str) -> None:
         self.files = JobFiles.of_first_half(target.first_folder(), str(target))
-        self._state = State("running", "", time.time(), time.time(), run=run, stage="starting")
+        self._state = State(
+            "running",
+            "",
+            time.time(),
+            time.time(),
+            run=run,
+            stage="starting",
+            target=target.pattern.name if target.pattern else "",
+        )
         self._heartbeat, self._is_started = ExitStack(), False
         self._cancelled = StopFlag("The job was cancelled. Run it again to resume.")
 

@@ -12,7 +12,7 @@ from shardmr.sources.base import Part
 from shardmr.sources.tables import check_not_a_table
 from shardmr.storage import patterns
 from shardmr.storage.catalog import Names, locate
-from shardmr.storage.job_files import Folder
+from shardmr.storage.job_files import Folder, JobFiles
 from shardmr.storage.location import Location
 
 
@@ -71,7 +71,11 @@ class Target:
             return folder.location / name in listed or (folder.location == self.folder and "/" not in source)
 
         pairs = (pair for job in folder.jobs for pair in zip(job.header.outputs, job.header.inputs, strict=True))
-        return {name for name, source in pairs if is_own(name, source)}
+        found = {name for name, source in pairs if is_own(name, source)}
+        if JobFiles.of_first_half(folder.location, str(self)) in folder.first_halves:  # it has named no output yet
+            first = patterns.numbered(self.pattern.name if self.pattern else "shard-%06d.tar", 0)
+            found |= {first} - folder.files.keys()
+        return found
 
     def check_apart(self, parts: Sequence[Part], outputs: Sequence[Location]) -> None:
         """Refuse outputs that would overwrite the inputs of an exchange."""

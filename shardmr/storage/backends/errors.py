@@ -61,6 +61,7 @@ def storage_error(error: BaseException, verb: str, label: str, options: Mapping[
     status = status_code(error)
     code = getattr(error, "errno", None)
     detail = scrub(getattr(error, "strerror", None) or str(error) or type(error).__name__, options)
+    detail = "it redirects too many times" if type(error).__name__ == "TooManyRedirects" else detail
     shown = f" (HTTP {status})" if status else ""
     if status in (404, 410) or (not status and isinstance(error, FileNotFoundError | NotADirectoryError)):
         return MissingError(

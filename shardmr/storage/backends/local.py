@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Generator
 from contextlib import suppress
 
+from shardmr import cleanup
 from shardmr.errors import changed_error
 from shardmr.storage.backends.base import CHUNK, Backend, Stat, Upload, temporary_name
 from shardmr.storage.backends.pipes import StreamUpload
@@ -99,6 +100,8 @@ class LocalUpload:
                 os.makedirs(needed, exist_ok=True)
         self._path, self._durable = path, durable
         self._temporary = os.path.join(scratch or folder, temporary_name(name[:200]))
+        if scratch is None:  # a job clears its own scratch folder
+            cleanup.remove_at_exit(self._temporary)
         self._file = open(self._temporary, "xb", buffering=CHUNK)  # noqa: SIM115 - closed by publish or discard
         self._written = self._flushed = 0
 

@@ -20,7 +20,8 @@ from shardmr.storage.backends.errors import scrub
 
 def pipe_label(url: str) -> str:
     """A command cut down to its program and its shard, since any other word may be a secret."""
-    words = [word.strip("'\"") for word in scrub(url.removeprefix("pipe:")).split()]
+    command = re.sub(r"""=("[^"]*"|'[^']*'|`[^`]*`|\$\([^)]*\)|\\.|\S)*""", "=", scrub(url.removeprefix("pipe:")))
+    words = [word.strip("'\"") for word in command.split()]
     program = next((word for word in words if "=" not in word), "")
     return " ".join(["pipe:" + program, *[word for word in words[1:] if shard_suffix(word) and "=" not in word][-1:]])
 
