@@ -1,6 +1,6 @@
 """Map-reduce over WebDataset tar shards on Dask, streamed into PyTorch training.
 
-The public API is the names in `__all__` here, in `shardmr.image` and in `shardmr.device`.
+The public API is the names in `__all__` here, and in the modules `image`, `text`, `audio`, `video` and `device`.
 
 Every other module is internal.
 """
@@ -8,7 +8,7 @@ Every other module is internal.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from shardmr import image, settings
+from shardmr import audio, image, settings, text, video
 from shardmr.api import (
     WebDataset,
     attach,
@@ -59,6 +59,7 @@ __all__ = [
     "TrainReport",
     "WebDataset",
     "attach",
+    "audio",
     "distributed_map_unordered",
     "from_files",
     "from_generator",
@@ -72,7 +73,9 @@ __all__ = [
     "mix",
     "profile",
     "read",
+    "text",
     "train",
+    "video",
 ]
 
 # Imported on first use, so that reading a shard starts at once.

@@ -1,5 +1,6 @@
 """Checks of the arguments that many public functions share."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -35,3 +36,9 @@ def checked_fields(groups: Iterable[Fields]) -> tuple[str, ...]:
     if not names:
         raise UsageError('Name at least one field, as in "jpg cls". To keep samples by a function, use filter.')
     return names
+
+
+def checked_positive(name: str, value: float) -> float:
+    if not (isinstance(value, int | float) and 0 < value < math.inf):
+        raise UsageError(f"{name}={value!r} must be a positive number.")
+    return value

@@ -16,7 +16,6 @@ from shardmr.engine.tasks.options import JobOptions, Options, lists_job_options
 from shardmr.errors import UsageError
 from shardmr.formats.codecs.registry import check_decoder
 from shardmr.formats.kinds import Kind
-from shardmr.image.transforms import ImageOp, RandomImageOp
 from shardmr.loader import rank_discovery
 from shardmr.loader.torch_dataset import TorchDataset
 from shardmr.ops import exchange_ops, reductions
@@ -24,14 +23,12 @@ from shardmr.ops.base import AUTOTUNE, Op, Parallel
 from shardmr.ops.columns import ColumnSpec, Definition, checked_name
 from shardmr.ops.exchange_ops import Rekey
 from shardmr.ops.keys import ByFileName, Key, checked_key
+from shardmr.ops.media import map_op
 from shardmr.ops.per_sample import (
     Decode,
     Filter,
     FlatMap,
-    Map,
     MapBatches,
-    MapImage,
-    MapRandomImage,
     MapTuple,
     RandomMap,
     Rename,
@@ -146,8 +143,7 @@ class Dataset:
 
             dataset.map(lambda sample: {**sample, "txt": sample["txt"].upper()})
         """
-        kind = MapRandomImage if isinstance(fn, RandomImageOp) else MapImage if isinstance(fn, ImageOp) else Map
-        return self._then(kind(fn, init_kwargs, parallel=_parallel(num_parallel_calls, processes, ordered)))
+        return self._then(map_op(fn, init_kwargs, _parallel(num_parallel_calls, processes, ordered)))
 
     def random_map(
         self, fn: Callable[..., Any], *, seed: int = 0, init_kwargs: Mapping[str, Any] | None = None

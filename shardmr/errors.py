@@ -1,7 +1,9 @@
 """The errors that shardmr raises. Users catch `ShardmrError`; the subclasses steer the engine."""
 
+import importlib
 import logging
 import re
+from typing import Any
 
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 
@@ -25,6 +27,10 @@ class ShardmrError(Exception):
 
 class UsageError(ShardmrError, ValueError):
     """An argument or a combination of ops that cannot work."""
+
+
+class MissingExtraError(ShardmrError):
+    """An optional library is not installed."""
 
 
 class ShardError(ShardmrError):
@@ -100,7 +106,9 @@ class Terminated(SystemExit):
 
 def needs_extra(extra: str, purpose: str) -> ShardmrError:
     """The error for a library that is not installed."""
-    return ShardmrError(f'{purpose} needs the "{extra}" extra. In the shardmr checkout, run: pip install ".[{extra}]"')
+    return MissingExtraError(
+        f'{purpose} needs the "{extra}" extra. In the shardmr checkout, run: pip install ".[{extra}]"'
+    )
 
 
 def changed_error(label: str) -> ChangedError:
@@ -119,3 +127,10 @@ logging.getLogger("shardmr").addFilter(_escape_record)
 def nested_error(sample: object) -> FieldError:
     which = f'Sample "{sample["__key__"]}"' if isinstance(sample, dict) and "__key__" in sample else "A sample"
     return FieldError(f"{which} is nested too deeply. Flatten it, or keep the field as bytes.")
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise needs_extra(extra, purpose) from None

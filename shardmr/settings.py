@@ -20,6 +20,9 @@ class Limits:
     header_bytes: int = 2**20
     image_pixels: int = 178_956_970  # where Pillow, too, refuses an image
     decompressed_bytes: int = 2**30
+    audio_samples: int = 2**29  # in all channels; 2 GiB as float32
+    video_frames: int = 10_000  # of one clip
+    video_pixels: int = 2**29  # in all frames of one clip
     pattern_names: int = 2_000_000
     io_retries: int = 7
     autotune_bytes: int = 2**30  # for all the tuned buffers of one loop together

@@ -2,6 +2,7 @@
 
 import atexit
 import contextvars
+import os
 import queue
 import sys
 import threading
@@ -258,3 +259,9 @@ def map_io(fn: Callable[[T], R], items: Iterable[T], threads: int = _IO_THREADS)
         return [fn(item) for item in pending]
     with closing(bounded_map(fn, pending, Concurrency(threads, 4 * threads))) as results:
         return list(results)
+
+
+def own_threads() -> int | None:
+    """How many threads a library may use here. Worker processes, ours and Dask's, say so in the environment."""
+    count = os.environ.get("OMP_NUM_THREADS", "")
+    return max(int(count), 1) if count.isdecimal() else None

@@ -222,3 +222,26 @@ def cli(*arguments, status=0, text=True, **options):
     assert run.returncode == status, (run.stdout[-2000:], run.stderr)
     assert "--verbose" in arguments or "Traceback" not in str(run.stderr)
     return run
+
+
+def recipe(name, *arguments, launcher=()):
+    command = [sys.executable, *launcher, ROOT / "jobs" / name, *map(str, arguments)]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=220)
+    assert run.returncode == 0, run.stderr
+    return run.stdout
+
+
+# torchrun's store would listen on every interface. It reuses one that this process has already opened, on loopback.
+TORCHRUN = """
+import socket, sys, torch.distributed.run
+listener = socket.create_server(("127.0.0.1", 0))
+port = listener.getsockname()[1]
+store = torch.distributed.TCPStore("127.0.0.1", port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
+torch.distributed.run.main(["--master-addr=127.0.0.1", f"--master-port={port}", *sys.argv[1:]])
+"""
+
+
+def torchrun(folder, ranks):
+    """The `launcher` for a recipe."""
+    (folder / "torchrun.py").write_text(TORCHRUN)
+    return [folder / "torchrun.py", f"--nproc-per-node={ranks}"]

@@ -58,11 +58,14 @@ def reference():
     modules = {
         smr: [*smr.__all__, "range", "TrainContext"],
         smr.image: smr.image.__all__,
+        **{module: module.__all__ for module in (smr.text, smr.audio, smr.video)},
         smr.device: smr.device.__all__,
     }
     for module, names in modules.items():
         lines += [f"## `{module.__name__}`", ""]
-        for name in sorted(set(names) - {"image"}, key=lambda name: (name[0].isupper(), name)):
+        for name in sorted(
+            set(names) - {"image", "text", "audio", "video"}, key=lambda name: (name[0].isupper(), name)
+        ):
             thing = getattr(module, name)
             lines += [entry(name, thing), *(members(thing) if inspect.isclass(thing) else [])]
             lines += [f"  - `{field.name}`" for field in dataclasses.fields(thing)] if name == "limits" else []
@@ -86,7 +89,9 @@ def test_importing_loads_nothing_heavy_and_shows_only_public_names():
         set(line.split()) for line in subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
     )
     assert not modules & {"torch", "dask", "distributed", "numpy"}
-    assert names - {"__version__", "image", "device"} <= set(re.findall(r"^- `(\w+)", PAGE.read_text(), re.M))
+    assert names - {"__version__", "image", "text", "audio", "video", "device"} <= set(
+        re.findall(r"^- `(\w+)", PAGE.read_text(), re.M)
+    )
 
 
 if __name__ == "__main__":

@@ -6,10 +6,13 @@ from collections.abc import Sequence
 from html import escape
 from typing import NamedTuple
 
+import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+import shardmr
 from shardmr.errors import FieldError
 from shardmr.formats import codecs
+from shardmr.video import Clip
 
 _SIDE, _GAP, _LINE, _COLUMNS = 160, 10, 15, 8
 
@@ -21,12 +24,28 @@ class Tile(NamedTuple):
     @classmethod
     def of(cls, field: str, data: bytes, labels: list[str]) -> "Tile":
         try:
-            image = codecs.decode(field if codecs.is_image(field) else "png", data, "pil", False)
+            image = _picture(field, data)
         except FieldError:
             return cls(Image.new("RGB", (_SIDE, _SIDE), "#f6d5d2"), [*labels, "cannot be decoded"])
         scale = _SIDE / max(image.size)
         size = max(round(image.width * scale), 1), max(round(image.height * scale), 1)
         return cls(image.resize(size, Image.Resampling.NEAREST if scale > 2 else Image.Resampling.BICUBIC), labels)
+
+
+def can_draw(field: str) -> bool:
+    return codecs.is_image(field) or codecs.extension(field) in (*codecs.AUDIO_EXTENSIONS, *codecs.VIDEO_EXTENSIONS)
+
+
+def _picture(field: str, data: bytes) -> Image.Image:
+    """An image, a video's middle frame, or a sound's waveform."""
+    if codecs.extension(field) in codecs.VIDEO_EXTENSIONS:
+        return Image.fromarray(Clip(1)({field: data})[field][0])
+    if codecs.extension(field) not in codecs.AUDIO_EXTENSIONS:
+        return codecs.decode(field if codecs.is_image(field) else "png", data, "pil", False)
+    pieces = np.array_split(np.abs(shardmr.audio.Decode(mono=True)({field: data})[field]), _SIDE)
+    peaks = np.array([piece.max(initial=0) for piece in pieces])
+    is_wave = np.abs(np.linspace(-1, 1, _SIDE // 2 + 1))[:, None] <= peaks / (peaks.max() or 1)
+    return Image.fromarray(np.where(is_wave[:, :, None], [59, 125, 216], [238, 242, 247]).astype(np.uint8))
 
 
 def png(tiles: Sequence[Tile]) -> bytes:

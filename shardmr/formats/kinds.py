@@ -23,6 +23,8 @@ class Kind(Enum):
     ARRAY = "arrays that are no images"
     IMAGE = "an image"
     MASK = "a value for each pixel of an image"
+    AUDIO = "sound, as (frames,) or (frames, channels)"
+    VIDEO = "a clip, as (frames, height, width, 3)"
     BOXES = "boxes in an image, as (n, 4) pixel xyxy"
 
 
@@ -38,17 +40,22 @@ class Tag(NamedTuple):
     """For an image op's result, which `decode` has yet to put in its form: "bytes" or "pixels"."""
     layout: tuple[bool, int] | None = None
     """For a batch that holds its samples in another layout: whether each was a tensor, and its dimensions."""
+    rate: int | None = None
+    """For audio, its frames a second. None if a function may have changed that."""
 
 
 ARRAY, IMAGE = Tag(Kind.ARRAY), Tag(Kind.IMAGE)
 
 _tags: dict[int, tuple[Any, Tag]] = {}
+_rates: set[int] = set()
 _DEEPEST = 32  # what lies deeper is data such as JSON, and has no tags
 _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 
 
 def tagged(value: Any, tag: Tag) -> Any:
     """The value, with this tag for as long as it lives. It must be ours alone; for a user's, tag its `alias`."""
+    if tag.rate:
+        _rates.add(tag.rate)
     _tags[id(value)] = weakref.ref(value, functools.partial(_tags.pop, id(value))), tag
     return value
 
@@ -122,6 +129,12 @@ def keeping_tags(
     return call
 
 
+def keeping_rates(fn: Callable[..., Any], by_name: Callable[[Any], Tag | None], is_flat: bool) -> Callable[..., Any]:
+    """The same where only the rate of audio can matter. Until this process has met audio, it costs nothing."""
+    careful = keeping_tags(fn, by_name, is_flat)
+    return lambda *arguments: (careful if _rates else fn)(*arguments)
+
+
 def naming_tags(fn: Callable[[Any], Any], by_name: Callable[[Any], Tag | None]) -> Callable[[Any], Any]:
     """The same for one of our functions that only moves a dict's values. Most of those have their tags already."""
     careful = keeping_tags(fn, by_name)
@@ -170,8 +183,16 @@ def _inherited(result: Any, known: list[_Known], slots: int | None) -> Any:
                 is_alike = getattr(old.array, "dtype", None) == array.dtype and _shape(old.array) == array.shape
                 tag = old.tag._replace(is_converted=False, made_from=old.tag.made_from if is_alike else None)
                 tag = tag if _shape(old.array) == array.shape else tag._replace(layout=None)
+                tag = tag._replace(rate=None) if tag.rate and not _keeps_rate(old.array, array) else tag
                 result = _replaced(result, path, tagged(alias(array), tag))
     return result
+
+
+def _keeps_rate(old: Any, new: Any) -> bool:
+    """Audio that is as long as before, or is a plain slice, was not resampled."""
+    if _shape(old) == _shape(new) or _shape(new) == _shape(old)[:1]:
+        return True
+    return not (is_tensor(old) or is_tensor(new)) and new.strides[:1] == old.strides[:1] and _share_memory(old, new)
 
 
 def _origin(array: Any, known: list[_Known], in_place: _Known | None, in_slots: bool, kept: set[int]) -> _Known | None:
@@ -179,7 +200,11 @@ def _origin(array: Any, known: list[_Known], in_place: _Known | None, in_slots: 
     if in_place and (not in_slots or _shape(in_place.array) == array.shape):
         return in_place
     for old in known:  # a slice or another view. Bytes that are reshaped may well be meant as an image
-        if old.tag.kind is Kind.ARRAY and not str(array.dtype).endswith("uint8") and _share_memory(array, old.array):
+        if (
+            old.tag.kind in (Kind.ARRAY, Kind.AUDIO)
+            and not str(array.dtype).endswith("uint8")
+            and _share_memory(array, old.array)
+        ):
             return old
     alike = [old for old in known if _shape(old.array) == array.shape]
     if len({old.tag[:2] for old in alike}) == 1 and (in_slots or alike[0].tag.kind is not Kind.ARRAY):

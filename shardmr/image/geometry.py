@@ -1,7 +1,6 @@
 """What an image op does to the plane, and the same movement for an image, a mask and boxes."""
 
 import functools
-import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -52,6 +51,13 @@ class Geometry(NamedTuple):
 
     def is_within(self, height: int, width: int) -> bool:
         return 0 <= self.top <= height - self.height and 0 <= self.left <= width - self.width
+
+    def check_size(self, frames: int | None = None) -> None:
+        (height, width), limit = self.result_box[2:], "video_pixels" if frames else "image_pixels"
+        if height * width * (frames or 1) > getattr(limits, limit):
+            raise FieldError(
+                f"it would get {width:,} x {height:,} pixels{f' in {frames} frames' * bool(frames)}, {past_limit(limit)}"
+            )
 
     def move_image(self, image: LazyImage) -> Array:
         (height, width), kept = self.size or (self.height, self.width), self.result_box
@@ -125,12 +131,15 @@ def transform(
         for name in fields[0]:
             value, mode = sample[name], mode_of(name)
             tag, is_pixels = tag_of(value) or IMAGE, tag_by_name(name) is not ARRAY
+            if tag.kind is Kind.VIDEO or getattr(value, "ndim", 0) == 4:
+                results[name], moved_by = _moved_clip(value, geometry_of, tag)
+                first = first or moved_by
+                continue
             earlier = value if isinstance(value, Deferred) else None
             image = earlier.image if earlier else _opened(value, name, tag, mode)
             size = earlier.geometry.result_box[2:] if earlier else (image.height, image.width)
             geometry = Geometry(*geometry_of(*size))
-            if math.prod(made := geometry.result_box[2:]) > limits.image_pixels:
-                raise FieldError(f"it would get {made[1]:,} x {made[0]:,} pixels, {past_limit('image_pixels')}")
+            geometry.check_size()
             first = first or (geometry, size)
             if tag.palette or tag.kind is Kind.MASK or (image.has_palette and (len(fields[0]) > 1 or mode == "raw")):
                 results[name] = _moved_mask(value if tag_of(value) else image.value, name, geometry, size, mask_fill)
@@ -156,6 +165,19 @@ def transform(
     except (ShardmrError, OSError, SyntaxError, ValueError, OverflowError) as error:
         raise FieldError(f'Field "{name}" does not work as {role}: {error}') from error
     return results
+
+
+def _moved_clip(
+    clip: Any, geometry_of: Callable[[int, int], tuple[Any, ...]], tag: Tag
+) -> tuple[Array, tuple[Geometry, tuple[int, int]]]:
+    """Every frame with the same geometry."""
+    frames = as_array(clip)
+    if frames.ndim != 4 or frames.shape[3] not in (1, 3, 4) or not len(frames):
+        raise FieldError(f"its shape is {frames.shape}, and a clip's is (frames, height, width, channels).")
+    geometry = Geometry(*geometry_of(*(size := frames.shape[1:3])))
+    geometry.check_size(len(frames))
+    moved = np.stack([geometry.move_image(LazyImage(frame)) for frame in frames])
+    return tagged(moved, Tag(Kind.VIDEO, tag.view)), (geometry, size)
 
 
 def _opened(value: Any, name: str, tag: Tag, mode: str) -> LazyImage:

@@ -302,7 +302,7 @@ def image_fields(
             return found
         raise FieldError(f"{op} has no image to follow: field= names only masks. Name the image there.")
     named = [name for name in sample if tag_by_name(name) is IMAGE and name not in masks]
-    if len(named) == 1 and not tag_of(sample[named[0]]):
+    if len(named) == 1 and not any(map(tag_of, sample.values())):
         return named
     present = [name for name in sample if not is_meta(name)]
     kinds = {name: tag.kind for name in present if (tag := tag_of(_view(sample[name], 0)) or tag_by_name(name))}
@@ -310,6 +310,7 @@ def image_fields(
     # A name that is an image's comes first, and a usual format before a rare one.
     for is_likely in (codecs.is_image, lambda name: codecs.extension(name) in _USUAL_EXTENSIONS):
         found = list(filter(is_likely, found)) or found
+    found += [name for name, kind in kinds.items() if kind is Kind.VIDEO and name not in masks]
     if not found:
         from shardmr.formats.codecs.images import is_picture
 

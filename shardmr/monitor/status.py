@@ -10,7 +10,17 @@ from shardmr.monitor import pages
 from shardmr.monitor.progress import counted, duration, size
 from shardmr.monitor.view import JobView
 from shardmr.storage import patterns
-from shardmr.storage.commits import Commit, Ledger, load_json, quarantine_of
+from shardmr.storage.commits import (
+    PACKED,
+    PADDED,
+    TOKENIZED,
+    TOKENS_WRITTEN,
+    Commit,
+    Ledger,
+    Tallies,
+    load_json,
+    quarantine_of,
+)
 from shardmr.storage.job_files import Folder, JobFiles
 from shardmr.storage.location import Location
 
@@ -56,9 +66,29 @@ class Counts:
     """Samples that a join found no partner for."""
     unmatched_other: int
     """Rows or samples of a join's other side that nothing matched."""
+    _tallies: Tallies
+
+    @property
+    def tokens_in(self) -> int:
+        """The tokens that `Tokenize` made, or without it, those that went into `pack_sequences`."""
+        return self._tallies.get(TOKENIZED) or self._tallies.get(PACKED, 0)
+
+    @property
+    def tokens_out(self) -> int:
+        """The tokens that were written, with any `eos` and padding."""
+        return self._tallies.get(TOKENS_WRITTEN, 0)
+
+    @property
+    def tokens_padded(self) -> int:
+        """The padding that `pack_sequences` added."""
+        return self._tallies.get(PADDED, 0)
+
+    def _ledger_lines(self) -> list[str]:
+        tokens = f"Tokens: {self.tokens_in:,} in, {self.tokens_out:,} out, {self.tokens_padded:,} of them padding"
+        return [ledger_line(self._ledger()), *[tokens] * bool(self.tokens_in)]
 
     def _ledger(self) -> Ledger:
-        return Ledger(*(getattr(self, name) for name in Ledger._fields))
+        return Ledger(*(getattr(self, name) for name in Ledger._fields[:-1]), self._tallies)  # type: ignore[call-arg]
 
 
 @dataclass(frozen=True, repr=False)
@@ -103,7 +133,7 @@ class Status(Counts):
         stored = size(sum(commit.size for commit in self._commits.values() if commit))
         lines = [
             f"{self.state}{self._note}: {self.shards_done:,} of {counted(self.shards, 'shard')}, {stored}",
-            ledger_line(self._ledger()),
+            *self._ledger_lines(),
             *failure_lines(self._commits),
             *(self.error or "").splitlines(),
         ]
@@ -113,13 +143,14 @@ class Status(Counts):
         """The status as plain data, with each shard's own ledger under "outputs"."""
         outputs = [
             {"name": shard.name, "done": commit is not None}
-            | ({**commit.ledger._asdict(), "bytes": commit.size, "input": commit.origin.name} if commit else {})
+            | ({**commit.ledger.to_json(), "bytes": commit.size, "input": commit.origin.name} if commit else {})
             | ({"quarantine": quarantine_of(shard).label} if commit and commit.ledger.failed else {})
             for shard, commit in self._commits.items()
         ]
         return {
             "state": self.state,
             **{name: value for name, value in vars(self).items() if name[0] != "_"},
+            **{name: getattr(self, name) for name in ("tokens_in", "tokens_out", "tokens_padded") if self.tokens_in},
             "outputs": outputs,
         }
 
@@ -147,7 +178,7 @@ def status_of(folder: Folder, job: JobFiles) -> Status:
     note += f" in {state.stage}" if state and state.stage else ""
     by_shard = {folder.location / name: commits.get(name) for name in job.header.outputs}
     word, error = (state.word, state.error) if state else ("vanished", None)
-    return Status._of(word, by_shard, error, note, Ledger(**job.header.upstream or {}))
+    return Status._of(word, by_shard, error, note, Ledger.from_json(job.header.upstream or {}))
 
 
 def view_of(job: JobFiles) -> dict[str, Any]:

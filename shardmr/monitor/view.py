@@ -79,7 +79,7 @@ class JobView:
                 **self.identity, "state": state, "error": error, "started": self._started, "seconds": now, "left": left,
                 "shards": len(states), "shards_done": self._done, "shards_running": len(tasks), "per_cell": size,
                 "cells": "".join(_cell(states[at : at + size]) for at in range(0, len(states), size)),
-                "ledger": self.ledger._asdict(), "bytes": self._bytes, "history": list(self._history),
+                "ledger": self.ledger.to_json(), "bytes": self._bytes, "history": list(self._history),
                 "samples_per_second": max(samples - then[1], 0) / (now - then[0] + 1e-9),
                 "bytes_per_second": (self._bytes - then[2]) / (now - then[0] + 1e-9),
                 "stages": dict(self.seconds), "failures": list(self._failures),

@@ -16,6 +16,7 @@ class OpKind(Enum):
     FILTER = "one sample to whether it stays"
     FLAT = "one sample to any number"
     BATCH = "a list of samples to a list"
+    COUNT = "one sample to a name and a number, for the ledger's tallies"
     STREAM = "an iterator to an iterator"
 
 
@@ -40,6 +41,8 @@ class Op:
     ends_samples: ClassVar[bool] = False
     """Whether it makes something else of each sample, so that no kind matters after it."""
 
+    is_per_sample: ClassVar[bool] = False
+    """For an op on batches, whether it gives one result for each sample, which the others do not affect."""
     packs: ClassVar[bool] = False
     """Whether it makes rows of a shard's samples."""
 
@@ -97,8 +100,8 @@ def stage_starts(ops: Sequence[Op]) -> list[int]:
     """
     starts, start, is_uneven = [0], 0, False
     for at, op in enumerate(ops):
-        if op.kind is OpKind.BATCH and is_uneven:
+        if op.kind is OpKind.BATCH and is_uneven and not op.is_per_sample:
             starts.append(start)
         is_uneven |= op.kind in (OpKind.FILTER, OpKind.FLAT, OpKind.BATCH)
-        start = start if op.kind in (OpKind.MAP, OpKind.STREAM) else at + 1
+        start = start if op.kind in (OpKind.MAP, OpKind.COUNT, OpKind.STREAM) else at + 1
     return starts

@@ -10,7 +10,7 @@ from typing import Any
 from shardmr import spans
 from shardmr.errors import FieldError, SampleError, StorageError, Terminated, UsageError
 from shardmr.formats.codecs.registry import tag_by_name
-from shardmr.formats.kinds import keeping_tags, list_tags, naming_tags, restore_tags
+from shardmr.formats.kinds import keeping_rates, keeping_tags, list_tags, naming_tags, restore_tags
 from shardmr.formats.names import COLUMNS
 from shardmr.ops.base import Op, OpKind, after_last
 from shardmr.ops.failures import Caught, Failure
@@ -19,7 +19,7 @@ from shardmr.ops.rewriting import fused
 from shardmr.seeds import seed_of
 from shardmr.spans import Where
 
-_MAP, _SEEDED, _FILTER = OpKind.MAP, OpKind.SEEDED, OpKind.FILTER
+_MAP, _SEEDED, _FILTER, _COUNT = OpKind.MAP, OpKind.SEEDED, OpKind.FILTER, OpKind.COUNT
 _QUICK_SECONDS, _QUICK_CHUNKS = 1e-4, 16  # where a sample takes under this, ops are timed in one chunk of so many
 
 _Entry = tuple[int | None, Any, tuple[Any, ...]]
@@ -67,6 +67,7 @@ class Outcome:
     nbytes: int = 0
     seconds: float = 0.0
     cpu_seconds: float = 0.0
+    tallies: list[tuple[str, int]] = field(default_factory=list)
     origins: list[int | None] = field(default_factory=list)
     """If the chain traces them, the position of the sample that each value came from. None if it came from a batch."""
 
@@ -81,6 +82,7 @@ class Outcome:
         self.values += other.values
         self.failures += other.failures
         self.origins += other.origins
+        self.tallies += other.tallies
         self.added += other.added
         self.filtered += other.filtered
         self.nbytes += other.nbytes
@@ -109,8 +111,8 @@ class Chain:
                 raise SampleError(f"{op} could not be set up: {Caught.of(error).summary}") from error
             if at < tracked and op.moves_values:
                 fn = naming_tags(fn, tag_by_name)
-            elif at < tracked and op.runs_user_code and op.kind not in (_FILTER, OpKind.BATCH):
-                fn = keeping_tags(fn, tag_by_name, op.kind is OpKind.FLAT)
+            elif op.runs_user_code and op.kind not in (_FILTER, OpKind.BATCH) and (at < tracked or not op.ends_samples):
+                fn = (keeping_tags if at < tracked else keeping_rates)(fn, tag_by_name, op.kind is OpKind.FLAT)
             self._steps.append((op.kind, fn, first_draw))
             first_draw += op.kind is OpKind.SEEDED
         self._barriers = [at for at, op in enumerate(ops) if op.kind is OpKind.BATCH]
@@ -169,13 +171,13 @@ class Chain:
         outcome = Outcome()
         push, values, traces = self._push, outcome.values, self._traces
         for position, sample, place in entries:
-            before = len(values), outcome.added, outcome.filtered
+            before = len(values), outcome.added, outcome.filtered, len(outcome.tallies)
             try:
                 # Ops get a copy, since a sample that fails is kept as it was.
                 push(sample.copy() if type(sample) is dict else sample, start, end, place, outcome)
             except (Exception, SystemExit) as error:
-                del values[before[0] :]
-                outcome.added, outcome.filtered = before[1:]
+                del values[before[0] :], outcome.tallies[before[3] :]
+                outcome.added, outcome.filtered = before[1:3]
                 outcome.failures.append(Failure.of(position, sample, self._labels[self._at], error))
                 if stop_at_failure:
                     break
@@ -196,6 +198,9 @@ class Chain:
                     continue
                 outcome.filtered += 1
                 return
+            elif kind is _COUNT:
+                outcome.tallies.append(fn(value))
+                continue
             else:
                 made = 0
                 for made, result in enumerate(_several(fn(value)), 1):

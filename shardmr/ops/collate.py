@@ -40,6 +40,11 @@ class Column:
     """The dtype that it had, if NumPy lacks that."""
 
     @property
+    def is_clips(self) -> bool:
+        """Whether it is NTHWC, and becomes NCTHW as a tensor."""
+        return self.tag.kind is Kind.VIDEO and self.array.ndim == 5 and self.array.shape[4] in (1, 3)
+
+    @property
     def nbytes(self) -> int:
         return self.array.nbytes
 
@@ -130,7 +135,11 @@ class Collator:
         if odd := list(set(map(attrgetter("shape"), arrays)) - {arrays[0].shape}):
             if self.is_ragged:
                 return list(values)
-            cure = "Resize((height, width)), CenterCrop or RandomResizedCrop" if is_images else "a map that pads them"
+            cure = (
+                "Resize((height, width)), CenterCrop or RandomResizedCrop"
+                if is_images or tag.kind is Kind.VIDEO
+                else "collate=shardmr.Pad(...), or a map that pads them"
+            )
             raise FieldError(
                 f"{f'The field {name!r}' if name else 'A value'} has the shapes {arrays[0].shape} and {odd[0]} in one "
                 f"batch. Give them one size first, with {cure}."
@@ -199,6 +208,8 @@ def to_tensor(value: Any) -> Any:
     if not isinstance(value, Column):
         return tensor
     tensor = tensor.to(getattr(torch, value.torch_dtype)) if value.torch_dtype else tensor
+    if value.is_clips:
+        return tagged(tensor.permute(0, 4, 1, 2, 3), value.tag._replace(layout=(False, 4)))
     return tagged(tensor.permute(0, 3, 1, 2) if value.is_images else tensor, value.tag)
 
 
@@ -285,6 +296,8 @@ def _is_hollow(batch: Any) -> bool:
 
 def _in_layout(image: Any, as_tensor: bool, dimensions: int) -> Any:
     """A row of a batch of images, as its sample had it."""
+    if dimensions == 4:
+        return as_array(image).transpose(1, 2, 3, 0)
     array = _pixels(image)
     array = array[:, :, 0] if dimensions == 2 else array.transpose(2, 0, 1) if as_tensor else array
     if not as_tensor:

@@ -75,6 +75,10 @@ class Pack(Op, id="Pack"):
         numbers = np.array([*range(1, len(sizes) + 1), 0], np.int32)
         return made | {SEGMENTS: np.repeat(numbers, [*sizes, self.length - sum(sizes)])}
 
+    @staticmethod
+    def padding_of(row: Mapping[str, Any]) -> int:
+        return 0 if row[SEGMENTS][-1] else int(np.count_nonzero(row[SEGMENTS] == 0))
+
     def _split(self, samples: Iterable[Sequences]) -> Iterator[list[Span]]:
         spans: list[Span] = []
         room = self.length

@@ -267,3 +267,8 @@ class Chosen(Source):
     @classmethod
     def of(cls, source: Source, parts: Sequence[Part], label: str | None = None) -> Chosen:
         return cls(label or str(source), parts, source.home().options, source.home().protocol)
+
+
+def all_ops(source: Source, ops: Sequence[Op]) -> list[Op]:
+    """These ops, after those that come before the source's exchanges."""
+    return [*(all_ops(*source.branches[0]) if source.branches else ()), *ops]

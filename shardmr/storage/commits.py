@@ -19,6 +19,23 @@ FORMAT = 1
 OURS = ".shardmr"
 
 
+TOKENIZED, PACKED, PADDED, TOKENS_WRITTEN = "tokens made", "tokens packed", "tokens padded", "tokens written"
+
+
+class Tallies(dict[str, int]):
+    """Counts by name, which add up as numbers do."""
+
+    def __add__(self, other: "Mapping[str, int] | int") -> "Tallies":
+        if isinstance(other, int) or not other:
+            return self
+        return Tallies({**self, **{name: self.get(name, 0) + count for name, count in other.items()}})
+
+    __radd__ = __add__
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+
 class Ledger(NamedTuple):
     """The account of samples: `read + added == written + filtered + failed`."""
 
@@ -33,6 +50,15 @@ class Ledger(NamedTuple):
     """Samples that a join found no partner for. An inner join also counts them as filtered."""
     unmatched_other: int = 0
     """Rows or samples of a join's other side that no sample matched."""
+    tallies: Tallies = Tallies()
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in self._asdict().items() if value or name != "tallies"}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Ledger":
+        ledger = cls(**data)
+        return ledger._replace(tallies=Tallies(ledger.tallies)) if ledger.tallies else ledger
 
     def then(self, later: "Ledger") -> "Ledger":
         """The account of two stages as one. The later reads what this one wrote."""
@@ -41,7 +67,7 @@ class Ledger(NamedTuple):
 
     @classmethod
     def total(cls, ledgers: Iterable["Ledger"]) -> "Ledger":
-        return cls(*map(sum, zip(*ledgers, strict=True)))
+        return cls._make(map(sum, zip(cls(), *ledgers, strict=True)))
 
 
 class Origin(NamedTuple):
@@ -82,15 +108,15 @@ class Commit:
     def to_json(self) -> dict[str, Any]:
         return {
             "size": self.size, "digest": self.digest, "version": self.version, "home": self.home,
-            "ledger": self.ledger._asdict(), "tar_bytes": self.tar_bytes, "input": self.origin._asdict(),
+            "ledger": self.ledger.to_json(), "tar_bytes": self.tar_bytes, "input": self.origin._asdict(),
             "code": self.code, "seconds": round(self.seconds, 3), "failures": self.failures,
         }  # fmt: skip
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Commit":
         return cls(
-            data["size"], data["digest"], data["version"], sys.intern(data["home"]), Ledger(**data["ledger"]), data["tar_bytes"],
-            Origin(**data["input"]), shared_code(tuple(map(tuple, data["code"]))), data["seconds"],
+            data["size"], data["digest"], data["version"], sys.intern(data["home"]), Ledger.from_json(data["ledger"]),
+            data["tar_bytes"], Origin(**data["input"]), shared_code(tuple(map(tuple, data["code"]))), data["seconds"],
             tuple(map(tuple, data["failures"])),
         )  # fmt: skip
 

@@ -61,7 +61,7 @@ def plan(pipeline: Pipeline, terminal: str, *, shuffle: bool = True) -> Plan:
 
 def _for_loader(pipeline: Pipeline, shuffle: bool, is_branch: bool = False) -> Pipeline:
     """A subset, and ops that make one sample of each. The loader has its own ways to shuffle, cache and run ahead."""
-    source, ops = pipeline
+    source, ops = _packed_after_mixing(pipeline)
     kept: list[Op] = []
     for at, op in enumerate(ops):
         is_packed = any(each.packs for each in kept)
@@ -73,7 +73,8 @@ def _for_loader(pipeline: Pipeline, shuffle: bool, is_branch: bool = False) -> P
             raise UsageError("A loader cannot keep random draws in cache(). Store them first, with cache(path).")
         if op.packs and (is_branch or count_draws(kept)):
             raise UsageError(
-                f"A loader measures the samples for {op} once. Put it after any mix, and before random ops."
+                f"A loader measures the samples for {op} once, so put it before random ops. In a mix, end every dataset "
+                "with the same pack_sequences, or pack the mix."
             )
         is_of_shuffled = isinstance(op, Take | Skip) and any(isinstance(each, Shuffle) for each in ops[:at])
         if op.kind in (OpKind.MAP, OpKind.SEEDED, OpKind.BATCH) or (
@@ -95,6 +96,25 @@ def _for_loader(pipeline: Pipeline, shuffle: bool, is_branch: bool = False) -> P
     else:
         check_can_seek(source.can_seek(), str(source))
     return Pipeline(source, tuple(kept))
+
+
+def _packed_after_mixing(pipeline: Pipeline) -> Pipeline:
+    """A mix of datasets that are packed alike, as one packed mix whose weights count items."""
+    source, ops = pipeline
+    if not isinstance(source, Mixed):
+        return pipeline
+    cuts = [after_last(branch.ops, lambda op: op.packs) - 2 for branch in source.branches]
+    tails = [branch.ops[cut:] for branch, cut in zip(source.branches, cuts, strict=True)]
+    if (
+        min(cuts) < 0
+        or any(tail != tails[0] for tail in tails)
+        or any(count_draws(own.ops[:cut]) for own, cut in zip(source.branches, cuts, strict=True))
+    ):
+        return pipeline
+    branches = tuple(
+        Pipeline(branch.source, branch.ops[:cut]) for branch, cut in zip(source.branches, cuts, strict=True)
+    )
+    return Pipeline(replace(source, branches=branches, by_length=True), (*tails[0], *ops))
 
 
 def check_can_seek(can_seek: bool, label: str) -> None:
@@ -152,7 +172,10 @@ def windowed(pipeline: Pipeline, window: Window) -> Pipeline:
 
 def keeps_count(op: Op) -> bool:
     return (
-        op.kind in (OpKind.MAP, OpKind.SEEDED) or isinstance(op, Shuffle) or (isinstance(op, StreamOp) and op.is_hint)
+        op.kind in (OpKind.MAP, OpKind.SEEDED)
+        or op.is_per_sample
+        or isinstance(op, Shuffle)
+        or (isinstance(op, StreamOp) and op.is_hint)
     )
 
 

@@ -5,22 +5,13 @@ import re
 import runpy
 import shutil
 import struct
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw, ImageFont
-from support import ROOT, encoded, photo, read_tars, write_tar
+from support import ROOT, encoded, photo, read_tars, recipe, torchrun, write_tar
 
 import shardmr as smr
-
-
-def recipe(name, *arguments, launcher=()):
-    command = [sys.executable, *launcher, ROOT / "jobs" / name, *map(str, arguments)]
-    run = subprocess.run(command, capture_output=True, text=True, timeout=220)
-    assert run.returncode == 0, run.stderr
-    return run.stdout
 
 
 def test_resize_images(tmp_path):
@@ -45,16 +36,6 @@ def test_fashion_mnist_learns_from_files_in_its_format(tmp_path):
     assert float(re.search(r"accuracy ([\d.]+) on 110 ", out)[1]) > 0.9
 
 
-# torchrun's store would listen on every interface. It reuses one that this process has already opened, on loopback.
-TORCHRUN = """
-import socket, sys, torch.distributed.run
-listener = socket.create_server(("127.0.0.1", 0))
-port = listener.getsockname()[1]
-store = torch.distributed.TCPStore("127.0.0.1", port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
-torch.distributed.run.main(["--master-addr=127.0.0.1", f"--master-port={port}", *sys.argv[1:]])
-"""
-
-
 def labelled_photos(folder):
     for shard, count in enumerate([9, 2, 14]):
         write_tar(
@@ -77,8 +58,7 @@ def test_train_ddp_runs_under_torchrun_and_resumes_on_fewer_ranks(tmp_path, monk
     ]
 
     def run(ranks, epochs):
-        (tmp_path / "torchrun.py").write_text(TORCHRUN)
-        launcher = [tmp_path / "torchrun.py", f"--nproc-per-node={ranks}"]
+        launcher = torchrun(tmp_path, ranks)
         return re.findall(
             r"epoch \d: \d+ steps", recipe("train_ddp.py", *arguments, "--epochs", epochs, launcher=launcher)
         )

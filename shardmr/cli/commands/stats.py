@@ -8,14 +8,15 @@ import click
 
 from shardmr.cli import options
 from shardmr.cli.options import option
-from shardmr.errors import printable
+from shardmr.errors import FieldError, printable
+from shardmr.formats.codecs.media import amounts_in_words, measure
 from shardmr.formats.codecs.registry import is_image
 from shardmr.formats.names import is_meta
 from shardmr.monitor.progress import counted, size
 from shardmr.ops import keys
 from shardmr.ops.reductions import ChannelSums
 
-_SHOWN_LABELS = 20
+_SHOWN_LABELS, _SHOWN_FORMS = 20, 5
 
 
 @dataclass
@@ -24,6 +25,8 @@ class _Totals:
     having: Counter[str] = field(default_factory=Counter)
     bytes: Counter[str] = field(default_factory=Counter)
     labels: Counter[Any] = field(default_factory=Counter)
+    contents: Counter[tuple[str, str, str]] = field(default_factory=Counter)
+    """By field, and then "amounts" and a unit, "forms" and a form, or "damaged" and nothing."""
     channels: ChannelSums = field(default_factory=ChannelSums)
 
     def add(self, sample: dict[str, Any], label: str, image: str | None, pixels: bool) -> "_Totals":
@@ -31,6 +34,14 @@ class _Totals:
         sizes = {name: len(value) for name, value in sample.items() if not is_meta(name)}
         self.having.update(sizes.keys())
         self.bytes.update(sizes)
+        for name in sizes:
+            try:
+                amounts, form = measure(name, sample[name]) or ({}, "")
+            except FieldError:
+                self.contents[name, "damaged", ""] += 1
+                continue
+            self.contents.update({(name, "amounts", unit): amount for unit, amount in amounts.items()})
+            self.contents.update([(name, "forms", form)] * bool(form))
         if label in sample:
             value = keys.value_of(label, sample)
             value = value if isinstance(value, bytes | int | float | str | None) else sample[label]
@@ -44,7 +55,21 @@ class _Totals:
         self.channels += other.channels
         for ours, theirs in ((self.having, other.having), (self.bytes, other.bytes), (self.labels, other.labels)):
             ours.update(theirs)
+        self.contents.update(other.contents)
         return self
+
+    def contents_of(self, name: str) -> dict[str, Any]:
+        def own(wanted: str) -> dict[str, Any]:
+            return {
+                what: count for (field, kind, what), count in self.contents.items() if (field, kind) == (name, wanted)
+            }
+
+        found = {
+            **own("amounts"),
+            "forms": dict(Counter(own("forms")).most_common()),
+            "damaged": own("damaged").get(""),
+        }
+        return {key: value for key, value in found.items() if value}
 
 
 @click.command("stats")
@@ -58,7 +83,7 @@ class _Totals:
 def command(
     label: str, image: str | None, pixels: bool, as_json: bool, client: str | None, quiet: bool, **given: Any
 ) -> None:
-    """Read every sample, and give the fields' sizes, the counts by label and the channels' statistics.
+    """Read every sample, and give the fields' sizes and contents, the counts by label and the channels' statistics.
 
     $ shardmr stats shards/ --json
     """
@@ -69,7 +94,10 @@ def command(
     channels = totals.channels.stats() if totals.channels.pixels else None
     labels = dict(sorted(totals.labels.items(), key=lambda item: (isinstance(item[0], str), item[0])))
     if as_json:
-        fields = {name: {"samples": count, "bytes": totals.bytes[name]} for name, count in totals.having.items()}
+        fields = {
+            name: {"samples": count, "bytes": totals.bytes[name], **totals.contents_of(name)}
+            for name, count in totals.having.items()
+        }
         found = {
             "samples": totals.samples,
             "fields": fields,
@@ -80,7 +108,15 @@ def command(
         return
     click.echo(counted(totals.samples, "sample"))
     for name, count in totals.having.items():
-        click.echo(f"  {printable(name):<12} in {count:,}, {size(totals.bytes[name])}")
+        contents = totals.contents_of(name)
+        forms, damaged = contents.pop("forms", {}), contents.pop("damaged", 0)
+        click.echo(
+            f"  {printable(name):<12} {', '.join([f'in {count:,}', size(totals.bytes[name]), *amounts_in_words(contents)])}"
+        )
+        lines = [f"{samples:,} of {form}" for form, samples in forms.items()]
+        lines[_SHOWN_FORMS:] = ["... (--json lists them all)"] * (len(lines) > _SHOWN_FORMS)
+        for line in [*lines, *[f"{damaged:,} damaged: `shardmr check --decode` names them"] * bool(damaged)]:
+            click.echo(f"  {'':<12} {line}")
     if labels:
         click.echo(
             f"{counted(len(labels), 'label')} in {label}, with {min(labels.values()):,} to {max(labels.values()):,} samples"

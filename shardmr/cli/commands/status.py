@@ -77,6 +77,6 @@ def _on_cluster(id: str, client: str | None, wait: bool, as_json: bool) -> list[
         ]
         if "ledger" in view:
             lines += [f"{view['shards_done']:,} of {view['shards']:,} shards"]
-            lines += [ledger_line(Ledger(**view["ledger"]))] * (view["kind"] == "job")
+            lines += [ledger_line(Ledger.from_json(view["ledger"]))] * (view["kind"] == "job")
         click.echo("\n  ".join([*lines, *(view["error"] or "").splitlines()]))
     return views

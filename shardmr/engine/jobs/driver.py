@@ -35,10 +35,11 @@ from shardmr.monitor.status import failure_lines
 from shardmr.monitor.view import JobView, Running
 from shardmr.ops.base import Op
 from shardmr.ops.fingerprint import fingerprint
-from shardmr.sources.base import Source
+from shardmr.ops.media import CountTokens, token_field
+from shardmr.sources.base import Source, all_ops
 from shardmr.sources.exchanged import Exchanged
 from shardmr.storage.catalog import Names
-from shardmr.storage.commits import OURS, Commit, Ledger, quarantine_of, short_hash
+from shardmr.storage.commits import OURS, TOKENS_WRITTEN, Commit, Ledger, quarantine_of, short_hash
 from shardmr.storage.job_files import JobFiles
 from shardmr.storage.location import Location
 
@@ -86,6 +87,8 @@ class Driver(Listener):
         load_early(self._client)
         self._state_writer = JobStateWriter(self.plan, self.id, self._on_beat)
         self.files = list(self._state_writer.jobs.values())
+        if field := token_field(all_ops(source, ops)):
+            ops = (*ops, CountTokens(TOKENS_WRITTEN, field))
         self._config = StageConfig.of(ops, write, options, len(self.plan.pairs))
         self._gpu_stages = None
         if self._config.gpus and not self.is_inline:
@@ -184,7 +187,7 @@ class Driver(Listener):
 
     def _snapshot(self, running: list[Running], state: str = "running") -> dict[str, Any]:
         view = self._view.snapshot(self.stop_word or state, self.progress.samples, self.progress.left(), running)
-        return {**view, "ledger": self.ledger._asdict(), "files": [(job.folder.label, job.id) for job in self.files]}
+        return {**view, "ledger": self.ledger.to_json(), "files": [(job.folder.label, job.id) for job in self.files]}
 
     def _save_view(self, state: str) -> None:
         if self.to_run and not self._state_writer.lost:

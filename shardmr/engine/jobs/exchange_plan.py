@@ -64,5 +64,5 @@ def _earlier(target: Target) -> tuple[list[str], Ledger]:
         if set(header.inputs) == {"an exchange"} and all(
             target.could_name(folder.location / name) for name in header.outputs
         ):
-            return header.outputs if not target.names else [], Ledger(**header.upstream or {})
+            return header.outputs if not target.names else [], Ledger.from_json(header.upstream or {})
     return [], Ledger()

@@ -14,7 +14,7 @@ from shardmr.engine.processes.spawn import stop_on_sigterm, stopping_on_sigterm
 from shardmr.errors import JobError, printable
 from shardmr.monitor import pages
 from shardmr.monitor.progress import counted, duration
-from shardmr.monitor.status import Counts, Status, failure_lines, jobs_in, ledger_line, status_of, view_of
+from shardmr.monitor.status import Counts, Status, failure_lines, jobs_in, status_of, view_of
 from shardmr.storage.catalog import Catalog
 from shardmr.storage.job_files import Folder, JobFiles, State
 from shardmr.storage.location import Location, PathLike
@@ -60,7 +60,7 @@ class Report(Counts, Generic[D]):
             lines[_SHOWN:] = [f"and {len(lines) - _SHOWN:,} more"] if len(lines) > _SHOWN else []
         else:
             head = f"{counted(self.shards_run, 'shard')} run and {self.shards_reused:,} reused, in {duration(self.seconds)}"
-            lines = [ledger_line(self._ledger())]
+            lines = self._ledger_lines()
         return "\n  ".join([head, *lines, *self._lines])
 
 

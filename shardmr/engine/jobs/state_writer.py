@@ -75,7 +75,7 @@ class JobStateWriter:
         if folder.jobs:
             folder.sweep(set(names), redone[:_LIKELY_UPLOADS])
         is_first = job is next(iter(self.jobs.values())) and any(self._plan.upstream)
-        upstream = self._plan.upstream._asdict() if is_first else None
+        upstream = self._plan.upstream.to_json() if is_first else None
         job.save_state(self.state)
         job.save_header(Header(self._plan.pattern, names, [pair.origin.name for pair in pairs], order, upstream))
         for stale in [job, *others] if redone else []:

@@ -13,6 +13,7 @@ from shardmr.engine.cluster.task_context import TaskContext
 from shardmr.engine.jobs.sinks import TarSink
 from shardmr.errors import ShardmrError, printable
 from shardmr.formats import codecs
+from shardmr.formats.codecs.media import measure
 from shardmr.formats.tar.writer import format_digest
 from shardmr.monitor.progress import Progress
 from shardmr.monitor.status import status_of
@@ -126,6 +127,7 @@ def _undecodable(sample: dict[str, Any]) -> Iterator[str]:
     for name, value in sample.items():
         if isinstance(value, bytes) and codecs.kind_of(name) is not codecs.Kind.OBJECT:
             try:
-                codecs.decode(name, value, "raw", False)
+                if codecs.codec_of(name) or not measure(name, value, decodes=True):
+                    codecs.decode(name, value, "raw", False)
             except ShardmrError as error:
                 yield printable(f'{sample["__url__"]}, sample "{sample["__key__"]}": {error}')

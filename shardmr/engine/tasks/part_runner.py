@@ -1,7 +1,7 @@
 """Runs a dataset's ops over one part, in a pool, and counts what becomes of every sample."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ from shardmr.ops.failures import Failure
 from shardmr.sources.base import Part
 from shardmr.spans import Where
 from shardmr.storage.backends.retry import retrying
-from shardmr.storage.commits import Ledger
+from shardmr.storage.commits import PACKED, PADDED, Ledger, Tallies
 from shardmr.storage.shard_reader import ReadContext
 
 T = TypeVar("T")
@@ -50,6 +50,7 @@ class _Counts(NamedTuple):
     filtered: int
     seconds: float
     failed: list[tuple[Failure, Any]]
+    tallies: Sequence[tuple[str, int]] = ()
 
 
 @dataclass(eq=False)
@@ -82,6 +83,7 @@ class PartRunner:
         self._queued: deque[_Counts] = deque()
         """What any thread has done, and the consumer's has yet to count."""
         self._rejections = 0
+        self._tallies: Counter[str] = Counter()
         self._started, self._children = time.monotonic(), 1
         self._read = self._added = self._filtered = self._failed = 0
 
@@ -109,7 +111,7 @@ class PartRunner:
         return Ledger(
             self._read + context.filtered - context.added, self._added + context.added,
             self._read + self._added - self._filtered - self._failed, self._filtered + context.filtered, self._failed,
-            context.skipped, context.unmatched, context.unmatched_other,
+            context.skipped, context.unmatched, context.unmatched_other, Tallies(self._tallies),
         )  # fmt: skip
 
     def _in_one_stage(self, samples: Iterator[Any]) -> Generator[Any, None, None]:
@@ -117,7 +119,9 @@ class PartRunner:
             for chunk, outcome in outcomes:
                 failed = [(failure, _failed_sample(failure, chunk)) for failure in outcome.failures]
                 self._queued.append(
-                    _Counts(len(chunk.samples), outcome.added, outcome.filtered, outcome.seconds, failed)
+                    _Counts(
+                        len(chunk.samples), outcome.added, outcome.filtered, outcome.seconds, failed, outcome.tallies
+                    )
                 )
                 self._count_queued()
                 chunk.samples.clear()  # each step on the way here still holds its last chunk
@@ -151,11 +155,11 @@ class PartRunner:
 
         def entering() -> Iterator[Any]:
             for sample in samples:
-                self._queued.append(_Counts(0, 0, 1, 0, []))
+                self._queued.append(_Counts(0, 0, 1, 0, [], [(PACKED, len(sample[1][0]) - bool(pack.ends))]))
                 yield sample
 
         for row in pack.rows(entering(), self._part.name):
-            self._queued.append(_Counts(0, 1, 0, 0, []))
+            self._queued.append(_Counts(0, 1, 0, 0, [], [(PADDED, pack.padding_of(row))]))
             yield None, row
 
     def _stage(
@@ -185,7 +189,9 @@ class PartRunner:
                         origin.has_failed = True
                 added = outcome.added - (len(outcome.failures) - len(failed))
                 self._queued.append(
-                    _Counts(len(chunk.samples) * is_first, added, outcome.filtered, outcome.seconds, failed)
+                    _Counts(
+                        len(chunk.samples) * is_first, added, outcome.filtered, outcome.seconds, failed, outcome.tallies
+                    )
                 )
                 self._context.check()
                 yield from zip_longest(map(own.get, outcome.origins[: len(outcome.values)]), outcome.values)
@@ -198,7 +204,9 @@ class PartRunner:
 
     def _count_queued(self) -> None:
         while self._queued:
-            read, added, filtered, seconds, failed = self._queued.popleft()
+            read, added, filtered, seconds, failed, tallies = self._queued.popleft()
+            for name, count in tallies:
+                self._tallies[name] += count
             self._read, self._added, self._filtered = self._read + read, self._added + added, self._filtered + filtered
             self._context.seconds[self._config.title] += seconds / self._children
             for failure, sample in failed:

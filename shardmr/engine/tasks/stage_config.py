@@ -14,6 +14,7 @@ from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.tasks.failed_samples import HOPELESS_SHARDS
 from shardmr.engine.tasks.options import Options
 from shardmr.ops.base import Op, OpKind, after_last, count_draws, stage_starts
+from shardmr.ops.media import counting_tokens
 from shardmr.ops.per_sample import FunctionOp, Shuffle, batch_size_of, gpus_of
 from shardmr.ops.reductions import Fold
 
@@ -61,8 +62,10 @@ class StageConfig:
                 after, earlier=(*before.earlier, replace(before, pack=ops[at - 1]), *after.earlier), gpus=gpus_of(ops),
                 early_shuffles=before.early_shuffles + before.shuffles, shuffles=after.early_shuffles + after.shuffles,
             )  # fmt: skip
-        per_sample = (*(op for op in ops if op.kind is not OpKind.STREAM), last)
-        last_batch = max((at for at, op in enumerate(ops) if op.kind is OpKind.BATCH), default=0)
+        per_sample = (*counting_tokens([op for op in ops if op.kind is not OpKind.STREAM]), last)
+        last_batch = max(
+            (at for at, op in enumerate(ops) if op.kind is OpKind.BATCH and not op.is_per_sample), default=0
+        )
         is_plain = options.pool is None and not ops and not last.runs_user_code
         bounds = list(pairwise([*stage_starts(per_sample), len(per_sample)]))
 

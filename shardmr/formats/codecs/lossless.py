@@ -11,7 +11,7 @@ from shardmr.formats.kinds import Kind, Tag, list_tags, restore_tags
 from shardmr.formats.names import is_meta
 from shardmr.formats.tar.writer import pack
 
-FORMAT = 2
+FORMAT = 3
 NOTE = "shardmr.json"
 
 _WIDENED = ".float32.npy"
@@ -27,12 +27,19 @@ def to_sample(value: Any, spare_key: str) -> dict[str, Any]:
     note = {"format": 1, "value": _described(value, "value", fields)}
     # Format 2 adds what the names do not tell.
     kinds = [
-        [path, tag.kind and tag.kind.name, tag.view, tag.palette and tag.palette.hex(), tag.made_from]
+        [
+            path,
+            tag.kind and tag.kind.name,
+            tag.view,
+            tag.palette and tag.palette.hex(),
+            tag.made_from,
+            *[tag.rate] * bool(tag.rate),
+        ]
         for path, tag in list_tags(value)
         if (not path or tag != codecs.tag_by_name(path[-1])) and all(type(step) in (str, int) for step in path)
     ]
     if kinds or any(name.endswith(_WIDENED) or type(data) is not bytes for name, data in fields.items()):
-        note |= {"format": 2, "kinds": kinds}
+        note |= {"format": 3 if any(own[1] in ("AUDIO", "VIDEO") for own in kinds) else 2, "kinds": kinds}
     return {"__key__": value["__key__"] if is_sample else spare_key, **fields, NOTE: json.dumps(note).encode()}
 
 
@@ -43,8 +50,17 @@ def from_sample(sample: Mapping[str, Any]) -> Any:
     if note["format"] > FORMAT:
         raise FieldError(f"The cache has format {note['format']}, from a newer shardmr. Upgrade shardmr to read it.")
     tags = [
-        (path, Tag(kind and Kind[kind], view, palette and bytes.fromhex(palette), made_from=made_from))
-        for path, kind, view, palette, made_from in note.get("kinds", ())
+        (
+            path,
+            Tag(
+                kind and Kind[kind],
+                view,
+                palette and bytes.fromhex(palette),
+                made_from=made_from,
+                rate=(*rate, None)[0],
+            ),
+        )
+        for path, kind, view, palette, made_from, *rate in note.get("kinds", ())
     ]
     return restore_tags(_rebuilt(note["value"], sample), tags)
 

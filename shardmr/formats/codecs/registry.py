@@ -41,6 +41,11 @@ IMAGE_FORMATS = {
 """Each image extension, with Pillow's name for its format. Those that Pillow tells by the weakest signs come last."""
 
 
+AUDIO_EXTENSIONS = ("wav", "flac", "mp3", "ogg", "oga", "opus", "m4a", "aac", "aif", "aiff")
+VIDEO_EXTENSIONS = ("mp4", "m4v", "mov", "mkv", "webm", "avi")
+"""`decode` leaves both as bytes, for the ops of `shardmr.audio` and `shardmr.video`."""
+
+
 class Codec(NamedTuple):
     kind: Kind
     decode: Callable[[bytes, str, bool], Any]
@@ -151,6 +156,8 @@ def encode(field: str, value: Any, quality: int, key: str) -> bytes:
             data = codec.encode(value, name, quality)
         elif isinstance(value, str):
             data = value.encode()
+        elif name in AUDIO_EXTENSIONS and is_array(value):
+            data = _module("audio").encode(value, name)
         else:
             raise FieldError(
                 f'its extension has no codec for a {type(value).__name__}. Give it bytes, or a name such as "{field}.json", '

@@ -74,7 +74,13 @@ class DeviceTransfer:
         images = [part for part in parts if isinstance(part, Column) and part.is_images]
         # Indices into a palette are a mask, unless the batch has no other image.
         images = [column for column in images if not column.tag.palette] or images
-        if self._ops and not images and not (self._decodes and any(isinstance(part, list) for part in parts)):
+        clips = [part for part in parts if isinstance(part, Column) and part.is_clips]
+        if (
+            self._ops
+            and not images
+            and not clips
+            and not (self._decodes and any(isinstance(part, list) for part in parts))
+        ):
             raise UsageError(
                 "on_device found no images in the batch. Decode them first, begin with DecodeJpeg, or name them with images=."
             )
@@ -87,6 +93,9 @@ class DeviceTransfer:
                 return value
             if self._ops and (isinstance(value, list) or any(part is column for column in images)):
                 value = self._run_ops(value, item, part.tag.view if isinstance(part, Column) else 0)
+            elif self._ops and isinstance(part, Column) and part.is_clips:
+                frames = self._run_ops(value.transpose(1, 2).flatten(0, 1), item, part.tag.view, value.shape[2])
+                value = frames.unflatten(0, (len(value), -1)).transpose(1, 2)
             elif self._moves_pixels and isinstance(part, Column):
                 value = self._follow(value, part, item, images)
             tensors.append(value)
@@ -146,14 +155,15 @@ class DeviceTransfer:
         planes = planes[:, 0] if value.ndim == 3 else planes if is_last else planes.permute(0, 2, 3, 1)
         return planes.contiguous().view(value.dtype)
 
-    def _run_ops(self, images: Any, item: BuiltBatch, view: int) -> torch.Tensor:
+    def _run_ops(self, images: Any, item: BuiltBatch, view: int, frames: int = 1) -> torch.Tensor:
+        """Each sample has so many `frames` in a row, which share its draws."""
         for number, op in enumerate(self._ops):
             if isinstance(op, DecodeJpeg) and not isinstance(images, list):
                 raise UsageError(
                     "DecodeJpeg got images that are decoded already. Use decode(only=...) for the other fields."
                 )
             try:
-                draws = _draws(item, number, view)
+                draws = _draws(item, number, view, frames)
                 images = op._apply(images, draws, self._device) if isinstance(op, DeviceOp) else op(images)
             except BadImageError as error:
                 part, place = item.places[error.place, :2].tolist()
@@ -168,8 +178,8 @@ class DeviceTransfer:
         return images.contiguous(memory_format=torch.channels_last) if images.ndim == 4 else images
 
 
-def _draws(item: BuiltBatch, op: int, view: int) -> Draws:
-    return Draws(item.seeds, (op, view) if view else op)
+def _draws(item: BuiltBatch, op: int, view: int, frames: int = 1) -> Draws:
+    return Draws(item.seeds.repeat(frames), (op, view) if view else op)
 
 
 def _checked_device(name: Any) -> torch.device:

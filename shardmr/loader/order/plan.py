@@ -181,7 +181,7 @@ class EpochPlan:
     def _quotas(self, counts: Sequence[int]) -> list[int]:
         if not (mix := self.shards.mix) or self._handed_out[1] is not None:
             return list(counts)
-        return [0] * len(counts) if self.earlier and 0 in counts else mix.quotas(counts)
+        return [0] * len(counts) if self.earlier and 0 in counts else mix.quotas(counts, self.shards.mean_lengths)
 
     def _regrouped(self) -> Iterator[tuple[Steps, int]]:
         """The steps of each stretch, and how many of them to fetch together."""

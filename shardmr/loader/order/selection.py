@@ -48,6 +48,7 @@ class ShardTotals(NamedTuple):
     classes: Any
     weights: Any
     """The sum for each class."""
+    length: float
 
     @classmethod
     def of(cls, columns: ShardColumns) -> "ShardTotals":
@@ -58,7 +59,7 @@ class ShardTotals(NamedTuple):
         if columns.balance is not None:
             classes, numbers = np.unique(columns.balance, return_inverse=True)
         weights = np.bincount(numbers, columns.weights, len(classes))
-        return cls(count, state.hexdigest(), classes, weights)
+        return cls(count, state.hexdigest(), classes, weights, 0 if columns.length is None else columns.length.sum())
 
 
 class ColumnReader:

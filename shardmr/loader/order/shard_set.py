@@ -101,6 +101,14 @@ class ShardSet:
         """The numbers of each dataset's parts."""
         return [list(numbers) for _, numbers in groupby(range(len(self.parts)), lambda at: self.parts[at].branch)]
 
+    @functools.cached_property
+    def mean_lengths(self) -> list[float] | None:
+        """Of each dataset's samples, if the mix goes by length."""
+        if not (self.mix and self.mix.by_length):
+            return None
+        totals = [list(map(self.totals, numbers)) for numbers in self.branches]
+        return [sum(each.length for each in own) / max(sum(each.count for each in own), 1) for own in totals]
+
     def run(self, number: int, check: Callable[[], None] = lambda: None) -> Run:
         """A part's samples, without regard to columns."""
         summary, places = self.summary(number, check), self._places.get(number)
@@ -199,7 +207,12 @@ class ShardSet:
         """Stands for the parts' names, and for the content of the first `known`. It survives a move or a copy."""
         if self._identity is None or self._identity[0] != known:
             contents = [(summary.count, summary.digest) for summary in map(self.summary, range(known))]
-            mix = self.mix and (self.mix.weights, self.mix.seed, self.mix.until_all)
+            mix = self.mix and (
+                self.mix.weights,
+                self.mix.seed,
+                self.mix.until_all,
+                *["by length"] * self.mix.by_length,
+            )
             extras = mix, str(self._places or ""), [self.totals(n).digest for n in range(known) if self.selects]
             self._identity = (
                 known,

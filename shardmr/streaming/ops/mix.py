@@ -1,5 +1,6 @@
 """Draw from several datasets by weight."""
 
+import math
 import random
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -22,6 +23,8 @@ class Mixed(Source):
     each_rank: bool = False
     """Whether each rank's part of a loader's batch has the weights, and not only the global batch."""
 
+    by_length: bool = False
+    """Whether a loader gives the weights to the items that it packs, and not to the samples."""
     is_mix = True
 
     def __str__(self) -> str:
@@ -53,13 +56,15 @@ class Mixed(Source):
                     streams[at] = start(at)
                     heads[at] = list(islice(streams[at], 1))
 
-    def quotas(self, counts: Sequence[int]) -> list[int]:
+    def quotas(self, counts: Sequence[int], mean_lengths: Sequence[float] | None = None) -> list[int]:
         """How many samples of each dataset make an epoch of a loader."""
         self._check_none_empty(counts)
-        scale = (max if self.until_all else min)(
-            count / weight for count, weight in zip(counts, self.weights, strict=True)
-        )
-        return [round(scale * weight) for weight in self.weights]
+        weights = list(self.weights)
+        if mean_lengths:
+            self._check_none_empty(list(map(math.ceil, mean_lengths)))
+            weights = [weight / length for weight, length in zip(weights, mean_lengths, strict=True)]
+        scale = (max if self.until_all else min)(count / weight for count, weight in zip(counts, weights, strict=True))
+        return [round(scale * weight) for weight in weights]
 
     def _check_none_empty(self, counts: Sequence[int]) -> None:
         if 0 in counts:
