@@ -8,6 +8,7 @@ from), and `pip install datatrove orjson lhotse`. Peers that are missing are pas
 
 import argparse
 import gzip
+import importlib.metadata
 import importlib.util
 import json
 import re
@@ -66,10 +67,21 @@ def compare(title: str, function: str, source: Path, peers: list[str], rounds: i
 
 
 def tokenize(args: argparse.Namespace) -> None:
-    for name, texts, copies in (("kernel", kernel_docs, 40), ("dictionary", dictionary, 5)):
-        source = corpus(args.scratch / name, texts(), copies)
+    """datatrove needs version 0 of tokenizers. That is many times slower than version 1, so it gets less text."""
+    is_old = importlib.metadata.version("tokenizers").startswith("0.")
+    for name, texts, copies in (
+        ("kernel", kernel_docs, 2 if is_old else 40),
+        ("dictionary", dictionary, 1 if is_old else 5),
+    ):
+        source = corpus(args.scratch / f"{name}-{copies}", texts(), copies)
         size = sum(file.stat().st_size for file in source.iterdir())
-        compare(f"Tokenise the {name}, {size / 1e6:.0f} MB", "tokenize", source, ["alone", "datatrove"], args.rounds)
+        compare(
+            f"Tokenise the {name}, {size / 1e6:.0f} MB",
+            "tokenize",
+            source,
+            ["alone", *["datatrove"] * is_old],
+            args.rounds,
+        )
 
 
 def packed(args: argparse.Namespace) -> None:

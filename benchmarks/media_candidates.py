@@ -21,12 +21,17 @@ def tokenize_shardmr(source, out):
 def _tokenize_file(paths):
     import tokenizers
 
-    tokenizers.set_max_threads(1)
-    tokenizer, count = tokenizers.Tokenizer.from_pretrained(GPT2).compile(), 0
+    os.environ["RAYON_NUM_THREADS"] = "1"
+    tokenizer, count = tokenizers.Tokenizer.from_pretrained(GPT2), 0
+    if hasattr(tokenizer, "compile"):
+        tokenizers.set_max_threads(1)
+        encode = tokenizer.compile().encode_batch
+    else:
+        encode = tokenizer.encode_batch_fast
     for path in paths:
         with open(path) as lines:
             while texts := [json.loads(line)["text"] for line in islice(lines, 256)]:
-                count += sum(map(len, tokenizer.encode_batch(texts)))
+                count += sum(map(len, encode(texts)))
     return count
 
 

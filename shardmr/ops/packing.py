@@ -1,5 +1,6 @@
 """Packs sequences into rows of one length. Jobs and loops do it shard by shard, and the loader from lengths alone."""
 
+import functools
 from bisect import bisect_left, insort
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Real
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shardmr.errors import FieldError, UsageError
-from shardmr.formats.codecs.arrays import Array, as_array
+from shardmr.formats.codecs.arrays import Array, as_array, npy_view
 from shardmr.formats.kinds import ARRAY, tagged
 from shardmr.ops.base import Op, OpKind
 from shardmr.ops.columns import value_at
@@ -60,20 +61,23 @@ class Pack(Op, id="Pack"):
             yield self.row(f"{stem}-{number:07d}", spans)
 
     def row(self, key: str, spans: Sequence[Span]) -> dict[str, Any]:
-        sizes = [stop - start for _, start, stop in spans]
         made: dict[str, Any] = {"__key__": key}
+        segments, used = np.zeros(self.length, np.int32), 0
+        for number, (_, start, stop) in enumerate(spans, 1):
+            segments[used : (used := used + stop - start)] = number
         for at, name in enumerate(self.fields):
             pieces = [arrays[at][start:stop] for (_, arrays), start, stop in spans]
-            if odd := [
-                span[0][0] for span, piece in zip(spans, pieces, strict=True) if piece.shape[1:] != pieces[0].shape[1:]
-            ]:
+            if used < self.length:
+                pieces.append(np.full((self.length - used, *pieces[0].shape[1:]), self.pads[at], pieces[0].dtype))
+            try:
+                made[name] = tagged(np.concatenate(pieces), ARRAY)
+            except ValueError:
+                odd = next(key for (key, arrays), _, _ in spans if arrays[at].shape[1:] != pieces[0].shape[1:])
                 raise FieldError(
-                    f'"{name}" has items of another shape in sample "{odd[0]}" than in "{spans[0][0][0]}".'
-                )
-            padding = np.full((self.length - sum(sizes), *pieces[0].shape[1:]), self.pads[at], pieces[0].dtype)
-            made[name] = tagged(np.concatenate([*pieces, padding]), ARRAY)
-        numbers = np.array([*range(1, len(sizes) + 1), 0], np.int32)
-        return made | {SEGMENTS: np.repeat(numbers, [*sizes, self.length - sum(sizes)])}
+                    f'"{name}" has items of another shape in sample "{odd}" than in "{spans[0][0][0]}".'
+                ) from None
+        made[SEGMENTS] = segments
+        return made
 
     @staticmethod
     def padding_of(row: Mapping[str, Any]) -> int:
@@ -120,11 +124,11 @@ class ReadSequences(Op, id="ReadSequences"):
     label = "reading the sequences"
 
     def function(self) -> Callable[..., Any]:
-        pack = self.pack
+        pack, readers = self.pack, list(map(self._reader, range(len(self.pack.fields))))
 
         def read(sample: Mapping[str, Any]) -> Sequences:
-            arrays = tuple(self._array(at, value_at(sample, name)) for at, name in enumerate(pack.fields))
-            if len(set(map(len, arrays))) > 1:
+            arrays = tuple([reader(sample) for reader in readers])
+            if len(arrays) > 1 and len(set(map(len, arrays))) > 1:
                 lengths = ", ".join(f"{name} has {len(own)}" for name, own in zip(pack.fields, arrays, strict=True))
                 raise FieldError(f"The fields to pack must be equally long, but {lengths}.")
             if not pack.splits and len(arrays[0]) > pack.length:
@@ -133,16 +137,36 @@ class ReadSequences(Op, id="ReadSequences"):
 
         return read
 
-    def _array(self, at: int, value: Any) -> Array:
-        name, ends = self.pack.fields[at], self.pack.ends
-        array = np.zeros(0, np.int64) if isinstance(value, list) and not value else as_array(value)
-        if not array.ndim or array.dtype.kind not in "biuf":
-            raise FieldError(f'"{name}" is a {type(value).__name__}, and not a sequence of numbers. Tokenize it first.')
-        check_fill(self.pack.pads[at], array.dtype, name)
-        if ends is None:
-            return array
-        check_fill(ends[at], array.dtype, name)
-        return np.concatenate([array, np.full((1, *array.shape[1:]), ends[at], array.dtype)])
+    def _reader(self, at: int) -> Callable[[Any], Array]:
+        name, pack = self.pack.fields[at], self.pack
+        is_npy = name.rpartition(".")[2] == "npy"
+
+        @functools.cache
+        def ending(dtype: Any, item: tuple[int, ...]) -> Array | None:
+            check_fill(pack.pads[at], dtype, name)
+            if pack.ends is None:
+                return None
+            check_fill(pack.ends[at], dtype, name)
+            return np.full((1, *item), pack.ends[at], dtype)
+
+        def read(sample: Any) -> Array:
+            value, array = sample.get(name) if type(sample) is dict else None, None
+            if type(value) is bytes and is_npy:
+                try:
+                    array = npy_view(value)
+                except Exception:  # the general way words the error
+                    array = None
+            if array is None:
+                value = value_at(sample, name)
+                array = np.zeros(0, np.int64) if isinstance(value, list) and not value else as_array(value)
+            if not array.ndim or array.dtype.kind not in "biuf":
+                raise FieldError(
+                    f'"{name}" is a {type(value).__name__}, and not a sequence of numbers. Tokenize it first.'
+                )
+            end = ending(array.dtype, array.shape[1:])
+            return array if end is None else np.concatenate([array, end])
+
+        return read
 
 
 def check_fill(value: float, dtype: Any, name: object) -> None:

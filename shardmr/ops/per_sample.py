@@ -193,12 +193,18 @@ class Select(Op, id="Select"):
         return f"select({' '.join(self.fields)!r})"
 
     def function(self) -> Callable[..., Any]:
+        @functools.lru_cache(maxsize=1024)
+        def kept_of(*present: str) -> list[str]:
+            return [
+                *filter(is_meta, present),
+                *(codecs.find_field(dict.fromkeys(present), names) for names in self.fields),
+            ]
+
         def select(sample: Any) -> Any:
             if COLUMNS in _as_dict(sample):
                 sample = {**sample, **{name: cell(value) for name, value in _columns_of(sample).items()}}
                 del sample[COLUMNS]
-            kept = [*filter(is_meta, sample), *(codecs.find_field(sample, names) for names in self.fields)]
-            return {name: sample[name] for name in kept}
+            return {name: sample[name] for name in kept_of(*sample)}
 
         return select
 

@@ -34,11 +34,20 @@ def is_torch_only(value: Any) -> bool:
     return str(getattr(value, "dtype", "")).startswith(("torch.bfloat", "torch.float8"))
 
 
-def load_npy(data: bytes, allow_pickle: bool = False) -> Array:
-    if data.startswith(_NPY_VERSION_1) and (
-        known := _npy_header(data[8 : (start := 10 + int.from_bytes(data[8:10], "little"))])
+def npy_view(data: bytes) -> Array | None:
+    """A plain array, read-only and without a copy. None for any other."""
+    if (
+        len(data) > 10
+        and data.startswith(_NPY_VERSION_1)
+        and (known := _npy_header(data[8 : (start := 10 + data[8] + 256 * data[9])]))
     ):
-        return np.ndarray(*known, data, start).copy()
+        return np.ndarray(*known, data, start)
+    return None
+
+
+def load_npy(data: bytes, allow_pickle: bool = False) -> Array:
+    if (view := npy_view(data)) is not None:
+        return view.copy()
     try:
         return np.lib.format.read_array(io.BytesIO(data), allow_pickle=allow_pickle)
     except ValueError as error:
@@ -47,7 +56,7 @@ def load_npy(data: bytes, allow_pickle: bool = False) -> Array:
         raise
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=2**14)
 def _npy_header(header: bytes) -> tuple[tuple[int, ...], Any] | None:
     """The shape and dtype of a plain array in C order. Parsing them takes twenty times as long as all else."""
     shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(io.BytesIO(header))
@@ -55,7 +64,16 @@ def _npy_header(header: bytes) -> tuple[tuple[int, ...], Any] | None:
 
 
 def dump_npy(value: Any) -> bytes:
+    if type(value) is np.ndarray and value.dtype.kind in "biufc" and value.flags.c_contiguous and value.nbytes < 2**20:
+        return _header_for(value.shape, value.dtype.str) + value.tobytes()
     np.lib.format.write_array(buffer := io.BytesIO(), as_array(value), allow_pickle=False)
+    return buffer.getvalue()
+
+
+@functools.lru_cache(maxsize=2**14)
+def _header_for(shape: tuple[int, ...], dtype: str) -> bytes:
+    header = {"descr": dtype, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(buffer := io.BytesIO(), header)
     return buffer.getvalue()
 
 
