@@ -4,12 +4,14 @@ A page's `python` and `sh` blocks run in order, in a folder with a few photos an
 `console` need a GPU, a cluster or a bucket; of those, the Python must at least compile.
 """
 
+import json
 import os
 import re
 import subprocess
 import sys
 
 import pytest
+from media_files import WORDS, movie, sound, tone, word_tokenizer
 from support import INLINE, ROOT, encoded, photo
 
 import shardmr as smr
@@ -21,6 +23,17 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
+def add_media(folder):
+    texts = [" ".join(WORDS[1 + n % 50 : 60 + n % 70]) for n in range(200)]
+    (folder / "corpus.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
+    word_tokenizer().save(str(folder / "tokenizer.json"))
+    (folder / "a.wav").write_bytes(sound(tone(3)))
+    (folder / "manifest.jsonl").write_text('{"audio_filepath": "a.wav", "text": "la"}\n' * 10)
+    for n in range(2):
+        (folder / f"videos/class{n}").mkdir(parents=True)
+        movie(folder / f"videos/class{n}/{n}.mp4")
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "(?:python|sh)")], ids=lambda page: page.name)
 def test_the_examples_run(tmp_path, page):
     for n in range(40):
@@ -29,6 +42,7 @@ def test_the_examples_run(tmp_path, page):
     described = smr.from_files(tmp_path / "photos", samples_per_shard=20).map(lambda s: {**s, "json": {"score": 1}})
     described.write(f"{tmp_path}/shards/%d.tar", **INLINE)
     (tmp_path / "captions.csv").write_text("key,txt\nclass0/0,a photo\nclass1/1,another\n")
+    add_media(tmp_path)
     (tmp_path / "clean.py").write_text("def process_sample(sample):\n    return sample\n")
     (tmp_path / "page.py").write_text("\n".join(["import shardmr as smr", *blocks(page, "python")]))
     environment = {**os.environ, "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])}

@@ -98,10 +98,10 @@ def stage_starts(ops: Sequence[Op]) -> list[int]:
 
     A stage regroups the samples that the one before it left. It starts as early as it can, where they are smallest.
     """
-    starts, start, is_uneven = [0], 0, False
+    starts, start, seen = [0], 0, set[OpKind]()
     for at, op in enumerate(ops):
-        if op.kind is OpKind.BATCH and is_uneven and not op.is_per_sample:
+        if op.kind is OpKind.BATCH and seen & {OpKind.FLAT, OpKind.BATCH, *[OpKind.FILTER] * (not op.is_per_sample)}:
             starts.append(start)
-        is_uneven |= op.kind in (OpKind.FILTER, OpKind.FLAT, OpKind.BATCH)
+        seen.add(op.kind)
         start = start if op.kind in (OpKind.MAP, OpKind.COUNT, OpKind.STREAM) else at + 1
     return starts
