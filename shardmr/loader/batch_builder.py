@@ -263,6 +263,8 @@ class _RowMaker:
             self._pack.row(f"{spans[low][0][0]}_{spans[low][1]}", spans[low:high])
             for low, high in pairwise(edges.tolist())
         ]
+        if not self._chain.ops:
+            return rows
         places = _draw_places(request.salt, request.parts, request.places[edges[:-1]])
         chunk = Chunk(None, 0, rows, scattered=places, where=Where(places[0][1], request.salt[1], "loader"))
         return _values(self._chain, self._chain.run(chunk, stop_at_failure=True), len(rows))
