@@ -21,7 +21,9 @@ def sound(array, rate=8000, format="WAV", subtype=None):
     return buffer.getvalue()
 
 
-def movie(path, frames=40, codec="libx264", times=None, audio=None, rotation=0, options=None, **settings):
+def movie(
+    path, frames=40, codec="libx264", times=None, audio=None, rotation=0, mirrors=False, options=None, **settings
+):
     """The bytes of a video at 10 frames a second, or at `times` in ms. A bright bar moves through its frames."""
     with av.open(str(path), "w", options=options) as file:
         if frames:
@@ -30,8 +32,8 @@ def movie(path, frames=40, codec="libx264", times=None, audio=None, rotation=0, 
             )
             if times:
                 stream.codec_context.time_base = Fraction(1, 1000)
-            if rotation:
-                stream.set_display_rotation(rotation)
+            if rotation or mirrors:
+                stream.set_display_rotation(rotation, hflip=mirrors)
         track = None if audio is None else file.add_stream("aac", 8000, layout="mono")
         for number in range(frames):
             pixels = np.full((48, 64, 3), number * 4 % 256, np.uint8)

@@ -78,3 +78,10 @@ def test_a_jobs_view_is_saved_as_a_page(stored):
 def test_a_cache_of_format_2_keeps_kinds_and_dtypes():
     (sample,) = smr.read(FIXTURES / "later" / "cache-2.tar").map(from_sample).batch(1, format="torch")
     assert (sample["pose"].shape, str(sample["half"].dtype)) == ((1, 2, 2, 3), "torch.bfloat16")
+
+
+def test_a_cache_of_format_3_keeps_audio_and_clips():
+    (sample,) = smr.read(FIXTURES / "later" / "cache-3.tar").map(from_sample)
+    assert (smr.audio.rate_of(sample["wav"]), len(sample["wav"])) == (8000, 80)
+    (batch,) = smr.read(FIXTURES / "later" / "cache-3.tar").map(from_sample).batch(1, format="torch")
+    assert batch["mp4"].shape == (1, 3, 2, 4, 4)

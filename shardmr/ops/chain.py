@@ -315,7 +315,9 @@ def _inherit(result: Any, parent: Any, number: int | None) -> Any:
     return {"__key__": parent["__key__"] if number is None else f"{parent['__key__']}_{number}", **result, **columns}
 
 
-def run_chain(chain: Chain, samples: Iterable[Any], salt: object, where: Where) -> Iterator[Any]:
+def run_chain(
+    chain: Chain, samples: Iterable[Any], salt: object, where: Where, tally: Callable[[Any], object] = len
+) -> Iterator[Any]:
     """What the chain makes of each sample. The first failure is raised."""
     fixed = batch_size_of(chain.ops)
     rest, first, size = iter(samples), 0, fixed or 1
@@ -328,6 +330,8 @@ def run_chain(chain: Chain, samples: Iterable[Any], salt: object, where: Where) 
         except Exception as caught:  # what came before the damage is still delivered
             error = caught
         outcome = chain.run(Chunk(salt, first, held, where=where), stop_at_failure=True)
+        if outcome.tallies:
+            tally(outcome.tallies)
         yield from outcome.values
         if outcome.failures or error:
             raise outcome.failures[0].error() if outcome.failures else error  # type: ignore[misc]

@@ -13,6 +13,7 @@ from shardmr.formats.codecs.arrays import Array, as_array, npy_view
 from shardmr.formats.kinds import ARRAY, tagged
 from shardmr.ops.base import Op, OpKind
 from shardmr.ops.columns import value_at
+from shardmr.storage.commits import PACKED, PADDED
 
 SEGMENTS = "segments.npy"
 _ROWS_FITTED_TOGETHER = 1024
@@ -82,6 +83,18 @@ class Pack(Op, id="Pack"):
     @staticmethod
     def padding_of(row: Mapping[str, Any]) -> int:
         return 0 if row[SEGMENTS][-1] else int(np.count_nonzero(row[SEGMENTS] == 0))
+
+    def tallied_rows(self, samples: Iterable[Any], name: str, tally: Callable[[Any], object]) -> Iterator[Any]:
+        """The rows. `tally` hears of each sample's items, and of each row's padding."""
+
+        def entering() -> Iterator[Any]:
+            for sample in samples:
+                tally([(PACKED, len(sample[1][0]) - bool(self.ends))])
+                yield sample
+
+        for row in self.rows(entering(), name):
+            tally([(PADDED, self.padding_of(row))])
+            yield row
 
     def _split(self, samples: Iterable[Sequences]) -> Iterator[list[Span]]:
         spans: list[Span] = []

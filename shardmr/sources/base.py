@@ -118,6 +118,10 @@ class Source:
         """A location in its store. An output in the same kind of store gets the same options."""
         return self.branches[0].source.home() if self.branches else Location("/")
 
+    def earlier_ops(self) -> list[Op]:
+        """The ops that its samples have been through."""
+        return [*self.branches[0].source.earlier_ops(), *self.branches[0].ops] if self.branches else []
+
     def can_seek(self) -> bool:
         """Whether its samples can be fetched in any order, as far as can be told without asking storage."""
         return False
@@ -267,8 +271,3 @@ class Chosen(Source):
     @classmethod
     def of(cls, source: Source, parts: Sequence[Part], label: str | None = None) -> Chosen:
         return cls(label or str(source), parts, source.home().options, source.home().protocol)
-
-
-def all_ops(source: Source, ops: Sequence[Op]) -> list[Op]:
-    """These ops, after those that come before the source's exchanges."""
-    return [*(all_ops(*source.branches[0]) if source.branches else ()), *ops]

@@ -2,9 +2,10 @@
 
 import os
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, BinaryIO
 
@@ -37,6 +38,7 @@ class ReadContext:
     filtered: int = 0
     unmatched: int = 0
     unmatched_other: int = 0
+    tallies: Counter[str] = field(default_factory=Counter)
     check: Callable[[], None] = lambda: None
     """Called while waiting for the store. It may raise, to stop."""
     watch: Callable[[bytes], None] = lambda chunk: None

@@ -64,6 +64,8 @@ class InputCount:
 
     known: int | None = None
     seen: int = 0
+    tallies: list[tuple[str, int]] = field(default_factory=list)
+    """What the loop's ops have counted, and its consumer has yet to add up."""
 
     def counting(self, samples: Iterable[Any]) -> Iterator[Any]:
         for sample in samples:
@@ -91,6 +93,10 @@ class IterationContext:
     runners: dict[int, Any] = field(default_factory=dict)
     lock: threading.Lock = field(default_factory=threading.Lock)
     stop: StopFlag = field(default_factory=StopFlag)
+
+    def tally(self, counts: Iterable[tuple[str, int]]) -> None:
+        if self.input_count:
+            self.input_count.tallies.extend(counts)
 
     def salt(self, epoch: int) -> object:
         return (self.seed, epoch) if epoch else self.seed

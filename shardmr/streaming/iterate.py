@@ -91,7 +91,7 @@ def _composed(pipeline: Pipeline, context: IterationContext) -> MakeBlocks:
         if isinstance(op, StreamOp):
             make = functools.partial(op.apply, make, Pipeline(source, ops[:start]), context)
         elif op.packs:
-            make = functools.partial(_packed, op, make)
+            make = functools.partial(_packed, op, make, context)
         elif isinstance(op, Shuffle):
             make = functools.partial(_shuffled, op, make, context)
         else:
@@ -154,10 +154,17 @@ def _shuffled(op: Shuffle, upstream: MakeBlocks, context: IterationContext, epoc
     return regrouped(within_scopes(upstream(epoch), shuffle))
 
 
-def _packed(op: Any, upstream: MakeBlocks, epoch: int) -> Blocks:
+def _packed(op: Any, upstream: MakeBlocks, context: IterationContext, epoch: int) -> Blocks:
     with closing(upstream(epoch)) as stream:
         for block_id, block in stream:
-            yield block_id, op.rows(block, block_id.block)
+            yield (
+                block_id,
+                (
+                    op.tallied_rows(block, block_id.block, context.tally)
+                    if context.input_count
+                    else op.rows(block, block_id.block)
+                ),
+            )
 
 
 def _mapped(

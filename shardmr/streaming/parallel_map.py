@@ -23,7 +23,8 @@ def in_turn(ops: Sequence[Op], first_draw: int, stream: Blocks, context: Iterati
     with closing(stream):
         chain = Chain(ops, first_draw)
         for block_id, block in stream:
-            yield block_id, run_chain(chain, block, (context.salt(block_id.epoch), block_id.block), block_id.where())
+            salt = context.salt(block_id.epoch), block_id.block
+            yield block_id, run_chain(chain, block, salt, block_id.where(), context.tally)
 
 
 def in_parallel(
@@ -93,6 +94,7 @@ def _results(
                 with settled:
                     block_id = block_ids.popleft()
                     settled.notify()
+                context.tally(outcome.tallies)
                 yield block_id, outcome.values
                 if outcome.failures:
                     raise outcome.failures[0].error()

@@ -8,7 +8,9 @@ from typing import Any
 
 from shardmr.errors import ShardmrError
 from shardmr.formats.compression import shard_suffix
+from shardmr.ops.base import Op
 from shardmr.ops.fingerprint import digest
+from shardmr.ops.media import counting_tokens
 from shardmr.sources.base import Chosen, Part, Pipeline, Samples, Source, numbered_name
 from shardmr.storage.catalog import OwnOutputs
 from shardmr.storage.commits import Origin
@@ -56,6 +58,9 @@ class Streamed(Source):
         return [
             _Stream(pipeline, leaves, None if None in versions else digest((versions, named, _code(self.pipeline))))
         ]
+
+    def earlier_ops(self) -> list[Op]:
+        return [*self.pipeline.source.earlier_ops(), *self.pipeline.ops]
 
     def home(self) -> Location:
         return self.pipeline.source.home()
@@ -105,8 +110,16 @@ class _Stream(Part):
             rejected += 1
             context.reject(sample, error)
 
-        with closing(iterate(self._pipeline, client="inline", input_count=count, set_aside=set_aside)) as samples:
+        def add_up() -> None:
+            while count.tallies:
+                name, amount = count.tallies.pop()
+                context.tallies[name] += amount
+
+        pipeline = Pipeline(self._pipeline.source, tuple(counting_tokens(self._pipeline.ops)))
+        with closing(iterate(pipeline, client="inline", input_count=count, set_aside=set_aside)) as samples:
             for sample in samples:
                 given += 1
+                add_up()
                 yield sample
+        add_up()
         context.filtered += max(max((count.known or 0) - rejected, count.seen) - given, 0)

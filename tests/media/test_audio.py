@@ -88,3 +88,27 @@ def test_audio_past_the_limit_is_refused(limit):
     for op, seconds in ((Decode(), 2), (Decode(rate=16000), 1), (RandomSegment(2), 1)):
         with pytest.raises(smr.ShardmrError, match="audio_samples"):
             op({"wav": sound(tone(seconds))})
+
+
+def test_a_segment_of_an_mp3_with_a_varying_bit_rate_equals_the_whole_decode():
+    noise = np.random.default_rng(0).normal(0, 0.1, 4 * 44100) * np.abs(np.sin(np.arange(4 * 44100) / 5000)) ** 8
+    sample = {"__key__": "a", "mp3": sound(noise + tone(4, 44100) / 4, 44100, "MP3")}
+    whole = smr.audio.Decode()(sample)["mp3"]
+    for found in smr.from_items([sample] * 8).map(smr.audio.RandomSegment(0.5)):
+        ends = np.lib.stride_tricks.sliding_window_view(whole, 32)
+        end = np.abs(ends - found["mp3"][-32:]).max(axis=1).argmin() + 32
+        assert np.abs(whole[end - 22050 : end] - found["mp3"]).max() < 1e-4
+
+
+@pytest.mark.parametrize("format", ["AIFF", "RF64"])
+def test_rarer_formats_are_checked_for_a_cut_too(format):
+    data = sound(tone(), format=format)
+    assert len(smr.audio.Decode()({"wav": data})["wav"]) == 8000
+    with pytest.raises(smr.ShardmrError, match="cut short"):
+        smr.audio.Decode()({"wav": data[:9000]})
+
+
+@pytest.mark.parametrize("format", ["OGG", "MP3"])
+def test_files_that_were_joined_are_refused_and_not_read_in_part(format):
+    with pytest.raises(smr.ShardmrError, match="several files"):
+        smr.audio.Decode()({"ogg": 2 * sound(tone(), format=format)})

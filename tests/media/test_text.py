@@ -90,3 +90,11 @@ def test_short_documents_and_packed_rows_take_little_room(tmp_path):
     assert (tmp_path / "0.tar.zst").stat().st_size < size
     report = tokens.pack_sequences("ids.npy", 2048).select("ids.npy").write(f"{tmp_path}/rows%d.tar", **INLINE)
     assert (tmp_path / "rows0.tar").stat().st_size - 10240 < 1.3 * 2 * report.tokens_out
+
+
+def test_tokens_are_counted_before_a_skip_too(tmp_path):
+    tokens = smr.from_items([{"txt": "w1 w2 w3"}] * 10).map(smr.text.Tokenize(word_tokenizer())).select("ids.npy")
+    report = tokens.skip(4).write(tmp_path / "a", **INLINE)
+    assert (report.tokens_in, report.tokens_out) == (30, 18)
+    report = tokens.pack_sequences("ids.npy", 8).skip(1).write(tmp_path / "b", **INLINE)
+    assert (report.tokens_in, report.tokens_out, report.tokens_padded) == (30, 24, 2)

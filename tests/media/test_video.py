@@ -125,3 +125,20 @@ def test_check_stats_and_show_understand_media(tmp_path):
     write_tar(tmp_path / "bad.tar", [{"__key__": "v", "mp4": video[:-900]}, {"__key__": "s", "flac": speech[:-900]}])
     said = cli("check", "--decode", tmp_path / "bad.tar", status=1).stdout
     assert 'sample "v"' in said and 'sample "s"' in said and "1 damaged" in cli("stats", tmp_path / "bad.tar").stdout
+
+
+@pytest.mark.parametrize("name", ["a.mkv", "a.avi", "a.mp4"])
+def test_a_cut_near_the_end_is_found(tmp_path, name):
+    options = {"movflags": "frag_keyframe+empty_moov"} if name == "a.mp4" else None
+    data = movie(tmp_path / name, codec="mpeg4", options=options)
+    assert smr.video.frame_count({name[2:]: data}) == 40
+    with pytest.raises(smr.ShardmrError, match="cut short"):
+        smr.video.frame_count({name[2:]: data[: data.rindex(b"moof") + 20] if options else data[:-30]})
+
+
+@pytest.mark.parametrize("degrees", [0, 90, 180, 270])
+def test_a_mirror_tag_is_followed(tmp_path, degrees):
+    if not hasattr(av.VideoStream, "set_display_rotation"):
+        pytest.skip("this av cannot write the tag")
+    data = movie(tmp_path / "a.mp4", rotation=degrees, mirrors=True)
+    assert np.array_equal(Clip(1)({"mp4": data})["mp4"][0], np.rot90(all_frames(data)[19], degrees // 90)[:, ::-1])

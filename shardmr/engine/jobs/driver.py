@@ -36,7 +36,7 @@ from shardmr.monitor.view import JobView, Running
 from shardmr.ops.base import Op
 from shardmr.ops.fingerprint import fingerprint
 from shardmr.ops.media import CountTokens, token_field
-from shardmr.sources.base import Source, all_ops
+from shardmr.sources.base import Source
 from shardmr.sources.exchanged import Exchanged
 from shardmr.storage.catalog import Names
 from shardmr.storage.commits import OURS, TOKENS_WRITTEN, Commit, Ledger, quarantine_of, short_hash
@@ -87,7 +87,7 @@ class Driver(Listener):
         load_early(self._client)
         self._state_writer = JobStateWriter(self.plan, self.id, self._on_beat)
         self.files = list(self._state_writer.jobs.values())
-        if field := token_field(all_ops(source, ops)):
+        if field := token_field([*source.earlier_ops(), *ops]):
             ops = (*ops, CountTokens(TOKENS_WRITTEN, field))
         self._config = StageConfig.of(ops, write, options, len(self.plan.pairs))
         self._gpu_stages = None

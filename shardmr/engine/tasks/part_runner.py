@@ -20,7 +20,7 @@ from shardmr.ops.failures import Failure
 from shardmr.sources.base import Part
 from shardmr.spans import Where
 from shardmr.storage.backends.retry import retrying
-from shardmr.storage.commits import PACKED, PADDED, Ledger, Tallies
+from shardmr.storage.commits import PADDED, Ledger, Tallies
 from shardmr.storage.shard_reader import ReadContext
 
 T = TypeVar("T")
@@ -111,7 +111,7 @@ class PartRunner:
         return Ledger(
             self._read + context.filtered - context.added, self._added + context.added,
             self._read + self._added - self._filtered - self._failed, self._filtered + context.filtered, self._failed,
-            context.skipped, context.unmatched, context.unmatched_other, Tallies(self._tallies),
+            context.skipped, context.unmatched, context.unmatched_other, Tallies(self._tallies) + context.tallies,
         )  # fmt: skip
 
     def _in_one_stage(self, samples: Iterator[Any]) -> Generator[Any, None, None]:
@@ -153,14 +153,11 @@ class PartRunner:
     def _packed(self, pack: Any, samples: Iterator[Any]) -> Iterator[tuple[None, Any]]:
         """The samples that go in count as filtered, and the rows as added."""
 
-        def entering() -> Iterator[Any]:
-            for sample in samples:
-                self._queued.append(_Counts(0, 0, 1, 0, [], [(PACKED, len(sample[1][0]) - bool(pack.ends))]))
-                yield sample
+        def count(tallies: list[tuple[str, int]]) -> None:
+            is_row = tallies[0][0] == PADDED
+            self._queued.append(_Counts(0, is_row, not is_row, 0, [], tallies))
 
-        for row in pack.rows(entering(), self._part.name):
-            self._queued.append(_Counts(0, 1, 0, 0, [], [(PADDED, pack.padding_of(row))]))
-            yield None, row
+        return ((None, row) for row in pack.tallied_rows(samples, self._part.name, count))
 
     def _stage(
         self, config: StageConfig, pairs: Iterator[tuple["_Input | None", Any]], is_first: bool

@@ -6,6 +6,7 @@ import struct
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,7 @@ _OPUS_RATES = (8000, 12000, 16000, 24000, 48000)
 _UNKNOWN_SIZES = (0, 0x7FFFFFFF, 0x7FFFF000, 0xFFFFFFFF)  # what programs that write to a pipe put in a WAV header
 _REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 _WRITE_FRAMES = 2**15  # libsndfile's Vorbis encoder puts each write on the stack
+_XING = re.compile(rb"(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f]....(....)", re.DOTALL)  # with the MP3's number of bytes
 
 
 class Header(NamedTuple):
@@ -61,13 +63,11 @@ def decode(data: bytes, span_of: Callable[[Header], tuple[int, int]] | None = No
 
 def _read(file: Any, data: bytes, start: int, count: int) -> Array:
     video.check_audio_size(count * file.channels)
-    if start and file.format in ("MP3", "OGG"):  # their decoders give other values just after a seek
-        lead = min(start, file.samplerate // 2)
+    # These decoders give other values just after a seek, and soundfile seeks again after every read.
+    lead = min(start, file.samplerate) if file.format in ("MP3", "OGG") else 0
+    if start > lead:
         file.seek(start - lead)
-        file.read(lead, "float32")
-    elif start:
-        file.seek(start)
-    array = file.read(count, "float32", always_2d=True)
+    array = file.read(lead + count, "float32", always_2d=True)[lead:]
     is_estimate = file.format == "MP3" and not re.search(b"Xing|Info", data[(tag := _id3_size(data)) : tag + 200])
     if len(array) < count and not is_estimate:
         raise _cut(f"it has {start + len(array):,} of the {file.frames:,} frames that its header promises")
@@ -134,6 +134,16 @@ def _opened(data: bytes) -> Iterator[Any]:
         pages = list(_ogg_pages(data))
         if not pages[-1][5] & 4 or any(page != _sealed(page) for page in pages):
             raise _cut("an Ogg page fails its checksum, or the last is missing")
+        if any(page[5] & 4 and later[5] & 2 for page, later in pairwise(pages)):
+            raise _joined()
+    elif data.startswith((b"FORM", b"RF64")):
+        (size,) = struct.unpack_from(">4xI" if data[0] == ord("F") else "<20xQ", data.ljust(28))
+        if size + 8 > len(data) + 1 and size not in _UNKNOWN_SIZES:  # a last byte of padding may be missing
+            raise _cut(f"it has {len(data):,} of the {size + 8:,} bytes that its header promises")
+    elif xing := _XING.search(data, tag := _id3_size(data), tag + 64):
+        end = tag + int.from_bytes(xing[1], "big")
+        if end > xing.end() and re.match(rb"ID3|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]", data[end : end + 3]):
+            raise _joined()
     library = soundfile()
     try:
         with library.SoundFile(io.BytesIO(data)) as file:
@@ -175,3 +185,7 @@ def _sealed(page: bytes) -> bytes:
 
 def _cut(why: str) -> FieldError:
     return FieldError(f"it is damaged, cut short or no audio: {why}. Fetch it again.")
+
+
+def _joined() -> FieldError:
+    return FieldError("it is several files end to end, and only the first could be read. Encode it again as one.")

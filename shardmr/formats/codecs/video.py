@@ -6,6 +6,7 @@ from the keyframe before a wanted frame go to the decoder.
 
 import io
 import math
+import re
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -41,6 +42,8 @@ def check_audio_size(samples: int) -> None:
 def _opened(data: bytes, kind: str) -> Iterator[Any]:
     """The file's first stream of a kind."""
     library = av()
+    if (size := _stated_size(data)) > len(data):
+        raise _damaged(f"it has {len(data):,} of the {size:,} bytes that its headers promise")
     try:
         with library.open(io.BytesIO(data), "r", container_options=_OPEN_OPTIONS, metadata_errors="replace") as file:
             streams = [
@@ -58,6 +61,37 @@ def _opened(data: bytes, kind: str) -> Iterator[Any]:
             yield streams[0]
     except library.FFmpegError as error:
         raise _damaged(f"{error.strerror}; its {len(data):,} bytes start with {data[:12]!r}") from None
+
+
+def _stated_size(data: bytes) -> int:
+    """Where a file's outermost boxes say that it ends. FFmpeg takes many a cut for the end."""
+    at = 0
+    if data[4:8] == b"ftyp":
+        while re.fullmatch(rb"[a-z]{4}", data[at + 4 : at + 8]):
+            size = int.from_bytes(data[at : at + 4], "big")
+            size = int.from_bytes(data[at + 8 : at + 16], "big") if size == 1 else size
+            if size < 8:  # it reaches to the end
+                break
+            at += size
+    elif data.startswith(b"\x1aE\xdf\xa3"):
+        for _ in ("header", "segment"):
+            width = 9 - data[at + 4].bit_length() if at + 4 < len(data) else 1
+            size = int.from_bytes(data[at + 4 : at + 4 + width], "big") % 2 ** (7 * width)
+            at += 4 + width + size * (size != 2 ** (7 * width) - 1)  # all ones stand for "unknown"
+    else:
+        while (
+            data.startswith(b"RIFF", at) and 0 < (size := int.from_bytes(data[at + 4 : at + 8], "little")) < 2**32 - 1
+        ):
+            at += 8 + size
+    return at
+
+
+def _upright(pixels: Array, matrix: Sequence[int]) -> Array:
+    """Turned and mirrored as a display matrix says."""
+    across, down = matrix[0], matrix[4]
+    if abs(matrix[1]) > abs(across):
+        pixels, across, down = pixels.transpose(1, 0, 2), matrix[3], matrix[1]
+    return pixels[:: -1 if down < 0 else 1, :: -1 if across < 0 else 1]
 
 
 def _packets(stream: Any) -> list[Any]:
@@ -125,8 +159,10 @@ class Video:
         to_rgb = av().video.reformatter.VideoReformatter()
         for number, frame in self._decoded(set(map(int, numbers))):
             self._check_pixels(len(numbers), frame)
-            size = size or {"width": frame.width, "height": frame.height}
-            pixels = np.rot90(to_rgb.reformat(frame, format="rgb24", **size).to_ndarray(), round(frame.rotation / 90))
+            if not size:
+                size, tag = {"width": frame.width, "height": frame.height}, frame.side_data.get("DISPLAYMATRIX")
+                matrix = np.frombuffer(bytes(tag), np.int32).tolist() if tag else [1, 0, 0, 0, 1]
+            pixels = _upright(to_rgb.reformat(frame, format="rgb24", **size).to_ndarray(), matrix)
             clip = np.empty((len(numbers), *pixels.shape), np.uint8) if clip is None else clip
             clip[np.equal(numbers, number)] = pixels
         assert clip is not None
