@@ -18,10 +18,11 @@ from shardmr.errors import UsageError
 from shardmr.loader.torch_dataset import TorchDataset
 from shardmr.ops.base import describe
 from shardmr.sources.files import Classes, Files, checked_classes
+from shardmr.sources.frames import Frame, is_frame
 from shardmr.sources.memory import Generated, Items
 from shardmr.sources.shards import Shards
 from shardmr.sources.table_formats.table_file import Dialect, checked_dialect
-from shardmr.sources.tables import Tables
+from shardmr.sources.tables import Tables, stored_source
 from shardmr.sources.torch_items import TorchItems
 from shardmr.storage.cache import ShardCache
 from shardmr.storage.catalog import Catalog, Names, locate
@@ -147,7 +148,7 @@ def mix(
 
 
 def from_table(
-    path: Names,
+    path: Any,
     key: str | None = None,
     *,
     delimiter: str | None = None,
@@ -162,7 +163,7 @@ def from_table(
     samples_per_shard: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
-    """The rows of CSV, TSV, JSON Lines or Parquet files, with a field for each column, named in lower case.
+    """The rows of CSV, TSV, JSON Lines or Parquet files, or of a DataFrame, with a field for each column, named in lower case.
 
     `__key__` comes from the column `key`, by default one named `__key__` or `key`, and else from the row's number.
     Text stays text: nothing is taken for a number or for missing. The delimiter, the encoding and the header's line
@@ -179,12 +180,17 @@ def from_table(
         recursive: Also read a folder's subfolders.
         samples_per_shard: Split each file into shards of this many rows. By default a file makes one shard.
     """
+    dialect = Dialect(key, delimiter, encoding, header_line, quoting=quoting, into=into)
+    size = None if samples_per_shard is None else checked_count("samples_per_shard", samples_per_shard)
+    dialect = checked_dialect(dialect, names, columns, files)
+    if is_frame(path):
+        if recursive or storage_options:
+            raise UsageError("recursive= and storage_options= are for files, and this table is in memory.")
+        return Dataset(Frame.of(path, dialect, size))
     items = tuple(locate(path, storage_options))
     if not items or (delimiter is not None and len(delimiter) != 1):
         raise UsageError("from_table takes at least one file, and a delimiter of one character.")
-    dialect = Dialect(key, delimiter, encoding, header_line, quoting=quoting, into=into)
-    size = None if samples_per_shard is None else checked_count("samples_per_shard", samples_per_shard)
-    return Dataset(Tables(items, checked_dialect(dialect, names, columns, files), bool(recursive), size))
+    return Dataset(Tables(items, dialect, bool(recursive), size))
 
 
 def from_torch(dataset: Any, fields: Fields | None = None, *, samples_per_shard: int = 1000) -> Dataset:
@@ -245,7 +251,7 @@ def attach(job: PathLike, *, client: Any = None, storage_options: Mapping[str, A
         files[0].file("state").stat()
     else:
         files = jobs_in(Location.of(job, storage_options))[1]
-    return Job(files, lambda catalog: Dataset(Shards(catalog)), run)
+    return Job(files, lambda catalog: Dataset(stored_source(catalog)), run)
 
 
 def is_id(job: PathLike, client: Any) -> bool:

@@ -10,9 +10,11 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any, Literal
 
 from shardmr.arguments import Fields, FieldsOrSlots, checked_count, checked_fields
+from shardmr.columns.near import clusters_of
 from shardmr.columns.steps import Where
 from shardmr.columns.tables import TableColumns
-from shardmr.engine.tasks.options import JobOptions, Options, lists_job_options
+from shardmr.curation.near import DistinctNear
+from shardmr.engine.tasks.options import JobOptions, Options, lists_job_options, planning_with
 from shardmr.errors import UsageError
 from shardmr.formats.codecs.registry import check_decoder
 from shardmr.formats.kinds import Kind
@@ -38,14 +40,15 @@ from shardmr.ops.per_sample import (
 )
 from shardmr.ops.rewriting import appended
 from shardmr.other_apis import METHODS, NoLengthError, explains_keywords
-from shardmr.sources import tables
+from shardmr.sources import frames, tables
 from shardmr.sources.base import Chosen, Pipeline, Source
 from shardmr.sources.exchanged import Exchanged
 from shardmr.sources.files import Files
 from shardmr.sources.shards import Shards
 from shardmr.storage.catalog import Catalog, Names, locate
+from shardmr.storage.commits import FILTERED_BY
 from shardmr.storage.location import Location, PathLike
-from shardmr.streaming import planning, subsets
+from shardmr.streaming import near, planning, subsets
 from shardmr.streaming.epochs import LoopSamples, epochs_or_windows, executed
 from shardmr.streaming.iterate import iterate
 from shardmr.streaming.ops import basic, disk_cache
@@ -137,9 +140,9 @@ class Dataset:
     ) -> Dataset:
         """Replace each sample with `fn(sample)`. A dict without a `__key__` gets the sample's.
 
-        A class with callable instances is constructed once a process, with `init_kwargs`. In a loop,
-        `num_parallel_calls` (or `AUTOTUNE`) run at once, on threads or with `processes` in children; `ordered=False`
-        gives results as they finish. Jobs and loaders have `pool` and `workers` for that.
+        A class with callable instances is constructed once a process, with `init_kwargs`. In a loop, and in each
+        task of a job, `num_parallel_calls` (or `AUTOTUNE`) run at once: on threads, or with `processes` in children.
+        With `ordered=False`, a loop gets results as they finish. A loader has `workers` for that.
 
             dataset.map(lambda sample: {**sample, "txt": sample["txt"].upper()})
         """
@@ -155,9 +158,16 @@ class Dataset:
         return self._then(RandomMap(fn, init_kwargs, seed))
 
     @explains_keywords
-    def filter(self, fn: Callable[..., Any], *, init_kwargs: Mapping[str, Any] | None = None) -> Dataset:
-        """Keep the samples for which `fn(sample)` is true. A job counts the others as filtered."""
-        return self._then(Filter(fn, init_kwargs))
+    def filter(
+        self, fn: Callable[..., Any], *, init_kwargs: Mapping[str, Any] | None = None, name: str | None = None
+    ) -> Dataset:
+        """Keep the samples for which `fn(sample)` is true. A job counts the others as filtered.
+
+        With a `name`, it also counts them under that, in `report.filtered_by`.
+        """
+        if name is not None and not (isinstance(name, str) and name):
+            raise UsageError(f'name={name!r} must be text, such as "too_short".')
+        return self._then(Filter(fn, init_kwargs, name and FILTERED_BY + name))
 
     def flat_map(self, fn: Callable[..., Any], *, init_kwargs: Mapping[str, Any] | None = None) -> Dataset:
         """Replace each sample with those that `fn(sample)` returns or yields. Keys default to `KEY_0`, `KEY_1`..."""
@@ -211,6 +221,46 @@ class Dataset:
 
         parallel = _parallel(num_parallel_calls, False, ordered)
         return self._then(Shell(command, base, subdirs, on_error, Options(timeout=timeout).timeout, parallel))
+
+    def fetch(
+        self,
+        url: str = "url",
+        to: str = "jpg",
+        *,
+        concurrency: int = 64,
+        timeout: float = 10,
+        retries: int = 2,
+        per_host: int = 64,
+        max_bytes: float = 50e6,
+        max_redirects: int = 5,
+        checksum: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        honor_opt_outs: bool = True,
+        allow_private: bool = False,
+    ) -> Dataset:
+        """Download each sample's http or https URL into the field `to`. One that cannot be had is a failed sample.
+
+        The samples keep their order and their other fields. It needs the `http` extra.
+
+            shardmr.from_table("urls.parquet").fetch("url", to="jpg").write("raw/", max_failure_rate=0.4)
+
+        Args:
+            url: The field with the URL, or a column that `from_table(into=)` has gathered.
+            concurrency: Requests at once, in each task.
+            timeout: Seconds for one try, from DNS to the last byte.
+            retries: Further tries after a timeout, a broken connection, or a status such as 429 or 503.
+            per_host: Requests at once to one host, from each process.
+            checksum: A field with the file's MD5, SHA-1, SHA-256 or SHA-512 in hex, to verify.
+            headers: Sent to every URL. After a redirect to another host, only User-Agent and Accept are.
+            honor_opt_outs: Fail a file whose `X-Robots-Tag` has noai, noimageai, noindex or noimageindex.
+            allow_private: Also fetch from private, loopback and link-local addresses. Only for a list that you trust.
+        """
+        from shardmr.curation.fetch import Fetch
+
+        return self._then(Fetch.of(
+            url, to, checksum, honor_opt_outs, concurrency, timeout=timeout, retries=retries, per_host=per_host,
+            max_bytes=max_bytes, max_redirects=max_redirects, headers=headers or {}, allow_private=bool(allow_private),
+        ))  # fmt: skip
 
     def select(self, *fields: Fields) -> Dataset:
         """Keep only these fields, and the key. A missing one is an error; `;` gives alternatives.
@@ -346,6 +396,29 @@ class Dataset:
         """
         return self._across(exchange_ops.Distinct(checked_key(key)), rekey, ordered)
 
+    def distinct_near(
+        self, key: Key = "txt", threshold: float | None = None, *, against: Any = None, rekey: Rekey = False
+    ) -> Dataset:
+        """Keep the first sample of each cluster of near duplicates. Only signatures move, and the order stays.
+
+        `key` is a field, a column or a function that gives text, an image or a vector. `threshold` is the least
+        similarity of duplicates: by default 0.7 of their runs of words for text, and a cosine of 0.95 for the others.
+        Clusters that reach a sample of the dataset `against` are dropped whole.
+
+            dataset.distinct_near("jpg", against=shardmr.read("eval/"))
+        """
+        other = None if against is None else self._other(against)._for_tasks("distinct_near")
+        return Dataset(
+            *near.distinct_near(self._for_tasks("distinct_near"), DistinctNear(key, threshold), other, rekey)
+        )
+
+    def near_clusters(
+        self, key: Key = "txt", threshold: float | None = None, *, against: Any = None
+    ) -> list[list[str]]:
+        """The keys of each cluster that `distinct_near` finds. The first is the one that it keeps, or one of `against`."""
+        other = None if against is None else self._other(against)._pipeline()
+        return clusters_of(subsets.with_near(self._pipeline(), DistinctNear(key, threshold), other)[0])
+
     def group_by(self, key: Key, fn: Callable[..., Any], *, rekey: Rekey = False, ordered: bool = True) -> Dataset:
         """Replace each group of samples with `fn(key, samples)`: a sample, a list or generator of them, or None.
 
@@ -358,31 +431,35 @@ class Dataset:
 
     def join(
         self,
-        other: Dataset | Names,
-        how: Literal["inner", "left"] = "inner",
+        other: Any,
+        how: Literal["inner", "left", "anti"] = "inner",
         *,
         key: Key = "__key__",
         other_key: Key | None = None,
         rekey: Rekey = False,
         ordered: bool = True,
     ) -> Dataset:
-        """Add the fields of the sample or row in `other` that has the same key: a dataset, shards or a table.
+        """Add the fields of the sample or row in `other` that has the same key: a dataset, shards, a table or a DataFrame.
 
-        "inner" drops samples without a match, and "left" keeps them; the report counts both sides' unmatched. Shards
-        with the same keys in the same order are joined pair by pair, without an exchange.
+        "inner" drops samples without a match, "left" keeps them, and "anti" keeps only them. The report counts both
+        sides' unmatched. Shards with the same keys in the same order are joined pair by pair, without an exchange.
 
             shardmr.read("images/").join("captions.csv", how="left").write("captioned/")
         """
-        if how not in ("inner", "left"):
-            raise UsageError(f'how={how!r} must be "inner" or "left".')
-        if not isinstance(other, Dataset):
-            items = tuple(locate(other, self._source.home().options))
-            is_table = bool(items) and tables.is_table(items[0][0].name)
-            other = Dataset(tables.Tables(items, tables.Dialect()) if is_table else Shards(Catalog(items)))
+        if how not in ("inner", "left", "anti"):
+            raise UsageError(f'how={how!r} must be "inner", "left" or "anti".')
+        other = self._other(other)
         if (key, other_key) == ("__key__", "file_name") and isinstance(self._source, Files | Shards):
             key, other_key = ByFileName(key), ByFileName(other_key)  # "a.jpg" names the sample "a"
         order = exchange_ops.Join(how, checked_key(key), checked_key(other_key or key))
         return Dataset(Exchanged((self._for_tasks("join"), other._for_tasks("join")), order, rekey, ordered))
+
+    def _other(self, other: Any) -> Dataset:
+        if isinstance(other, Dataset):
+            return other
+        if frames.is_frame(other):
+            return Dataset(frames.Frame.of(other, tables.Dialect()))
+        return Dataset(tables.stored_source(Catalog(tuple(locate(other, self._source.home().options)))))
 
     def _across(self, order: exchange_ops.ExchangeOp, rekey: Rekey, ordered: bool = True) -> Dataset:
         return Dataset(Exchanged((self._for_tasks(str(order)),), order, rekey, ordered))
@@ -550,13 +627,10 @@ class Dataset:
     def count(self, *, client: Any = None, scratch: PathLike | None = None, progress: bool | None = None) -> int:
         """The number of samples. If no op changes it, this comes from records and indexes, and no op runs."""
         source, its_ops = self._for_tasks("count")
-        known = source.count() if all(map(planning.keeps_count, its_ops)) else None
+        with planning_with(options := Options(client, scratch=scratch, progress=progress)):
+            known = source.count() if all(map(planning.keeps_count, its_ops)) else None
         fold = reductions.Fold(int, reductions.add_one, operator.add, "count")
-        return (
-            self._reduce(fold, Options(client, scratch=scratch, progress=progress), is_light=True)
-            if known is None
-            else known
-        )
+        return self._reduce(fold, options, is_light=True) if known is None else known
 
     def reduce(
         self,
@@ -651,7 +725,7 @@ class Dataset:
             quality: For JPEG, WebP and AVIF fields that have to be encoded.
             timeout: Seconds that one sample may take.
             progress: False keeps stderr quiet.
-            retry_failed: Also redo the shards that had failed samples.
+            retry_failed: Run the failed samples of finished shards again, and merge their results into those.
             dry_run: Change nothing; the report says what would run, and why.
             scratch: A folder, reachable by all workers, for the spills of an exchange. By default in `out`.
             worker_timeout: Seconds to wait for a cluster's first worker, or for one with the GPUs asked for. By default
@@ -673,6 +747,21 @@ class Dataset:
         return OwnJob(
             Driver(*self._for_tasks("write"), out, Options(**options)), lambda catalog: Dataset(Shards(catalog))
         )
+
+    @lists_job_options
+    def write_table(self, out: Names, **options: Unpack[JobOptions]) -> Report[Dataset]:
+        """As `write`, with a Parquet file for each input shard, and a typed column for each field and for `__key__`.
+
+        Text, numbers, JSON and `npy` arrays are decoded, and other files stay bytes. It needs the `parquet` extra.
+
+            dataset.select("txt score emb.npy").write_table("meta/")
+        """
+        from shardmr.engine.jobs.driver import Driver
+        from shardmr.engine.jobs.handle import OwnJob
+        from shardmr.engine.jobs.table_sink import TableSink
+
+        driver = Driver(*self._for_tasks("write"), out, checked := Options(**options), TableSink.of(checked))
+        return OwnJob(driver, lambda catalog: Dataset(tables.stored_source(catalog))).result()
 
     def loader(
         self,

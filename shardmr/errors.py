@@ -21,6 +21,8 @@ def printable(text: object, keep: str = "") -> str:
 class ShardmrError(Exception):
     """Base of every shardmr error. The message says what happened, where, and what to do."""
 
+    _cause: str | None = None
+
     def __str__(self) -> str:
         return printable(super().__str__(), keep="\n\t")
 
@@ -48,9 +50,13 @@ class DisorderError(ShardError):
 class TableError(ShardmrError):
     """A table is damaged or ambiguous."""
 
+    _cause = "bad row"
+
 
 class FieldError(ShardmrError):
     """A field is missing, or cannot be decoded or encoded."""
+
+    _cause = "bad field"
 
 
 class SampleError(ShardmrError):
@@ -83,9 +89,13 @@ class TransientError(StorageError):
 class ChildError(ShardmrError):
     """A child process died, was killed for its time or its memory, or cannot be sent its work."""
 
+    _cause = "crash"
+
 
 class ChildTimeoutError(ChildError):
     """A child process was killed for its time."""
+
+    _cause = "timeout"
 
 
 class JobError(ShardmrError):
@@ -102,6 +112,12 @@ class UnknownLengthError(ShardmrError, TypeError):
 
 class Terminated(SystemExit):
     """The process got SIGTERM."""
+
+
+def with_cause(error: ShardmrError, cause: str) -> ShardmrError:
+    """The error, with the few words under which a report counts the samples that it fails."""
+    error._cause = cause
+    return error
 
 
 def needs_extra(extra: str, purpose: str) -> ShardmrError:

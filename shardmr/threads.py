@@ -34,6 +34,8 @@ class Concurrency:
 
     lone_bytes = float("inf")
     """While so much is held, nothing more is taken in, even if threads are idle."""
+    unfinished = float("inf")
+    """How many of the items held may lack their results, whose weight is not known yet."""
 
     def __init__(self, threads: int, ahead: int, max_bytes: float = float("inf")) -> None:
         self.threads, self.ahead, self.max_bytes = threads, ahead, max_bytes
@@ -85,6 +87,7 @@ class _BoundedMap(Generic[T, R]):
         held, concurrency = self.fed - self.taken, self.concurrency
         return self.stopped or (
             held < concurrency.ahead
+            and held - len(self.done) < concurrency.unfinished
             and self.bytes < concurrency.lone_bytes
             and (self.bytes < concurrency.max_bytes or held < min(concurrency.threads, 2))
         )

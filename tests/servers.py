@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import threading
+import time
 from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
@@ -119,3 +120,38 @@ def plain_cluster(folder, workers, *worker_options, is_full=False):
         client = stack.enter_context(Client(address(), set_as_default=False))
         client.wait_for_workers(workers, timeout=120)
         yield client
+
+
+class UrlServer(ThreadingHTTPServer):
+    """Answers each path with `replies[path]`: bytes, a (status, headers, bytes), or a list with one of those a request."""
+
+    request_queue_size = 256
+    handle_error = WebServer.handle_error
+
+    def __init__(self, replies, delay=0.0):
+        super().__init__(("127.0.0.1", 0), _UrlHandler)
+        self.replies, self.delay, self.url = replies, delay, f"http://127.0.0.1:{self.server_port}"
+        self.requests, self.headers, self.open, self.most_open, self.lock = [], {}, 0, 0, threading.Lock()
+
+
+class _UrlHandler(_Handler):
+    def do_GET(self):
+        server = self.server
+        with server.lock:
+            server.requests.append((self.path, time.monotonic()))
+            server.headers[self.path], server.open = self.headers, server.open + 1
+            server.most_open = max(server.most_open, server.open)
+        time.sleep(server.delay)
+        reply = server.replies.get(self.path, (404, {}, b"gone"))
+        reply = (reply.pop(0) if reply[1:] else reply[0]) if isinstance(reply, list) else reply
+        reply = reply() if callable(reply) else reply
+        status, headers, body = (200, {}, reply) if isinstance(reply, bytes) else reply
+        with server.lock:
+            server.open -= 1
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **headers}.items():
+            if value is not None:
+                self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)
+        self.close_connection |= "Content-Length" in headers

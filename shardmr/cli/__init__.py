@@ -20,7 +20,18 @@ from shardmr.engine.processes.spawn import stopping_on_sigterm
 from shardmr.ops.failures import Caught
 
 _COMMANDS = {
-    "Jobs, a Dask task a shard": ("pack", "map", "resize", "reshard", "shuffle", "dedupe", "join", "stats", "each"),
+    "Jobs, a Dask task a shard": (
+        "pack",
+        "fetch",
+        "map",
+        "resize",
+        "reshard",
+        "shuffle",
+        "dedupe",
+        "join",
+        "stats",
+        "each",
+    ),
     "Streams": ("cat", "pcat", "split", "create", "sort", "proc", "tsv", "first", "show"),
     "Clusters": ("submit", "jobs", "status", "logs", "cancel"),
     "Looking": ("info", "check", "index"),

@@ -64,7 +64,7 @@ job_options = together(
     option("--ordered/--unordered", "Keep the samples' order, or write them as they finish.", default=True),
     option("--max-failures", "How many samples may be set aside.", type=click.IntRange(0), default=0),
     option("--max-failure-rate", "The same, as a share of all samples.", type=click.FloatRange(0, 1)),
-    option("--retry-failed", "Also redo the shards that had failed samples.", is_flag=True),
+    option("--retry-failed", "Run the failed samples of finished shards again.", is_flag=True),
     option(
         "--existing",
         "Reuse finished shards if nothing changed, trust them, or redo them.",
@@ -128,6 +128,10 @@ def table_options(options: dict[str, Any]) -> dict[str, Any]:
     for name in ("names", "columns"):
         found[name] = str(found[name]).split(",") if "," in (found[name] or "") else found[name]
     return {name: value for name, value in found.items() if value is not None}
+
+
+def is_given(name: str) -> bool:
+    return click.get_current_context().get_parameter_source(name) is not click.core.ParameterSource.DEFAULT
 
 
 def read(options: dict[str, Any]) -> shardmr.Dataset:

@@ -7,16 +7,18 @@ from shardmr.engine.cluster.runners import TaskCall
 from shardmr.engine.cluster.session import is_on_worker
 from shardmr.engine.cluster.task_context import TaskContext
 from shardmr.engine.processes.pickling import Pickled
-from shardmr.engine.tasks.options import Options
+from shardmr.engine.tasks.options import Options, current_options
 from shardmr.engine.tasks.part_runner import PartRunner, with_retries
 from shardmr.engine.tasks.scratch import Scratch
 from shardmr.engine.tasks.stage_config import StageConfig
 from shardmr.engine.tasks.stage_runner import StageRunner
 from shardmr.errors import UsageError
+from shardmr.ops.base import Op
 from shardmr.ops.columns import KEYS, ColumnSpec, EvaluateColumns, as_array
 from shardmr.ops.per_sample import Decode, gpus_of
 from shardmr.sources.base import Part
 from shardmr.storage.columns import StoredColumns
+from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import ReadContext
 
 
@@ -30,14 +32,28 @@ def compute(
     decode = next((op for op in specs[0].ops[-1:] if isinstance(op, Decode)), None)
     ops = specs[0].ops[:-1] if decode else specs[0].ops
     last = EvaluateColumns(tuple((spec.name, spec.reader) for spec in specs), decode)
-    is_here = is_on_worker() or (len(wholes) == 1 and not gpus_of(ops))
-    options = Options("inline" if is_here else None)
-    with closing(StageRunner(options, Scratch(options, None), is_light=True, gpus=gpus_of(ops))) as stages:
-        stages.start(wholes)
-        config = StageConfig.of(ops, last, options, len(wholes))
+    with closing(stages_for(wholes, ops)) as stages:
+        config = StageConfig.of(ops, last, stages.options, len(wholes))
         calls = (TaskCall(part.name, (Pickled(part), tuple(specs) == (KEYS,))) for part in parts)
         weights, title = [part.weight for part in wholes], f"columns({', '.join(spec.name for spec in specs)})"
         yield from stages.run(_compute_part, config, calls, weights, title, lambda made: len(made.arrays["0"]))
+
+
+def stages_for(
+    parts: Sequence[Part], ops: Sequence[Op], name: str | None = None, beside: Location | None = None
+) -> StageRunner:
+    """Runs where the job or the reduction that needs the result does. With a `name`, its scratch outlasts a failure."""
+    asked = current_options.get() or Options()
+    is_here = is_on_worker() or (len(parts) == 1 and not gpus_of(ops) and name is None)
+    options = Options(
+        "inline" if is_here else asked.client,
+        progress=asked.progress,
+        scratch=asked.scratch,
+        worker_timeout=asked.worker_timeout,
+    )
+    stages = StageRunner(options, Scratch(options, name, beside), is_light=True, gpus=gpus_of(ops))
+    stages.start(parts)
+    return stages
 
 
 def _compute_part(config: StageConfig, argument: tuple[Pickled[Part], bool], context: TaskContext) -> StoredColumns:

@@ -25,7 +25,7 @@ _SIDES = "__sides__"
 def paired(source: Exchanged) -> Pipeline:
     """The same samples without an exchange. Listing the parts checks that the shards are aligned."""
     order, sides = source.order, source.branches
-    if not isinstance(order, Join):
+    if not isinstance(order, Join) or order.how == "anti":
         raise source.not_stored()
     are_whole = all(side.source.can_seek() and not getattr(side.source, "steps", ()) for side in sides)
     if source.rekey or not (source.joins_on_stored_keys() and are_whole):

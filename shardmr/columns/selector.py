@@ -5,15 +5,18 @@ from __future__ import annotations
 import functools
 import random
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
+from itertools import takewhile
 from typing import Any, TypeVar
 
 import numpy as np
 
+from shardmr.columns.near import Near
 from shardmr.columns.steps import Condition, KeyList
 from shardmr.columns.tables import TableColumns
-from shardmr.errors import FieldError, UsageError
+from shardmr.errors import FieldError, ShardError, UsageError
 from shardmr.ops.base import Op
 from shardmr.ops.columns import KEYS, ColumnSpec, ReadPath
 from shardmr.ops.fingerprint import digest
@@ -50,18 +53,25 @@ class Selector:
         self._codes: dict[int, tuple[Definer, str]] = {}
         self._specs: dict[tuple[str, tuple[int, ...], type], ColumnSpec] = {}
         self._kinds: dict[str, tuple[object, str]] = {}
+        self.whole_codes: dict[Step, str] = {}
         self._sums: dict[Condition, list[int]] = {}
         self._searches: dict[KeyList, tuple[set[str], set[int]]] = {}
 
-    def each(self, numbers: Iterable[int], use: Callable[[Rows], T]) -> list[T]:
-        """What `use` makes of the rows of each of these parts. It may be called again, after columns were computed."""
+    def each(self, numbers: Iterable[int], use: Callable[[Rows], T], before: Step | None = None) -> list[T]:
+        """What `use` makes of the rows of each of these parts. It may be called again, after columns were computed.
+
+        With `before`, the rows are those that come to that step.
+        """
         numbers = list(numbers)
         self._summarise(numbers)
+        for step in takewhile(lambda step: step is not before, self.steps):
+            if isinstance(step, Near):
+                self._prepare(step)
         results: dict[int, T] = {}
 
         def attempt(number: int) -> tuple[tuple[Definer, ...], int, int] | None:
             try:
-                results[number] = use(self.rows(number))
+                results[number] = use(self.rows(number, before))
             except _Missing as missing:
                 return missing.definers, missing.number, number
             return None
@@ -75,7 +85,7 @@ class Selector:
                 if wants := attempt_rest():  # another rank may have computed them meanwhile
                     definers = wants[0][0]
                     askers = {owner: asker for own, owner, asker in wants if [*map(id, own)] == [*map(id, definers)]}
-                    self._compute(definers, askers, use)
+                    self._compute(definers, askers, lambda number: use(self.rows(number, before)))
         return [results[number] for number in numbers]
 
     def rows(self, number: int, before: Step | None = None) -> Rows:
@@ -144,6 +154,22 @@ class Selector:
             step.report_unknown(unknown, self.label)
             unknown.clear()
 
+    def _prepare(self, step: Near) -> None:
+        """A step that depends on all parts is worked out for all of them, before any one goes through it."""
+        if step in self.whole_codes:
+            return
+        code, numbers = step.code(self), range(len(self.parts))
+
+        def is_stored() -> bool:
+            threads = 1 if all(part.is_nearby for part in self.parts) else 16
+            return all(map_io(lambda number: self.load(number, f"{code}:{number}") is not None, numbers, threads))
+
+        if not is_stored():
+            with self.files(0).computing(".near"):
+                for number, made in enumerate(() if is_stored() else step.compute(self, code)):
+                    self._save(number, f"{code}:{number}", made)
+        self.whole_codes[step] = code
+
     def _summarise(self, numbers: Sequence[int]) -> None:
         new = {
             n: shard
@@ -153,7 +179,7 @@ class Selector:
         if new:
             self.summaries.update(zip(new, index.summarise(list(new.values())), strict=True))
 
-    def _compute(self, definers: tuple[Definer, ...], askers: Mapping[int, int], use: Callable[[Rows], Any]) -> None:
+    def _compute(self, definers: tuple[Definer, ...], askers: Mapping[int, int], use: Callable[[int], Any]) -> None:
         """`askers` has, for each part that lacks the columns, the part whose steps ran into that."""
         from shardmr.columns.job import compute
 
@@ -164,7 +190,7 @@ class Selector:
             """The places are found again, and not held for all parts at once."""
             places = None
             try:
-                use(self.rows(askers[number]))
+                use(askers[number])
             except _Missing as missing:
                 places = missing.places if missing.number == number else None
             codes[number] = [self.code(definer, places) for definer in definers]
@@ -206,6 +232,7 @@ class Rows:
         self._total = len(self.all_keys()) if known is None else known
         self.places: Any = np.arange(self._total, dtype=np.int32) if places is None else np.array(places, np.int32)
         self.among = len(self.places)
+        self.tallies: Counter[str] = Counter()
 
     def apply(self, step: Step) -> None:
         if isinstance(step, Condition):
@@ -252,6 +279,16 @@ class Rows:
 
     def computed(self, spec: ColumnSpec, for_all: bool = False) -> Any:
         return self._values(spec, None if for_all else self._narrowed())
+
+    def stored_by(self, step: Step) -> StoredColumns:
+        """What a step that depends on all parts has found for this one."""
+        if (stored := self._load(f"{self._selector.whole_codes[step]}:{self.number}")) is None:
+            raise ShardError(f"The columns of {self.part.label} were removed while they were in use. Run again.")
+        return stored
+
+    @property
+    def content(self) -> str:
+        return self._selector.files(self.number).content
 
     def keys(self) -> Any:
         return self.all_keys()[self.places]

@@ -112,7 +112,10 @@ class Filtered(Condition):
         return self.column.name
 
     def keeps(self, rows: Rows) -> Any:
-        return rows.computed(self.column).astype(bool)
+        mask = rows.computed(self.column).astype(bool)
+        if (tally := getattr(self.column.reader, "tally", None)) and not mask.all():
+            rows.tallies[tally] += int((~mask).sum())
+        return mask
 
 
 @dataclass(frozen=True, eq=False)

@@ -102,7 +102,7 @@ class Subset(Source):
         selector = self.selector(parts)
 
         def pick(rows: Rows) -> Pick:
-            return Pick(rows.places, rows.among, self.columns_to_attach(rows) if attaches else {})
+            return Pick(rows.places, rows.among, self.columns_to_attach(rows) if attaches else {}, rows.tallies)
 
         def pick_of(number: int) -> Pick:
             return selector.each([number], pick)[0]

@@ -11,6 +11,8 @@ from shardmr.monitor.progress import counted, duration, size
 from shardmr.monitor.view import JobView
 from shardmr.storage import patterns
 from shardmr.storage.commits import (
+    FAILED_BY,
+    FILTERED_BY,
     PACKED,
     PADDED,
     TOKENIZED,
@@ -83,9 +85,26 @@ class Counts:
         """The padding that `pack_sequences` added."""
         return self._tallies.get(PADDED, 0)
 
+    @property
+    def failures_by_cause(self) -> dict[str, int]:
+        """How many samples failed for each cause, such as "HTTP 404", or the class of your function's exception."""
+        known = self._tallies.under(FAILED_BY)
+        unknown = self.failed - sum(known.values())  # the records of earlier releases have no causes
+        return {**known, "unknown": unknown} if unknown > 0 else known
+
+    @property
+    def filtered_by(self) -> dict[str, int]:
+        """How many samples each filter with a `name` has dropped."""
+        return self._tallies.under(FILTERED_BY)
+
     def _ledger_lines(self) -> list[str]:
         tokens = f"Tokens: {self.tokens_in:,} in, {self.tokens_out:,} out, {self.tokens_padded:,} of them padding"
-        return [ledger_line(self._ledger()), *[tokens] * bool(self.tokens_in)]
+        causes = [
+            printable(f"{title}: " + ", ".join(f"{name} ({count:,})" for name, count in counts.items()))
+            for title, counts in (("Filtered by", self.filtered_by), ("Failed by cause", self.failures_by_cause))
+            if counts
+        ]
+        return [ledger_line(self._ledger()), *causes, *[tokens] * bool(self.tokens_in)]
 
     def _ledger(self) -> Ledger:
         return Ledger(*(getattr(self, name) for name in Ledger._fields[:-1]), self._tallies)  # type: ignore[call-arg]
@@ -151,6 +170,7 @@ class Status(Counts):
             "state": self.state,
             **{name: value for name, value in vars(self).items() if name[0] != "_"},
             **{name: getattr(self, name) for name in ("tokens_in", "tokens_out", "tokens_padded") if self.tokens_in},
+            **{name: counts for name in ("failures_by_cause", "filtered_by") if (counts := getattr(self, name))},
             "outputs": outputs,
         }
 

@@ -45,6 +45,8 @@ class Op:
     """For an op on batches, whether it gives one result for each sample, which the others do not affect."""
     packs: ClassVar[bool] = False
     """Whether it makes rows of a shard's samples."""
+    downloads: ClassVar[bool] = False
+    """Whether it asks the network for each sample, so that a second pass is costly and may differ."""
 
     def __init_subclass__(cls, id: str) -> None:
         cls.stable_id = id
@@ -77,11 +79,13 @@ AUTOTUNE = -1
 
 
 class Parallel(NamedTuple):
-    """How a loop over a dataset runs an op. It has no bearing on the results, but for their order."""
+    """How a loop or a task runs an op. It has no bearing on the results, but for their order."""
 
     calls: int
     processes: bool = False
     ordered: bool = True
+    has_stragglers: bool = False
+    """Whether a call may take a hundred times as long as most, so that the others should get far ahead of it."""
 
 
 def after_last(ops: Sequence[Op], is_wanted: Callable[[Op], bool]) -> int:

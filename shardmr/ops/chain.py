@@ -70,6 +70,8 @@ class Outcome:
     tallies: list[tuple[str, int]] = field(default_factory=list)
     origins: list[int | None] = field(default_factory=list)
     """If the chain traces them, the position of the sample that each value came from. None if it came from a batch."""
+    places: list[tuple[Any, ...]] = field(default_factory=list)
+    """And the place that seeds each value's draws."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "tags": list_tags(self.values)}
@@ -82,6 +84,7 @@ class Outcome:
         self.values += other.values
         self.failures += other.failures
         self.origins += other.origins
+        self.places += other.places
         self.tallies += other.tallies
         self.added += other.added
         self.filtered += other.filtered
@@ -95,7 +98,9 @@ class Chain:
     adding a `decode` does not change them.
     """
 
-    def __init__(self, ops: Sequence[Op], first_draw: int = 0, traces: bool = False) -> None:
+    def __init__(
+        self, ops: Sequence[Op], first_draw: int = 0, traces: bool = False, keeps_places: bool = False
+    ) -> None:
         self.ops = ops = fused(ops)
         self._labels = [str(op) for op in ops]
         for at, op in enumerate(ops):  # the last of fused ops does the work of all
@@ -116,7 +121,7 @@ class Chain:
             self._steps.append((op.kind, fn, first_draw))
             first_draw += op.kind is OpKind.SEEDED
         self._barriers = [at for at, op in enumerate(ops) if op.kind is OpKind.BATCH]
-        self._traces = traces or bool(self._barriers)
+        self._traces, self._keeps_places = traces or bool(self._barriers), keeps_places
         self._at = self._untimed = 0
         self._seconds = [0.0] * len(ops)
 
@@ -176,7 +181,7 @@ class Chain:
                 # Ops get a copy, since a sample that fails is kept as it was.
                 push(sample.copy() if type(sample) is dict else sample, start, end, place, outcome)
             except (Exception, SystemExit) as error:
-                del values[before[0] :], outcome.tallies[before[3] :]
+                del values[before[0] :], outcome.places[before[0] :], outcome.tallies[before[3] :]
                 outcome.added, outcome.filtered = before[1:3]
                 outcome.failures.append(Failure.of(position, sample, self._labels[self._at], error))
                 if stop_at_failure:
@@ -197,6 +202,8 @@ class Chain:
                 if fn(value):
                     continue
                 outcome.filtered += 1
+                if tally := getattr(self.ops[at], "tally", None):
+                    outcome.tallies.append((tally, 1))
                 return
             elif kind is _COUNT:
                 outcome.tallies.append(fn(value))
@@ -214,6 +221,8 @@ class Chain:
                 result = _inherit(result, value, None)
             value = result
         outcome.values.append(value)
+        if self._keeps_places:
+            outcome.places.append(place)
 
     def _run_batched(self, chunk: Chunk, stop_at_failure: bool) -> Outcome:
         entries = {entry[0]: entry for entry in zip(count(chunk.first), chunk.samples, chunk.places())}
@@ -221,7 +230,7 @@ class Chain:
         outcome = self._run_each(wanted, 0, self._barriers[0], stop_at_failure)
         for at, end in pairwise([*self._barriers, len(self._steps)]):
             size, entering = self.ops[at].batch_size, list(zip(outcome.origins, outcome.values, strict=True))  # type: ignore[attr-defined]
-            outcome.values, outcome.origins = [], []
+            outcome.values, outcome.origins, outcome.places = [], [], []
             spare = zip(repeat(chunk.salt), repeat(chunk.first), count())
             new_places = chain(islice(chunk.places(), len(chunk.samples)), spare)
             for first in range(0, len(entering), size):

@@ -59,6 +59,10 @@ class ColumnSpec:
     def of(cls, name: str, definition: Any, earlier: Sequence[Op], path: type[ReadPath] = ReadPath) -> "ColumnSpec":
         """The column of samples as the `earlier` ops leave them."""
         ops = tuple(op for op in earlier if op.kind is not OpKind.STREAM)
+        if download := next((op for op in ops if op.downloads), None):
+            raise UsageError(
+                f'"{name}" would run {download} a second time. Store its result first, with write(folder).'
+            )
         if isinstance(definition, str) and definition:
             return cls(name, path(definition), _ops_that_make_fields(ops))
         if not (callable(definition) or isinstance(definition, Op)):

@@ -64,6 +64,13 @@ class Reshard(ExchangeOp, id="Reshard"):
         return len(pack(sample)[2]) if self.size else 0, sample
 
 
+class Staged(Reshard, id="Staged"):
+    """Moves samples to scratch as they are, into as many parts, so that they can be read twice."""
+
+    def __str__(self) -> str:
+        return "keeping the samples"
+
+
 class ShuffleAll(ExchangeOp, id="ShuffleAll"):
     seed: int
 
@@ -192,7 +199,8 @@ class Join(ExchangeOp, id="Join"):
         key = self.other_key if side else self.key
         if not isinstance(sample, Mapping):
             raise FieldError(f"Only dicts can be joined, and this is a {type(sample).__name__}. Join before to_tuple.")
-        return (keys.identity(keys.as_text(keys.value_of(key, sample))), -side), sample  # the other side comes first
+        rank = keys.identity(keys.as_text(keys.value_of(key, sample))), -side  # the other side comes first
+        return rank, None if side and self.how == "anti" else sample
 
     def merge(self, entries: Iterable[Entry], context: ReadContext) -> Iterator[tuple[int, Any]]:
         for group in _groups(entries):
@@ -202,8 +210,11 @@ class Join(ExchangeOp, id="Join"):
                     others.blobs.append(blob)
                     continue
                 sample, is_used = thaw(blob), True
-                context.added += max(len(others) - 1, 0)
-                yield from ((place, self.joined(sample, other)) for other in others)
+                if self.how == "anti":
+                    context.filtered += bool(others)
+                else:
+                    context.added += max(len(others) - 1, 0)
+                    yield from ((place, self.joined(sample, other)) for other in others)
                 if not others:
                     context.unmatched += 1
                     context.filtered += self.how == "inner"

@@ -28,15 +28,21 @@ class Caught:
     summary: str
     traceback: str
     error: BaseException | bytes | None
+    cause: str = ""
+    """A few words that many failures share."""
 
     @classmethod
     def of(cls, error: BaseException) -> "Caught":
         summary = str(error) if isinstance(error, ShardmrError) else f"{type(error).__name__}: {error}"
-        root = error
+        root, cause = error, getattr(error, "_cause", None)
         while root.__cause__:
             root = root.__cause__
+            cause = getattr(root, "_cause", None) or cause
+        cause = cause if isinstance(error, ShardmrError) else None
         text = root.args[0] if isinstance(root, RemoteTraceback) else "".join(traceback.format_exception(error))
-        return cls(printable(scrub(summary), "\n\t"), printable(scrub(text), "\n\t"), error)
+        return cls(
+            printable(scrub(summary), "\n\t"), printable(scrub(text), "\n\t"), error, cause or type(error).__name__
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         import cloudpickle

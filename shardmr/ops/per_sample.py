@@ -65,6 +65,9 @@ class Map(FunctionOp, id="Map"):
 
 
 class Filter(FunctionOp, id="Filter"):
+    tally: str | None = None
+    """What counts the samples that it drops, if it has a name."""
+
     name = "filter"
     kind = OpKind.FILTER
 

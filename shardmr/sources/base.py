@@ -53,6 +53,8 @@ class Part:
     is_repeatable = True
     is_merged = False
     """Whether its samples come from several shards, whose keys may clash."""
+    has_stable_rows = True
+    """Whether every reading of this version of it numbers its samples alike."""
     is_nearby = True
     """Whether reading it involves no network."""
 

@@ -38,4 +38,7 @@ class Exchanged(Source):
             for branch in self.branches
             for op in branch.ops
         )
-        return keeps_keys and isinstance(self.order, Join) and self.order.key == self.order.other_key == "__key__"
+        order = self.order
+        return (
+            keeps_keys and isinstance(order, Join) and order.how != "anti" and order.key == order.other_key == "__key__"
+        )

@@ -26,6 +26,8 @@ class Pick(NamedTuple):
     """How many samples they were picked from."""
     columns: Mapping[str, Any] = {}
     """Values that travel with the samples, for a `select` or `to_tuple` that names them."""
+    tallies: Mapping[str, int] = {}
+    """Of the samples that were left out."""
 
 
 class Picked(Part):
@@ -52,7 +54,7 @@ class Picked(Part):
         return self._part.unsliced()[0].weight
 
     def sliced(self, places: range) -> Part:
-        own, (chosen, _, columns) = slice(places.start, places.stop), self.pick
+        own, (chosen, _, columns, _) = slice(places.start, places.stop), self.pick
         piece = Picked(self._part, Pick(chosen[own], len(places), {name: columns[name][own] for name in columns}))
         piece.name = self._part.sliced(places).name
         return piece
@@ -71,12 +73,13 @@ class Picked(Part):
         return Origin(name, version and f"{version}:{digest((pick.places, dict(pick.columns)))}")
 
     def samples(self, context: ReadContext) -> Samples:
-        places, among, columns = self.pick
+        places, among, columns, tallies = self.pick
         rows = zip(*(values.tolist() for values in columns.values()), strict=True)
         with closing(samples_at(self._part.unsliced()[0], places.tolist(), context)) as samples:
             for sample in samples:
                 yield {**sample, COLUMNS: dict(zip(columns, next(rows), strict=True))} if columns else sample
         context.filtered += among - len(places)
+        context.tallies.update(tallies)
 
 
 def samples_at(part: Part, places: list[int], context: ReadContext) -> Samples:

@@ -66,7 +66,9 @@ def fields_of(row: dict[str, Any], dialect: Dialect, binary: Collection[str], ta
 
 
 def _field(name: str, value: Any) -> Any:
-    return (value if _says_text(name) else cells.TextCell(value)) if type(value) is str else cells.cell(value)
+    if type(value) is str:
+        return value if _says_text(name) else cells.TextCell(value)
+    return value if hasattr(value, "ndim") and codecs.kind_of(name) is Kind.ARRAY else cells.cell(value)
 
 
 @lru_cache(maxsize=4096)

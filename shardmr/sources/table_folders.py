@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import unquote
 
-from shardmr.errors import MissingError, UsageError
+from shardmr.errors import JobError, MissingError, UsageError
+from shardmr.storage.job_files import Folder, io_threads
 from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import StoredShard
 from shardmr.threads import map_io
@@ -27,7 +28,7 @@ def _unpacked(name: str) -> str:
 def find_tables(items: Sequence[tuple[Location, bool]], recursive: bool) -> list[tuple[StoredShard, dict[str, Any]]]:
     """Each file, with the columns that its folders give it."""
     files: list[Location] = []
-    roots = []
+    roots, whole = [], set[Location]()
     for location, is_glob in items:
         is_folder = not is_glob and location.stat().is_folder
         found = location.glob() if is_glob else [location]
@@ -38,11 +39,25 @@ def find_tables(items: Sequence[tuple[Location, bool]], recursive: bool) -> list
             hint = " For its subfolders, pass recursive=True." * (is_folder and not recursive)
             raise MissingError(f"{location} names no table. Check it, and the working directory.{hint}")
         files += found
+        whole |= {file.parent for file in found if file.name.endswith(".parquet")} if is_folder or is_glob else set()
         fixed = re.split(r"[*?\[]", location.label)[0] if is_glob else location.label
         roots.append((fixed if is_folder else posixpath.dirname(fixed)).split("/"))
+    map_io(_check_finished, whole, io_threads(files[0]))
     depth = len(posixpath.commonprefix(roots))
     stored = map_io(lambda file: StoredShard(file, file.stat()), files, 1 if files[0].is_local else 16)
     return list(zip(stored, _partitions(files, depth), strict=True))
+
+
+def _check_finished(location: Location) -> None:
+    """What `write_table` has yet to finish, or has lost since, must not pass for the whole."""
+    folder = Folder(location)
+    for job in folder.jobs:
+        outputs = list(filter(is_table, job.header.outputs))
+        if outputs and (folder.is_unfinished(job) or folder.first_halves or not folder.files.keys() >= set(outputs)):
+            raise JobError(
+                f"{location} holds an unfinished job, or has lost some of its {len(outputs):,} tables, so reading it "
+                "would miss rows. Run the job again, or name the files that you want."
+            )
 
 
 def _walk(folder: Location, recursive: bool, depth: int) -> Iterator[Location]:

@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 
 from shardmr.errors import TableError, UsageError
 from shardmr.formats import cells
+from shardmr.formats.compression import shard_suffix
 from shardmr.formats.names import numbered_key, raw
 from shardmr.ops.fingerprint import digest
 from shardmr.sources.base import Part, Samples, Source, numbered_name
+from shardmr.sources.shards import Shards
 from shardmr.sources.table_fields import fields_of
 from shardmr.sources.table_folders import SUFFIXES, find_tables, is_table
 from shardmr.sources.table_formats.csv_rows import Delimited
@@ -20,7 +22,7 @@ from shardmr.sources.table_formats.json_rows import BLANK, JsonArray, JsonLines
 from shardmr.sources.table_formats.parquet_rows import Parquet
 from shardmr.sources.table_formats.table_file import Dialect, Reader, Row, Span, TableFile
 from shardmr.storage.backends.base import Stat
-from shardmr.storage.catalog import OwnOutputs
+from shardmr.storage.catalog import Catalog, OwnOutputs
 from shardmr.storage.commits import Origin
 from shardmr.storage.job_files import io_threads
 from shardmr.storage.location import Location
@@ -32,10 +34,12 @@ logger = logging.getLogger("shardmr")
 
 def check_not_a_table(output: Location, suffix: str = ".tar") -> None:
     """Refuse an output whose name promises a table, when it would be another format."""
+    if suffix != ".tar" and shard_suffix(output.name):
+        raise UsageError(f"{output} is named as a shard, but would be a table. End the name in {suffix}, or use write.")
     if is_table(output.name) and not output.is_stream and suffix not in output.name[-len(suffix) - 4 :]:
         raise UsageError(
             f"{output} is named as a table, but would be written as {suffix}. Name a folder, ending in /, or use "
-            f"{suffix}. To print fields as a table, use `shardmr tsv`."
+            f"{suffix}. For a table, use write_table or `shardmr tsv`."
         )
 
 
@@ -111,21 +115,25 @@ def _plans(location: Location, stat: Stat, dialect: Dialect, size: int) -> Seque
 
 
 class TablePart(Part):
-    """A file, or with a `plan` one span of it. Row numbers get the `prefix` to make keys."""
+    """A file, or with a `plan` one span of it. If there are several files, keys start with the `file_number`."""
 
     def __init__(
         self,
         file: StoredShard,
         number: int,
         dialect: Dialect,
-        prefix: str = "",
+        file_number: int | None = None,
         partition: Mapping[str, Any] | None = None,
         plan: _Plan | None = None,
     ) -> None:
         self.name, self.label, self.location = numbered_name(number), file.location.label, file.location
         self.is_repeatable = not file.is_once or file.location.url.startswith("pipe:")
         self.is_portable = self.is_repeatable and file.location.protocol != "memory"
-        self._file, self._dialect, self._prefix, self._partition, self._plan = file, dialect, prefix, partition, plan
+        self._file, self._dialect, self._partition, self._plan = file, dialect, partition, plan
+        self.file_number, self._prefix = file_number, "" if file_number is None else f"{file_number:05d}_"
+
+    def renumbered(self, number: int, file_number: int | None) -> "TablePart":
+        return TablePart(self._file, number, self._dialect, file_number, self._partition, self._plan)
 
     def nbytes(self) -> int:
         return self._plan.nbytes if self._plan else self._file.stat.size or 0
@@ -142,7 +150,8 @@ class TablePart(Part):
             reader = self._plan.reader if self._plan else _reader(file, self._dialect)
 
             def make(found: tuple[int, Row, str | None]) -> tuple[dict[str, Any], TableError | None]:
-                return self._sample(reader, *found)
+                key = self._prefix + numbered_key(found[0])
+                return sample_of_row(key, *found[1:], self._dialect, reader, location, self.label)
 
             rows = self._rows(file, reader)
             if self._dialect.files and not (location.is_local or location.is_stream):
@@ -163,7 +172,7 @@ class TablePart(Part):
         span, column, is_decided = (plan.span, plan.key_column, True) if plan else (Span(), None, False)
         unseen = set(dialect.required) - partition.keys()
         if reader.columns is not None:
-            self._check_columns(unseen, reader.columns)
+            check_columns(self.label, unseen, reader.columns)
             unseen = set()
         if plan:
             file.check_unchanged()
@@ -187,32 +196,7 @@ class TablePart(Part):
         if unseen and seen and (plan or self._prefix):  # other rows of the table may have it
             logger.warning('%s: no row of %s has the column "%s".', self.label, self.name, min(unseen))
         elif seen:
-            self._check_columns(unseen, seen)
-
-    def _check_columns(self, wanted: set[str], present: Iterable[str]) -> None:
-        if missing := wanted.difference(present):
-            raise TableError(
-                f'{self.label} has no column "{min(missing)}"; it has {", ".join(present)}. Check key=, columns= and files=.'
-            )
-
-    def _sample(
-        self, reader: Reader, number: int, row: Row, column: str | None
-    ) -> tuple[dict[str, Any], TableError | None]:
-        """A row's sample, or the row as it was with what is wrong with it."""
-        sample = {"__key__": self._prefix + numbered_key(number), "__url__": self.label}
-        try:
-            if row.cells is None or row.problem:
-                raise TableError(row.problem)
-            values = dict(row.cells)
-            if column:
-                sample["__key__"] = _key(values, column)
-                if column not in dict(self._dialect.files).values():
-                    del values[column]
-                values.pop("__key__", None)
-            return sample | fields_of(values, self._dialect, reader.binary, self._file.location), None
-        except TableError as error:
-            found = {"line.txt": raw(row.raw)} if row.raw else {"row": cells.cell(row.cells)}
-            return sample | found, TableError(f"{self.label}, {reader.unit} {row.line:,}: {error}")
+            check_columns(self.label, unseen, seen)
 
 
 def _key(values: Mapping[str, Any], column: str) -> str:
@@ -251,9 +235,8 @@ class Tables(Source):
         plans = map_io(self._split, [file for file, _ in found], 4 if self.per_shard else 1)
         parts: list[Part] = []
         for number, (file, partition) in enumerate(found):
-            prefix = f"{number:05d}_" if len(found) > 1 else ""
             for plan in plans[number]:
-                parts.append(TablePart(file, len(parts), self.dialect, prefix, partition, plan))
+                parts.append(TablePart(file, len(parts), self.dialect, number if found[1:] else None, partition, plan))
         return parts
 
     def _split(self, file: StoredShard) -> Sequence[_Plan | None]:
@@ -266,4 +249,40 @@ class Tables(Source):
             )
         return (_plans if file.stat.version else _plans.__wrapped__)(
             file.location, file.stat, self.dialect, self.per_shard
+        )
+
+
+def stored_source(catalog: Catalog) -> Source:
+    """The files as tables if they are named so, or are a folder of nothing else. Otherwise they are shards."""
+    first, is_glob = catalog.items[0] if catalog.items else (None, True)
+    names = [first.name] if first else []
+    if first and not is_glob and "." not in first.name and first.can_list:
+        names = [name for name in first.entries() if name[0] not in "._"]
+    return Tables(catalog.items, Dialect()) if names and all(map(is_table, names)) else Shards(catalog)
+
+
+def sample_of_row(
+    key: str, row: Row, column: str | None, dialect: Dialect, reader: Reader, table: Location, label: str
+) -> tuple[dict[str, Any], TableError | None]:
+    """A row's sample, or the row as it was with what is wrong with it. It has `key` unless a `column` gives one."""
+    sample = {"__key__": key, "__url__": label}
+    try:
+        if row.cells is None or row.problem:
+            raise TableError(row.problem)
+        values = dict(row.cells)
+        if column:
+            sample["__key__"] = _key(values, column)
+            if column not in dict(dialect.files).values():
+                del values[column]
+            values.pop("__key__", None)
+        return sample | fields_of(values, dialect, reader.binary, table), None
+    except TableError as error:
+        found = {"line.txt": raw(row.raw)} if row.raw else {"row": cells.cell(row.cells)}
+        return sample | found, TableError(f"{label}, {reader.unit} {row.line:,}: {error}")
+
+
+def check_columns(label: str, wanted: set[str], present: Iterable[str]) -> None:
+    if missing := wanted.difference(present):
+        raise TableError(
+            f'{label} has no column "{min(missing)}"; it has {", ".join(present)}. Check key=, columns= and files=.'
         )

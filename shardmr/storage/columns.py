@@ -86,7 +86,7 @@ class ColumnFiles:
         self._files(WRITTEN)[0].write(columns.encode(), scratch_of(self.shard.parent))
 
     @contextmanager
-    def computing(self) -> Iterator[None]:
+    def computing(self, kind: str = "") -> Iterator[None]:
         """Keeps the other ranks of a host, or of a shared file system, from computing the same."""
         with ExitStack() as stack:
             for file in self._files(""):
@@ -94,10 +94,20 @@ class ColumnFiles:
                     if file.is_local:
                         os.makedirs(file.parent.url, exist_ok=True)
                         stack.enter_context(
-                            locked(f"{file.parent.url}/{short_hash(self.shard and self.shard.parent.name)}.lock")
+                            locked(f"{file.parent.url}/{short_hash(self.shard and self.shard.parent.name)}{kind}.lock")
                         )
                         break
             yield
+
+    def folder(self) -> Location:
+        """One that can be written, for the work of computing."""
+        *beside, cached = self._files("probe")
+        for file in beside:
+            with suppress(StorageError, UsageError):
+                file.write(b"", durable=False)
+                file.remove()
+                return file.parent.parent
+        return cached.parent
 
     def _files(self, code: str) -> list[Location]:
         name = f"{short_hash(self.content, code)}.columns"

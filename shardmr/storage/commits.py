@@ -20,6 +20,8 @@ OURS = ".shardmr"
 
 
 TOKENIZED, PACKED, PADDED, TOKENS_WRITTEN = "tokens made", "tokens packed", "tokens padded", "tokens written"
+FAILED_BY, FILTERED_BY = "failed: ", "filtered: "
+"""These start the names of the tallies of each cause of failure, and of each named filter."""
 
 
 class Tallies(dict[str, int]):
@@ -34,6 +36,11 @@ class Tallies(dict[str, int]):
 
     def __hash__(self) -> int:  # type: ignore[override]
         return hash(frozenset(self.items()))
+
+    def under(self, start: str) -> dict[str, int]:
+        """Those whose names start so, by the rest of their names, with the largest first."""
+        found = [(name[len(start) :], count) for name, count in self.items() if name.startswith(start)]
+        return dict(sorted(found, key=lambda entry: (-entry[1], entry[0])))
 
 
 class Ledger(NamedTuple):
@@ -64,6 +71,11 @@ class Ledger(NamedTuple):
         """The account of two stages as one. The later reads what this one wrote."""
         both = Ledger.total([self, later])
         return both._replace(read=both.read - self.written, written=later.written)
+
+    def failures_alone(self) -> "Ledger":
+        """The account of the samples that failed, and of no others."""
+        causes = {name: count for name, count in self.tallies.items() if name.startswith(FAILED_BY)}
+        return Ledger(read=self.failed, failed=self.failed, tallies=Tallies(causes))
 
     @classmethod
     def total(cls, ledgers: Iterable["Ledger"]) -> "Ledger":
@@ -146,6 +158,11 @@ def quarantine_of(shard: Location) -> Location:
     return shard.parent / OURS / "failed" / f"{shard.name}.failed.tar"
 
 
+def retry_record_of(shard: Location) -> Location:
+    """Where a shard's record is kept while its failed samples run again."""
+    return shard.parent / OURS / "retry" / f"{shard.name}.json"
+
+
 def scratch_of(folder: Location) -> Location:
     return folder / OURS / "tmp"
 
@@ -199,9 +216,11 @@ def load_commit(shard: Location) -> Commit | None:
     return record[0] if record else None
 
 
-def save_record(shard: Location, commit: Commit, blocks: list[int]) -> None:
+def save_record(shard: Location, commit: Commit, blocks: list[int], failed_at: Mapping[int, int] | None = None) -> None:
+    """`failed_at` has the number of each failed row of the input, and of the samples that the shard has before it."""
     # Not synced: the shard is, and a record lost to a power cut only means that its shard is made again.
     data = {"shard": shard.name, **commit.to_json(), "blocks": blocks}
+    data |= {"failed_at": list(failed_at.items())} if failed_at else {}
     save_json(record_of(shard), data, scratch_of(shard.parent), durable=False)
 
 

@@ -34,6 +34,10 @@ class Header:
     order: list[int]
     upstream: dict[str, int] | None = None
     """For the second half of an exchange, the ledger of what came before."""
+    was_extended: bool = False
+    """Whether inputs were added in a later run, so that `inputs` need not be in the source's order."""
+    began_with_one: bool = False
+    """Whether the first input was a lone table, whose keys have no number of a file."""
 
 
 @dataclass(frozen=True)

@@ -108,7 +108,7 @@ def _groups(ops: Sequence[Op]) -> Iterator[tuple[int, int]]:
         is_parallel = getattr(op, "parallel", None) and not is_windowed
         if op.kind is OpKind.STREAM or is_parallel:
             own = at
-            while op.kind is not OpKind.STREAM and own > start and not ops[own - 1].runs_user_code:
+            while op.kind is not OpKind.STREAM and own > start and not (ops[own - 1].runs_user_code or op.downloads):
                 own -= 1
             yield from [(start, own)] * (start < own)
             yield own, at + 1

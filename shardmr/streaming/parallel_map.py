@@ -6,17 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
-from shardmr.engine.processes.spawn import cpu_count
-from shardmr.ops.base import AUTOTUNE, Op, Parallel, count_draws, describe
-from shardmr.ops.chain import Chain, Chunk, Outcome, run_chain
+from shardmr.engine.processes.autotune import concurrency_of
+from shardmr.ops.base import Op, Parallel, count_draws, describe
+from shardmr.ops.chain import Chain, Chunk, run_chain
 from shardmr.ops.per_sample import Map, batch_size_of
 from shardmr.sources.base import Pipeline
-from shardmr.streaming.autotune import TunedCalls
 from shardmr.streaming.blocks import BlockId, Blocks, IterationContext, MakeBlocks, StreamOp, rejoined
-from shardmr.threads import LINGER_SECONDS, Concurrency
-
-_MOST_THREADS = 256
-_MOST_CHILDREN_A_CORE = 8
+from shardmr.threads import LINGER_SECONDS
 
 
 def in_turn(ops: Sequence[Op], first_draw: int, stream: Blocks, context: IterationContext) -> Blocks:
@@ -57,13 +53,19 @@ class InPool(StreamOp, id="InPool"):
 def _results(
     ops: tuple[Op, ...], first_draw: int, parallel: Parallel, stream: Blocks, context: IterationContext
 ) -> Blocks:
-    from shardmr.engine.processes.chunk_runner import Chunker, CrashIsolatingRunner, Program, names_of_ops
+    from shardmr.engine.processes.chunk_runner import (
+        Chunker,
+        CrashIsolatingRunner,
+        Program,
+        names_of_ops,
+        one_for_each_thread,
+    )
     from shardmr.engine.processes.pickling import Pickled
     from shardmr.engine.processes.pool import Pool
 
     program = Program(ops, True, first_draw)
     chunker = Chunker(batch_size_of(ops) or (None if parallel.processes else 1))
-    concurrency = _pace(str(ops[-1]), parallel, context.budget)
+    concurrency = concurrency_of(str(ops[-1]), parallel, context.budget)
     block_ids: deque[BlockId] = deque()  # results take the ids in turn, so that blocks stay whole in any order
     settled = threading.Condition()
 
@@ -79,7 +81,7 @@ def _results(
 
     has_left = False
     with ExitStack() as stack:
-        run = _one_for_each_thread(program)
+        run = one_for_each_thread(program)
         if parallel.processes:
             pool = stack.enter_context(closing(Pool(Pickled(program))))
             run = CrashIsolatingRunner(
@@ -102,22 +104,3 @@ def _results(
             with settled:
                 has_left = True
                 settled.notify()
-
-
-def _pace(name: str, parallel: Parallel, budget: float) -> Concurrency:
-    if parallel.calls != AUTOTUNE:
-        return Concurrency(parallel.calls, 3 * parallel.calls + 1)
-    cores = cpu_count()
-    first, most = (cores, _MOST_CHILDREN_A_CORE * cores) if parallel.processes else (1, _MOST_THREADS)
-    return TunedCalls(name, first, most, budget)
-
-
-def _one_for_each_thread(make: Callable[[], Callable[[Chunk], Outcome]]) -> Callable[[Chunk], Outcome]:
-    own = threading.local()
-
-    def run(chunk: Chunk) -> Outcome:
-        if not hasattr(own, "run"):
-            own.run = make()
-        return own.run(chunk)
-
-    return run

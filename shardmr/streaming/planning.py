@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+from shardmr.engine.processes.autotune import shown
 from shardmr.errors import UsageError
 from shardmr.ops.base import Op, OpKind, after_last, count_draws
 from shardmr.ops.per_sample import Shuffle, gpus_of
@@ -12,7 +13,6 @@ from shardmr.sources.base import Pipeline
 from shardmr.sources.exchanged import Exchanged
 from shardmr.sources.memory import Generated
 from shardmr.streaming import subsets
-from shardmr.streaming.autotune import shown
 from shardmr.streaming.blocks import StreamOp
 from shardmr.streaming.ops.basic import Batch, Skip, Take, Unbatch
 from shardmr.streaming.ops.memory_cache import Cache, Repeat
@@ -215,7 +215,8 @@ def explain(pipeline: Pipeline) -> str:
 
 def _note(op: Op) -> str | None:
     if parallel := getattr(op, "parallel", None):
-        return f"in a loop, on {shown(parallel.calls)} {'processes' if parallel.processes else 'threads'}"
+        where = "in a loop or a job" if op.runs_user_code or op.downloads or parallel.processes else "in a loop"
+        return f"{where}, on {shown(parallel.calls)} {'processes' if parallel.processes else 'threads'}"
     if getattr(op, "defers", False):
         return "fused with the next op, so that a JPEG is decoded and scaled once"
     if isinstance(op, Repeat) and op.keeps:

@@ -6,16 +6,19 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
+from shardmr.columns.near import Near
 from shardmr.columns.paired import paired
 from shardmr.columns.steps import Filtered, HashRange, KeyList, Slice
 from shardmr.columns.subset import Subset
 from shardmr.columns.tables import TableColumns
+from shardmr.curation.near import DistinctNear, Sign
 from shardmr.errors import UsageError
 from shardmr.formats import codecs
 from shardmr.formats.names import is_meta
 from shardmr.ops.base import Op, OpKind
 from shardmr.ops.chain import Chain, Chunk
 from shardmr.ops.columns import ColumnSpec
+from shardmr.ops.exchange_ops import Staged
 from shardmr.ops.fingerprint import digest
 from shardmr.ops.per_sample import Select, Shuffle, ToTuple
 from shardmr.sources.base import Pipeline
@@ -38,7 +41,11 @@ def as_subset(pipeline: Pipeline, what: str) -> tuple[Subset, tuple[Op, ...]]:
     source, ops = pipeline
     if source.is_mix:
         raise UsageError(f"{what} after a mix would change its weights. Use it on each dataset, and then mix them.")
-    if isinstance(source, Exchanged):
+    if isinstance(source, Exchanged) and isinstance(source.order, DistinctNear) and not source.rekey:
+        inner, *against = map(_unstaged, source.branches)
+        source, first = with_near(inner, source.order, against[0] if against else None)
+        ops = (*first, *ops[len(pipeline.source.branches[0].ops) :])  # its own ops begin with those again
+    elif isinstance(source, Exchanged):
         source, first = paired(source)
         ops = (*first, *ops)
     subset, kept = source if isinstance(source, Subset) else Subset(source), []
@@ -56,6 +63,20 @@ def as_subset(pipeline: Pipeline, what: str) -> tuple[Subset, tuple[Op, ...]]:
                 "store its result first, with write(folder)."
             )
     return subset, with_own_caches(kept)
+
+
+def with_near(pipeline: Pipeline, order: DistinctNear, against: Pipeline | None) -> tuple[Subset, tuple[Op, ...]]:
+    def side(own: Pipeline) -> tuple[Subset, tuple[Op, ...]]:
+        subset, ops = as_subset(own, str(order))
+        return subset, ColumnSpec.of(str(order), Sign(order.key), ops).ops
+
+    subset, ops = as_subset(pipeline, str(order))
+    return subset.then(Near(order, side(pipeline)[1], side(against) if against else None)), ops
+
+
+def _unstaged(pipeline: Pipeline) -> Pipeline:
+    source = pipeline.source
+    return source.branches[0] if isinstance(source, Exchanged) and isinstance(source.order, Staged) else pipeline
 
 
 def with_own_caches(ops: Iterable[Op]) -> tuple[Op, ...]:

@@ -10,7 +10,12 @@ from shardmr.cli.options import option
 @click.command("join")
 @options.reading
 @option("--with other", "Shards or a table. [default: the last argument]", metavar="OTHER")
-@option("--how", "left keeps samples without a match.", type=click.Choice(["inner", "left"]), default="inner")
+@option(
+    "--how",
+    "left keeps samples without a match, and anti only those.",
+    type=click.Choice(["inner", "left", "anti"]),
+    default="inner",
+)
 @option("-k --key", "The field to match.", "__key__", metavar="FIELD")
 @option("--other-key", "The other side's field or column. [default: the same]", metavar="FIELD")
 @option("--delimiter", "The table's delimiter. [default: worked out]", metavar="CHARACTER")

@@ -9,7 +9,7 @@ from shardmr.cli import options
 from shardmr.cli.options import option
 from shardmr.errors import printable
 from shardmr.monitor import pages
-from shardmr.monitor.status import Status, jobs_in, ledger_line, status_of, view_of
+from shardmr.monitor.status import Counts, Status, jobs_in, ledger_line, status_of, view_of
 from shardmr.storage.commits import Ledger
 from shardmr.storage.location import Location
 
@@ -77,6 +77,6 @@ def _on_cluster(id: str, client: str | None, wait: bool, as_json: bool) -> list[
         ]
         if "ledger" in view:
             lines += [f"{view['shards_done']:,} of {view['shards']:,} shards"]
-            lines += [ledger_line(Ledger.from_json(view["ledger"]))] * (view["kind"] == "job")
+            lines += Counts(*Ledger.from_json(view["ledger"]))._ledger_lines() * (view["kind"] == "job")
         click.echo("\n  ".join([*lines, *(view["error"] or "").splitlines()]))
     return views

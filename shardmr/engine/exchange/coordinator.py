@@ -1,11 +1,14 @@
 """Runs the first half of an exchange: each input is sorted into a spill, and the spills are cut into new parts."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from shardmr.curation.near import DistinctNear
 from shardmr.engine.cluster.runners import TaskCall
 from shardmr.engine.exchange import aligned_join, spills
 from shardmr.engine.exchange.boundaries import by_count, by_size, quantiles
@@ -21,16 +24,20 @@ from shardmr.ops.base import Op
 from shardmr.ops.exchange_ops import ExchangeOp, Join, Reshard, Restore
 from shardmr.ops.fingerprint import digest, fingerprint
 from shardmr.ops.per_sample import gpus_of
-from shardmr.sources.base import Part, Source
+from shardmr.sources.base import Chosen, Part, Source
 from shardmr.sources.exchanged import Exchanged
 from shardmr.storage.commits import Code, Ledger, short_hash
 from shardmr.storage.job_files import io_threads
 from shardmr.storage.location import Location
 from shardmr.threads import map_io
 
+if TYPE_CHECKING:
+    from shardmr.engine.exchange.near_duplicates import Found, Side
+
 _MAPPERS = 256  # the cost is mappers times reducers, so past this many a mapper takes several parts
 _MAPPER_BYTES = 10**9
 _PROBES_IN_ALL = 2_000_000
+_LEAST_SEARCHES = 8
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,7 @@ class Node:
 
     source: Source
     leaves: Sequence[Part]
-    inputs: tuple["Node", ...]
+    inputs: tuple[Node, ...]
     code: Code
     version: str | None
     """Stands for all the data and code that go into it. None if a stream does."""
@@ -49,9 +56,7 @@ class Node:
         return max([0, *(gpus_of(branch.ops) for branch in self.source.branches), *(node.gpus for node in self.inputs)])
 
     @classmethod
-    def of(
-        cls, source: Source, parts_of: Callable[[Source], Sequence[Part]], version: object, home: Location
-    ) -> "Node":
+    def of(cls, source: Source, parts_of: Callable[[Source], Sequence[Part]], version: object, home: Location) -> Node:
         if not isinstance(source, Exchanged):
             parts = parts_of(source)
             return cls(source, parts, (), (), _version_of(parts, home))
@@ -101,12 +106,17 @@ class Exchange:
         ):
             return Ready(zipped, sides[0].ledger)
         inputs = [(side.parts, branch.ops) for side, branch in zip(sides, source.branches, strict=True)]
+        if isinstance(source.order, DistinctNear):
+            from shardmr.engine.exchange.near_duplicates import kept_parts
+
+            found = self.find_near(source.order, inputs[::-1])
+            return Ready(kept_parts(source.order, sides[0].parts, found, node.version, source.rekey), sides[0].ledger)
         count = len(sides[0].parts)
         buckets, ledgers = self._exchange(source.order, inputs, node, count)
         ledger = sides[0].ledger.then(ledgers[0])
         # Of a join's other side only the failures count, so that the budget sees them.
-        lost = sum(other.failed for other in [*ledgers[1:], *(side.ledger for side in sides[1:])])
-        ledger = ledger._replace(read=ledger.read + lost, failed=ledger.failed + lost)
+        others = [*ledgers[1:], *(side.ledger for side in sides[1:])]
+        ledger = Ledger.total([ledger, *(other.failures_alone() for other in others)])
         if source.order.groups and source.ordered:
             placed = [replace(bucket, keeps_places=True) for bucket in buckets]
             buckets, (merged,) = self._exchange(Restore(), [(placed, ())], node, count)
@@ -116,6 +126,15 @@ class Exchange:
             bucket.rekey, bucket.label = source.rekey, str(source.order)
         return Ready(buckets, ledger)
 
+    def find_near(self, order: DistinctNear, sides: Sequence[Side]) -> Iterator[Found]:
+        from shardmr.engine.exchange.near_duplicates import find
+
+        def regroup(by_bucket: ExchangeOp, parts: list[Part]) -> Sequence[Part]:
+            node = Node(Chosen("signatures", parts), parts, (), (), None)
+            return self._exchange(by_bucket, [(parts, ())], node, max(len(parts), _LEAST_SEARCHES))[0]
+
+        return find(self._stages, order, sides, regroup)
+
     def _exchange(
         self, order: ExchangeOp, inputs: Sequence[tuple[Sequence[Part], Sequence[Op]]], node: Node, count: int
     ) -> tuple[list[Bucket], list[Ledger]]:
@@ -123,7 +142,9 @@ class Exchange:
         found = {spill: summary for side in sides for spill, summary in side.items()}
         files = list(found)
         rows = (
-            self._cut_in_order(order, files) if isinstance(order, Reshard) else self._cut_by_rank(order, found, count)
+            self._cut_in_order(order, files, count)
+            if isinstance(order, Reshard)
+            else self._cut_by_rank(order, found, count)
         )
         table = OffsetTable(files, rows)
         buckets = [Bucket(order, n, table.ranges, node.version, size) for n, size in enumerate(table.sizes.tolist())]
@@ -203,16 +224,15 @@ class Exchange:
         calls = [TaskCall("cuts", spill) for spill in found]
         return self._stages.run(spills.find_cuts, pickled, calls, [1] * len(calls), None)
 
-    def _cut_in_order(self, order: Reshard, files: list[Location]) -> Iterator[tuple[int, Any]]:
+    def _cut_in_order(self, order: Reshard, files: list[Location], count: int) -> Iterator[tuple[int, Any]]:
         def load(spill: Location) -> tuple[Any, Any]:
             ends, ranks = spills.table_of(spill)
             return np.array(ends), np.array([size for size, _ in ranks], np.int64)
 
         tables = map_io(load, files, min(io_threads(files[0]), 4))
         sizes = np.concatenate([sizes for _, sizes in tables])
-        edges = np.array(
-            by_size(sizes, order.size, order.samples) if order.size else by_count(len(sizes), order.samples or 1)
-        )
+        most = order.samples or -(-len(sizes) // count) or 1
+        edges = np.array(by_size(sizes, order.size, order.samples) if order.size else by_count(len(sizes), most))
         firsts = np.cumsum([0, *(len(sizes) for _, sizes in tables)])
         return enumerate(
             ends[np.clip(edges - first, 0, len(ends) - 1)] for (ends, _), first in zip(tables, firsts, strict=False)

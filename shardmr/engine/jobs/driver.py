@@ -15,6 +15,7 @@ from shardmr.engine.cluster.connect import CLUSTER_VARIABLE, default_client, is_
 from shardmr.engine.cluster.runners import InlineRunner, Runner, TaskCall, Tasks, open_runner, run_tasks
 from shardmr.engine.cluster.scripts import PARENT_VARIABLE
 from shardmr.engine.cluster.workers import Requirements
+from shardmr.engine.jobs.added_inputs import Inputs, in_earlier_order
 from shardmr.engine.jobs.first_half import FirstHalf
 from shardmr.engine.jobs.plan import Pair, input_parts, make_plan, target_of
 from shardmr.engine.jobs.sinks import Sink, TarSink
@@ -23,7 +24,7 @@ from shardmr.engine.jobs.write_task import WriteTask, run_write_task
 from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.processes.spawn import cpu_count, stopping_on_sigterm
 from shardmr.engine.tasks.failed_samples import ADVICE, RETRY_ADVICE, failure_limit_reason
-from shardmr.engine.tasks.options import Options
+from shardmr.engine.tasks.options import Options, planning_with
 from shardmr.engine.tasks.scratch import Scratch
 from shardmr.engine.tasks.stage_config import StageConfig
 from shardmr.engine.tasks.stage_runner import first_inputs
@@ -52,7 +53,8 @@ class Driver(Listener):
     ) -> None:
         self._first_half: FirstHalf | None = None
         try:
-            self._prepare(source, ops, out, options, sink)
+            with planning_with(options):
+                self._prepare(source, ops, out, options, sink)
         except BaseException as error:
             if self._first_half:
                 self._first_half.fail(error)
@@ -76,7 +78,10 @@ class Driver(Listener):
                     source, target, code, options, self._first_half
                 )
         else:
-            self.plan = make_plan(input_parts(source, target), target, code, options)
+            inputs = Inputs(input_parts(source, target))
+            inputs = inputs if options.existing == "overwrite" else in_earlier_order(inputs.parts, target)
+            self.plan = make_plan(inputs.parts, target, code, options)
+            self.plan.was_extended, self.plan.began_with_one = inputs[1:]
         self.to_run = self.plan.to_run()
         self.stop_word: str | None = None
         """Set this to "cancelled" or "interrupted", from any thread, to stop the job."""
@@ -145,6 +150,9 @@ class Driver(Listener):
             elif PARENT_VARIABLE in os.environ and self._client == os.environ.get(CLUSTER_VARIABLE):
                 with self._runner() as runner, runner.showing(self._snapshot, self._cancel):
                     pass  # a submitted script's job is listed even if nothing was left to do
+            changed = self._sink.finish({pair.output: pair.commit for pair in self.plan.pairs if pair.commit})
+            for pair in self.plan.pairs if changed else ():
+                pair.commit = changed.get(pair.output, pair.commit)
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt | SystemExit):
                 self.stop_word = self.stop_word or "interrupted"
@@ -222,6 +230,7 @@ class Driver(Listener):
                 allowance,
                 self._sink,
                 self._state_writer.state.inputs,
+                pair.merges,
             )
             if self._gpu_stages and self._scratch:
                 spill = self._scratch.folder / f"{short_hash(pair.output.label, self._scratch.nonce)}.spill"

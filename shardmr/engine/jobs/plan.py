@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 
 from shardmr.engine.jobs.outputs import Target
+from shardmr.engine.jobs.retry import Retry
 from shardmr.engine.jobs.sinks import Sink
 from shardmr.engine.tasks.options import Options
 from shardmr.errors import JobError, MissingError, ShardmrError, StaleError, UsageError
 from shardmr.sources.base import Part, Source, numbered_name
 from shardmr.storage.catalog import Names
-from shardmr.storage.commits import Code, Commit, Ledger, Origin, confirm_commit
+from shardmr.storage.commits import Code, Commit, Ledger, Origin, confirm_commit, retry_record_of
 from shardmr.storage.job_files import Folder, shuffled_place
 from shardmr.storage.location import Location
 from shardmr.threads import map_io
@@ -28,6 +29,8 @@ class Pair:
     commit: Commit | None = None
     reason: str | None = None
     """Why the output has to be made. None if it is reused."""
+    merges: bool = False
+    """Whether only its failed samples have to run."""
 
 
 @dataclass
@@ -41,6 +44,8 @@ class JobPlan:
 
     upstream: Ledger = field(default_factory=Ledger)
     """The account of the exchanges that come before these pairs."""
+    was_extended: bool = False
+    began_with_one: bool = False
 
     def to_run(self) -> list[Pair]:
         return sorted((pair for pair in self.pairs if pair.reason), key=lambda pair: shuffled_place(pair.output.name))
@@ -103,7 +108,7 @@ class _ReuseCheck:
             [pair.output.name for pair in self.pairs if pair.output.name in self.folder.recorded]
         )
         named = {name for job in self.folder.jobs for name in job.header.outputs}
-        doubtful = []
+        doubtful, retried = [], retry_record_of(self.pairs[0].output).parent.entries() if named else {}
         for pair in self.pairs:
             stat, commit = files.get(pair.output.name), commits.get(pair.output.name)
             if stat and stat.is_folder:
@@ -120,7 +125,9 @@ class _ReuseCheck:
                     'existing="overwrite" to replace it.'
                 )
             elif commit is None:
-                pair.reason = "it was never committed"
+                pair.reason, record = "it was never committed", retry_record_of(pair.output)
+                if record.name in retried and (retry := Retry.load(record)) and self._can_merge(pair, retry.commit):
+                    pair.reason, pair.merges = "the retry of its failed samples did not finish", True
             else:
                 pair.reason = self._reason_to_redo(pair, commit)
                 pair.commit = None if pair.reason else commit
@@ -135,6 +142,7 @@ class _ReuseCheck:
 
     def _reason_to_redo(self, pair: Pair, commit: Commit) -> str | None:
         if self.options.retry_failed and commit.ledger.failed:
+            pair.merges = self._can_merge(pair, commit)
             return f"{commit.ledger.failed:,} of its samples failed"
         if pair.part.is_merged and commit.origin.name == pair.origin.name:
             # One exchange's shards and another's do not add up, so not even existing="keep" can mix them.
@@ -156,6 +164,12 @@ class _ReuseCheck:
             return _INPUT_CHANGED if pair.origin.version else "its input is a stream"
         self._check_code(pair, commit)
         return None
+
+    def _can_merge(self, pair: Pair, commit: Commit) -> bool:
+        """With existing="keep", what the earlier code made is trusted, unless it was encoded another way."""
+        compared = slice(-1 if self.options.existing == "keep" else 0, None)
+        is_same_input = pair.origin.version is not None and commit.origin == pair.origin
+        return is_same_input and not code_change(commit.code[compared], self.code[compared])
 
     def _check_code(self, pair: Pair, commit: Commit) -> None:
         if self.options.existing == "check" and (change := code_change(commit.code, self.code)):

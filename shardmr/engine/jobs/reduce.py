@@ -14,7 +14,7 @@ from shardmr.engine.exchange.coordinator import Exchange, Node
 from shardmr.engine.processes.chunk_runner import Program
 from shardmr.engine.processes.pickling import Pickled, pickle_by_value
 from shardmr.engine.processes.spawn import stopping_on_sigterm
-from shardmr.engine.tasks.options import Options
+from shardmr.engine.tasks.options import Options, planning_with
 from shardmr.engine.tasks.part_runner import PartRunner, with_retries
 from shardmr.engine.tasks.scratch import Scratch
 from shardmr.engine.tasks.stage_config import StageConfig
@@ -63,7 +63,8 @@ def exchanged(source: Source, options: Options) -> Iterator[tuple[Sequence[Part]
 
 
 def reduce(source: Source, ops: Sequence[Op], fold: Fold, options: Options, is_light: bool = False) -> Any:
-    node = Node.of(source, lambda leaf: leaf.finished_parts(), None, _ROOT)
+    with planning_with(options):
+        node = Node.of(source, lambda leaf: leaf.finished_parts(), None, _ROOT)
     code = [hashed for _, hashed in (*node.code, *fingerprint([*ops, fold], None))]
     scratch = Scratch(options, node.version and short_hash(node.version, code))
     try:

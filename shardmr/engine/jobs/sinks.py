@@ -2,20 +2,23 @@
 
 import functools
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+import xxhash
+
 from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.tasks.options import Options
-from shardmr.errors import SampleError
+from shardmr.errors import SampleError, ShardError
 from shardmr.formats import compression
-from shardmr.formats.tar.writer import Archive, pack
+from shardmr.formats.tar.writer import Archive, format_digest, pack
 from shardmr.ops.base import Op
 from shardmr.ops.columns import ColumnSpec, EvaluateColumns, ReadPath, checked_name
 from shardmr.sources.base import Part, Samples
-from shardmr.storage.columns import ColumnFiles, StoredColumns
-from shardmr.storage.location import PendingFile
+from shardmr.storage.columns import WRITTEN, ColumnFiles, StoredColumns
+from shardmr.storage.commits import Commit
+from shardmr.storage.location import Location, PendingFile
 from shardmr.storage.shard_reader import ReadContext, StoredShard
 
 _WRITE_BYTES = 2**20
@@ -45,6 +48,17 @@ class Sink(Protocol):
     def read_back(self, shard: StoredShard, context: ReadContext, is_ours: bool) -> Samples:
         """A file's samples, with its structure verified. If it `is_ours`, all its bytes go to `context.watch`."""
 
+    def reread(self, shard: StoredShard, commit: Commit, check: Callable[[], None]) -> Iterator[Any]:
+        """A file's samples as the encoder gave them, for writing them again."""
+
+    def finish(self, made: Mapping[Location, Commit]) -> dict[Location, Commit]:
+        """Called once all files are committed. Returns the new commits of any that it has written again."""
+
+
+def columns_of(options: Options) -> Pickled[EvaluateColumns] | None:
+    specs = [ColumnSpec.of(checked_name(name), own, ()) for name, own in (options.columns or {}).items()]
+    return Pickled(EvaluateColumns(tuple((spec.name, spec.reader) for spec in specs))) if specs else None
+
 
 @dataclass(frozen=True)
 class TarSink:
@@ -54,9 +68,7 @@ class TarSink:
 
     @classmethod
     def of(cls, options: Options) -> "TarSink":
-        specs = [ColumnSpec.of(checked_name(name), own, ()) for name, own in (options.columns or {}).items()]
-        columns = EvaluateColumns(tuple((spec.name, spec.reader) for spec in specs))
-        return cls(options.quality, Pickled(columns) if specs else None)
+        return cls(options.quality, columns_of(options))
 
     def is_file(self, name: str) -> bool:
         return bool(compression.shard_suffix(name))
@@ -97,6 +109,19 @@ class TarSink:
 
     def read_back(self, shard: StoredShard, context: ReadContext, is_ours: bool) -> Samples:
         return shard.stream(context) if is_ours else shard.samples(context)
+
+    def reread(self, shard: StoredShard, commit: Commit, check: Callable[[], None]) -> Iterator[Any]:
+        state, stored = xxhash.xxh3_128(), self.columns and ColumnFiles(commit.digest, shard.location).load(WRITTEN)
+        if self.columns and not stored:
+            raise ShardError(f"{shard.location} has lost its columns")
+        rows = zip(*(array.tolist() for array in stored.arrays.values()), strict=True) if stored else None
+        for sample in shard.stream(ReadContext(check=check, watch=state.update)):
+            yield (pack(sample), (sample["__key__"], *next(rows))) if rows else pack(sample)
+        if format_digest(state) != commit.digest:
+            raise ShardError(f"{shard.location} does not match its commit record")
+
+    def finish(self, made: Mapping[Location, Commit]) -> dict[Location, Commit]:
+        return {}
 
 
 def _stored(columns: EvaluateColumns, rows: list[Any], label: str) -> StoredColumns:

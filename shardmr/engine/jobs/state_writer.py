@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from shardmr.engine.jobs.plan import JobPlan, Pair
+from shardmr.engine.jobs.retry import Retry, set_record_aside
 from shardmr.errors import JobError, StorageError
 from shardmr.storage import commits
 from shardmr.storage.commits import Code, Commit
@@ -77,9 +78,11 @@ class JobStateWriter:
         is_first = job is next(iter(self.jobs.values())) and any(self._plan.upstream)
         upstream = self._plan.upstream.to_json() if is_first else None
         job.save_state(self.state)
-        job.save_header(Header(self._plan.pattern, names, [pair.origin.name for pair in pairs], order, upstream))
+        plan, inputs = self._plan, [pair.origin.name for pair in pairs]
+        job.save_header(Header(plan.pattern, names, inputs, order, upstream, plan.was_extended, plan.began_with_one))
         for stale in [job, *others] if redone else []:
             stale.file("manifest").remove()
+        map_io(set_record_aside, [pair.output for pair in pairs if pair.merges], io_threads(folder.location))
         recorded = [commits.record_of(folder.location / name) for name in redone if name in folder.recorded]
         map_io(Location.remove, recorded, io_threads(folder.location))
         covered = {*names, *(leftover.name for leftover in self._plan.leftovers)}
@@ -157,5 +160,6 @@ def _recorded_commit(shard: Location) -> Commit | None:
     record = commits.load_record(shard)
     commit = commits.confirm_commit(shard, record[0]) if record else None
     if record and commit and commit != record[0]:
-        commits.save_record(shard, commit, record[1])
+        retry = Retry.load(commits.record_of(shard))
+        commits.save_record(shard, commit, record[1], retry.failed_at if retry else None)
     return commit

@@ -11,6 +11,7 @@ from shardmr.engine.cluster.connect import inline_if_small
 from shardmr.engine.cluster.runners import TaskCall, Tasks, run_tasks
 from shardmr.engine.cluster.task_context import TaskContext
 from shardmr.engine.jobs.sinks import TarSink
+from shardmr.engine.jobs.table_sink import TableSink
 from shardmr.errors import ShardmrError, printable
 from shardmr.formats import codecs
 from shardmr.formats.codecs.media import measure
@@ -103,9 +104,9 @@ def _verify_shard(decode: bool, shard: StoredShard, context: TaskContext) -> Fin
         ):
             found.problems.append(f"{shard.location} has a damaged commit record. Run its job again to restore it.")
         found.with_records = commit is not None
-        state = xxhash.xxh3_128()
+        state, sink = xxhash.xxh3_128(), TableSink() if TableSink().is_file(shard.location.name) else TarSink()
         reading = ReadContext(check=context.check, watch=state.update)
-        with closing(TarSink().read_back(shard, reading, commit is not None)) as samples:
+        with closing(sink.read_back(shard, reading, commit is not None)) as samples:
             for sample in samples:
                 found.samples += 1
                 if decode and len(found.problems) < _SHOWN_PER_SHARD:

@@ -2,23 +2,27 @@
 
 import functools
 import time
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from typing import Any
 
 from shardmr.engine.cluster.task_context import TaskContext
+from shardmr.engine.jobs.retry import Retry
 from shardmr.engine.jobs.sinks import Sink
 from shardmr.engine.jobs.state_writer import check_still_ours, code_id
 from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.tasks.failed_samples import Quarantine
 from shardmr.engine.tasks.part_runner import PartRunner, with_retries
 from shardmr.engine.tasks.stage_config import StageConfig
-from shardmr.errors import TransientError
+from shardmr.errors import ChangedError, ShardError, TableError, TransientError
 from shardmr.formats.tar.headers import BLOCK
 from shardmr.sources.base import Part
 from shardmr.storage import commits
 from shardmr.storage.commits import Code, Commit, Ledger, Origin
 from shardmr.storage.job_files import JobFiles
 from shardmr.storage.location import Location
+from shardmr.storage.shard_reader import StoredShard
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,8 @@ class WriteTask:
     sink: Sink
     inputs: str | None
     """Tells its job from one with the same code and outputs."""
+    merges: bool = False
+    """Whether the output is there, and only its failed samples need to run."""
 
 
 Earlier = tuple[Ledger, tuple[tuple[str, str, str], ...]]
@@ -69,11 +75,17 @@ def _make(
     with ExitStack() as stack:
         file = stack.enter_context(output.create(commits.scratch_of(output.parent)))
         quarantine = Quarantine(output, stack)
-        runner = PartRunner(config, part, context, task.allowance, quarantine)
+        retry = _retry_of(task) if task.merges and config.is_traced and part.has_stable_rows else None
+        runner = PartRunner(config, part, context, task.allowance, quarantine, _only=retry.failed_at if retry else None)
         spent = functools.partial(context.spent, "write", where=runner.where)
-        size, digest, blocks = task.sink.write(
-            stack.enter_context(closing(runner.values(in_one_pass))), file, part, spent
-        )
+        values: Iterator[Any] = stack.enter_context(closing(runner.values(in_one_pass)))
+        if retry and runner.trace:
+            old = stack.enter_context(closing(_kept(task, retry.commit, context)))
+            values = retry.merged(old, values, runner.trace)
+        size, digest, blocks = task.sink.write(values, file, part, spent)
+        ledger, failed_at = runner.ledger(), runner.trace.failed_at() if runner.trace and part.has_stable_rows else None
+        if retry and runner.trace:
+            ledger, failed_at = retry.ledger(ledger), retry.still_failed_at(runner.trace)
         since = time.time()
         context.check()
         check_still_ours(task.job, code_id(code), task.inputs)
@@ -84,15 +96,31 @@ def _make(
     if quarantine.is_replaced():
         raise TransientError(f"The failed samples of {output} were replaced by another writer as it was committed")
     commit = Commit(
-        size, digest, version, commits.home_of(output), earlier[0].then(runner.ledger()), sum(blocks) * BLOCK,
+        size, digest, version, commits.home_of(output), earlier[0].then(ledger), sum(blocks) * BLOCK,
         task.origin, code, time.monotonic() - started, (*earlier[1], *quarantine.summary()),
     )  # fmt: skip
-    commit = _record(output, commit, blocks)
+    commit = _record(output, commit, blocks, None if any(earlier[0]) else failed_at)
+    if task.merges:
+        commits.retry_record_of(output).remove()
     spent(since, items=0)
     return commit
 
 
-def _record(output: Location, commit: Commit, blocks: list[int]) -> Commit:
+def _retry_of(task: WriteTask) -> Retry | None:
+    retry = Retry.load(commits.retry_record_of(task.output))
+    return retry if retry and commits.confirm_commit(task.output, retry.commit) else None
+
+
+def _kept(task: WriteTask, commit: Commit, context: TaskContext) -> Generator[Any, None, None]:
+    """The output's present samples, encoded. If the file is not as recorded, the task starts over without it."""
+    try:
+        yield from task.sink.reread(StoredShard(task.output, task.output.stat()), commit, context.check)
+    except (ShardError, TableError, ChangedError) as error:
+        commits.retry_record_of(task.output).remove()
+        raise TransientError(str(error)) from None
+
+
+def _record(output: Location, commit: Commit, blocks: list[int], failed_at: dict[int, int] | None) -> Commit:
     """Write the record, then make sure that it describes the file.
 
     Two runs of a task can publish in one order and record in the other. Whoever records last checks last, so that
@@ -100,12 +128,12 @@ def _record(output: Location, commit: Commit, blocks: list[int]) -> Commit:
     """
     while True:
         if commit.version is not None:
-            commits.save_record(output, commit, blocks)
+            commits.save_record(output, commit, blocks, failed_at)
         confirmed = commits.confirm_commit(output, commit)
         if confirmed is None:
             raise TransientError(f"{output} was replaced by another writer as it was committed")
         if confirmed.version == commit.version:
             if commit.version is None:  # a store without versions
-                commits.save_record(output, commit, blocks)
+                commits.save_record(output, commit, blocks, failed_at)
             return commit
         commit = confirmed

@@ -1,6 +1,7 @@
 """Cuts a stream of samples into chunks, and runs ops on them in a way that survives a crashing sample."""
 
 import functools
+import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -28,9 +29,10 @@ class Program:
     stop_at_failure: bool
     first_draw: int = 0
     traces: bool = False
+    keeps_places: bool = False
 
     def __call__(self) -> Callable[[Chunk], Outcome]:
-        return functools.partial(self._run, Chain(self.ops, self.first_draw, self.traces))
+        return functools.partial(self._run, Chain(self.ops, self.first_draw, self.traces, self.keeps_places))
 
     def _run(self, chain: Chain, chunk: Chunk) -> Outcome:
         started, cpu_started = time.perf_counter(), time.thread_time()
@@ -39,6 +41,17 @@ class Program:
         probes = outcome.values[:: len(outcome.values) // 8 + 1]
         outcome.nbytes = weigh(probes, 4) * len(outcome.values) // max(len(probes), 1)
         return outcome
+
+
+def one_for_each_thread(make: Callable[[], Callable[[Chunk], Outcome]]) -> Callable[[Chunk], Outcome]:
+    own = threading.local()
+
+    def run(chunk: Chunk) -> Outcome:
+        if not hasattr(own, "run"):
+            own.run = make()
+        return own.run(chunk)
+
+    return run
 
 
 def names_of_ops(ops: Sequence[Op]) -> str:
@@ -59,7 +72,16 @@ class Chunker:
         self._fixed, self._adapts = fixed, not fixed and not is_steady
         self._size = fixed or (_STEADY_SAMPLES if is_steady else 1)
 
-    def cut(self, samples: Iterable[Any], salt: object, where: Where) -> Iterator[Chunk]:
+    def cut(
+        self, samples: Iterable[Any], salt: object, where: Where, place_of: Callable[[int], Any] | None = None
+    ) -> Iterator[Chunk]:
+        """`place_of` gives the place of the sample at a position, if those differ."""
+
+        def made() -> Chunk:
+            return Chunk(
+                salt, first, held, weight, place_of and [*map(place_of, range(first, first + len(held)))], where
+            )
+
         held: list[Any] = []
         first = weight = 0
         budget = float("inf") if self._fixed else _CHUNK_BYTES
@@ -70,11 +92,11 @@ class Chunker:
             except (TypeError, AttributeError):
                 weight += weigh(sample)
             if len(held) >= self._size or weight >= budget:
-                chunk = Chunk(salt, first, held, weight, where=where)
+                chunk = made()
                 held, first, weight, sample = [], first + len(held), 0, None
                 yield chunk
         if held:
-            yield Chunk(salt, first, held, weight, where=where)
+            yield made()
 
     def timed(
         self, run: Callable[[Chunk], Outcome], concurrency: Concurrency | None = None

@@ -92,7 +92,7 @@ ADVICE = (
     "Finished shards are kept. Fix the op or the data and run again, or set such samples aside with a higher "
     "max_failures (--max-failures)."
 )
-RETRY_ADVICE = "retry_failed=True (--retry-failed) redoes the shards that had failures."
+RETRY_ADVICE = "retry_failed=True (--retry-failed) runs the failed samples again."
 _MARGIN = 1.5
 
 

@@ -3,7 +3,9 @@
 import inspect
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict, TypeVar
 
@@ -87,3 +89,16 @@ def lists_job_options(fn: F) -> F:
     listed = [*[*own.parameters.values()][:-1], *(each.replace(kind=each.KEYWORD_ONLY) for each in options)]
     vars(fn)["__signature__"] = own.replace(parameters=listed)
     return fn
+
+
+current_options: ContextVar[Options | None] = ContextVar("shardmr_options", default=None)
+
+
+@contextmanager
+def planning_with(options: Options) -> Iterator[None]:
+    """Listing a subset's parts may have to compute its columns. Within this block, that runs where `options` say."""
+    token = current_options.set(options)
+    try:
+        yield
+    finally:
+        current_options.reset(token)

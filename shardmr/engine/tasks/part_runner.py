@@ -1,8 +1,9 @@
 """Runs a dataset's ops over one part, in a pool, and counts what becomes of every sample."""
 
+import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from itertools import chain, groupby, islice, zip_longest
@@ -10,17 +11,21 @@ from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 from shardmr.engine.cluster.task_context import TaskContext
-from shardmr.engine.processes.chunk_runner import Chunker, CrashIsolatingRunner
+from shardmr.engine.processes.autotune import concurrency_of
+from shardmr.engine.processes.chunk_runner import Chunker, CrashIsolatingRunner, one_for_each_thread
 from shardmr.engine.processes.pool import pool_concurrency
 from shardmr.engine.tasks.failed_samples import ADVICE, HOPELESS_SAMPLES, Quarantine
+from shardmr.engine.tasks.row_trace import RowTrace
 from shardmr.engine.tasks.stage_config import StageConfig
 from shardmr.errors import DisorderError, SampleError, ShardmrError
+from shardmr.ops.base import Parallel
 from shardmr.ops.chain import Chunk, Outcome
 from shardmr.ops.failures import Failure
+from shardmr.settings import limits
 from shardmr.sources.base import Part
 from shardmr.spans import Where
 from shardmr.storage.backends.retry import retrying
-from shardmr.storage.commits import PADDED, Ledger, Tallies
+from shardmr.storage.commits import FAILED_BY, PADDED, Ledger, Tallies
 from shardmr.storage.shard_reader import ReadContext
 
 T = TypeVar("T")
@@ -58,7 +63,12 @@ class _Input:
     """A sample as it was read."""
 
     sample: Any
+    position: int
     has_failed: bool = False
+
+
+_Pair = tuple[_Input | None, Any, tuple[Any, ...] | None]
+"""A value between two stages, with the sample that it came from, and the place for its draws if that is kept."""
 
 
 def _failed_sample(failure: Failure, chunk: Chunk) -> Any:
@@ -74,6 +84,8 @@ class PartRunner:
     _quarantine: Quarantine | None = None
     _block: tuple[object, Where] | None = None
     """For a loop: the salt of the draws, and where in the loop the part is."""
+    _only: Collection[int] | None = None
+    """The rows to run, if not all."""
 
     def __post_init__(self) -> None:
         self._salt, self.where = self._block or ((0, self._part.draw_name), Where(self._part.name, 0, "job"))
@@ -83,13 +95,17 @@ class PartRunner:
         self._queued: deque[_Counts] = deque()
         """What any thread has done, and the consumer's has yet to count."""
         self._rejections = 0
+        self.trace = RowTrace(self._only) if self._config.is_traced else None
         self._tallies: Counter[str] = Counter()
         self._started, self._children = time.monotonic(), 1
         self._read = self._added = self._filtered = self._failed = 0
 
     def values(self, in_one_pass: bool) -> Generator[Any, None, None]:
         """What the last op made of each sample."""
-        samples = self._part.stream(self._read_context) if in_one_pass else self._part.samples(self._read_context)
+        samples: Iterator[Any] = (
+            self._part.stream(self._read_context) if in_one_pass else self._part.samples(self._read_context)
+        )
+        samples, self._consumer = self.trace.entering(samples) if self.trace else samples, threading.get_ident()
         for shuffle in self._config.early_shuffles:
             samples = shuffle.function()(samples, self._part.name)
         try:
@@ -107,7 +123,7 @@ class PartRunner:
 
     def ledger(self) -> Ledger:
         """The account so far, with what the part itself dropped or added as it was read."""
-        context = self._read_context
+        context = self._read_context if self._only is None else ReadContext()
         return Ledger(
             self._read + context.filtered - context.added, self._added + context.added,
             self._read + self._added - self._filtered - self._failed, self._filtered + context.filtered, self._failed,
@@ -115,9 +131,9 @@ class PartRunner:
         )  # fmt: skip
 
     def _in_one_stage(self, samples: Iterator[Any]) -> Generator[Any, None, None]:
-        with closing(self._outcomes(self._config, samples)) as outcomes:
+        with closing(self._outcomes(self._config, samples, self._place if self._only else None)) as outcomes:
             for chunk, outcome in outcomes:
-                failed = [(failure, _failed_sample(failure, chunk)) for failure in outcome.failures]
+                failed = [(self._traced(own, own.position), _failed_sample(own, chunk)) for own in outcome.failures]
                 self._queued.append(
                     _Counts(
                         len(chunk.samples), outcome.added, outcome.filtered, outcome.seconds, failed, outcome.tallies
@@ -125,14 +141,27 @@ class PartRunner:
                 )
                 self._count_queued()
                 chunk.samples.clear()  # each step on the way here still holds its last chunk
+                if self.trace:
+                    self.trace.origins.extend(outcome.origins)  # type: ignore[arg-type]
                 yield from outcome.values
                 outcome.values.clear()
         self._count_queued()
 
+    def _place(self, position: int) -> tuple[Any, ...]:
+        return self._salt, self.trace.number(position) if self.trace else position
+
+    def _traced(self, failure: Failure, position: int | None) -> Failure:
+        if not self.trace or position is None:
+            return failure
+        self.trace.fail(position)
+        return replace(failure, position=self.trace.number(position))
+
     def _in_stages(self, samples: Iterator[Any]) -> Generator[Any, None, None]:
         """As in one stage, a sample that fails anywhere gives no value, also if a `flat_map` made several of it."""
         with ExitStack() as stack:
-            pairs: Iterator[tuple[_Input | None, Any]] = ((_Input(sample), sample) for sample in samples)
+            pairs: Iterator[_Pair] = (
+                (_Input(sample, at), sample, self._place(at)) for at, sample in enumerate(samples)
+            )
             for at, config in enumerate([*self._config.earlier, self._config]):
                 pairs = stack.enter_context(closing(self._stage(config, pairs, is_first=not at)))
                 pairs = self._packed(config.pack, self._of_sound_samples(pairs)) if config.pack else pairs
@@ -141,48 +170,49 @@ class PartRunner:
                 yield value
         self._count_queued()
 
-    def _of_sound_samples(self, pairs: Iterator[tuple["_Input | None", Any]]) -> Iterator[Any]:
+    def _of_sound_samples(self, pairs: Iterator[_Pair]) -> Iterator[Any]:
         for origin, group in groupby(pairs, itemgetter(0)):
             values: Any = map(itemgetter(1), group)
             values = list(values) if origin else values
             if origin and origin.has_failed:
                 self._queued.append(_Counts(0, -len(values), 0, 0, []))
-            else:
-                yield from values
+                continue
+            if self.trace and origin:
+                self.trace.origins.extend([origin.position] * len(values))
+            yield from values
 
-    def _packed(self, pack: Any, samples: Iterator[Any]) -> Iterator[tuple[None, Any]]:
+    def _packed(self, pack: Any, samples: Iterator[Any]) -> Iterator[_Pair]:
         """The samples that go in count as filtered, and the rows as added."""
 
         def count(tallies: list[tuple[str, int]]) -> None:
             is_row = tallies[0][0] == PADDED
             self._queued.append(_Counts(0, is_row, not is_row, 0, [], tallies))
 
-        return ((None, row) for row in pack.tallied_rows(samples, self._part.name, count))
+        return ((None, row, None) for row in pack.tallied_rows(samples, self._part.name, count))
 
-    def _stage(
-        self, config: StageConfig, pairs: Iterator[tuple["_Input | None", Any]], is_first: bool
-    ) -> Generator[tuple["_Input | None", Any], None, None]:
+    def _stage(self, config: StageConfig, pairs: Iterator[_Pair], is_first: bool) -> Generator[_Pair, None, None]:
         """This may run on the thread that feeds the next stage, so it only queues what there is to count."""
-        inputs: dict[int | None, _Input | None] = {}
+        inputs: dict[int, tuple[_Input | None, tuple[Any, ...] | None]] = {}
 
         def entering() -> Iterator[Any]:
-            for position, (origin, value) in enumerate(pairs):
-                inputs[position] = origin
+            for position, (origin, value, place) in enumerate(pairs):
+                inputs[position] = origin, place
                 yield value
 
-        with closing(self._outcomes(config, entering())) as outcomes:
+        with closing(self._outcomes(config, entering(), lambda at: inputs[at][1] or (self._salt, at))) as outcomes:
             for chunk, outcome in outcomes:
                 own: dict[int | None, _Input | None] = {
-                    position: inputs.pop(position) for position in range(chunk.first, chunk.first + len(chunk.samples))
+                    position: inputs.pop(position)[0]
+                    for position in range(chunk.first, chunk.first + len(chunk.samples))
                 }
                 failed = []
                 for failure in outcome.failures:
                     if self._quarantine is None or self._allowance < 1:
                         self._set_aside(failure, None)  # which raises
-                    origin = own.get(failure.position)
-                    if not (origin and origin.has_failed):
-                        failed.append((failure, origin.sample if origin else _failed_sample(failure, chunk)))
-                    if origin:
+                    if not (origin := own.get(failure.position)):
+                        failed.append((failure, _failed_sample(failure, chunk)))
+                    elif not origin.has_failed:
+                        failed.append((self._traced(failure, origin.position), origin.sample))
                         origin.has_failed = True
                 added = outcome.added - (len(outcome.failures) - len(failed))
                 self._queued.append(
@@ -190,10 +220,20 @@ class PartRunner:
                         len(chunk.samples) * is_first, added, outcome.filtered, outcome.seconds, failed, outcome.tallies
                     )
                 )
-                self._context.check()
-                yield from zip_longest(map(own.get, outcome.origins[: len(outcome.values)]), outcome.values)
+                self._check()
+                yield from zip_longest(
+                    map(own.get, outcome.origins[: len(outcome.values)]), outcome.values, outcome.places
+                )
+
+    def _check(self) -> None:
+        """Also counts, since while every sample fails or is filtered, no value comes to the consumer."""
+        self._context.check()
+        if threading.get_ident() == self._consumer:
+            self._count_queued()
 
     def _reject(self, sample: dict[str, Any], error: ShardmrError) -> None:
+        if self.trace and not self.trace.reject():
+            return
         self._rejections += 1
         if self._rejections > self._allowance:
             raise type(error)(f"{error}\n{ADVICE}")
@@ -219,15 +259,22 @@ class PartRunner:
         if self._quarantine.count >= self._allowance:
             spent = f"That is failure {self._failed:,} in this shard, and more than max_failures allows. "
             raise failure.error(spent * (self._failed > 1) + ADVICE)
-        if self._config.is_small and HOPELESS_SAMPLES <= self._failed == self._read and self._share_done() < 0.5:
+        is_watched = self._config.is_small and self._only is None
+        if is_watched and HOPELESS_SAMPLES <= self._failed == self._read and self._share_done() < 0.5:
             raise failure.error(f"So did all {self._failed:,} samples before it. Fix the op, and run again.")
+        self._tallies[FAILED_BY + failure.caught.cause] += 1
         self._quarantine.add(failure, sample)
 
-    def _outcomes(self, config: StageConfig, samples: Iterator[Any]) -> Generator[tuple[Chunk, Outcome], None, None]:
+    def _outcomes(
+        self, config: StageConfig, samples: Iterator[Any], place_of: Callable[[int], tuple[Any, ...]] | None
+    ) -> Generator[tuple[Chunk, Outcome], None, None]:
         context = self._context
-        chunker = Chunker(config.batch_size, config.is_steady)
-        chunks = chunker.cut(samples, self._salt, self.where)
+        chunker = Chunker(config.batch_size or (config.parallel and 1), config.is_steady)
+        chunks = chunker.cut(samples, self._salt, self.where, place_of)
         chunks = self._timed(chunks) if config is (*self._config.earlier, self._config)[0] else chunks
+        if config.parallel:
+            yield from self._on_threads(config, config.parallel, chunker, chunks)
+            return
         size = max(context.pool_size(config.pool), config.timeout is not None)
         if size == 0:
             run = chunker.timed(context.program(config.program)())
@@ -239,11 +286,7 @@ class PartRunner:
             else:
                 return
         self._children = size
-        pool = context.pool(config.program, config.gpus)
-        guarded = CrashIsolatingRunner(
-            pool, config.op_names, self._allowance < 1, config.timeout, context.check, bool(config.batch_size)
-        )
-        concurrency = pool_concurrency(size)
+        guarded, concurrency = self._in_children(config), pool_concurrency(size)
         concurrency.lone_bytes = max(concurrency.max_bytes, _LARGE_BYTES)
         first = list(islice(chunks, 1))
         while first and first[0].nbytes > _LARGE_BYTES:
@@ -253,7 +296,25 @@ class PartRunner:
         if len(first) < 2:  # a tiny shard is not worth threads
             yield from map(chunker.timed(guarded), first)
             return
-        yield from chunker.map(guarded, chain(first, chunks), concurrency, ordered=config.ordered, check=context.check)
+        yield from chunker.map(guarded, chain(first, chunks), concurrency, ordered=config.ordered, check=self._check)
+
+    def _in_children(self, config: StageConfig) -> Callable[[Chunk], Outcome]:
+        pool, check = self._context.pool(config.program, config.gpus), self._context.check
+        return CrashIsolatingRunner(
+            pool, config.op_names, self._allowance < 1, config.timeout, check, bool(config.batch_size)
+        )
+
+    def _on_threads(
+        self, config: StageConfig, parallel: Parallel, chunker: Chunker, chunks: Iterator[Chunk]
+    ) -> Generator[tuple[Chunk, Outcome], None, None]:
+        """Only a child can be stopped for its time, or crash alone. Where that matters, each thread has one."""
+        is_guarded = not config.downloads and (config.timeout or self._context.pool_size(0))
+        run = self._in_children(config) if is_guarded else one_for_each_thread(self._context.program(config.program))
+        concurrency = concurrency_of(config.op_names, parallel, limits.autotune_bytes)
+        with closing(chunker.map(run, chunks, concurrency, check=self._check)) as outcomes:
+            for chunk, outcome in outcomes:
+                outcome.seconds /= concurrency.threads
+                yield chunk, outcome
 
     def _timed(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
         step, start = "open", time.time()

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from shardmr.errors import FieldError
+from shardmr.errors import FieldError, with_cause
 from shardmr.formats.codecs import jpeg, registry
 from shardmr.formats.codecs.arrays import Array, as_array
 from shardmr.formats.codecs.registry import IMAGE_FORMATS, codec_of
@@ -103,19 +103,25 @@ def decode_array(data: bytes, mode: str) -> Array:
     return np.atleast_3d(np.array(convert_mode(open_image(data), mode))) if array is None else array
 
 
-def open_image(data: bytes) -> Image.Image:
-    """A loaded, upright image in its own mode. The format is told by content."""
+def open_header(data: bytes) -> Image.Image:
+    """An image whose pixels are not loaded yet. The format is told by content."""
     if Image.MAX_IMAGE_PIXELS and limits.image_pixels > 2 * Image.MAX_IMAGE_PIXELS:
         Image.MAX_IMAGE_PIXELS = limits.image_pixels  # the user raised our limit past Pillow's
     try:
         image = Image.open(io.BytesIO(data), formats=_readable(data))
     except UnidentifiedImageError:
-        raise FieldError(f"it is not an image; its {len(data):,} bytes start with {data[:24]!r}.") from None
+        error = FieldError(f"it is not an image; its {len(data):,} bytes start with {data[:24]!r}.")
+        raise with_cause(error, "not an image") from None
     except Image.DecompressionBombError:
         raise FieldError(f"its number of pixels is {past_limit('image_pixels')}") from None
     if image.width * image.height > limits.image_pixels:
         raise FieldError(f"its {image.width:,} x {image.height:,} pixels are {past_limit('image_pixels')}")
-    image.load()
+    return image
+
+
+def open_image(data: bytes) -> Image.Image:
+    """A loaded, upright image in its own mode."""
+    (image := open_header(data)).load()
     try:
         ImageOps.exif_transpose(image, in_place=True)
     except Exception:  # broken metadata is common, and no reason to lose sound pixels

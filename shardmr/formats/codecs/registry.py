@@ -9,7 +9,7 @@ import pickle
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from shardmr.errors import FieldError, ShardmrError, UsageError
+from shardmr.errors import FieldError, ShardmrError, UsageError, with_cause
 from shardmr.formats import cells, compression
 from shardmr.formats.kinds import ARRAY, IMAGE, Kind, Tag, alias, is_array, tagged
 from shardmr.formats.names import is_meta
@@ -106,7 +106,8 @@ def find_field(sample: Mapping[str, Any], names: str) -> str:
         if name in sample:
             return name
     present = ", ".join(name for name in sample if not is_meta(name)) or "none"
-    raise FieldError(f'The sample has no field "{names}"; its fields are {present}. Name one of those, or filter it.')
+    error = FieldError(f'The sample has no field "{names}"; its fields are {present}. Name one of those, or filter it.')
+    raise with_cause(error, "missing field")
 
 
 def check_decoder(kind: Any) -> None:

@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any
 
 from shardmr.errors import TableError, needs_extra
+from shardmr.formats import arrow_columns
 from shardmr.sources.table_formats.table_file import Dialect, Reader, Row, Span, TableFile, column_name, repeated
 from shardmr.storage.backends.base import Stat
 from shardmr.storage.location import Location
@@ -20,28 +21,33 @@ class Parquet(Reader):
     unit = "row"
 
     def __init__(self, file: TableFile, dialect: Dialect) -> None:
-        with _opened(file) as parquet:
-            schema, self._total = parquet.schema_arrow, parquet.metadata.num_rows
+        with opened(file) as parquet:
+            self._total = parquet.metadata.num_rows
+            self.take_schema(parquet.schema_arrow, dialect, file.label)
+
+    def take_schema(self, schema: Any, dialect: Dialect, label: str) -> None:
         self.columns = list(map(column_name, schema.names))
         wanted = {*dialect.required, *dialect.key_columns} if dialect.columns else set(self.columns)
         self._read = [name for name in schema.names if column_name(name) in wanted]
         if problem := repeated(list(map(column_name, self._read))):
-            raise TableError(f"{file.label}: {problem}")
+            raise TableError(f"{label}: {problem}")
         self.binary = {column_name(field.name) for field in schema if "binary" in str(field.type)}
 
     def spans(self, file: TableFile, size: int) -> list[Span]:
         return [Span(first, min(size, self._total - first)) for first in range(0, self._total, size)]
 
     def rows(self, file: TableFile, span: Span) -> Generator[Row, None, None]:
-        names, end = list(map(column_name, self._read)), self._total if span.rows is None else span.first + span.rows
-        with _opened(file) as parquet:
+        end = self._total if span.rows is None else span.first + span.rows
+        with opened(file) as parquet:
             for number, batch in self._batches(parquet, span.first, end):
-                columns = [_column(file, batch, name) for name in self._read]
-                for at in range(len(batch)):
-                    yield Row(number + at + 1, {name: column[at] for name, column in zip(names, columns, strict=True)})
+                yield from self.rows_of(batch, number, file.label)
                 if span.rows is None:
                     file.context.consumed += (file.stored.stat.size or 0) * len(batch) // self._total
         file.check_unchanged()
+
+    def rows_of(self, batch: Any, first: int, label: str) -> Iterator[Row]:
+        columns = {column_name(name): _column(label, batch, name) for name in self._read}
+        return (Row(first + at + 1, {name: column[at] for name, column in columns.items()}) for at in range(len(batch)))
 
     def _batches(self, parquet: Any, first: int, end: int) -> Iterator[tuple[int, Any]]:
         """The rows from `first` to `end`, each batch with its first row's number. Only their row groups are read."""
@@ -62,7 +68,7 @@ class Parquet(Reader):
 
 
 @contextmanager
-def _opened(file: TableFile) -> Iterator[Any]:
+def opened(file: TableFile) -> Iterator[Any]:
     try:
         import pyarrow as pa
         import pyarrow.parquet as pq
@@ -76,7 +82,9 @@ def _opened(file: TableFile) -> Iterator[Any]:
             source.writelines(file.chunks())
         size = _LOCAL_READ if location.is_local else _REMOTE_READ
         try:
-            yield stack.enter_context(pq.ParquetFile(source, buffer_size=size, pre_buffer=False))
+            yield stack.enter_context(
+                pq.ParquetFile(source, buffer_size=size, pre_buffer=False, page_checksum_verification=True)
+            )
         except (pa.ArrowException, OSError) as error:
             raise TableError(f"{file.label} is a damaged Parquet file: {error}. Fetch it again.") from None
 
@@ -102,12 +110,12 @@ class _Ranges(io.RawIOBase):
         return self._location.read(start, self._at, self._stat) if start < self._at else b""
 
 
-def _column(file: TableFile, batch: Any, name: str) -> list[Any]:
+def _column(label: str, batch: Any, name: str) -> list[Any]:
     try:
-        return _values(batch.column(name))
+        return arrow_columns.restored(batch.schema.field(name), batch.column(name), _values)
     except (ValueError, OverflowError, KeyError, NotImplementedError) as error:
         raise TableError(
-            f'{file.label}: the column "{name}" has a value that Python cannot hold ({error}). Leave it out with columns=.'
+            f'{label}: the column "{name}" has a value that Python cannot hold ({error}). Leave it out with columns=.'
         ) from None
 
 

@@ -6,11 +6,11 @@ from itertools import groupby, islice
 from typing import Any
 
 from shardmr import spans
+from shardmr.engine.processes.autotune import TunedDepth, shown
 from shardmr.engine.processes.pool import weigh
 from shardmr.errors import FieldError
 from shardmr.ops.base import AUTOTUNE
 from shardmr.sources.base import Pipeline
-from shardmr.streaming.autotune import TunedDepth, shown
 from shardmr.streaming.blocks import (
     BlockId,
     Blocks,

@@ -8,13 +8,13 @@ from dataclasses import field, replace
 from itertools import groupby, islice
 from typing import Any
 
+from shardmr.engine.processes.autotune import TunedCalls
 from shardmr.engine.processes.pool import weigh
 from shardmr.errors import ShardmrError, UsageError
 from shardmr.ops.base import AUTOTUNE, Parallel, describe
 from shardmr.ops.failures import Failure
 from shardmr.sources.base import Pipeline, Samples
 from shardmr.spans import Where
-from shardmr.streaming.autotune import TunedCalls
 from shardmr.streaming.blocks import BlockId, Blocks, IterationContext, MakeBlocks, StreamOp, flattened, reading
 from shardmr.threads import LINGER_SECONDS, Concurrency, bounded_map
 

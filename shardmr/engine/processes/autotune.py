@@ -5,7 +5,7 @@ import threading
 import time
 
 from shardmr.engine.processes.spawn import cpu_count
-from shardmr.ops.base import AUTOTUNE
+from shardmr.ops.base import AUTOTUNE, Parallel
 from shardmr.threads import Concurrency
 
 _MOST_AHEAD = 4096
@@ -14,11 +14,28 @@ _WAIT_SHARE = 0.02  # a consumer that waits less than this is content
 _MOST_GROWTH = 8
 _LEAST_GAIN = 1.15
 _HOLD_SECONDS = 2.0
+_MOST_THREADS = 256
+_MOST_CHILDREN_A_CORE = 8
+_AHEAD_A_CALL = 64
+_WAITING_BYTES = 128 * 2**20
 logger = logging.getLogger("shardmr")
 
 
 def shown(number: int) -> str:
     return "AUTOTUNE" if number == AUTOTUNE else str(number)
+
+
+def concurrency_of(name: str, parallel: Parallel, budget: float) -> Concurrency:
+    """For a map with `num_parallel_calls`. A tuned one holds about `budget` bytes."""
+    if parallel.calls == AUTOTUNE:
+        cores = cpu_count()
+        first, most = (cores, _MOST_CHILDREN_A_CORE * cores) if parallel.processes else (1, _MOST_THREADS)
+        return TunedCalls(name, first, most, budget)
+    if not parallel.has_stragglers:
+        return Concurrency(parallel.calls, 3 * parallel.calls + 1)
+    concurrency = Concurrency(parallel.calls, _AHEAD_A_CALL * parallel.calls, _WAITING_BYTES)
+    concurrency.unfinished = parallel.calls + 1
+    return concurrency
 
 
 class TunedDepth(Concurrency):

@@ -1,0 +1,1 @@
+"""The ops that build a dataset from the web: downloading, and finding near duplicates."""

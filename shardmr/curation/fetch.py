@@ -1,0 +1,120 @@
+"""The op behind `Dataset.fetch`."""
+
+import functools
+import hashlib
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import field
+from typing import Any
+
+from shardmr.arguments import checked_count, checked_positive
+from shardmr.errors import FieldError, UsageError, import_extra, with_cause
+from shardmr.formats import codecs
+from shardmr.formats.kinds import Kind
+from shardmr.formats.names import is_meta
+from shardmr.ops.base import Op, Parallel
+from shardmr.ops.columns import value_at
+from shardmr.storage.backends.errors import scrub
+
+_MOST_CONCURRENCY = 4096
+_HASHES = {32: "md5", 40: "sha1", 64: "sha256", 128: "sha512"}
+
+
+class Fetch(Op, id="Fetch"):
+    """The limits decide only which samples fail, so a retry may change them."""
+
+    url: str
+    to: str
+    checksum: str | None
+    honor_opt_outs: bool
+    parallel: Parallel = field(compare=False)
+    limits: Mapping[str, Any] = field(compare=False, repr=False)
+    _downloaders: dict[int, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
+
+    label = "fetch({url!r}, to={to!r})"
+    downloads = True
+
+    @classmethod
+    def of(
+        cls, url: str, to: str, checksum: str | None, honor_opt_outs: bool, concurrency: int, **limits: Any
+    ) -> "Fetch":
+        if not all(isinstance(name, str) and name for name in (url, to, "-" if checksum is None else checksum)):
+            raise UsageError('fetch takes names of fields, as in fetch("url", to="jpg", checksum="sha256").')
+        if "://" in url or is_meta(to):
+            raise UsageError(
+                'fetch takes the name of the field with the URLs, and of a new one: fetch("url", to="jpg").'
+            )
+        if checked_count("concurrency", concurrency) > _MOST_CONCURRENCY:
+            raise UsageError(f"concurrency={concurrency} is past the limit of {_MOST_CONCURRENCY:,}. Add workers.")
+        for name, least in {"retries": 0, "per_host": 1, "max_redirects": 0}.items():
+            checked_count(name, limits[name], least)
+        for name in ("timeout", "max_bytes"):
+            checked_positive(name, limits[name])
+        headers = limits["headers"]
+        if not isinstance(headers, Mapping) or not all(
+            isinstance(text, str) and text.isprintable() for pair in headers.items() for text in pair
+        ):
+            raise UsageError('headers takes one line of text for each name, as in {"User-Agent": "my-crawler"}.')
+        import_extra("aiohttp", "http", "fetch")
+        return cls(url, to.lower(), checksum, bool(honor_opt_outs), Parallel(concurrency, has_stragglers=True), limits)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_downloaders": {}}
+
+    def function(self) -> Callable[..., Any]:
+        import_extra("aiohttp", "http", "fetch")
+        from shardmr.curation.downloader import Downloader, Settings
+
+        downloader = Downloader(Settings(honor_opt_outs=self.honor_opt_outs, **self.limits))
+        return functools.partial(self._fetched, self._downloaders.setdefault(os.getpid(), downloader))
+
+    def _fetched(self, downloader: Any, sample: Any) -> Any:
+        url, expected = _text(sample, self.url, "no URL"), self.checksum and _text(sample, self.checksum, "no checksum")
+        if self.to in sample and self.to != self.url.lower():
+            raise FieldError(f'The sample already has a field "{self.to}". Choose another with to=.')
+        if expected and len(expected) not in _HASHES:
+            raise with_cause(
+                FieldError(f"{expected!r:.140} is no MD5, SHA-1, SHA-256 or SHA-512 in hex."), "no checksum"
+            )
+        data = downloader.get(url)
+        try:
+            _check_content(self.to, data)
+            if expected and (found := hashlib.new(_HASHES[len(expected)], data).hexdigest()) != expected.lower():
+                raise with_cause(
+                    FieldError(f"its checksum is {found}, and the table has {expected}."), "checksum mismatch"
+                )
+        except FieldError as error:
+            raise FieldError(f"{scrub(url)[:300]}: {error}") from error
+        return {**sample, self.to: data}
+
+
+def _text(sample: Any, name: str, cause: str) -> str:
+    """A field, or else the column of that name among those that `from_table(into=)` has gathered."""
+    holders = [own for own in sample if codecs.kind_of(own) is Kind.DATA] if isinstance(sample, Mapping) else []
+    errors = []
+    for path in (name, *(f"{holder}.{own}" for holder in holders for own in (name, name.lower()))):
+        try:
+            value = value_at(sample, path)
+        except FieldError as error:
+            errors.append(error)
+            continue
+        text = value.decode(errors="replace") if isinstance(value, bytes) else value
+        if isinstance(text, str) and text.strip():
+            return text.strip()
+        raise with_cause(FieldError(f'Its "{name}" is {value!r:.60}. Fill it in, or filter the sample.'), cause)
+    raise with_cause(errors[0], cause)
+
+
+def _check_content(name: str, data: bytes) -> None:
+    """Servers answer for a missing file with a page, and call that a success."""
+    extension = codecs.extension(name)
+    if codecs.is_image(name) and not name.endswith(".gz"):
+        from shardmr.formats.codecs import images, jpeg
+
+        try:
+            jpeg.probe(data) or images.open_header(data)
+        except (OSError, ValueError, SyntaxError) as error:
+            raise with_cause(FieldError(f"it is not an image: {error}."), "not an image") from None
+    elif extension in (*codecs.AUDIO_EXTENSIONS, *codecs.VIDEO_EXTENSIONS, "pdf") and data[:64].lstrip()[:1] in b"<{":
+        words = f"it is no {extension} file; its {len(data):,} bytes start with {data[:24]!r}."
+        raise with_cause(FieldError(words), f"not {extension}")

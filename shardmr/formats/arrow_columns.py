@@ -1,0 +1,203 @@
+"""Samples as the typed columns of an Arrow table, and back. docs/formats.md lists the types."""
+
+import bisect
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from shardmr.errors import FieldError, import_extra
+from shardmr.formats import cells, codecs
+from shardmr.formats.kinds import Kind, is_array
+from shardmr.formats.names import is_meta
+
+_NOTE = b"shardmr"
+"""In a column's metadata: "json", or "array" and the sizes of its arrays' later axes, if they all have the same."""
+
+
+def pyarrow() -> Any:
+    return import_extra("pyarrow", "parquet", "write_table")
+
+
+def row_of(sample: Any, quality: int) -> dict[str, Any]:
+    """A sample's values in forms that Arrow has types for."""
+    if not isinstance(sample, Mapping) or not isinstance(key := sample.get("__key__"), str) or not key:
+        raise FieldError("A row must be a dict with a __key__ that is text. Write before to_tuple, or map to a dict.")
+    row: dict[str, Any] = {"__key__": str(key)}
+    for name, value in sample.items():
+        if not isinstance(name, str) or not name or (name.lower() in row and not is_meta(name)):
+            raise FieldError(f"{name!r} cannot name a column, or names two in lower case. Rename it.")
+        if not is_meta(name):
+            value = value.to_write(sample) if isinstance(value, cells.FileHolder) else value
+            row[name.lower()] = _value(name, value, quality, key)
+    return row
+
+
+def _value(name: str, value: Any, quality: int, key: str) -> Any:
+    kind = codecs.kind_of(name)
+    if kind is Kind.DATA:
+        value = codecs.decode(name, value, "raw", False) if isinstance(value, bytes) else value
+        return codecs.encode("json", value, quality, key).decode()
+    if isinstance(value, cells.StoredCell):
+        value = value.value
+    elif isinstance(value, bytes) and (kind in (Kind.TEXT, Kind.INTEGER) or codecs.extension(name) == "npy"):
+        value = _decoded(name, value)
+    is_file = kind in (Kind.IMAGE, Kind.OBJECT) or codecs.extension(name) in (
+        *codecs.AUDIO_EXTENSIONS,
+        "npz",
+        "ten",
+        "tb",
+    )
+    if is_file and value is not None:
+        return bytes(codecs.encode(name, value, quality, key))
+    return _plain(name, value)
+
+
+def _decoded(name: str, data: bytes) -> Any:
+    is_name = codecs.extension(name) == "cls" and not data.strip().lstrip(b"-").isdigit()
+    return codecs.decode("txt" if is_name and not name.endswith(".gz") else name, data, "raw", False)
+
+
+def _plain(name: str, value: Any) -> Any:
+    if value is None or type(value) in (str, float, bool, bytes):
+        return value
+    if is_array(value):
+        from shardmr.formats.codecs.arrays import as_array
+
+        if (array := as_array(value)).dtype.kind not in "biuf":
+            raise FieldError(f'Field "{name}" is an array of {array.dtype}, which a table cannot hold. Convert it.')
+        return array.astype(array.dtype.newbyteorder("="), copy=False) if array.ndim else array[()]
+    if isinstance(value, cells.Spelled):
+        return value.value
+    if isinstance(value, cells.BoolCell):
+        return bool(value)
+    if isinstance(value, list | tuple):
+        return [_plain(name, part) for part in value]
+    if isinstance(value, dict):
+        return {str(part): _plain(name, inner) for part, inner in value.items()}
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        raise FieldError(f'Field "{name}" is past 64 bits. Make it text.')
+    if kind := next((own for own in (int, float, str, bytes) if isinstance(value, own)), None):
+        return kind(value)
+    if hasattr(value, "dtype") or type(value).__module__ in ("datetime", "decimal"):
+        return value
+    raise FieldError(
+        f'Field "{name}" is a {type(value).__name__}, which a table cannot hold. Convert it, or select others.'
+    )
+
+
+def table_of(rows: Sequence[Mapping[str, Any]]) -> Any:
+    pa, fields, arrays = pyarrow(), [], []
+    for name in dict.fromkeys(["__key__", *(name for row in rows for name in row)]):
+        values = [row.get(name) for row in rows]
+        try:
+            array, note = _array(name, values)
+        except (pa.ArrowException, OverflowError, ValueError, TypeError):
+            raise _unlike(name, values, rows) from None
+        arrays.append(array)
+        fields.append(pa.field(name, array.type, metadata=note and {_NOTE: note}))
+    return pa.Table.from_arrays(arrays, schema=pa.schema(fields))
+
+
+def _array(name: str, values: Sequence[Any]) -> tuple[Any, str | None]:
+    import numpy as np
+
+    pa, present = pyarrow(), [value for value in values if value is not None]
+    if name == "__key__" or codecs.kind_of(name) is Kind.DATA:
+        return (pa.array(values, pa.string()), None) if name == "__key__" else (pa.array(values, pa.json_()), "json")
+    if present and all(isinstance(value, np.ndarray) for value in present):
+        return _nested(values, present)
+    if len({(isinstance(value, str), isinstance(value, bool | np.bool_)) for value in present}) > 1:
+        raise TypeError  # Arrow would make bytes of the text, or numbers of the truth values
+    is_large = any(type(value) is int and value >= 2**63 for value in present)
+    return pa.array(values, pa.uint64() if is_large else None), None
+
+
+def _nested(values: Sequence[Any], present: Sequence[Any]) -> tuple[Any, str]:
+    """Arrays as lists, with a level for each axis."""
+    import numpy as np
+
+    pa, shapes = pyarrow(), np.array([value.shape for value in present])
+    array = pa.array(np.concatenate([value.ravel() for value in present]))
+    for axis in range(shapes.shape[1] - 1, 0, -1):
+        lengths = shapes[:, axis].repeat(shapes[:, :axis].prod(axis=1))
+        array = pa.ListArray.from_arrays(np.cumsum([0, *lengths]), array)
+    edges = np.cumsum([0, *(0 if value is None else len(value) for value in values)])
+    array = pa.ListArray.from_arrays(edges, array, mask=pa.array([value is None for value in values]))
+    return array, " ".join(["array", *map(str, shapes[0, 1:] if (shapes[:, 1:] == shapes[0, 1:]).all() else ())])
+
+
+def _unlike(name: str, values: Sequence[Any], rows: Sequence[Mapping[str, Any]]) -> FieldError:
+    def fails(count: int) -> bool:
+        try:
+            _array(name, values[: count + 1])
+        except Exception:
+            return True
+        return False
+
+    at = min(bisect.bisect_left(range(len(values)), True, key=fails), len(values) - 1)
+    first = next(value for value in values if value is not None)
+    return FieldError(
+        f'The column "{name}" begins with {first!r:.40}, and is {values[at]!r:.40} for sample "{rows[at]["__key__"]}". '
+        'A column has one type: convert the values, or end its name in ".json".'
+    )
+
+
+def common_schema(schemas: Mapping[str, Any]) -> Any:
+    """The schema that holds the columns of all these, which are given by the names of their tables."""
+    pa, found = pyarrow(), dict[str, tuple[Any, str]]()
+    for label, schema in schemas.items():
+        for field in schema:
+            known, source = found.setdefault(field.name, (field, label))
+            if known.equals(field, check_metadata=True) or pa.types.is_null(field.type):
+                continue
+            try:
+                both = pa.unify_schemas([pa.schema([known]), pa.schema([field])], promote_options="permissive")[0]
+                if pa.string() in (known.type, field.type) and both.type == pa.binary():
+                    raise TypeError
+            except (pa.ArrowException, TypeError):
+                raise FieldError(
+                    f'The column "{field.name}" is {known.type} in {source}, and {field.type} in {label}. A column has '
+                    'one type: convert the values, or end its name in ".json".'
+                ) from None
+            notes = {(own.metadata or {}).get(_NOTE) for own in (known, field)} - {None}
+            note = notes.pop() if len(notes) == 1 else notes and b"array"
+            found[field.name] = pa.field(field.name, both.type, metadata={_NOTE: note} if note else None), source
+    return pa.schema([field for field, _ in found.values()])
+
+
+def conformed(table: Any, schema: Any) -> Any:
+    pa, arrays = pyarrow(), []
+    for field in schema:
+        try:
+            has = field.name in table.schema.names
+            arrays.append(table[field.name].cast(field.type) if has else pa.nulls(len(table), field.type))
+        except pa.ArrowException as error:
+            raise FieldError(
+                f'The column "{field.name}" is {field.type} elsewhere, which does not hold its values from sample '
+                f'"{table["__key__"][0]}" on ({error}). Give all samples the same type.'
+            ) from None
+    return pa.Table.from_arrays(arrays, schema=schema)
+
+
+def restored(field: Any, array: Any, as_list: Callable[[Any], list[Any]]) -> list[Any]:
+    """A column's values. Those that `table_of` made of arrays or JSON are that again."""
+    kind, *axes = (field.metadata or {}).get(_NOTE, b"").split() or [b""]
+    if kind == b"json" and (texts := as_list(array)):
+        return [None if text is None else _parsed(text) for text in texts]
+    if kind != b"array":
+        return as_list(array)
+    import numpy as np
+
+    inner, depth = field.type, 0
+    while hasattr(inner, "value_type"):
+        inner, depth = inner.value_type, depth + 1
+    dtype = np.dtype({"halffloat": "f2", "float": "f4"}.get(str(inner), str(inner)))
+    if depth == 1:
+        return [np.array(own.values.to_numpy(zero_copy_only=False), dtype) if own.is_valid else None for own in array]
+    found = (None if own is None else np.array(own, dtype) for own in array.to_pylist())
+    return [own.reshape(0, *map(int, axes)) if own is not None and not len(own) else own for own in found]
+
+
+def _parsed(text: str) -> Any:
+    """JSON that is only text stays as it is spelled, since a table's text in such a field is taken for JSON."""
+    return text if isinstance(value := json.loads(text), str) else value
