@@ -94,7 +94,8 @@ class Driver(Listener):
         self.files = list(self._state_writer.jobs.values())
         if field := token_field([*source.earlier_ops(), *ops]):
             ops = (*ops, CountTokens(TOKENS_WRITTEN, field))
-        self._config = StageConfig.of(ops, write, options, len(self.plan.pairs))
+        merges = any(pair.merges for pair in self.to_run)
+        self._config = StageConfig.of(ops, write, options, len(self.plan.pairs), traces=merges)
         self._gpu_stages = None
         if self._config.gpus and not self.is_inline:
             from shardmr.engine.jobs import gpu_tasks

@@ -33,7 +33,7 @@ def test_stored_samples_become_typed_columns_that_read_back_equal(tmp_path, clie
     assert pd.read_parquet(out)["cls"].tolist() == [*range(7)]
     assert duckdb.sql(
         f"""select sum(score), max("emb.npy"[3]), sum(json.a[0]::int) from '{out}/*.parquet'"""
-    ).fetchone() == (10.5, 8, 21)
+    ).fetchall() == [(10.5, 8, 21)]
     for dataset in (smr.from_table(out), report.dataset, smr.attach(out).dataset):
         np.testing.assert_equal(plain(dataset), [{**rich(n), "score": n / 2} for n in range(7)])
     assert [own.dtype for own in next(iter(report.dataset)).values() if hasattr(own, "dtype")] == ["f4", "u2", "f2"]
