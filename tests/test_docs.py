@@ -12,6 +12,7 @@ import sys
 
 import pytest
 from media_files import WORDS, movie, sound, tone, word_tokenizer
+from servers import UrlServer, serving
 from support import INLINE, ROOT, encoded, photo
 
 import shardmr as smr
@@ -34,8 +35,15 @@ def add_media(folder):
         movie(folder / f"videos/class{n}/{n}.mp4")
 
 
+@pytest.fixture
+def urls(tmp_path):
+    with serving(UrlServer({f"/{n}": encoded(photo(seed=n % 35)) for n in range(40)})) as server:
+        (tmp_path / "urls.csv").write_text("url,txt\n" + "".join(f"{server.url}/{n},A photo\n" for n in range(42)))
+        yield
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "(?:python|sh)")], ids=lambda page: page.name)
-def test_the_examples_run(tmp_path, page):
+def test_the_examples_run(tmp_path, page, urls):
     for n in range(40):
         (tmp_path / f"photos/class{n % 2}").mkdir(parents=True, exist_ok=True)
         (tmp_path / f"photos/class{n % 2}/{n}.jpg").write_bytes(encoded(photo(seed=n)))

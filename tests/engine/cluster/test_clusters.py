@@ -34,9 +34,9 @@ def test_an_adaptive_cluster_from_a_file_starts_empty_and_grows(tmp_path):
     (tmp_path / "c.yaml").write_text(
         yaml.safe_dump({**spec, "adapt": {"minimum": 0, "maximum": 2, "interval": "200ms"}})
     )
-    run = cli(
-        "shuffle", make_shards(tmp_path / "in", [3] * 4), "-o", tmp_path / "out", "--cluster", tmp_path / "c.yaml"
-    )
+    quiet = {**os.environ, "DASK_LOGGING__DISTRIBUTED": "critical"}  # Dask may log tracebacks as it retires a worker
+    shards = make_shards(tmp_path / "in", [3] * 4)
+    run = cli("shuffle", shards, "-o", tmp_path / "out", "--cluster", tmp_path / "c.yaml", env=quiet)
     assert "waiting for a worker" in run.stderr and "12 written" in run.stdout
 
 
