@@ -64,10 +64,10 @@ def server(photos: Path) -> Iterator[str]:
             process.kill()
 
 
-def run(python: str, function: str, source: Path, *more: str) -> tuple[float, float, Path]:
+def run(python: str, function: str, source: Path) -> tuple[float, float, Path]:
     """The seconds, the peak megabytes of the largest process, and the output."""
     shutil.rmtree(out := source.parent / f"out-{function}", ignore_errors=True)
-    command = [python, Path(__file__).with_name("curation_candidates.py"), function, source, out, *more]
+    command = [python, Path(__file__).with_name("curation_candidates.py"), function, source, out]
     with tempfile.TemporaryFile() as log:
         started, peak = time.perf_counter(), 0
         process = psutil.Popen(command, stdout=log, stderr=log, env={**os.environ, **QUIET})
@@ -84,14 +84,14 @@ def compare(title: str, source: Path, candidates: dict[str, list[str]], rounds: 
     runs, verdicts = [], {}
     for _ in range(rounds):
         runs.append({})
-        for name, (python, function, *more) in candidates.items():
-            runs[-1][name] = run(python, function, source, *more)
+        for name, (python, function) in candidates.items():
+            runs[-1][name] = run(python, function, source)
             verdicts[name] = verdicts.get(name) or judge(runs[-1][name][2])
     print(title)
     for name in candidates:
         seconds, peak = (statistics.median(own[name][at] for own in runs) for at in (0, 1))
         ratio = statistics.median(own[name][0] / own["shardmr"][0] for own in runs)
-        print(f"  {name:28} {seconds:6.1f} s {ratio:5.2f}x {peak:5.0f} MB  {verdicts[name]}", flush=True)
+        print(f"  {name:12} {seconds:6.1f} s {ratio:5.2f}x {peak:5.0f} MB  {verdicts[name]}", flush=True)
 
 
 def fetch(args: argparse.Namespace) -> None:
@@ -100,10 +100,7 @@ def fetch(args: argparse.Namespace) -> None:
         return f"{len(sizes):,} images of {statistics.mean(sizes) / 1e3:.1f} KB"
 
     ours = {"shardmr": [sys.executable, "fetch_shardmr"]}
-    peers = {
-        f"img2dataset, {threads} threads": [f"{args.img2dataset}/bin/python", "fetch_img2dataset", threads]
-        for threads in ("64", "256") * bool(args.img2dataset)
-    }
+    peers = {"img2dataset": [f"{args.img2dataset}/bin/python", "fetch_img2dataset"]} if args.img2dataset else {}
     with server(args.photos) as url:
         for count, candidates in ((2_000, ours), (20_000, ours | peers)):
             table = args.scratch / "urls.csv"
@@ -138,9 +135,9 @@ def dedupe(args: argparse.Namespace) -> None:
 
     ours = {"shardmr": [sys.executable, "dedupe_shardmr"]}
     peers = {"datatrove": [f"{args.datatrove}/bin/python", "dedupe_datatrove"]} if args.datatrove else {}
-    for count, candidates in ((20_000, ours | peers), (200_000, ours), (2_000_000, ours))[: 2 + args.large]:
+    for count, candidates in ((20_000, ours | peers), (200_000, ours)):
         source = documents(args.scratch / "documents", count)
-        compare(f"Near-dedupe {count:,} documents", source, candidates, args.rounds if count < 10**6 else 1, recall)
+        compare(f"Near-dedupe {count:,} documents", source, candidates, args.rounds, recall)
 
 
 def main() -> None:
@@ -149,7 +146,6 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=["fetch", "dedupe"])
     parser.add_argument("--img2dataset")
     parser.add_argument("--datatrove")
-    parser.add_argument("--large", action="store_true", help="also two million documents")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir(), "shardmr-benchmarks"))
     args = parser.parse_args()

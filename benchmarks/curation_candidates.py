@@ -13,14 +13,14 @@ def fetch_shardmr(source, out):
     urls.map(smr.image.Resize(256, upscale=False)).write(out, max_failure_rate=0.4, progress=False)
 
 
-def fetch_img2dataset(source, out, threads):
-    """Its default scaling is OpenCV's area filter, which is antialiased too."""
+def fetch_img2dataset(source, out):
+    """Its default scaling is OpenCV's area filter, which is antialiased too. 64 threads are no faster."""
     from img2dataset import download
 
     download(
         source, input_format="csv", caption_col="txt", output_folder=out, output_format="webdataset", retries=0,
         image_size=256, resize_mode="keep_ratio", resize_only_if_bigger=True, encode_quality=90, extract_exif=False,
-        compute_hash=None, number_sample_per_shard=1000, processes_count=CORES, thread_count=int(threads),
+        compute_hash=None, number_sample_per_shard=1000, processes_count=CORES, thread_count=256,
     )  # fmt: skip
 
 
