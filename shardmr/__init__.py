@@ -40,6 +40,8 @@ if TYPE_CHECKING:
     from shardmr.ops.padding import Pad
     from shardmr.training.context import TrainContext as TrainContext
     from shardmr.training.trainer import TrainReport, train
+    from shardmr.viewing.description import Description
+    from shardmr.viewing.grid import Grid
 
 __version__ = settings.VERSION
 # `device`, `TrainContext` and `range` are public too, but `import *` should neither load torch nor hide a built-in.
@@ -47,6 +49,8 @@ __all__ = [
     "AUTOTUNE",
     "ChannelStats",
     "Dataset",
+    "Description",
+    "Grid",
     "Job",
     "Loader",
     "Pad",
@@ -80,6 +84,8 @@ __all__ = [
 
 # Imported on first use, so that reading a shard starts at once.
 _LAZY = {
+    "Description": "viewing.description",
+    "Grid": "viewing.grid",
     "Job": "engine.jobs.handle",
     "Loader": "loader.loader",
     "Pad": "ops.padding",

@@ -63,6 +63,8 @@ if TYPE_CHECKING:
 
     from shardmr.engine.jobs.handle import Job, Report
     from shardmr.loader.loader import Loader
+    from shardmr.viewing.description import Description
+    from shardmr.viewing.grid import Grid
 
 
 class Dataset:
@@ -698,6 +700,36 @@ class Dataset:
         from shardmr.engine.jobs.reduce import reduce
 
         return reduce(*self._for_tasks(str(fold)), fold, options, is_light)
+
+    def show(
+        self,
+        n: int = 16,
+        labels: Fields | Callable[[Any], Any] | None = None,
+        *,
+        masks: Fields = (),
+        boxes: Fields = (),
+    ) -> Grid:
+        """The first `n` samples as a grid, with their images, masks, boxes, text, audio and clips.
+
+        `labels` names the fields or columns to put under each, or is a function of the sample; by default it is all the
+        other fields. Name `masks` and `boxes` if neither an image op nor their names tell what they are.
+
+            dataset.shuffle(1000).show(24, labels="cls score").save("samples.html")
+        """
+        from shardmr.viewing.grid import show
+
+        return show(self._pipeline(), n, labels, masks, boxes)
+
+    def describe(self, *columns: str) -> Description:
+        """Counts, quantiles and a histogram for each of these columns or fields, or for all the columns.
+
+        print(dataset.describe("cls", "json.score"))
+        """
+        from shardmr.viewing.description import describe, names_to_describe
+
+        subset, ops = subsets.as_subset(self._pipeline(), "describe")
+        selector = subset.selector(subset.inner.finished_parts())
+        return describe(selector, names_to_describe(selector, columns, lambda: next(iter(self), None)), ops)
 
     def explain(self) -> str:
         """The source and the ops, one a line, and how they would run. No sample is read."""

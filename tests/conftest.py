@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import shutil
 import threading
 import uuid
 
@@ -158,3 +159,21 @@ def limit(monkeypatch):
     import shardmr
 
     return lambda name, value: monkeypatch.setattr(shardmr.limits, name, value)
+
+
+@pytest.fixture
+def page():
+    """A tab of Chromium that can reach only loopback. An error in its scripts fails the test."""
+    from playwright.sync_api import sync_playwright
+
+    if not shutil.which("chromium"):
+        pytest.skip("needs Chromium")
+    with sync_playwright() as playwright:
+        only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=[only_loopback])
+        tab, errors = browser.new_page(), []
+        tab.set_default_timeout(60_000)
+        tab.on("pageerror", lambda error: errors.append(error))
+        yield tab
+        browser.close()
+    assert not errors

@@ -245,3 +245,8 @@ def torchrun(folder, ranks):
     """The `launcher` for a recipe."""
     (folder / "torchrun.py").write_text(TORCHRUN)
     return [folder / "torchrun.py", f"--nproc-per-node={ranks}"]
+
+
+def fits_a_phone(page):
+    page.set_viewport_size({"width": 400, "height": 800})
+    return page.evaluate("document.documentElement.scrollWidth <= 400")

@@ -24,6 +24,8 @@ gives the rest of its docstring. Every error is a `ShardmrError`.
 NOT_CONSTRUCTED = (
     "ChannelStats",
     "Dataset",
+    "Description",
+    "Grid",
     "Job",
     "Loader",
     "Profile",

@@ -34,7 +34,7 @@ _COMMANDS = {
     ),
     "Streams": ("cat", "pcat", "split", "create", "sort", "proc", "tsv", "first", "show"),
     "Clusters": ("submit", "jobs", "status", "logs", "cancel"),
-    "Looking": ("info", "check", "index"),
+    "Looking": ("browse", "info", "check", "index"),
     "Others": ("demo", "completion"),
 }
 _OLD_NAMES = {

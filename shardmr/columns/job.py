@@ -1,7 +1,7 @@
 """Computes columns, with a task for each part. A part's are stored as it finishes, so an interrupted run resumes."""
 
-from collections.abc import Generator, Iterable, Sequence
-from contextlib import closing
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
 
 from shardmr.engine.cluster.runners import TaskCall
 from shardmr.engine.cluster.session import is_on_worker
@@ -12,6 +12,7 @@ from shardmr.engine.tasks.part_runner import PartRunner, with_retries
 from shardmr.engine.tasks.scratch import Scratch
 from shardmr.engine.tasks.stage_config import StageConfig
 from shardmr.engine.tasks.stage_runner import StageRunner
+from shardmr.engine.tasks.work import Work, current_work
 from shardmr.errors import UsageError
 from shardmr.ops.base import Op
 from shardmr.ops.columns import KEYS, ColumnSpec, EvaluateColumns, as_array
@@ -32,16 +33,18 @@ def compute(
     decode = next((op for op in specs[0].ops[-1:] if isinstance(op, Decode)), None)
     ops = specs[0].ops[:-1] if decode else specs[0].ops
     last = EvaluateColumns(tuple((spec.name, spec.reader) for spec in specs), decode)
-    with closing(stages_for(wholes, ops)) as stages:
+    title = f"columns({', '.join(spec.name for spec in specs)})"
+    with stages_for(title, wholes, ops) as stages:
         config = StageConfig.of(ops, last, stages.options, len(wholes))
         calls = (TaskCall(part.name, (Pickled(part), tuple(specs) == (KEYS,))) for part in parts)
-        weights, title = [part.weight for part in wholes], f"columns({', '.join(spec.name for spec in specs)})"
-        yield from stages.run(_compute_part, config, calls, weights, title, lambda made: len(made.arrays["0"]))
+        weights, names = [part.weight for part in wholes], [part.name for part in wholes]
+        yield from stages.run(_compute_part, config, calls, weights, title, lambda made: len(made.arrays["0"]), names)
 
 
+@contextmanager
 def stages_for(
-    parts: Sequence[Part], ops: Sequence[Op], name: str | None = None, beside: Location | None = None
-) -> StageRunner:
+    title: str, parts: Sequence[Part], ops: Sequence[Op], name: str | None = None, beside: Location | None = None
+) -> Iterator[StageRunner]:
     """Runs where the job or the reduction that needs the result does. With a `name`, its scratch outlasts a failure."""
     asked = current_options.get() or Options()
     is_here = is_on_worker() or (len(parts) == 1 and not gpus_of(ops) and name is None)
@@ -51,9 +54,11 @@ def stages_for(
         scratch=asked.scratch,
         worker_timeout=asked.worker_timeout,
     )
-    stages = StageRunner(options, Scratch(options, name, beside), is_light=True, gpus=gpus_of(ops))
-    stages.start(parts)
-    return stages
+    outer = current_work.get()
+    with nullcontext(outer) if outer else Work("columns", title, parts[0].label if parts else "") as work:
+        stages = StageRunner(work, options, Scratch(options, name, beside), is_light=True, gpus=gpus_of(ops))
+        stages.start(parts)
+        yield stages
 
 
 def _compute_part(config: StageConfig, argument: tuple[Pickled[Part], bool], context: TaskContext) -> StoredColumns:

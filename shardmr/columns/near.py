@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -90,7 +89,7 @@ class Near(Condition):
 
         sides = [self._side(*side) for side in self._sides(selector)]
         wholes = [selector.whole(number) for number in range(len(selector.parts))]
-        with closing(stages_for(wholes, self.ops, code, selector.files(0).folder())) as stages:
+        with stages_for(str(self), wholes, self.ops, code, selector.files(0).folder()) as stages:
             found = list(Exchange(stages).find_near(self.order, sides))
             later = [np.flatnonzero(own.firsts != own.start + np.arange(len(own.firsts))) for own in found]
             heads = np.unique(np.concatenate([own.firsts[at] for own, at in zip(found, later, strict=True)]))

@@ -96,6 +96,11 @@ class Selector:
             rows.apply(step)
         return rows
 
+    def count(self, number: int) -> int:
+        """The samples of a stored shard, before any step."""
+        self._summarise([number])
+        return self.summaries[number].count
+
     def whole(self, number: int) -> Part:
         return self.parts[number].unsliced()[0]
 

@@ -52,12 +52,17 @@ class BuiltBatch:
     places: Places
     """For a packed row, its first span."""
     replaced: tuple[Failure, ...] = ()
+    padding: float = 0
+    spanned: int = 0
+    """For packed rows, the items in all their spans."""
 
     @classmethod
     def of(cls, batch: Any, request: BatchRequest, replaced: tuple[Failure, ...] = ()) -> "BuiltBatch":
         places = request.places
         firsts = places[places[:, STARTS_ROW] > 0] if places.shape[1] > STARTS_ROW else places
-        return cls(batch, request.salt, request.parts, firsts, replaced)
+        spanned = int(np.diff(places[:, START:]).sum()) if places.shape[1] > START else 0
+        batch, padding = (batch.value, batch.share) if isinstance(batch, Padded) else (batch, 0)
+        return cls(batch, request.salt, request.parts, firsts, replaced, padding, spanned)
 
     @cached_property
     def seeds(self) -> Any:
@@ -79,6 +84,13 @@ class Collated:
     @property
     def nbytes(self) -> int:
         return weigh(self.value, 4)
+
+
+@dataclass(frozen=True)
+class Padded(Collated):
+    """A batch from `Pad`, and the share of it that is padding."""
+
+    share: float
 
 
 def _draw_places(salt: Salt, parts: Mapping[int, tuple[Any, ...]], places: Places) -> list[tuple[Any, ...]]:
@@ -164,7 +176,8 @@ class BatchBuilder:
             if isinstance(samples, BadSamples):
                 return samples
             if isinstance(self.collate, Pad):
-                return collator(self.collate._padded(samples, collator.slots))
+                samples, share = self.collate._padded(samples, collator.slots)
+                return Padded(collator(samples), share)
             return _by_user(self.collate, samples, request) if self.collate else collator(samples)
 
         return build

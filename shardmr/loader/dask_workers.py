@@ -50,7 +50,7 @@ class DaskWorkers(InProcessWorkers):
 
     def __init__(self, builder: BatchBuilder, client: Any) -> None:
         super().__init__(builder)
-        self._client = client
+        self.client = client
 
     def batches(self, rest: EpochRest) -> Generator[BuiltBatch, None, None]:
         calls = (TaskCall("batches", piece, _BEFORE_SHARD_TASKS) for piece in self._pieces(rest))
@@ -61,7 +61,7 @@ class DaskWorkers(InProcessWorkers):
             return (size := min(2 * threads + 1, _MOST_IN_FLIGHT)), size
 
         with (
-            open_runner(self._client) as runner,
+            open_runner(self.client) as runner,
             closing(Pool(program)) as spare,
             closing(cluster_map(runner, _build_slice, program, "loader", calls, limits_for, rest.check)) as results,
         ):

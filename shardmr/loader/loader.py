@@ -29,8 +29,8 @@ from shardmr.loader.order.plan import EpochPlan
 from shardmr.loader.order.schedule import FetchGroup
 from shardmr.loader.order.shard_set import ShardSet
 from shardmr.loader.replacement import FailedSample, Replacer
+from shardmr.loader.reporting import reporting
 from shardmr.loader.state import LoaderState
-from shardmr.monitor import rank_speed
 from shardmr.ops.failures import Failure
 from shardmr.seeds import seed_of
 from shardmr.sources.base import Pipeline
@@ -70,7 +70,8 @@ class Loader:
         self._position = LoaderState(int(seed), bool(options.shuffle), self._rank[1])
         self._workers = _choose_workers(workers, builder)
         self._active: Callable[[], Generator[Any, None, None] | None] = lambda: None
-        self._waited = self._elapsed = 0.0
+        self._waited = self._elapsed = self._padding = 0.0
+        self._steps_taken = 0
         self._failures: dict[tuple[str, str], FailedSample] = {}
         self._length: tuple[object, int] | None = None
         self._valid = 0
@@ -256,9 +257,14 @@ class Loader:
         asked = counted_to = time.perf_counter()
         stop, where = StopFlag(), spans.Where("", position.epoch, "loader")
 
-        def measure() -> tuple[int, int, int, float]:
-            waiting = 0 if counted_to > asked else time.perf_counter() - asked
-            return rank, position.epoch, position.step, self._waited + waiting
+        def measure() -> dict[str, Any]:
+            now = time.perf_counter()
+            return {
+                "rank": rank, "epoch": position.epoch, "step": position.step, "steps": self._steps_taken,
+                "waited": self._waited + (0 if counted_to > asked else now - asked),
+                "seconds": self._elapsed + now - counted_to, "replaced": len(self._failures),
+                "padding": self._padding / (self._steps_taken or 1),
+            }  # fmt: skip
 
         with ExitStack() as stack:
             stack.push(self._end_workers_on_error)
@@ -266,14 +272,17 @@ class Loader:
             if self._options.regroups and world > 1 and not (self._options.drop_last or self._options.pad_last):
                 with suppress(UnknownLengthError):
                     len(self)  # which raises now, and not at the epoch's end, if a short batch cannot serve every rank
-            stack.enter_context(rank_speed.reporting_speed(self._shards.jobs(), measure))
+            name = f"{self._pipeline}.loader({self._options.batch_size}, seed={position.seed})"
+            stack.enter_context(reporting(name[:2000], world, self._workers.client, self._shards.jobs(), measure))
             batches = stack.enter_context(closing(self._delivered(stop.check)))
             stack.callback(stop.set)
-            for batch, size, real in batches:
+            for batch, size, real, padding in batches:
                 now = time.perf_counter()
                 self._waited += now - asked
                 self._elapsed += now - counted_to
                 self._valid = size if real is None else min(max(real - rank * size, 0), size)
+                self._steps_taken += 1
+                self._padding += 1 - (1 - padding) * self._valid / (size or 1) if size else 0
                 batch = self._after_on_batch(batch) if self._on_batch else batch
                 position.step, position.world_size, counted_to = position.step + 1, world, now
                 self._was_left, self._starts_over = True, False
@@ -284,10 +293,10 @@ class Loader:
                 asked = time.perf_counter()
             self._shards.check_producers()
 
-    def _delivered(self, check: Callable[[], None]) -> Generator[tuple[Any, int, int | None], None, None]:
-        """Each batch with its size, and if it is padded, how many samples of the global batch count."""
+    def _delivered(self, check: Callable[[], None]) -> Generator[tuple[Any, int, int | None, float], None, None]:
+        """Each batch with its size, how many samples of the global batch count if not all, and its sequences' padding."""
         position, plan, real = self._position, self._plan(check), dict[int, int]()
-        notes: deque[tuple[int, tuple[Failure, ...]]] = deque()
+        notes: deque[tuple[int, tuple[Failure, ...], float]] = deque()
 
         def groups(start: int, earlier_world: int) -> Iterator[FetchGroup]:
             for group in plan.groups(*self._rank, start, earlier_world):
@@ -297,7 +306,9 @@ class Loader:
         def noting(built: Generator[BuiltBatch, None, None]) -> Generator[BuiltBatch, None, None]:
             with closing(built):
                 for item in built:
-                    notes.append((len(item.places), item.replaced))
+                    pack = self._options.pack
+                    padding = 1 - item.spanned / (len(item.places) * pack.length or 1) if pack else item.padding
+                    notes.append((len(item.places), item.replaced, padding))
                     yield item
 
         rest = EpochRest(
@@ -307,10 +318,10 @@ class Loader:
         built = noting(self._workers.batches(rest))
         with closing(self._delivery.stream(built, self._workers.runs_apart, check)) as batches:
             for batch in batches:
-                size, failures = notes.popleft()
+                size, failures, padding = notes.popleft()
                 for failure in failures:
                     self._count(failure)
-                yield batch, size, real.get(position.step)
+                yield batch, size, real.get(position.step), padding
 
     def _count(self, failure: Failure) -> None:
         if (failure.url, failure.key) not in self._failures:

@@ -52,6 +52,7 @@ class InProcessWorkers:
 
     runs_apart = False
     """Whether the user's code runs outside this process, so that any thread may ask for batches."""
+    client: Any = None
 
     def __init__(self, builder: BatchBuilder) -> None:
         self._builder = builder

@@ -1,16 +1,22 @@
 """HTML: the dashboard's page, live or saved, and the small views for notebooks. All user text is escaped."""
 
 import json
+import time
 from collections.abc import Mapping, Sequence
 from html import escape
 from importlib import resources
 from typing import Any
 
 
-def page(jobs: Sequence[Mapping[str, Any]], *, is_live: bool) -> str:
+def asset(name: str, package: str = __package__) -> str:
+    return resources.files(package).joinpath(name).read_text("utf-8")
+
+
+def page(jobs: Sequence[Mapping[str, Any]], *, is_live: bool, **more: Any) -> str:
     """One file that needs no other. A live one asks its server for news."""
-    data = json.dumps({"jobs": jobs, "live": is_live}).replace("<", "\\u003c")
-    return resources.files(__package__).joinpath("page.html").read_text("utf-8").replace("/*DATA*/null", data)
+    data = json.dumps({"jobs": jobs, "live": is_live, "saved": time.time(), **more}).replace("<", "\\u003c")
+    whole = asset("page.html").replace("/*STYLE*/", asset("style.css")).replace("/*SCRIPT*/", asset("page.js"))
+    return whole.replace("/*DATA*/null", data)
 
 
 def card(text: str, done: int, total: int, link: str | None = None) -> str:

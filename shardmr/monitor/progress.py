@@ -1,12 +1,13 @@
 """A job's progress on stderr: a bar on a terminal, and a plain line now and then elsewhere."""
 
+import functools
 import shutil
 import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardmr.errors import printable
 
@@ -71,11 +72,42 @@ class Listener:
     def tick(self) -> None:
         """Called several times a second. It may raise, to stop the tasks."""
 
+    def start(self, task: int, is_first: bool, is_here: bool) -> None:
+        """A task has begun. This is said only if it is its worker's first, or runs in this process."""
+
+    def took(self, task: int, seconds: float) -> None:
+        """A task that is about to be reported as finished has run for so long."""
+
+    def fail(self, task: int) -> None:
+        """A task has raised, which stops them all."""
+
     def report(self, task: int, samples: int, share: float) -> None:
         """A running task has read so many samples, which is this share of its input. Any thread may call this."""
 
     def finish(self, task: int, result: Any) -> None:
         """A task has ended. This may raise, too."""
+
+
+class Listeners(Listener):
+    """Passes each event on to several listeners, in their order."""
+
+    def __init__(self, *listeners: Listener) -> None:
+        for event in ("tick", "start", "took", "fail", "report", "finish"):
+            setattr(self, event, functools.partial(self._tell, [getattr(own, event) for own in listeners]))
+
+    @staticmethod
+    def _tell(methods: list[Callable[..., None]], *values: Any) -> None:
+        for method in methods:
+            method(*values)
+
+
+class _Report(NamedTuple):
+    """What a running task last said, with the time, and the same of its first report."""
+
+    samples: int
+    share: float
+    time: float
+    first: tuple[int, float]
 
 
 class Progress(Listener):
@@ -97,7 +129,8 @@ class Progress(Listener):
         self.done, self.total = done, done + len(weights)
         self._weights = weights if all(weights) else [1] * len(weights)
         self._work, self._work_done, self._samples, self._failed = sum(self._weights), 0, 0, 0
-        self._running: dict[int, tuple[int, float]] = {}
+        self._running: dict[int, _Report] = {}
+        self._started = self._heard = time.monotonic()
         self._finished: set[int] = set()
         self._line, self._noun, self._title, self._counts = StatusLine(shown), noun, title and f"{title}: ", counts
         self._history = deque([(time.monotonic(), 0, 0.0)])
@@ -106,26 +139,29 @@ class Progress(Listener):
 
     @property
     def in_progress(self) -> int:
-        return sum(samples for samples, _ in list(self._running.values()))
+        return sum(own.samples for own in list(self._running.values()))
 
     @property
     def samples(self) -> int:
         return self._samples + self.in_progress
 
     def left(self) -> float | None:
-        """The seconds to go, at the recent rate."""
+        """The seconds to go, at the recent rate. None if that has no basis, or has already proved wrong."""
         return self._rates()[1]
 
     def report(self, task: int, samples: int, share: float) -> None:
         with self._lock:
             if task not in self._finished:  # reports travel apart from results, and can come later
-                self._running[task] = (samples, share)
+                now, earlier = time.monotonic(), self._running.get(task)
+                self._running[task] = _Report(samples, share, now, earlier.first if earlier else (samples, now))
+                self._heard = now
 
     def finish(self, task: int, result: Any) -> None:
         samples, failed = self._counts(result)
         with self._lock:
             self._running.pop(task, None)
             self._finished.add(task)
+            self._heard = time.monotonic()
             self._work_done += self._weights[task]
             self._samples += samples
             self._failed += failed
@@ -143,22 +179,40 @@ class Progress(Listener):
         """Samples a second, seconds left, and the work done."""
         with self._lock:
             now, samples = time.monotonic(), self.samples
-            work = self._work_done + sum(self._weights[task] * share for task, (_, share) in self._running.items())
+            work = self._work_done + sum(self._weights[task] * own.share for task, own in self._running.items())
+            tails = [self._seconds_for(task, own, now) for task, own in self._running.items()]
             first = self._history[0]
             self._history.append((now, samples, work))
             while len(self._history) > 2 and now - self._history[1][0] > _RATE_SECONDS:
                 self._history.popleft()
         seconds = max(now - first[0], 1e-6)
-        left = (self._work - work) * seconds / (work - first[2]) if work > first[2] else None
-        return (samples - first[1]) / seconds, left, work
+        left = max([(self._work - work) * seconds / (work - first[2]), *tails]) if work > first[2] else None
+        overdue = max([now - self._heard, *(-tail for tail in tails)])
+        return (samples - first[1]) / seconds, None if left is None or overdue > left + 1 else left, work
+
+    def _seconds_for(self, task: int, report: _Report, now: float) -> float:
+        """Until a task ends, at its own rate. Below zero, it should have ended so long ago.
+
+        A small shard is read all at once, so its number of samples is also estimated from the finished ones.
+        """
+        usual = self._weights[task] * self._samples / self._work_done if self._work_done else 0
+        total = max(report.samples / report.share if report.share else 0, usual)
+        if not (done := report.samples - report.first[0]):
+            return report.time - now
+        return (
+            report.time + (total - report.samples) * (report.time - report.first[1]) / done - now
+            if total > report.samples
+            else report.first[1] - now
+        )
 
     def _draw(self, last: bool) -> None:
         rate, left, work = self._rates()
+        rate = self.samples / max(time.monotonic() - self._started, 1e-6) if last else rate
         parts = [f"{self.done:,}/{self.total:,} {self._noun}"]
         if self._noun == "shards":
             parts += [counted(self.samples, "sample"), f"{rate:,.0f} samples/s"]
         if self._failed:
             parts.append(f"{self._failed:,} failed")
-        if left is not None and (not last or self.done == self.total):
+        if left is not None and not last:
             parts.append(f"{duration(left)} left")
         self._line.draw(self._title + ", ".join(parts), work / self._work, last)

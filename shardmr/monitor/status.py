@@ -1,14 +1,14 @@
 """Where a job stands, and its ledger, from what it has stored."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from shardmr.errors import MissingError, printable
 from shardmr.monitor import pages
-from shardmr.monitor.progress import counted, duration, size
-from shardmr.monitor.view import JobView
+from shardmr.monitor.progress import Progress, counted, duration, size
+from shardmr.monitor.view import StageView, WorkView
 from shardmr.storage import patterns
 from shardmr.storage.commits import (
     FAILED_BY,
@@ -26,8 +26,9 @@ from shardmr.storage.commits import (
 from shardmr.storage.job_files import Folder, JobFiles
 from shardmr.storage.location import Location
 
-_SHOWN_FAILURES = 5
-_ONLY_SAVED = "id name started seconds history samples_per_second bytes_per_second stages ranks"
+_SHOWN_FAILURES, _SHOWN_STRAGGLERS = 5, 3
+_OF_COMMITS = "state error shards shards_done per_cell names cells ledger failures"
+_OF_ANY_VIEW = "id name started seconds history samples_per_second bytes_per_second stages ranks"
 _WORST_FIRST = ("failed", "vanished", "interrupted", "cancelled", "running", "done")
 
 
@@ -42,15 +43,28 @@ def ledger_line(ledger: Ledger) -> str:
     )
 
 
-def failure_lines(commits: Mapping[Location, Commit | None]) -> list[str]:
-    """The first few failed samples, and where all of them are kept."""
-    failed = {shard: commit for shard, commit in commits.items() if commit and commit.ledger.failed}
-    lines = [
-        printable(f'{shard.name}: {op} failed on "{key}": {error.partition(chr(10))[0]}')
-        for shard, commit in list(failed.items())[:_SHOWN_FAILURES]
-        for key, op, error in commit.failures
-    ][:_SHOWN_FAILURES]
-    return [*lines, f"Failed samples are kept in {quarantine_of(next(iter(failed))).parent}"] if failed else []
+def failure_line(shard: str, key: str, op: str, error: str) -> str:
+    return printable(f'{shard}: {op} failed on "{key}": {error.partition(chr(10))[0]}')
+
+
+def failure_lines(
+    commits: Mapping[Location, Commit | None], earlier: Sequence[Sequence[str]] = (), has_earlier: bool = False
+) -> list[str]:
+    """The first few failed samples, and where all of them are kept. `earlier` ones failed before an exchange."""
+    failed = [(shard, commit) for shard, commit in commits.items() if commit and commit.ledger.failed]
+    own = [(shard.name, *failure) for shard, commit in failed[:_SHOWN_FAILURES] for failure in commit.failures]
+    lines = [failure_line(*failure) for failure in [*earlier, *own][:_SHOWN_FAILURES]]
+    kept = [shard for shard, _ in failed[:1]] or (list(commits)[:1] if has_earlier else [])
+    return [*lines, *(f"Failed samples are kept in {quarantine_of(shard).parent}" for shard in kept)]
+
+
+def straggler_lines(view: Mapping[str, Any]) -> list[str]:
+    return [
+        printable(
+            f"Straggler: {name} in {stage}, {duration(seconds)}{' so far' * bool(worker)} (usually {duration(usual)})"
+        )
+        for seconds, name, worker, stage, usual in view.get("stragglers", ())[:_SHOWN_STRAGGLERS]
+    ]
 
 
 @dataclass(frozen=True)
@@ -124,6 +138,7 @@ class Status(Counts):
     _commits: Mapping[Location, Commit | None] = field(compare=False)
     _note: str = field(default="", compare=False)
     _upstream: Ledger = field(default=Ledger(), compare=False)
+    _views: Sequence[Mapping[str, Any]] = field(default=(), compare=False)
 
     @classmethod
     def _of(
@@ -133,17 +148,25 @@ class Status(Counts):
         error: str | None,
         note: str = "",
         upstream: Ledger = Ledger(),
+        views: Sequence[Mapping[str, Any]] = (),
     ) -> "Status":
         done = [commit.ledger for commit in commits.values() if commit]
-        return cls(*upstream.then(Ledger.total(done)), state, len(commits), len(done), error, commits, note, upstream)
+        return cls(
+            *upstream.then(Ledger.total(done)), state, len(commits), len(done), error, commits, note, upstream, views
+        )
 
     @classmethod
     def _sum(cls, found: list["Status"]) -> "Status":
         worst = min(found, key=lambda status: _WORST_FIRST.index(status.state))
         commits = {shard: commit for status in found for shard, commit in status._commits.items()}
-        return cls._of(
-            worst.state, commits, worst.error, worst._note, Ledger.total(status._upstream for status in found)
-        )
+        upstream, views = Ledger.total(own._upstream for own in found), [view for own in found for view in own._views]
+        return cls._of(worst.state, commits, worst.error, worst._note, upstream, views)
+
+    def _earlier_failures(self) -> list[list[str]]:
+        return [own for view in self._views for own in view.get("failures", [])[: view.get("failed_earlier", 0)]]
+
+    def _failure_lines(self) -> list[str]:
+        return failure_lines(self._commits, self._earlier_failures(), bool(self._upstream.failed))
 
     def _repr_html_(self) -> str:
         return pages.card(repr(self), self.shards_done, self.shards)
@@ -153,7 +176,9 @@ class Status(Counts):
         lines = [
             f"{self.state}{self._note}: {self.shards_done:,} of {counted(self.shards, 'shard')}, {stored}",
             *self._ledger_lines(),
-            *failure_lines(self._commits),
+            *self._failure_lines(),
+            *(line for view in self._views for line in straggler_lines(view)),
+            *(view["notice"] for view in self._views if view["notice"] and self.state == "running"),
             *(self.error or "").splitlines(),
         ]
         return "\n  ".join(lines)
@@ -166,11 +191,22 @@ class Status(Counts):
             | ({"quarantine": quarantine_of(shard).label} if commit and commit.ledger.failed else {})
             for shard, commit in self._commits.items()
         ]
+        named = {
+            "failed_before_exchange": [
+                dict(zip(("shard", "key", "op", "error"), own, strict=True)) for own in self._earlier_failures()
+            ],
+            "stragglers": [
+                {"shard": name, "seconds": seconds, "stage": stage}
+                for view in self._views
+                for seconds, name, _, stage, _ in view.get("stragglers", ())
+            ],
+        }
         return {
             "state": self.state,
             **{name: value for name, value in vars(self).items() if name[0] != "_"},
             **{name: getattr(self, name) for name in ("tokens_in", "tokens_out", "tokens_padded") if self.tokens_in},
             **{name: counts for name in ("failures_by_cause", "filtered_by") if (counts := getattr(self, name))},
+            **{name: own for name, own in named.items() if own},
             "outputs": outputs,
         }
 
@@ -198,18 +234,52 @@ def status_of(folder: Folder, job: JobFiles) -> Status:
     note += f" in {state.stage}" if state and state.stage else ""
     by_shard = {folder.location / name: commits.get(name) for name in job.header.outputs}
     word, error = (state.word, state.error) if state else ("vanished", None)
-    return Status._of(word, by_shard, error, note, Ledger.from_json(job.header.upstream or {}))
+    saved = load_json(job.file("view")) or {}
+    # A rerun that had nothing to do leaves the view of the run before it. Those of the first release have no date.
+    is_current = "as_of" in saved and state and (saved["id"] == state.run or saved["state"] == word == "done")
+    upstream = Ledger.from_json(
+        job.header.upstream or (saved.get("ledger", {}) if job.is_first_half and is_current else {})
+    )
+    return Status._of(word, by_shard, error, note, upstream, [saved] if is_current else [])
 
 
 def view_of(job: JobFiles) -> dict[str, Any]:
-    """The dashboard's view of a job. The shards and the ledger are as they stand, and the rest as its driver last saved."""
+    """The dashboard's view of a job as its driver last saved it, with what has been committed since."""
     status = status_of(Folder(job.folder), job)
+    saved = dict(status._views[0]) if status._views else {}
+    is_whole = job.is_first_half or (saved.get("shards"), saved.get("shards_done")) == (
+        status.shards,
+        status.shards_done,
+    )
+    if saved and is_whole and saved["state"] == status.state:
+        return saved
+    found = _view_of_commits(job, status)
+    if not saved:
+        old = load_json(job.file("view")) or {}
+        return found | {name: old[name] for name in _OF_ANY_VIEW.split() if name in old}
+    if job.is_first_half:
+        return saved | {"state": status.state, "error": status.error}
+    if saved.get("per_cell") == 1:
+        now = dict(zip(found["names"], found["cells"], strict=True))
+        kept = {"ud", "xw", *["rw"] * (status.state == "running")}  # what the records alone cannot tell
+        cells = (
+            old if old + now[name] in kept else now[name]
+            for name, old in zip(saved["names"], saved["cells"], strict=True)
+        )
+        found |= {"names": saved["names"], "cells": "".join(cells)}
+    found["failures"] = status._earlier_failures() + found["failures"]
+    return saved | {name: found[name] for name in _OF_COMMITS.split()}
+
+
+def _view_of_commits(job: JobFiles, status: Status) -> dict[str, Any]:
     names = [job.header.outputs[at] for at in job.header.order]  # in the order of work, as on the live page
-    view = JobView({"id": job.id, "kind": "job", "name": "job", "out": job.folder.label}, names)
+    view = WorkView(id=job.id, kind="job", name="job", out=job.folder.label, files=[(job.folder.label, job.id)])
+    view.stages.append(stage := StageView("write", names, Progress([], shown=False)))
     for number, name in enumerate(names):
         if commit := status._commits[job.folder / name]:
-            view.finish(number, commit)
-    view.ledger = status._upstream.then(view.ledger)
-    found = view.snapshot(status.state, 0, None, error=status.error) | {"history": [(0, 0, 0)], "bytes_per_second": 0}
-    saved = load_json(job.file("view")) or {}
-    return found | {name: saved[name] for name in _ONLY_SAVED.split() if name in saved}
+            stage.finish(number, commit)
+            if commit.ledger.failed:
+                stage.mark_failures(number)
+            view.note_failures(name, commit.failures)
+    view.state, view.error, view.ledger = status.state, status.error, status._ledger()
+    return view.snapshot()

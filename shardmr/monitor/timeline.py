@@ -2,6 +2,7 @@
 
 import io
 import math
+import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,85 +10,94 @@ from html import escape
 
 from shardmr.spans import Span
 
-_WIDTH, _MARGIN, _TOP, _LANE, _GAP = 1100, 16, 40, 28, 6
+_WIDTH, _MARGIN, _LANE, _ROW = 900, 12, 26, 48
 _FONT, _LETTER = 13, 7.0
-_MOST_ROWS, _MOST_LETTERS = 8, 40
+_MOST_ROWS, _MOST_LETTERS = 8, 48  # a line of that many fits a phone
 _COLOURS = ("#4269d0", "#3ca951", "#a463f2", "#e8822a", "#2aa8b8", "#c0578c", "#9c6b4e")
-_FIXED_COLOURS = {"wait": "#d9483b", "train": "#55606e"}
-_INK, _LINE, _BAND = "#1f2328", "#d0d7de", "#f4f6f8"
+_FIXED_COLOURS = {"wait": "#d9483b", "train": "#77828f"}
+_INK, _GREY = "#1f2328", "#808a96"
+_STYLE = (
+    f".smr-timeline{{background:#fff;fill:{_INK};max-width:100%;font:{_FONT}px Helvetica,Arial,sans-serif}}"
+    "@media(prefers-color-scheme:dark){.smr-timeline{background:#181d24;fill:#e6edf3}}"
+    "@media(max-width:700px){.smr-timeline .extra{display:none}}"
+)
 
 
 @dataclass
 class Drawing:
-    height: int
-    boxes: list[tuple[float, float, float, float, str]] = field(default_factory=list)
-    texts: list[tuple[float, float, str, str, str]] = field(default_factory=list)
-    """Each with its anchor: "start", "middle" or "end"."""
+    height: float = 0
+    boxes: list[tuple[float, float, float, float, str, float]] = field(default_factory=list)
+    """Each with its colour and opacity."""
+    texts: list[tuple[float, float, str, str, bool]] = field(default_factory=list)
+    """Each with its anchor, "start" or "middle", and whether a narrow screen leaves it out."""
 
     def svg(self) -> str:
-        return "\n".join(
-            [
-                f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{self.height}" viewBox="0 0 {_WIDTH} '
-                f'{self.height}" font-family="Helvetica, Arial, sans-serif" font-size="{_FONT}">',
-                '<rect width="100%" height="100%" fill="white"/>',
-                *(
-                    f'<rect x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}" fill="{colour}"/>'
-                    for x, y, width, height, colour in self.boxes
-                ),
-                *(
-                    f'<text x="{x:.1f}" y="{y + 4.5:.1f}" text-anchor="{anchor}" fill="{colour}">{escape(text)}</text>'
-                    for x, y, text, anchor, colour in self.texts
-                ),
-                "</svg>\n",
-            ]
+        """Places are shares of the width, so on a narrow screen the bars shrink and the letters do not."""
+        boxes = (
+            f'<rect x="{x / _WIDTH:.2%}" y="{y:.1f}" width="{width / _WIDTH:.2%}" height="{height:.1f}" fill="{colour}" '
+            f'opacity="{opacity:.2f}"/>'
+            for x, y, width, height, colour, opacity in self.boxes
         )
+        texts = (
+            f'<text x="{x / _WIDTH:.2%}" y="{y + 4.5:.1f}" text-anchor="{anchor}" class="{"extra" * is_extra}">'
+            f"{escape(text)}</text>"
+            for x, y, text, anchor, is_extra in self.texts
+        )
+        head = (
+            f'<svg xmlns="http://www.w3.org/2000/svg" class="smr-timeline" width="{_WIDTH}" height="{self.height:.0f}">'
+        )
+        return "\n".join([head, f"<style>{_STYLE}</style>", *boxes, *texts, "</svg>\n"])
 
     def png(self) -> bytes:
-        from PIL import Image, ImageDraw, ImageFont
+        from PIL import Image, ImageColor, ImageDraw, ImageFont
 
-        image = Image.new("RGB", (2 * _WIDTH, 2 * self.height), "white")
-        pen, font = ImageDraw.Draw(image), ImageFont.load_default(2 * _FONT)
-        for x, y, width, height, colour in self.boxes:
-            pen.rectangle((2 * x, 2 * y, max(2 * (x + width) - 1, 2 * x), max(2 * (y + height) - 1, 2 * y)), colour)
-        for x, y, text, anchor, colour in self.texts:
-            pen.text((2 * x, 2 * y), text, colour, font, {"start": "lm", "middle": "mm", "end": "rm"}[anchor])
+        image = Image.new("RGB", (2 * _WIDTH, round(2 * self.height)), "white")
+        pen, font = ImageDraw.Draw(image, "RGBA"), ImageFont.load_default(2 * _FONT)
+        for x, y, width, height, colour, opacity in self.boxes:
+            corners = 2 * x, 2 * y, max(2 * (x + width) - 1, 2 * x), max(2 * (y + height) - 1, 2 * y)
+            pen.rectangle(corners, (*ImageColor.getrgb(colour), round(255 * opacity)))
+        for x, y, text, anchor, _ in self.texts:
+            pen.text((2 * x, 2 * y), text, _INK, font, {"start": "lm", "middle": "mm"}[anchor])
         image.save(buffer := io.BytesIO(), "PNG")
         return buffer.getvalue()
 
 
 def draw(spans: Sequence[Span], steps: list[str], title: str, annotate: bool) -> Drawing:
-    bottom = _TOP + len(steps) * (_LANE + _GAP)
-    drawing = Drawing(bottom + 30, texts=[(_MARGIN, 20, title, "start", _INK)])
-    labels = [step if len(step) <= _MOST_LETTERS else step[: _MOST_LETTERS - 3] + "..." for step in steps]
-    left = 2 * _MARGIN + _LETTER * max(map(len, labels), default=0)
-    room = _WIDTH - left - 2 * _MARGIN
+    lines = textwrap.wrap(title, _MOST_LETTERS)
+    drawing = Drawing(texts=[(_MARGIN, 18 + 17 * at, line, "start", False) for at, line in enumerate(lines)])
+    tops = [40 + 17 * len(lines) + number * _ROW for number in range(len(steps))]
+    bottom, room = max(tops, default=0) + _LANE, _WIDTH - 2 * _MARGIN
+    drawing.height = bottom + 28
     origin = min((span.start for span in spans), default=0)
     seconds = max(max((span.end for span in spans), default=0) - origin, 1e-3)
-    tops = [_TOP + number * (_LANE + _GAP) for number in range(len(steps))]
-    drawing.boxes += [(left, top, room, _LANE, _BAND) for top in tops]
+    drawing.boxes += [(_MARGIN, top, room, _LANE, _GREY, 0.1) for top in tops]
     unit = 10 ** math.floor(math.log10(seconds / 10))
     tick = next(size * unit for size in (1, 2, 5, 10) if size * unit >= seconds / 10)
-    for number in range(int(seconds / tick) + 1):
-        x = left + room * number * tick / seconds
-        drawing.boxes.append((x, _TOP, 1, bottom - _TOP, _LINE))
-        drawing.texts.append((x, bottom + 12, f"{number * tick:g} s", "middle", _INK))
+    for number in range(int(0.95 * seconds / tick) + 1):
+        x = _MARGIN + room * number * tick / seconds
+        drawing.boxes += [(x, top, 1.5, _LANE, _GREY, 0.35) for top in tops]
+        drawing.texts.append(
+            (x, bottom + 12, f"{number * tick:g} s", "middle" if number else "start", bool(number % 2))
+        )
     by_step = defaultdict(list)
     for span in sorted(spans, key=lambda span: span.start):
         by_step[span.step].append(span)
-    for number, (step, label, top) in enumerate(zip(steps, labels, tops, strict=True)):
-        drawing.texts.append((left - 8, top + _LANE / 2, label, "end", _INK))
+    for number, (step, top) in enumerate(zip(steps, tops, strict=True)):
+        label = step if len(step) <= _MOST_LETTERS else step[: _MOST_LETTERS - 3] + "..."
+        drawing.texts.append((_MARGIN, top - 9, label, "start", False))
         rows = _bars(by_step[step], origin, room / seconds)
         height, colour = _LANE / len(rows), _FIXED_COLOURS.get(step, _COLOURS[number % len(_COLOURS)])
         for row, bars in enumerate(rows):
             for bar in bars:
                 width, y = max(bar.end - bar.start, 1), top + row * height
-                share = min(bar.busy / width, 1) * (0.75 if bar.span.epoch % 2 else 1)
-                drawing.boxes.append((left + bar.start, y, width, height - (len(rows) > 1), _tint(colour, share)))
+                share = min(bar.busy / width, 1) * (0.75 if bar.span.epoch % 2 else 1)  # paler where it was idle more
+                drawing.boxes.append(
+                    (_MARGIN + bar.start, y, width, height - (len(rows) > 1), colour, 0.25 + 0.6 * share)
+                )
                 notes = (f"epoch {bar.span.epoch}, {bar.span.shard}", f"epoch {bar.span.epoch}", f"e{bar.span.epoch}")
                 note = next((note for note in notes if _LETTER * len(note) + 4 < width), None)
-                if annotate and note and height >= _FONT:
-                    ink = "white" if share > 0.6 else _INK
-                    drawing.texts.append((left + bar.start + width / 2, y + height / 2, note, "middle", ink))
+                if annotate and note and height >= _FONT - 1:
+                    drawing.texts.append((_MARGIN + bar.start + width / 2, y + height / 2, note, "middle", True))
     return drawing
 
 
@@ -123,9 +133,3 @@ def _bars(spans: list[Span], origin: float, scale: float) -> list[list[_Bar]]:
         else:
             row.append(bar)
     return rows
-
-
-def _tint(colour: str, share: float) -> str:
-    """Paler where the step was at work for less of the time."""
-    channels = (255 - (255 - int(colour[at : at + 2], 16)) * (0.25 + 0.75 * share) for at in (1, 3, 5))
-    return "#" + "".join(f"{round(channel):02x}" for channel in channels)

@@ -32,14 +32,15 @@ class Pad:
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         """The padded batch, as NumPy arrays."""
-        return deliver(Collator()(self._padded(samples, ())), to_numpy)
+        return deliver(Collator()(self._padded(samples, ())[0]), to_numpy)
 
-    def _padded(self, samples: Sequence[Any], slots: Sequence[str]) -> list[Any]:
-        """`slots` are the fields that tuples were made from."""
+    def _padded(self, samples: Sequence[Any], slots: Sequence[str]) -> tuple[list[Any], float]:
+        """The samples, and the share of their items that is padding. `slots` are the fields that tuples were made from."""
         is_tuple = isinstance(samples[0], tuple)
         if not (is_tuple or isinstance(samples[0], Mapping)):
             raise FieldError(f"Pad needs dicts or tuples, and a sample is a {type(samples[0]).__name__}.")
         rows = [dict(enumerate(sample) if is_tuple else sample) for sample in samples]
+        real = total = 0
         for name, fill in self._fills.items():
             named = (at for at, slot in enumerate(slots) if is_tuple and name in (slot, *slot.split(";")))
             place = next(named, name)
@@ -48,6 +49,7 @@ class Pad:
             dtype, item = np.result_type(*{array.dtype for array in filled}), filled[0].shape[1:]
             check_fill(fill, dtype, name)
             padded = np.full((len(rows), longest + -longest % self._multiple, *item), fill, dtype)
+            real, total = real + sum(map(len, arrays)), total + len(rows) * padded.shape[1]
             for row, array, own in zip(rows, arrays, padded, strict=True):
                 if len(array) and array.shape[1:] != item:
                     raise FieldError(
@@ -56,7 +58,8 @@ class Pad:
                     )
                 own[: len(array)] = array.reshape(len(array), *item)
                 row[place] = tagged(own, tag_of(row[place]) or ARRAY)
-        return [getattr(samples[0], "_make", tuple)(row.values()) for row in rows] if is_tuple else rows
+        made: list[Any] = [getattr(samples[0], "_make", tuple)(row.values()) for row in rows] if is_tuple else rows
+        return made, 1 - real / total if total else 0
 
 
 def _sequence(row: Mapping[Any, Any], place: Any, name: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import pickle
 import time
-import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -11,16 +10,16 @@ from shardmr.arguments import checked_count
 from shardmr.dataset import Dataset
 from shardmr.engine.cluster.connect import default_client, is_inline
 from shardmr.engine.cluster.process_group import MemberFailedError, Slots, run_process_group
-from shardmr.engine.cluster.runners import DaskRunner, open_runner
+from shardmr.engine.cluster.runners import DaskRunner
 from shardmr.engine.cluster.workers import Requirements, is_fixed, worker_wait_seconds
 from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.processes.spawn import stopping_on_sigterm
+from shardmr.engine.tasks.work import Work
 from shardmr.errors import JobError, SampleError, UsageError
 from shardmr.monitor.progress import StatusLine, counted, duration
 from shardmr.ops.base import describe
 from shardmr.ops.failures import Caught
 from shardmr.storage.location import Location, PathLike
-from shardmr.threads import StopFlag
 from shardmr.training.rank_process import RankProgram
 
 if TYPE_CHECKING:
@@ -28,8 +27,6 @@ if TYPE_CHECKING:
 
 _REPLACEMENT_SECONDS = 15.0
 _SHOW_SECONDS = 1.0
-
-_CANCELLED = "The training was cancelled. With a checkpoint, training again resumes."
 
 
 @dataclass(frozen=True, repr=False)
@@ -86,16 +83,17 @@ def train(
     ranks, gpus = checked_count("ranks", ranks), checked_count("gpus_per_rank", gpus_per_rank, 0)
     folder = None if checkpoint is None else Location.of(checkpoint, storage_options)
     budget = (3 if folder else 0) if max_restarts is None else checked_count("max_restarts", max_restarts, 0)
-    run = _Run(RankProgram(train_fn, dataset, ranks, gpus, folder, 0), StatusLine(progress is not False))
+    work = Work("training", describe(train_fn), repr(dataset), "With a checkpoint, training again resumes.")
+    run = _Run(RankProgram(train_fn, dataset, ranks, gpus, folder, 0), StatusLine(progress is not False), work)
     started = time.monotonic()
     client = default_client() if client is None else client
     if is_inline(client):
         results = run.inline()
     else:
-        with stopping_on_sigterm(), open_runner(client, 1, ranks * gpus, worker_timeout, run.progress.say) as runner:
+        with stopping_on_sigterm(), work:
+            runner = work.connect(client, 1, ranks * gpus, worker_timeout, run.progress.say)
             assert isinstance(runner, DaskRunner)
-            with runner.showing(run.snapshot, run.is_cancelled.set):
-                results = run.on_cluster(runner, budget, worker_wait_seconds(runner.client, worker_timeout))
+            results = run.on_cluster(runner, budget, worker_wait_seconds(runner.client, worker_timeout))
     return TrainReport(results, run.metrics, run.program.restarts, time.monotonic() - started)
 
 
@@ -103,18 +101,10 @@ def train(
 class _Run:
     program: RankProgram
     progress: StatusLine
+    work: Work
     metrics: list[dict[str, Any]] = field(default_factory=list)
     batches: set[int] = field(default_factory=set)
     shown: float = 0.0
-    speeds: dict[int, Any] = field(default_factory=dict)
-    is_cancelled: StopFlag = field(default_factory=lambda: StopFlag(_CANCELLED))
-    id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
-    started: float = field(default_factory=time.time)
-
-    def snapshot(self, _: object) -> dict[str, Any]:
-        state = "cancelled" if self.is_cancelled.is_set() else "running"
-        found = {"id": self.id, "kind": "training", "name": describe(self.program.train_fn), "started": self.started}
-        return {**found, "state": state, "error": None, "ranks": [speed for _, speed in sorted(self.speeds.items())]}
 
     def inline(self) -> list[Any]:
         if self.program.ranks != 1:
@@ -142,7 +132,7 @@ class _Run:
         runner.prepare(Requirements(gpus, timeout, say=self.progress.say))
         while True:
             try:
-                chosen, check = workers[: self._size(len(workers))], self.is_cancelled.check
+                chosen, check = workers[: self._size(len(workers))], self.work.tick
                 results = run_process_group(runner.client, Pickled(self.program), chosen, gpus, self.hear, check)
                 return [pickle.loads(result) for result in results]
             except MemberFailedError as failure:
@@ -154,12 +144,13 @@ class _Run:
                 workers = places.wait(wanted, min(timeout, _REPLACEMENT_SECONDS)) or places.wait(1, timeout)
                 if not workers:
                     raise JobError(f"{failure}\nNo worker is left to restart on. Add some, and train again.") from cause
+                self.work.view.ranks.clear()
                 self.program = replace(self.program, restarts=self.program.restarts + 1)
                 self.progress.say(f"shardmr: {failure} Restarting on {counted(self._size(len(workers)), 'rank')}.")
 
     def hear(self, rank: int, kind: str, value: Any) -> None:
         if kind == "speed":
-            self.speeds[rank] = value
+            self.work.view.ranks[rank] = value
             return
         if kind == "batch":
             self.batches.add(value)

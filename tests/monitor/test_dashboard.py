@@ -1,28 +1,23 @@
 import json
 import operator
-import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from urllib.request import urlopen
 
+import numpy as np
 import pytest
-from support import INLINE, make_shards, until
+from servers import LOOPBACK, running
+from support import INLINE, cli, fits_a_phone, make_shards, until, write_tar
 
 import shardmr as smr
+from shardmr.engine.cluster.scheduler_client import SchedulerClient
+from shardmr.engine.tasks.work import Work
+from shardmr.monitor.progress import Progress
+from shardmr.monitor.view import StageView
+from shardmr.storage.job_files import shuffled_place
 
 HOSTILE = "</script><img src=x onerror=document.title='ran'>"
-
-
-@pytest.fixture
-def page():
-    from playwright.sync_api import sync_playwright
-
-    if not shutil.which("chromium"):
-        pytest.skip("needs Chromium")
-    with sync_playwright() as playwright:
-        only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=[only_loopback])
-        yield browser.new_page()
-        browser.close()
 
 
 def gated(folder):
@@ -47,11 +42,19 @@ def test_the_page_moves_during_a_job_and_can_be_saved_after(tmp_path, client, pa
     page.on("request", lambda request: requests.append(request.url))
     page.goto(f"{root}/shardmr")
     section = page.locator("section", has_text=job.id)
-    for text in ("7 / 8", "in-002.tar", HOSTILE):  # the progress, the straggler and the failure
+    for text in ("7 / 8", HOSTILE, "unknown", f"shardmr browse {tmp_path}/out --partial"):  # the time left is unknown
         section.get_by_text(text).wait_for()
-    assert section.locator(".cells .r").count() == 1
+    assert section.locator(".cells .r").get_attribute("title") == "in-002.tar: running"
+    for save in (job.save_html, smr.attach(tmp_path / "out").save_html):
+        save(tmp_path / "during.html")
+        saved = page.context.browser.new_page()
+        saved.goto((tmp_path / "during.html").as_uri())
+        assert saved.locator(".cells .r").count() == 1 and f"Saved {time.strftime('%Y')}-" in saved.inner_text("header")
+
+    section.locator(".failure pre").select_text()
     (tmp_path / "gate").touch()
     section.get_by_text("8 / 8").wait_for()
+    assert page.evaluate("String(getSelection())").strip() == f"ValueError: {HOSTILE}"
     assert page.title() == "shardmr" and all(url.startswith(f"{root}/shardmr") for url in requests)
 
     cells = "cells => cells.map(cell => cell.className)"
@@ -78,6 +81,12 @@ def test_the_page_moves_during_a_job_and_can_be_saved_after(tmp_path, client, pa
     assert all(text in page.inner_text("main") for text in ("8 / 8", HOSTILE, job.id)) and page.title() == "shardmr"
     assert page.locator(".cells i").evaluate_all(cells) == live != sorted(live, reverse=True)
 
+    (tmp_path / "out/in-005.tar").unlink()
+    smr.read(tmp_path / "in").map(gated(tmp_path)).write(tmp_path / "out", max_failures=1, **INLINE)
+    cli("status", tmp_path / "out", "--html", tmp_path / "resumed.html")
+    page.goto((tmp_path / "resumed.html").as_uri())
+    assert sorted(page.locator(".cells i").evaluate_all(cells)) == [*"dfuuuuuu"]
+
     smr.read(tmp_path / "in").reduce_by("cls", int, lambda count, _: count + 1, operator.add, client=client)
     page.goto(f"{root}/shardmr")
     shown = page.locator("section", has_text="reduce_by(").first.inner_text()
@@ -97,8 +106,6 @@ def test_ranks_appear_under_train_and_under_the_job_that_they_follow(tmp_path, c
         for _ in context.loader(2, workers=0):
             time.sleep(0.05)
 
-    from concurrent.futures import ThreadPoolExecutor
-
     job = smr.read(make_shards(tmp_path / "in", [4] * 4)).map(hold).submit(tmp_path / "out", client=client)
     with ThreadPoolExecutor() as thread:
         trained = thread.submit(smr.train, fit, job.dataset, client=client)
@@ -115,6 +122,157 @@ def test_ranks_appear_under_train_and_under_the_job_that_they_follow(tmp_path, c
         finally:
             (tmp_path / "gate").touch()
         assert trained.result().restarts == 0 and job.result().written == 16
+
+
+@pytest.mark.parametrize("ending", ["done", "failed", "cancelled"])
+def test_an_open_page_gets_the_end_of_a_job_on_the_default_cluster(tmp_path, page, ending):
+    dataset = smr.read(make_shards(tmp_path / "in", [1] * 15)).filter(lambda sample: sample["cls"] != b"1")
+    job = dataset.map(gated(tmp_path)).map(
+        lambda sample: sample if ending != "failed" or sample["cls"] != b"14" else 1 / 0
+    )
+    job = job.submit(tmp_path / "out", progress=False)
+    page.goto(job.dashboard_link.replace("/status", "/shardmr"))
+    card = page.locator(f"#job-{job.id}")
+    card.get_by_text("14 / 15").wait_for()
+    with page.expect_response("**/shardmr.json*"):  # so the page is known to be open
+        pass
+    job.cancel() if ending == "cancelled" else (tmp_path / "gate").touch()
+    until(lambda: job.status().state == ending)
+    card.locator(f".state.{ending}").wait_for()
+    assert card.locator("[data-figure=shards]").inner_text() == ("15 / 15" if ending == "done" else "14 / 15")
+    assert f"shardmr status {tmp_path}/out --html" in card.inner_text()
+    assert card.locator(".cells .x[title^='in-014.tar']").count() == (ending == "failed")
+    if ending == "done":
+        (view,) = (json.loads(file.read_text()) for file in tmp_path.glob("out/.shardmr/jobs/*.view.json"))
+        rate = float(card.locator("[data-figure='samples a second']").inner_text())
+        assert rate == pytest.approx(15 / view["seconds"], abs=0.5)
+
+
+def test_a_shuffle_is_one_card_that_names_its_failures_and_stragglers(tmp_path, client, page):
+    shards, long_key = make_shards(tmp_path / "in", [2] * 20), "k" * 140
+    write_tar(shards / "in-000.tar", [{"__key__": long_key, "cls": b"1"}])
+    (shards / "in-007.tar").rename(shards / "slow.tar")  # which now comes last, and is no worker's first
+    dataset = smr.read(shards).map(gated(tmp_path)).shuffle_all(0)
+    with ThreadPoolExecutor() as thread:
+        writing = thread.submit(dataset.write, tmp_path / "out", client=client, max_failures=1, progress=False)
+        try:
+            page.goto(client.dashboard_link.replace("/status", "/shardmr"))
+            card = page.locator("section", has_text=f"{tmp_path}/out")
+            card.locator("td", has_text="slow.tar").wait_for()
+            assert card.locator(".state").inner_text() == "running" and card.locator(".cells .f").count() == 1
+            assert long_key in card.inner_text() and "process+shuffle_all" in card.inner_text()
+            until(lambda: all(name in repr(smr.attach(tmp_path / "out").status()) for name in (long_key, "slow.tar")))
+        finally:
+            (tmp_path / "gate").touch()
+        assert long_key in repr(writing.result())
+    card.locator(".state.done").wait_for()
+    stages = card.locator("table").first.locator("td:first-child").all_inner_texts()
+    assert stages == ["shuffle_all(seed=0)", "write"]
+    said = cli("status", tmp_path / "out", "--html", tmp_path / "saved.html").stdout
+    page.goto((tmp_path / "saved.html").as_uri())
+    assert all(name in text for name in (long_key, "slow.tar") for text in (said, page.inner_text("main")))
+    assert fits_a_phone(page) and page.locator(".failure pre").bounding_box()["width"] > 300
+
+
+def test_scripts_hold_their_jobs_behind_a_prefix_and_older_cards_can_be_reached(tmp_path, page):
+    from distributed import Client
+
+    (tmp_path / "job.py").write_text("import shardmr, sys\nshardmr.from_items([{'cls': 1}]).write(sys.argv[1])")
+    flags = ["--port", 0, "--scheduler-file", "s.json", "--dashboard-prefix", "/team/dask"]
+    with running("dask", "scheduler", *LOOPBACK, *flags, cwd=tmp_path):
+        until(lambda: (tmp_path / "s.json").exists() and (tmp_path / "s.json").read_text().endswith("}"))
+        with Client(scheduler_file=str(tmp_path / "s.json"), set_as_default=False) as client:
+            where, root = ["--scheduler", client.scheduler.address], client.dashboard_link.removesuffix("/status")
+            for out in ("a", "b"):
+                cli("submit", "job.py", "--detach", *where, "--", out, "--hf-token", "s3cr3t", cwd=tmp_path)
+            page.goto(f"{root}/team/dask/shardmr")
+            scripts = [page.locator("main > section", has_text=f"job.py {out} --hf-token ***") for out in "ab"]
+            for script, out in zip(scripts, "ab", strict=True):
+                script.locator("section", has_text=f"{tmp_path}/{out}").get_by_text("has no workers").wait_for()
+            assert "has no workers" in cli("status", tmp_path / "a").stdout and "s3cr3t" not in page.content()
+            worker = ["--no-dashboard", "--no-nanny", "--local-directory", tmp_path]
+            with running("dask", "worker", client.scheduler.address, *LOOPBACK, *worker, cwd=tmp_path):
+                for script in scripts:
+                    script.locator("> .state.done").wait_for()
+                assert page.locator("main > section").count() == 2
+            scheduler = SchedulerClient(client)
+            for number in range(21):
+                with Work("reduction", f"count {number}") as work:
+                    pass
+                scheduler.ask("update", view=work.view.snapshot())
+            page.get_by_text("Show older jobs (3)").click()
+            scripts[0].wait_for()
+            assert page.locator("main > section").count() == 23
+            page.get_by_text("Dask dashboard").click()
+            page.locator("a[href=shardmr]").click()
+            page.get_by_text("count 20").wait_for()
+            assert page.url == f"{root}/team/dask/shardmr"
+
+
+def test_a_loader_that_stops_while_its_job_runs_is_shown_as_ended(tmp_path, client, page):
+    shards = make_shards(tmp_path / "in", [1] * 60)
+    last = max(range(60), key=lambda number: shuffled_place(f"in-{number:03d}.tar"))
+
+    def hold(sample):
+        while int(sample["cls"]) == last and not (tmp_path / "gate").exists():
+            time.sleep(0.05)
+        return sample
+
+    job = smr.read(shards).map(hold).submit(tmp_path / "out", client=client)
+    try:
+        for _ in (loader := job.dataset.loader(1, workers=0, format="numpy")):
+            break
+        page.goto(job.dashboard_link.replace("/status", "/shardmr"))
+        row = page.locator(f"#job-{job.id} tr", has_text="ended")
+        shown = float(row.locator("[data-name='waiting for data']").inner_text().removesuffix("% overall"))
+        assert shown == pytest.approx(100 * loader.wait_share, abs=20) and job.status().state == "running"
+    finally:
+        (tmp_path / "gate").touch()
+    assert job.result().written == 60
+
+
+def test_ranks_without_a_job_show_their_replaced_samples_and_padding(tmp_path, client, page, monkeypatch):
+    monkeypatch.setenv("SHARDMR_CLUSTER", client.scheduler.address)
+    shards = smr.read(make_shards(tmp_path / "in", [8]))
+    ids = shards.map(lambda sample: {"ids": np.ones(3 // (sample["cls"] != b"5"))})
+    loaders = [
+        ids.loader(
+            2, workers=0, format="numpy", rank=rank, world_size=2, on_error="replace", collate=smr.Pad({"ids": 0}, 4)
+        )
+        for rank in range(2)
+    ]
+    assert [len(list(loader)) for loader in loaders] == [2, 2]
+    page.goto(client.dashboard_link.replace("/status", "/shardmr"))
+    card = page.locator("section", has_text=f"{tmp_path}/in")
+    card.locator("td", has_text="ended").nth(1).wait_for()
+    assert card.locator("[data-name=padding]").all_inner_texts() == ["25%", "25%"]
+    assert sorted(card.locator("[data-name='replaced samples']").all_inner_texts()) == ["0", "1"] and fits_a_phone(page)
+
+
+def test_a_workers_start_up_is_no_straggling():
+    def stragglers(firsts, others):
+        stage = StageView("write", [*"abcdefgh"], Progress([1] * 8, shown=False))
+        for task, seconds in enumerate([*firsts, *others]):
+            stage.start(task, task < len(firsts), False)
+            stage.took(task, seconds)
+        return [name for _, name, *_ in stage.snapshot("done")["stragglers"]]
+
+    assert stragglers([8, 9], [0.1, 0.1, 0.1]) == stragglers([8], [0.1, 0.1]) == []
+    assert stragglers([8, 40], [0.1, 0.1, 5]) == ["b", "e"]
+
+
+def test_the_time_left_follows_the_last_slow_shard(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr("shardmr.monitor.progress.time", SimpleNamespace(monotonic=lambda: clock.now))
+    progress = Progress([10] * 40, shown=False, counts=lambda _: (20, 0))
+    for task in range(39):
+        progress.finish(task, None)
+    for samples in range(1, 20):  # one every two seconds, of a shard that was read at once
+        clock.now += 2
+        progress.report(39, samples, 1.0)
+        assert samples == 1 or progress.left() == pytest.approx(40 - clock.now, abs=1)
+    clock.now += 10
+    assert progress.left() is None
 
 
 def test_notebook_views_escape_what_users_wrote(tmp_path):

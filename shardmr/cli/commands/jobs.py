@@ -9,7 +9,7 @@ from shardmr.engine.cluster.scheduler_client import scheduler_client
 from shardmr.errors import printable
 from shardmr.monitor.progress import duration
 
-_FOR_DRAWING = ("cells", "per_cell", "history", "usual", "files")
+_FOR_DRAWING = ("cells", "per_cell", "history", "names", "files", "tasks", "gpus", "as_of", "failed_earlier")
 
 
 @click.command("jobs")

@@ -1,15 +1,12 @@
-import os
-from collections.abc import Iterator
 from typing import Any
 
 import click
 
 from shardmr.cli import streams
 from shardmr.cli.options import option
-from shardmr.errors import FieldError, UsageError, printable
+from shardmr.errors import FieldError, printable
 from shardmr.formats import codecs
 from shardmr.formats.codecs.media import measure
-from shardmr.formats.names import is_meta
 from shardmr.monitor.progress import counted, size
 from shardmr.storage.location import Location
 
@@ -33,37 +30,33 @@ def command(count: int | None, fields: str | None, sheet: str | None, labels: st
         for sample in streams.limited(streams.read(given), count):
             click.echo("".join(f"{printable(name):<12} {_start(name, value)}\n" for name, value in sample.items()))
         return
-    from shardmr.cli import contact_sheets
+    from shardmr.viewing import grid, previews
 
-    draw = {".png": contact_sheets.png, ".html": contact_sheets.html, ".htm": contact_sheets.html}.get(
-        os.path.splitext(sheet)[1].lower()
-    )
-    if draw is None:
-        raise UsageError(f"A sheet cannot be saved as {sheet}. End the name in .png or .html.")
-
-    def tiles(sample: dict[str, Any]) -> Iterator[contact_sheets.Tile]:
-        wanted = fields.lower().replace(";", " ").split().__contains__ if fields else contact_sheets.can_draw
-        images = list(filter(wanted, sample))
-        notes = [
-            printable(sample[name].decode("utf-8-sig", "replace").strip())
-            for name in labels.split()
-            if name in sample and not is_meta(name)
-        ]
-        for name in images:
-            yield contact_sheets.Tile.of(
-                name, sample[name], [printable(sample["__key__"] + f".{name}" * (len(images) > 1)), *notes]
-            )
-
-    found = [
-        tile for sample in streams.read(given).take(_ON_A_SHEET if count is None else count) for tile in tiles(sample)
-    ]
-    if not found:
+    grid.check_name(sheet)
+    wanted, tiles, drawn = fields.lower().replace(";", " ").split() if fields else None, [], 0
+    for sample in streams.read(given).take(_ON_A_SHEET if count is None else count):
+        # A field that is asked for by name, and has no known extension, is tried as an image.
+        chosen = {
+            name if _can_draw(name) or codecs.kind_of(name) else f"{name}.png": value
+            for name, value in sample.items()
+            if wanted is None or name in wanted
+        }
+        parts = previews.parts_of(sample if wanted is None else chosen, previews.SMALL)
+        if parts := [part for part in parts if _can_draw(part.field)]:
+            notes = filter(None, (grid.label_of(sample, name) for name in labels.split()))
+            tiles.append(grid.Tile(sample["__key__"], [*parts, *notes]))
+            drawn += len(parts)
+    if not tiles:
         raise FieldError(
             f"The samples have no {f'field {fields}' if fields else 'images, audio or video'}. "
             "Without --sheet, show lists their fields."
         )
-    Location.of(sheet, given["storage_options"]).write(draw(found))
-    click.echo(f"Drew {counted(len(found), 'image')} in {Location.of(sheet)}", err=True)
+    grid.Grid(tiles, "").save(sheet, storage_options=given["storage_options"])
+    click.echo(f"Drew {counted(drawn, 'image')} in {Location.of(sheet)}", err=True)
+
+
+def _can_draw(field: str) -> bool:
+    return codecs.is_image(field) or codecs.extension(field) in (*codecs.AUDIO_EXTENSIONS, *codecs.VIDEO_EXTENSIONS)
 
 
 def _start(name: str, value: Any) -> str:

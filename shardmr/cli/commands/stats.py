@@ -6,8 +6,10 @@ from typing import Any
 
 import click
 
+import shardmr
 from shardmr.cli import options
 from shardmr.cli.options import option
+from shardmr.columns.subset import Subset
 from shardmr.errors import FieldError, printable
 from shardmr.formats.codecs.media import amounts_in_words, measure
 from shardmr.formats.codecs.registry import is_image
@@ -15,6 +17,9 @@ from shardmr.formats.names import is_meta
 from shardmr.monitor.progress import counted, size
 from shardmr.ops import keys
 from shardmr.ops.reductions import ChannelSums
+from shardmr.storage import index
+from shardmr.viewing.description import MOST_PATHS, Description, column_names, describe, numbers_in
+from shardmr.viewing.numbers import Numbers
 
 _SHOWN_LABELS, _SHOWN_FORMS = 20, 5
 
@@ -28,6 +33,7 @@ class _Totals:
     contents: Counter[tuple[str, str, str]] = field(default_factory=Counter)
     """By field, and then "amounts" and a unit, "forms" and a form, or "damaged" and nothing."""
     channels: ChannelSums = field(default_factory=ChannelSums)
+    numbers: dict[str, Numbers] = field(default_factory=dict)
 
     def add(self, sample: dict[str, Any], label: str, image: str | None, pixels: bool) -> "_Totals":
         self.samples += 1
@@ -42,6 +48,9 @@ class _Totals:
                 continue
             self.contents.update({(name, "amounts", unit): amount for unit, amount in amounts.items()})
             self.contents.update([(name, "forms", form)] * bool(form))
+        for path, number in numbers_in(sample):
+            if path != label and (own := self._numbers_at(path)):
+                own.add(number)
         if label in sample:
             value = keys.value_of(label, sample)
             value = value if isinstance(value, bytes | int | float | str | None) else sample[label]
@@ -56,7 +65,15 @@ class _Totals:
         for ours, theirs in ((self.having, other.having), (self.bytes, other.bytes), (self.labels, other.labels)):
             ours.update(theirs)
         self.contents.update(other.contents)
+        for path, numbers in other.numbers.items():
+            if own := self._numbers_at(path):
+                own.absorb(numbers)
         return self
+
+    def _numbers_at(self, path: str) -> Numbers | None:
+        if path not in self.numbers and len(self.numbers) < MOST_PATHS:
+            self.numbers[path] = Numbers()
+        return self.numbers.get(path)
 
     def contents_of(self, name: str) -> dict[str, Any]:
         def own(wanted: str) -> dict[str, Any]:
@@ -83,16 +100,19 @@ class _Totals:
 def command(
     label: str, image: str | None, pixels: bool, as_json: bool, client: str | None, quiet: bool, **given: Any
 ) -> None:
-    """Read every sample, and give the fields' sizes and contents, the counts by label and the channels' statistics.
+    """Read every sample, and give the fields' sizes and contents, the counts by label, the numbers and the channels.
+
+    Each stored column, each number from a table and each number in a JSON field gets its quantiles and a histogram.
 
     $ shardmr stats shards/ --json
     """
     step = functools.partial(_Totals.add, label=label, image=image, pixels=pixels)
-    totals = options.read(given).reduce(
+    totals = (dataset := options.read(given)).reduce(
         _Totals, step, _Totals.combine, client=client, progress=False if quiet else None
     )
     channels = totals.channels.stats() if totals.channels.pixels else None
     labels = dict(sorted(totals.labels.items(), key=lambda item: (isinstance(item[0], str), item[0])))
+    numbers = Description({path: own.summary() for path, own in totals.numbers.items()} | _stored_columns(dataset))
     if as_json:
         fields = {
             name: {"samples": count, "bytes": totals.bytes[name], **totals.contents_of(name)}
@@ -102,6 +122,7 @@ def command(
             "samples": totals.samples,
             "fields": fields,
             "labels": labels,
+            "numbers": numbers,
             "channels": channels and asdict(channels),
         }
         click.echo(json.dumps(found, indent=2))
@@ -125,7 +146,22 @@ def command(
             click.echo(f"  {printable(value):<12} {labels[value]:,}")
         if len(labels) > _SHOWN_LABELS:
             click.echo("  ... (--json lists them all)")
+    if numbers:
+        click.echo(repr(numbers))
     if channels:
         click.echo(f"Channels of {counted(channels.images, 'image')}")
         for name, values in (("mean", channels.mean), ("std", channels.std)):
             click.echo(f"  {name:<12} {'  '.join(f'{value:.6f}' for value in values)}")
+
+
+def _stored_columns(dataset: shardmr.Dataset) -> Description:
+    """Those that the shards' job wrote, if all the shards have them."""
+    source = dataset._source
+    shards = [part.shard for part in source.finished_parts() if part.shard] if source.can_reread() else []
+    if not shards or not all(index.find_commits(shards)):
+        return Description()
+    selector = Subset(source).selector(source.finished_parts())
+    names = selector.each(range(len(shards)), lambda rows: rows.names() if rows.among else None)
+    return describe(
+        selector, [name for name in column_names(selector) if all(own is None or name in own for own in names)]
+    )

@@ -9,7 +9,16 @@ from shardmr.cli import options
 from shardmr.cli.options import option
 from shardmr.errors import printable
 from shardmr.monitor import pages
-from shardmr.monitor.status import Counts, Status, jobs_in, ledger_line, status_of, view_of
+from shardmr.monitor.status import (
+    Counts,
+    Status,
+    failure_line,
+    jobs_in,
+    ledger_line,
+    status_of,
+    straggler_lines,
+    view_of,
+)
 from shardmr.storage.commits import Ledger
 from shardmr.storage.location import Location
 
@@ -76,7 +85,12 @@ def _on_cluster(id: str, client: str | None, wait: bool, as_json: bool) -> list[
             f"{view['state']}: {view['kind']} {view['id']}, {view['name']}" + f" to {view.get('out')}" * ("out" in view)
         ]
         if "ledger" in view:
-            lines += [f"{view['shards_done']:,} of {view['shards']:,} shards"]
+            lines += [
+                f"{view['shards_done']:,} of {view['shards']:,} shards"
+                + f" in {view['stage']}" * (view["stage"] != "write")
+            ]
             lines += Counts(*Ledger.from_json(view["ledger"]))._ledger_lines() * (view["kind"] == "job")
+            lines += [*(failure_line(*failure) for failure in view["failures"][:5]), *straggler_lines(view)]
+        lines += filter(None, [view.get("notice")])
         click.echo("\n  ".join([*lines, *(view["error"] or "").splitlines()]))
     return views

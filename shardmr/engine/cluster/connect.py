@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from shardmr.engine.cluster.config_file import cluster_in, is_cluster_file
+from shardmr.engine.cluster.config_file import cluster_in, is_cluster_file, would_start
 from shardmr.engine.cluster.local import LocalCluster
 from shardmr.engine.cluster.workers import WAIT_SECONDS, local_gpus
 from shardmr.errors import JobError, UsageError
@@ -130,3 +130,8 @@ def _address_in(path: str, timeout: float) -> str:
 
 def is_inline(client: Any) -> bool:
     return isinstance(client, str) and client == "inline"
+
+
+def is_running_apart(client: Any) -> bool:
+    """Whether this names a cluster that is there already, and not one that would have to be started."""
+    return not (is_local(client) or is_inline(client) or would_start(client))

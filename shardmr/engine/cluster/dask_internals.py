@@ -44,6 +44,11 @@ def running_tasks(scheduler: Any) -> Iterator[tuple[str, float, str]]:
         yield from ((str(task.key), seconds, str(worker.name)) for task, seconds in worker.executing.items())
 
 
+def worker_states(scheduler: Any) -> Iterator[tuple[str, float]]:
+    """Each worker's status and GPUs."""
+    return ((worker.status.name, worker.resources.get("GPU", 0)) for worker in scheduler.workers.values())
+
+
 def worker_infos(client: Any) -> dict[str, Any]:
     return client.sync(client.scheduler.identity, n_workers=-1)["workers"]
 

@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Any
 
 from shardmr.engine.cluster import connect, task_context
-from shardmr.engine.cluster.scheduler_client import SchedulerClient, Snapshot
+from shardmr.engine.cluster.scheduler_client import Hear, SchedulerClient, Snapshot
 from shardmr.engine.cluster.session import (
     NotReadyError,
     Prerequisite,
@@ -30,7 +30,7 @@ from shardmr.engine.cluster.workers import (
     worker_resources,
 )
 from shardmr.engine.processes.spawn import cpu_count
-from shardmr.monitor.progress import Listener, Progress
+from shardmr.monitor.progress import Listener, Listeners, Progress
 from shardmr.ops.failures import Caught
 
 _TICK_SECONDS = 0.1
@@ -69,12 +69,10 @@ class Tasks:
 class Runner:
     dashboard_link: str | None = None
 
-    def run(
-        self, tasks: Tasks, tick: Callable[[], None], report: Callable[..., None]
-    ) -> Generator[tuple[int, Any], None, None]:
+    def run(self, tasks: Tasks, listener: Listener) -> Generator[tuple[int, Any], None, None]:
         raise NotImplementedError
 
-    def showing(self, snapshot: Snapshot, cancel: Callable[[], None]) -> AbstractContextManager[None]:
+    def showing(self, snapshot: Snapshot, hear: Hear) -> AbstractContextManager[None]:
         """Show the work of the block on the cluster's page, where it can be cancelled too."""
         return nullcontext()
 
@@ -83,20 +81,21 @@ class InlineRunner(Runner):
     def __init__(self, use_cores: bool) -> None:
         self._load = ClusterLoad(tasks_per_host={"": 1} if use_cores else {})
 
-    def run(
-        self, tasks: Tasks, tick: Callable[[], None], report: Callable[..., None]
-    ) -> Generator[tuple[int, Any], None, None]:
+    def run(self, tasks: Tasks, listener: Listener) -> Generator[tuple[int, Any], None, None]:
         run = uuid.uuid4().hex
         try:
             for number, call in enumerate(tasks.calls):
-                tick()
+                listener.tick()
+                listener.start(number, not number, True)
                 with task_context.job_state(run, self._load) as job:
-                    context = TaskContext(job, tick, functools.partial(report, number))
+                    context = TaskContext(job, listener.tick, functools.partial(listener.report, number))
                     try:
                         result = tasks.fn(tasks.shared, call.argument, context)
                     except Exception as error:
+                        listener.fail(number)
                         Caught.of(error).reraise(call.name)
                 add_seconds(tasks.seconds, context.seconds)
+                listener.took(number, context.elapsed)
                 yield number, result
         finally:
             task_context.release(run)
@@ -109,27 +108,25 @@ class DaskRunner(Runner):
         with suppress(Exception):  # not every deployment can say
             self.dashboard_link = client.dashboard_link or None
 
-    def showing(self, snapshot: Snapshot, cancel: Callable[[], None]) -> AbstractContextManager[None]:
-        return self._scheduler.showing(snapshot, cancel)
+    def showing(self, snapshot: Snapshot, hear: Hear) -> AbstractContextManager[None]:
+        return self._scheduler.showing(snapshot, hear, bool(self.own_workers))
 
     def prepare(self, requirements: Requirements, check: Callable[[], None] = lambda: None) -> None:
         if not self.own_workers:
             check_workers(self.client, requirements, check)
 
-    def run(
-        self, tasks: Tasks, tick: Callable[[], None], report: Callable[..., None]
-    ) -> Generator[tuple[int, Any], None, None]:
-        self.prepare(tasks.requirements, tick)
-        return _SubmitLoop(self, tasks, tick, report).run()
+    def run(self, tasks: Tasks, listener: Listener) -> Generator[tuple[int, Any], None, None]:
+        self.prepare(tasks.requirements, listener.tick)
+        return _SubmitLoop(self, tasks, listener).run()
 
 
 class _SubmitLoop:
     """Keeps a few calls for each worker thread on the scheduler. One graph of them all would take long to start."""
 
-    def __init__(self, runner: DaskRunner, tasks: Tasks, tick: Callable[[], None], report: Callable[..., None]) -> None:
-        self.tasks, self.tick, self.report, self.own_workers = tasks, tick, report, runner.own_workers
+    def __init__(self, runner: DaskRunner, tasks: Tasks, listener: Listener) -> None:
+        self.tasks, self.listener, self.own_workers = tasks, listener, runner.own_workers
         self.session = Session(runner.client, tasks.fn, tasks.shared, tasks.title, bool(self.own_workers), tasks.id)
-        self.session.seconds = tasks.seconds
+        self.session.seconds, self.session.listener = tasks.seconds, listener
         self.waiting = enumerate(tasks.calls)
         self.again: deque[tuple[int, TaskCall]] = deque()
         self.in_flight: dict[Any, tuple[int, TaskCall]] = {}
@@ -140,17 +137,23 @@ class _SubmitLoop:
         self.first: Prerequisite | None = None
 
     def run(self) -> Generator[tuple[int, Any], None, None]:
-        self.session.listen(self.report)
+        self.session.listen(self._hear, starts=True)
         if self.tasks.requirements.gpus:
             self.session.keep_warm()
         try:
             while self.left:
-                self.tick()
+                self.listener.tick()
                 self._count_workers()
                 self._submit()
                 yield from self._collect()
         finally:
             self.session.close()
+
+    def _hear(self, task: int, *values: Any) -> None:
+        if values:
+            self.listener.report(task, *values)
+        else:
+            self.listener.start(task, True, False)
 
     def _count_workers(self) -> None:
         if time.monotonic() - self.counted < _COUNT_SECONDS:
@@ -198,7 +201,7 @@ class _SubmitLoop:
             try:
                 result = self.session.take(future, _COUNT_SECONDS)
             except NotReadyError:  # its worker has died since, and it runs again
-                self.tick()
+                self.listener.tick()
             except WorkerDiedError as death:  # tasks that merely shared the dead worker come here too
                 self.again.append(entry := self.in_flight.pop(future))
                 self.session.allow_retry(entry[0], death)
@@ -235,17 +238,13 @@ def run_tasks(
     The listeners hear of each result first. The first exception is raised, and stops the other calls.
     """
 
-    def tell(event: str, *values: Any) -> None:
-        for listener in (progress, *others):
-            getattr(listener, event)(*values)
-
     tasks = replace(tasks, requirements=replace(tasks.requirements, say=progress.say))
-    workers = min(tasks.count, tasks.most or cpu_count())
+    workers, listener = min(tasks.count, tasks.most or cpu_count()), Listeners(progress, *others)
     with (
         closing(progress),
         open_runner(client, workers, tasks.requirements.gpus, say=progress.say) as runner,
-        closing(runner.run(tasks, functools.partial(tell, "tick"), functools.partial(tell, "report"))) as results,
+        closing(runner.run(tasks, listener)) as results,
     ):
         for number, result in results:
-            tell("finish", number, result)
+            listener.finish(number, result)
             yield number, result

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from shardmr.engine.cluster import connect
-from shardmr.engine.cluster.config_file import would_start
 from shardmr.engine.cluster.scripts import PARENT_VARIABLE
 from shardmr.engine.cluster.workers import (
     TIMEOUT_VARIABLE,
@@ -21,14 +20,15 @@ from shardmr.engine.cluster.workers import (
     worker_wait_seconds,
 )
 from shardmr.errors import JobError, UsageError
-from shardmr.monitor.view import Running
 from shardmr.threads import repeating
 
 _UPDATE_SECONDS = 0.5
 _ANSWER_SECONDS = 60.0
 _CODE_BYTES = 16 * 2**20
 _IMPORT = re.compile(r"^\s*(?:from|import)\s+(\w+)", re.MULTILINE)
-Snapshot = Callable[[list[Running]], dict[str, Any]]
+Snapshot = Callable[[], dict[str, Any]]
+Hear = Callable[[dict[str, Any]], None]
+"""Takes the answer to an update."""
 
 
 class SchedulerClient:
@@ -75,7 +75,7 @@ class SchedulerClient:
                 job for job in self.ask("jobs") if own["id"] in (job["id"], job.get("script")) and "files" in job
             ]:
                 return jobs[-1]
-            if own["state"] != "running" or own["kind"] != "script":
+            if own["state"] != "running" or own["kind"] not in ("script", "job"):
                 raise JobError(
                     f"The {own['kind']} {id} is {own['state']}, and has written no shards. {own['error'] or ''}"
                 )
@@ -111,32 +111,25 @@ class SchedulerClient:
                 return
 
     @contextmanager
-    def showing(self, snapshot: Snapshot, cancel: Callable[[], None]) -> Iterator[None]:
-        """Keep a view current while the block runs. Trouble with that never stops the work."""
-        running: list[Running] = []
+    def showing(self, snapshot: Snapshot, hear: Hear, is_ending: bool) -> Iterator[None]:
+        """Keep a view current while the block runs. Trouble with that never stops the work.
 
-        def update(**ending: Any) -> None:
+        If the cluster `is_ending` with the block, pages that are open get the last view first.
+        """
+
+        def update() -> None:
             with suppress(JobError):
-                view = {"script": os.environ.get(PARENT_VARIABLE), **snapshot(running), **ending}
-                answer = self.ask("update", 5, view=view)
-                running[:] = answer["running"]
-                if answer["cancel"]:
-                    cancel()
+                hear(self.ask("update", 5, view={"script": os.environ.get(PARENT_VARIABLE), **snapshot()}))
 
         update()
         try:
             with repeating(update, _UPDATE_SECONDS):
                 yield
-        except BaseException as error:
-            running.clear()
-            state = snapshot([])["state"]
-            ending = (
-                {"state": "failed", "error": str(error)} if isinstance(error, Exception) else {"state": "interrupted"}
-            )
-            update(**ending if state == "running" else {})
-            raise
-        running.clear()
-        update(state="done")
+        finally:
+            update()
+            if is_ending:
+                with suppress(JobError):
+                    self.ask("wait_for_pages", 5)
 
 
 def _code_of(script: Path) -> list[Path]:
@@ -155,7 +148,7 @@ def _code_of(script: Path) -> list[Path]:
 def scheduler_client(client: Any, timeout: float | None = None) -> Iterator[SchedulerClient]:
     """For asking about a cluster that is running already."""
     client = connect.default_client() if client is None else client
-    if connect.is_local(client) or connect.is_inline(client) or would_start(client):
+    if not connect.is_running_apart(client):
         raise UsageError(
             "This needs a scheduler that runs apart from this process. Give its address or its scheduler file, with "
             f"--scheduler, client= or {connect.CLUSTER_VARIABLE}."

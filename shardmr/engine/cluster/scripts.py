@@ -2,6 +2,8 @@
 
 import base64
 import os
+import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -13,10 +15,12 @@ from contextlib import suppress
 from typing import Any
 
 from shardmr import cleanup
+from shardmr.storage.backends.errors import scrub
 
 PARENT_VARIABLE = "SHARDMR_SCRIPT"
 _LOG_BYTES = 2**20
 _GRACE_SECONDS = 30.0
+_SECRET_FLAG = re.compile("secret|token$|passw|auth|credential|[a-z][-_]?key$|storage.options", re.IGNORECASE)
 
 
 class Script:
@@ -38,6 +42,12 @@ class Script:
                 env={**_tls_settings(scheduler.security), **os.environ, **ours}, stdin=subprocess.DEVNULL, stdout=log,
                 stderr=log, start_new_session=True,
             )  # fmt: skip
+        self._arguments, self._ended = _shown(arguments), 0.0
+        threading.Thread(target=self._wait, name="shardmr-script", daemon=True).start()
+
+    def _wait(self) -> None:
+        self._process.wait()
+        self._ended = time.time()
 
     def view(self) -> dict[str, Any]:
         status = self._process.poll()
@@ -47,6 +57,7 @@ class Script:
         code = 128 - status if status and status < 0 else status
         error = f"It exited with status {code}. `shardmr logs {self.id}` shows why." if state == "failed" else None
         found = {"id": self.id, "kind": "script", "name": self._name, "started": self._started}
+        found |= {"arguments": self._arguments, "seconds": (self._ended or time.time()) - self._started}
         return {**found, "state": state, "status": code, "error": error}
 
     def logs(self, start: int) -> dict[str, Any]:
@@ -71,6 +82,20 @@ class Script:
         if self._process.poll() is None:
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, number)
+
+
+def _shown(arguments: list[str]) -> str:
+    """As a command line, without the secrets in URLs or after flags that are named like one."""
+    words = []
+    for before, word in zip(["", *arguments], arguments, strict=False):
+        flag, equals, _ = word.partition("=")
+        if _SECRET_FLAG.search(before) and before.startswith("-") and "=" not in before:
+            words.append("***")
+        else:
+            words.append(
+                f"{flag}=***" if equals and _SECRET_FLAG.search(flag) and "/" not in flag else shlex.quote(scrub(word))
+            )
+    return " ".join(words)
 
 
 def _tls_settings(security: Any) -> dict[str, str]:

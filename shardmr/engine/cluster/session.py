@@ -19,6 +19,7 @@ from shardmr.engine.cluster import dask_internals, task_context
 from shardmr.engine.cluster.task_context import ClusterLoad, TaskContext
 from shardmr.engine.cluster.workers import check_connection, host_of, is_paused, scheduler_request
 from shardmr.errors import JobError
+from shardmr.monitor.progress import Listener
 from shardmr.ops.failures import Caught
 from shardmr.storage.backends.errors import scrub
 from shardmr.threads import repeating
@@ -26,7 +27,8 @@ from shardmr.threads import repeating
 TaskFunction = Callable[[Any, Any, TaskContext], Any]
 """Takes what the tasks share, the task's own argument, and its context. The user's code is inside, as `Pickled`."""
 
-_Reply = tuple[Any, Caught | None, list[spans.Span], dict[str, float]]
+_Reply = tuple[Any, Caught | None, list[spans.Span], dict[str, float], float]
+"""A task's result or error, its spans, its seconds by step, and its whole time."""
 
 _WORKER_DEATHS = 8
 _LARGE_BYTES = 100_000
@@ -63,22 +65,26 @@ class Session:
         self._title, self._reminder = title, ExitStack()
         self._fetched: dict[Any, bytes] = {}
         self.seconds: dict[str, float] = {}
+        self.listener = Listener()
         self.client, self._fn, self._is_our_cluster = client, fn, is_our_cluster
         self.id = id or uuid.uuid4().hex[:12]
         self.load = ClusterLoad()
         self._serial = itertools.count()
-        self._in_flight: dict[Any, tuple[str, list[Any]]] = {}
+        self._in_flight: dict[Any, tuple[str, list[Any], int]] = {}
         self._deaths: Counter[object] = Counter()
-        self._is_listening = False
+        self._is_listening = self._says_start = False
         self._next_pause_check = time.monotonic() + _PAUSE_CHECK_SECONDS
         # As bytes, which the scheduler passes on. If it saw "__main__" in them, it would pickle each task twice.
         self._shared: Any = isal_zlib.compress(data := pickle.dumps(shared), 1)
         if len(data) > _LARGE_BYTES:  # a task's result travels once to each worker
             self._shared = client.submit(bytes, self._shared, key=f"shardmr-code-{self.id}")
 
-    def listen(self, hear: Callable[..., None]) -> None:
-        """Have `hear(tag, *values)` called, on another thread, with what the tasks send."""
-        self._is_listening = True
+    def listen(self, hear: Callable[..., None], starts: bool = False) -> None:
+        """Have `hear(tag, *values)` called, on another thread, with what the tasks send.
+
+        With `starts`, it also gets the tag alone as each worker's first task begins.
+        """
+        self._is_listening, self._says_start = True, starts
         self.client.subscribe_topic(self.id, lambda event: hear(*event[1]))
 
     def announce(self, load: ClusterLoad) -> None:
@@ -132,7 +138,7 @@ class Session:
             graph = {task.key: task.dask[task.key] for task in tasks}
             futures = self.client.get(graph, list(graph), sync=False, **placement)
         self._in_flight.update(
-            (future, (call[0], own)) for future, call, own in zip(futures, calls, earlier, strict=True)
+            (future, (call[0], own, call[2])) for future, call, own in zip(futures, calls, earlier, strict=True)
         )
         return futures
 
@@ -140,7 +146,7 @@ class Session:
         from dask.delayed import Delayed
         from dask.task_spec import DataNode, Task, TaskRef
 
-        order = (fn, argument, self.id, number, self.load, self._is_our_cluster, spans.recording())
+        order = (fn, argument, self.id, number, self.load, self._is_our_cluster, spans.recording(), self._says_start)
         # Dask calls a task by what precedes the first number. The plugin finds a job's tasks by that number and the id.
         key = f"shardmr:{title.replace('-', '_')}-{number}-{name}-{self.id}-{next(self._serial)}"
         shared = DataNode(None, self._shared) if isinstance(self._shared, bytes) else TaskRef(self._shared.key)
@@ -177,17 +183,19 @@ class Session:
                 f"Dask could not run {self._in_flight.get(future, ['a task'])[0]}: {type(error).__name__}: "
                 f"{scrub(str(error))}. Check the cluster and that its workers have shardmr, and run again; a job resumes."
             ) from error
-        name = self._release(future)
-        result, caught, recorded, seconds = pickle.loads(reply)
+        number, name = self._in_flight[future][2], self._release(future)
+        result, caught, recorded, seconds, elapsed = pickle.loads(reply)
         spans.adopt(recorded)
         add_seconds(self.seconds, seconds)
         if caught:
+            self.listener.fail(number)
             caught.reraise(name)
+        self.listener.took(number, elapsed)
         return result
 
     def _release(self, future: Any) -> str:
         """Have the scheduler forget a task, whose name is returned. It would run a held one again if its worker died."""
-        name, earlier = self._in_flight.pop(future)
+        name, earlier, _ = self._in_flight.pop(future)
         for each in (future, *earlier):
             each.release()
         return name
@@ -230,7 +238,7 @@ class Session:
                 self.client.unsubscribe_topic(self.id)
             if self._in_flight:
                 self.client.cancel(
-                    [each for last, (_, earlier) in list(self._in_flight.items()) for each in (last, *earlier)]
+                    [each for last, (_, earlier, _) in list(self._in_flight.items()) for each in (last, *earlier)]
                 )
             self._shared = None
             deadline = time.monotonic() + _STOP_SECONDS
@@ -254,7 +262,7 @@ def _serve(shared: bytes, order: tuple[Any, ...], earlier: _Reply | None = None)
     from distributed import get_worker
     from distributed.metrics import context_meter
 
-    fn, argument, session, tag, load, is_our_cluster, is_profiled = order
+    fn, argument, session, tag, load, is_our_cluster, is_profiled, says_start = order
     if earlier and earlier[1]:
         return earlier
     worker = get_worker()
@@ -270,17 +278,19 @@ def _serve(shared: bytes, order: tuple[Any, ...], earlier: _Reply | None = None)
     try:
         with task_context.job_state(session, load) as job, spans.collecting(is_profiled) as recorded:
             recorded += earlier[2] if earlier else []
+            if says_start and not job.is_warm:
+                send()
             # On the user's cluster, threads share an interpreter, and a crash should not cost them a worker.
             least_pool = 0 if is_our_cluster else 1
             context = TaskContext(job, interrupt, send, host_of(worker.address), memory, gpus, least_pool)
             opened = context.keep("shared", lambda: pickle.loads(isal_zlib.decompress(shared)))
             result = fn(opened, (argument, earlier[0]) if earlier else argument, context)
     except (Exception, SystemExit) as error:
-        return None, Caught.of(error), [], {}
+        return None, Caught.of(error), [], {}, 0
     for stage, seconds in context.seconds.items():
         context_meter.digest_metric(f"shardmr-{stage}", seconds, "seconds")
     add_seconds(context.seconds, earlier[3] if earlier else {})
-    return result, None, recorded, dict(context.seconds)
+    return result, None, recorded, dict(context.seconds), context.elapsed
 
 
 def is_on_worker() -> bool:

@@ -39,6 +39,8 @@ class WorkerJobState:
     load: ClusterLoad = field(default_factory=ClusterLoad)
     tasks: int = 0
     is_stopped: bool = False
+    is_warm: bool = False
+    """Whether a task has ended here, so that modules and models are loaded."""
     pickles: dict[str, Pickled[Any]] = field(default_factory=dict)
     kept: dict[str, Any] = field(default_factory=dict)
     pools: dict[str, Pool] = field(default_factory=dict)
@@ -67,6 +69,11 @@ class TaskContext:
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     """What the task has spent on each of its stages."""
     _reported: float = field(default_factory=time.monotonic)
+    _started: float = field(default_factory=time.monotonic)
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._started
 
     def spent(self, step: str, since: float, where: Where, items: int) -> None:
         now = time.time()
@@ -145,7 +152,7 @@ def job_state(run: str, load: ClusterLoad) -> Iterator[WorkerJobState]:
         yield job
     finally:
         with _lock:
-            job.tasks -= 1
+            job.tasks, job.is_warm = job.tasks - 1, True
             job.idle_since = time.monotonic()
 
 

@@ -93,7 +93,6 @@ class Exchange:
         self._stages, self._home = stages, home
         self._spilled = 0
         self.failed = 0
-        self.failures: list[tuple[str, str, str]] = []
 
     def prepare(self, node: Node) -> Ready:
         source = node.source
@@ -190,13 +189,30 @@ class Exchange:
         weights = [sum(part.weight for part in groups[at][1]) for at in to_run]
         title = f"{order}{', the other side' * side}"
         calls = map(call, to_run)
-        results = stages.run(spills.run_mapper, config, calls, weights, title, lambda result: result.ledger.read)
+        names, view = [group[0].name for _, group in groups], stages.work.view
+        reused = [(name, summary) for name, summary in zip(names, found, strict=True) if summary]
+        for name, own in reused:
+            self._show_failures(name, own)
+        results = stages.run(
+            spills.run_mapper, config, calls, weights, title, lambda result: result.ledger.read,
+            [names[at] for at in to_run], [(name, bool(own.ledger.failed)) for name, own in reused],
+        )  # fmt: skip
         for number, summary in results:
             found[to_run[number]] = summary
+            if summary.ledger.failed:
+                view.stages[-1].mark_failures(number)
+                self._show_failures(names[to_run[number]], summary)
             done.append(summary)
             self._count(done, ledger := Ledger.total([ledger, summary.ledger]), before, len(groups))
-        self.failures += [failure for summary in done for failure in summary.failures][:5]
         return {file: summary for file, summary in zip(files, found, strict=True) if summary}
+
+    def _show_failures(self, name: str, summary: SpillSummary) -> None:
+        view = self._stages.work.view
+        view.note_failures(name, summary.failures)
+        view.ledger, view.failed_earlier = (
+            Ledger.total([view.ledger, summary.ledger.failures_alone()]),
+            len(view.failures),
+        )
 
     def _count(self, done: list[SpillSummary], ledger: Ledger, before: int, total: int) -> None:
         self.failed = before + ledger.failed

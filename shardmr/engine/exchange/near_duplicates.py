@@ -123,7 +123,8 @@ def _sign(
         for part, file in zip(parts, files, strict=True)
     )
     title = f"{order}{', the other side' * (not may_fail)}"
-    results = dict(stages.run(_sign_part, config, calls, [part.weight for part in parts], title, lambda own: own.read))
+    weights, names = [part.weight for part in parts], [part.name for part in parts]
+    results = dict(stages.run(_sign_part, config, calls, weights, title, lambda own: own.read, names))
     return [results[number] for number in range(len(parts))]
 
 

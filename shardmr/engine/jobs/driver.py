@@ -3,16 +3,14 @@
 import os
 import threading
 import time
-import uuid
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from shardmr.engine.cluster.config_file import load_early
 from shardmr.engine.cluster.connect import CLUSTER_VARIABLE, default_client, is_inline
-from shardmr.engine.cluster.runners import InlineRunner, Runner, TaskCall, Tasks, open_runner, run_tasks
+from shardmr.engine.cluster.runners import InlineRunner, Runner, TaskCall, Tasks, run_tasks
 from shardmr.engine.cluster.scripts import PARENT_VARIABLE
 from shardmr.engine.cluster.workers import Requirements
 from shardmr.engine.jobs.added_inputs import Inputs, in_earlier_order
@@ -26,18 +24,20 @@ from shardmr.engine.processes.spawn import cpu_count, stopping_on_sigterm
 from shardmr.engine.tasks.failed_samples import ADVICE, RETRY_ADVICE, failure_limit_reason
 from shardmr.engine.tasks.options import Options, planning_with
 from shardmr.engine.tasks.scratch import Scratch
-from shardmr.engine.tasks.stage_config import StageConfig
+from shardmr.engine.tasks.stage_config import StageConfig, title_of
 from shardmr.engine.tasks.stage_runner import first_inputs
+from shardmr.engine.tasks.work import Work
 from shardmr.errors import JobError, ShardmrError, UsageError
 from shardmr.monitor import rank_speed
 from shardmr.monitor.empty_results import warn_if_empty, warn_if_nothing_matched
 from shardmr.monitor.progress import Listener, Progress
 from shardmr.monitor.status import failure_lines
-from shardmr.monitor.view import JobView, Running
+from shardmr.monitor.view import StageView
 from shardmr.ops.base import Op
 from shardmr.ops.fingerprint import fingerprint
 from shardmr.ops.media import CountTokens, token_field
-from shardmr.sources.base import Source
+from shardmr.ops.per_sample import gpus_of
+from shardmr.sources.base import Pipeline, Source
 from shardmr.sources.exchanged import Exchanged
 from shardmr.storage.catalog import Names
 from shardmr.storage.commits import OURS, TOKENS_WRITTEN, Commit, Ledger, quarantine_of, short_hash
@@ -52,31 +52,40 @@ class Driver(Listener):
         self, source: Source, ops: Sequence[Op], out: Names, options: Options, sink: Sink | None = None
     ) -> None:
         self._first_half: FirstHalf | None = None
+        self._work = Work(
+            "job",
+            title_of(source, ops),
+            str(Pipeline(source, tuple(ops))),
+            "Finished shards are kept: run it again to resume.",
+        )
+        self.view = self._work.view
         try:
-            with planning_with(options):
+            with planning_with(options), self._work.as_current():
                 self._prepare(source, ops, out, options, sink)
         except BaseException as error:
+            word = self._work.end(error)
             if self._first_half:
-                self._first_half.fail(error)
+                self._first_half.fail(word, error)
             raise
+        if options.dry_run or not self.to_run:
+            self._work.end(None)
 
     def _prepare(self, source: Source, ops: Sequence[Op], out: Names, options: Options, sink: Sink | None) -> None:
         self.started = time.monotonic()
-        self.options, self.id = options, uuid.uuid4().hex[:12]
+        self.options, self.id = options, self._work.id
         self._sink = sink or TarSink.of(options)
         write = self._sink.encoder()
         code = (*fingerprint(ops, options.version), *fingerprint([write], None))
         target = target_of(source, out, options, self._sink)
         self._scratch: Scratch | None = None
-        self._upstream_failures: list[str] = []
+        folder = target.first_folder()
+        self.view.identity |= {"out": folder.label, "failed_in": quarantine_of(folder / "any").parent.label}
         if isinstance(source, Exchanged):
             from shardmr.engine.jobs.exchange_plan import plan_exchange
 
-            self._first_half = FirstHalf(target, self.id)
+            self._first_half = FirstHalf(target, self._work)
             with stopping_on_sigterm():
-                self.plan, self._scratch, self._upstream_failures = plan_exchange(
-                    source, target, code, options, self._first_half
-                )
+                self.plan, self._scratch = plan_exchange(source, target, code, options, self._first_half, gpus_of(ops))
         else:
             inputs = Inputs(input_parts(source, target))
             inputs = inputs if options.existing == "overwrite" else in_earlier_order(inputs.parts, target)
@@ -110,23 +119,34 @@ class Driver(Listener):
         self.progress = Progress(
             weights, reused, shown=shown, counts=lambda made: (made.ledger.read, made.ledger.failed)
         )
-        self._view = JobView(
-            {"id": self.id, "kind": "job", "name": self._config.title, "out": self.files[0].folder.label},
-            [pair.output.name for pair in self.to_run],
-            [(pair.output.name, pair.commit) for pair in self.plan.pairs if pair.commit],
-        )
+        self._add_stage()
         self._weight = sum(pair.part.weight or 1 for pair in self.plan.pairs)
         self._weight_done = sum(pair.part.weight or 1 for pair in self.plan.pairs if pair.commit)
         self._check_budget()
 
+    def _add_stage(self) -> None:
+        reused = [(pair.output.name, pair.commit) for pair in self.plan.pairs if pair.commit]
+        names, marks = (
+            [pair.output.name for pair in self.to_run],
+            [(name, bool(own.ledger.failed)) for name, own in reused],
+        )
+        self._stage = StageView("write", names, self.progress, marks)
+        self._stage.tasks_id, self._stage.gpus = self.id, self._config.gpus
+        self._own_ledger = Ledger.total(commit.ledger for _, commit in reused)
+        for name, commit in reused:
+            self.view.note_failures(name, commit.failures)
+        self.view.ledger = self.ledger
+        self.view.stages.append(self._stage)
+        if not self._first_half:
+            self.view.identity["name"] = self._config.title
+
     @property
     def ledger(self) -> Ledger:
-        return self.plan.upstream.then(self._view.ledger)
+        return self.plan.upstream.then(self._own_ledger)
 
     def failure_lines(self) -> list[str]:
-        lines = failure_lines(self.commits())
-        where = f"Failed samples are kept in {quarantine_of(self.plan.pairs[0].output).parent}"
-        return [*self._upstream_failures, *(lines or [where] * bool(self.plan.upstream.failed))]
+        earlier = self.view.failures[: self.view.failed_earlier]
+        return failure_lines(self.commits(), earlier, bool(self.plan.upstream.failed))
 
     def commits(self) -> dict[Location, Commit | None]:
         return {pair.output: pair.commit for pair in self.plan.pairs}
@@ -139,38 +159,49 @@ class Driver(Listener):
     def open(self) -> None:
         try:
             self._state_writer.open()
+        except BaseException as error:
+            self._work.end(error)
+            raise
         finally:
+            self._work.save_to([])
             if self._first_half:
                 self._first_half.remove()
+        self._work.save_to(self.files)
+        if not self.to_run:
+            self._work.save_to([])  # the view of the run that did the work stays
 
     def run(self) -> None:
         try:
-            if self.to_run:
-                with self._runner() as runner:
-                    self._run_on(runner)
-            elif PARENT_VARIABLE in os.environ and self._client == os.environ.get(CLUSTER_VARIABLE):
-                with self._runner() as runner, runner.showing(self._snapshot, self._cancel):
-                    pass  # a submitted script's job is listed even if nothing was left to do
-            changed = self._sink.finish({pair.output: pair.commit for pair in self.plan.pairs if pair.commit})
-            for pair in self.plan.pairs if changed else ():
-                pair.commit = changed.get(pair.output, pair.commit)
+            self._make_outputs()
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt | SystemExit):
                 self.stop_word = self.stop_word or "interrupted"
-            self._save_view(self.stop_word or "failed")
+            self._collect_ranks(is_last=True)
+            word = self._work.end(error, self.stop_word)
             with suppress(ShardmrError):
-                self._state_writer.close(self.stop_word or "failed", None if self.stop_word else str(error))
+                self._state_writer.close(word, self.view.error)
             raise
         finally:
             self.connected.set()
-        self._save_view("done")
-        self._state_writer.close("done")
+        with self._work:
+            self._collect_ranks(is_last=True)
+            self._work.conclude(None)
+            self._state_writer.close("done")
         # Where a task ran twice, the shard that stayed counts.
-        self._view.ledger = Ledger.total(pair.commit.ledger for pair in self.plan.pairs if pair.commit)
-        warn_if_nothing_matched(self._view.ledger.unmatched, self.plan.upstream.written)
+        self._own_ledger = Ledger.total(pair.commit.ledger for pair in self.plan.pairs if pair.commit)
+        warn_if_nothing_matched(self._own_ledger.unmatched, self.plan.upstream.written)
         warn_if_empty(self.ledger, self.commits())
         if self._scratch:
             self._scratch.clear()
+
+    def _make_outputs(self) -> None:
+        if self.to_run:
+            self._run_on(self._runner())
+        elif PARENT_VARIABLE in os.environ and self._client == os.environ.get(CLUSTER_VARIABLE):
+            self._runner()  # a submitted script's job is listed even if nothing was left to do
+        changed = self._sink.finish({pair.output: pair.commit for pair in self.plan.pairs if pair.commit})
+        for pair in self.plan.pairs if changed else ():
+            pair.commit = changed.get(pair.output, pair.commit)
 
     def _run_on(self, runner: Runner) -> None:
         self.dashboard_link = runner.dashboard_link
@@ -178,41 +209,38 @@ class Driver(Listener):
         self.connected.set()
         tasks = Tasks(
             run_write_task, (self._config, self.plan.code), self._calls(), len(self.to_run), self._config.title,
-            self._requirements(), id=self.id, seconds=self._view.seconds,
+            self._requirements(), id=self.id, seconds=self._stage.seconds,
         )  # fmt: skip
         if self._gpu_stages:
             from shardmr.engine.jobs import gpu_tasks
 
             tasks = replace(tasks, fn=gpu_tasks.finish, first=gpu_tasks.prepare, shared=self._gpu_stages)
-        with runner.showing(self._snapshot, self._cancel):
-            deque(run_tasks(runner, tasks, self.progress, self), 0)
+        deque(run_tasks(runner, tasks, self.progress, self._stage, self), 0)
 
     def finish(self, task: int, result: Commit) -> None:
         pair = self.to_run[task]
         pair.commit = result.compacted()
-        self._view.finish(task, result)
+        self._own_ledger = Ledger.total([self._own_ledger, result.ledger])
+        self.view.ledger, self._stage.bytes = self.ledger, self._stage.bytes + result.size
+        if result.ledger.failed:
+            self._stage.mark_failures(task)
+            self.view.note_failures(pair.output.name, result.failures)
         self._weight_done += pair.part.weight or 1
         self._check_budget()
 
-    def _snapshot(self, running: list[Running], state: str = "running") -> dict[str, Any]:
-        view = self._view.snapshot(self.stop_word or state, self.progress.samples, self.progress.left(), running)
-        return {**view, "ledger": self.ledger.to_json(), "files": [(job.folder.label, job.id) for job in self.files]}
-
-    def _save_view(self, state: str) -> None:
-        if self.to_run and not self._state_writer.lost:
+    def _collect_ranks(self, is_last: bool = False) -> None:
+        if self._state_writer.lost:
+            self._work.save_to([])
+        elif self.to_run:
             with suppress(ShardmrError):  # it is only for show
-                heard = [*self._view.ranks, *rank_speed.collect(self.files[0])]
-                self._view.ranks = list({speed["rank"]: speed for speed in heard}.values())
-                self.files[0].save("view", self._snapshot([], state), durable=False)
-
-    def _cancel(self) -> None:
-        self.stop_word = self.stop_word or "cancelled"
+                self.view.ranks |= rank_speed.collect(self.files[0], self.id, removes=is_last)
 
     def _on_beat(self, job: JobFiles) -> None:
         if job.is_asked_to_stop(self.id):
-            self._cancel()
+            self._work.cancelled.set()
         if job is self.files[0]:
-            self._save_view("running")
+            self._collect_ranks()
+            self._work.save()
 
     def _requirements(self) -> Requirements:
         job = self._state_writer.jobs[self.to_run[0].output.parent]
@@ -238,6 +266,8 @@ class Driver(Listener):
             yield TaskCall(pair.output.name, (task, spill) if self._gpu_stages else task)
 
     def tick(self) -> None:
+        if self._work.cancelled.is_set():
+            self.stop_word = self.stop_word or "cancelled"
         if self.stop_word:
             raise JobError(f"The job was {self.stop_word}. Finished shards are kept: run it again to resume.")
         if self._state_writer.lost:
@@ -247,17 +277,19 @@ class Driver(Listener):
 
     def _check_budget(self) -> None:
         # An exchange has read all its input by now, and checked that against the budget.
-        own = self._view.ledger if any(self.plan.upstream) and self._weight_done < self._weight else self.ledger
+        own = self._own_ledger if any(self.plan.upstream) and self._weight_done < self._weight else self.ledger
         why = failure_limit_reason(self.options, own, self.progress.done, self._weight_done / self._weight)
         if why:
             advice = f"{ADVICE} {RETRY_ADVICE}"
             raise JobError("\n  ".join([why, *self.failure_lines()]) + f"\n{advice}")
 
-    def _runner(self) -> AbstractContextManager[Runner]:
+    def _runner(self) -> Runner:
         if self.is_inline:
-            return nullcontext(InlineRunner(use_cores=not is_inline(self.options.client)))
+            return InlineRunner(use_cores=not is_inline(self.options.client))
         workers = min(len(self.to_run), -(-cpu_count() // (self.options.pool or 1))) or None
-        return open_runner(self._client, workers, self._config.gpus, self.options.worker_timeout, self.progress.say)
+        return self._work.connect(
+            self._client, workers, self._config.gpus, self.options.worker_timeout, self.progress.say
+        )
 
     def _must_stay_here(self) -> bool:
         def is_bound(pair: Pair) -> bool:

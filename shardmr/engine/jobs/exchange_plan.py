@@ -1,6 +1,5 @@
 """Plan a job whose input is an exchange, without running the exchange if its result is already there."""
 
-from contextlib import closing
 from dataclasses import replace
 
 from shardmr.engine.exchange.coordinator import Exchange, Node
@@ -11,7 +10,6 @@ from shardmr.engine.jobs.plan import JobPlan, input_parts, make_plan
 from shardmr.engine.tasks.options import Options
 from shardmr.engine.tasks.scratch import Scratch
 from shardmr.engine.tasks.stage_runner import StageRunner
-from shardmr.errors import printable
 from shardmr.sources.base import Part
 from shardmr.sources.exchanged import Exchanged
 from shardmr.storage.commits import OURS, Code, Ledger, short_hash
@@ -19,9 +17,9 @@ from shardmr.storage.job_files import Folder
 
 
 def plan_exchange(
-    source: Exchanged, target: Target, code: Code, options: Options, first_half: FirstHalf
-) -> tuple[JobPlan, Scratch, list[str]]:
-    """The plan, the spills that it needs, and lines about samples that failed on the way."""
+    source: Exchanged, target: Target, code: Code, options: Options, first_half: FirstHalf, gpus: int
+) -> tuple[JobPlan, Scratch]:
+    """The plan, and the spills that it needs. `gpus` is what the job needs after the exchange."""
     home = target.first_folder()
     node = Node.of(source, lambda leaf: input_parts(leaf, target), options.version, home)
     code = (*node.code, *code)
@@ -42,18 +40,17 @@ def plan_exchange(
     target.check_apart(node.leaves, [pair.output for pair in plan.pairs])
     plan.upstream = upstream
     if options.dry_run or not plan.to_run():
-        return plan, scratch, []
+        return plan, scratch
 
     if options.existing == "overwrite":
         scratch.clear()
-    with closing(StageRunner(options, scratch, gpus=node.gpus, listener=first_half)) as stages:
-        first_half.start(lambda: stages.summary)
-        exchange = Exchange(stages, home)
-        ready = exchange.prepare(node)
+    first_half.start()
+    stages = StageRunner(first_half.work, options, scratch, gpus=max(node.gpus, gpus))
+    ready = Exchange(stages, home).prepare(node)
     plan = make_plan(ready.parts, target, code, redo)
     target.check_apart(node.leaves, [pair.output for pair in plan.pairs])
     plan.upstream = ready.ledger
-    return plan, scratch, [printable(f'{op} failed on "{key}": {error}') for key, op, error in exchange.failures]
+    return plan, scratch
 
 
 def _earlier(target: Target) -> tuple[list[str], Ledger]:

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from shardmr.engine.cluster.scripts import PARENT_VARIABLE
 from shardmr.engine.jobs.driver import Driver
@@ -14,7 +14,7 @@ from shardmr.engine.processes.spawn import stop_on_sigterm, stopping_on_sigterm
 from shardmr.errors import JobError, printable
 from shardmr.monitor import pages
 from shardmr.monitor.progress import counted, duration
-from shardmr.monitor.status import Counts, Status, failure_lines, jobs_in, status_of, view_of
+from shardmr.monitor.status import Counts, Status, jobs_in, status_of, view_of
 from shardmr.storage.catalog import Catalog
 from shardmr.storage.job_files import Folder, JobFiles, State
 from shardmr.storage.location import Location, PathLike
@@ -120,7 +120,7 @@ class Job(Generic[D]):
         return Report(
             *status._ledger(), shards_run=status.shards - state.reused,
             shards_reused=state.reused, seconds=state.heartbeat - state.started, dataset=self._output(follow=False),
-            reasons={}, _lines=tuple(failure_lines(status._commits)),
+            reasons={}, _lines=tuple(status._failure_lines()),
         )  # fmt: skip
 
     def status(self) -> Status:
@@ -140,7 +140,10 @@ class Job(Generic[D]):
 
     def save_html(self, path: PathLike) -> None:
         """Save the dashboard's view of the job as one file. It needs no cluster."""
-        Location.of(path).write(pages.page(list(map(view_of, self._files)), is_live=False).encode())
+        Location.of(path).write(pages.page(self._views(), is_live=False).encode())
+
+    def _views(self) -> list[dict[str, Any]]:
+        return list(map(view_of, self._files))
 
     def _check_run(self, state: State | None = None) -> None:
         """A folder keeps the state of its latest run alone. Pass a state that was just read, to save a request."""
@@ -220,12 +223,14 @@ class OwnJob(Job[D]):
 
     def status(self) -> Status:
         state = "running" if not self._done.is_set() else self._driver.stop_word or "failed" if self._error else "done"
-        return Status._of(
-            state, self._driver.commits(), str(self._error) if self._error else None, "", self._driver.plan.upstream
-        )
+        error, driver = str(self._error) if self._error else None, self._driver
+        return Status._of(state, driver.commits(), error, "", driver.plan.upstream, [driver.view.snapshot()])
 
     def cancel(self) -> None:
         self._stop("cancelled")
+
+    def _views(self) -> list[dict[str, Any]]:
+        return super()._views() if self._done.is_set() else [self._driver.view.snapshot()]
 
     def _run(self, kept: type[BaseException]) -> None:
         try:

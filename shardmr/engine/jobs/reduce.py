@@ -17,15 +17,16 @@ from shardmr.engine.processes.spawn import stopping_on_sigterm
 from shardmr.engine.tasks.options import Options, planning_with
 from shardmr.engine.tasks.part_runner import PartRunner, with_retries
 from shardmr.engine.tasks.scratch import Scratch
-from shardmr.engine.tasks.stage_config import StageConfig
+from shardmr.engine.tasks.stage_config import StageConfig, title_of
 from shardmr.engine.tasks.stage_runner import StageRunner
+from shardmr.engine.tasks.work import Work
 from shardmr.errors import MissingError
 from shardmr.ops.base import Op
 from shardmr.ops.chain import Chain, Chunk, Outcome
 from shardmr.ops.fingerprint import fingerprint
 from shardmr.ops.per_sample import Shuffle, gpus_of
 from shardmr.ops.reductions import Fold
-from shardmr.sources.base import Part, Source
+from shardmr.sources.base import Part, Pipeline, Source
 from shardmr.storage.commits import Ledger, short_hash
 from shardmr.storage.location import Location
 
@@ -55,23 +56,26 @@ def exchanged(source: Source, options: Options) -> Iterator[tuple[Sequence[Part]
     scratch = Scratch(options, None)
     try:
         node = Node.of(source, lambda leaf: leaf.finished_parts(), None, _ROOT)
-        with closing(StageRunner(options, scratch, is_light=True, gpus=node.gpus)) as stages:
-            ready = Exchange(stages).prepare(node)
+        with Work("exchange", title_of(source, ()), str(source)) as work:
+            ready = Exchange(StageRunner(work, options, scratch, is_light=True, gpus=node.gpus)).prepare(node)
         yield ready.parts, ready.ledger
     finally:
         scratch.clear()
 
 
 def reduce(source: Source, ops: Sequence[Op], fold: Fold, options: Options, is_light: bool = False) -> Any:
-    with planning_with(options):
-        node = Node.of(source, lambda leaf: leaf.finished_parts(), None, _ROOT)
+    with Work("reduction", str(fold), str(Pipeline(source, tuple(ops)))) as work:
+        with planning_with(options), work.as_current():
+            node = Node.of(source, lambda leaf: leaf.finished_parts(), None, _ROOT)
+        return _reduce(work, node, ops, fold, options, is_light)
+
+
+def _reduce(work: Work, node: Node, ops: Sequence[Op], fold: Fold, options: Options, is_light: bool) -> Any:
     code = [hashed for _, hashed in (*node.code, *fingerprint([*ops, fold], None))]
     scratch = Scratch(options, node.version and short_hash(node.version, code))
     try:
-        with (
-            stopping_on_sigterm(),
-            closing(StageRunner(options, scratch, is_light=is_light, gpus=max(node.gpus, gpus_of(ops)))) as stages,
-        ):
+        with stopping_on_sigterm():
+            stages = StageRunner(work, options, scratch, is_light=is_light, gpus=max(node.gpus, gpus_of(ops)))
             stages.start(node.leaves)
             parts = Exchange(stages).prepare(node).parts
             config = StageConfig.of(
@@ -82,10 +86,11 @@ def reduce(source: Source, ops: Sequence[Op], fold: Fold, options: Options, is_l
             calls = (
                 TaskCall(part.name, (Pickled(part), kept and kept / f"{n}.partial")) for n, part in enumerate(parts)
             )
-            weights = [part.weight for part in parts]
-            results = stages.run(_reduce_part, config, calls, weights, str(fold), lambda result: result[0])
+            weights, names = [part.weight for part in parts], [part.name for part in parts]
+            results = stages.run(_reduce_part, config, calls, weights, str(fold), lambda result: result[0], names)
             value = _in_a_tree(((number, pickle.loads(result[1])) for number, result in results), fold)
-    except BaseException:
+    except BaseException as error:
+        work.end(error)  # first, so that no task is left to write there
         if not scratch.is_lasting:
             scratch.clear()
         raise

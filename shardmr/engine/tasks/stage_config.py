@@ -17,6 +17,8 @@ from shardmr.ops.base import Op, OpKind, Parallel, after_last, count_draws, stag
 from shardmr.ops.media import counting_tokens
 from shardmr.ops.per_sample import Decode, FunctionOp, Shuffle, batch_size_of, gpus_of
 from shardmr.ops.reductions import Fold
+from shardmr.sources.base import Source
+from shardmr.sources.exchanged import Exchanged
 
 
 @dataclass(frozen=True)
@@ -145,3 +147,11 @@ def _title(ops: Sequence[Op]) -> str:
         for op, words in doers
     ]
     return "+".join(list(dict.fromkeys(names))[:3]) or re.findall(r"\w+", str(ops[-1]))[0]
+
+
+def title_of(source: Source, ops: Sequence[Op]) -> str:
+    """A short name for a whole pipeline."""
+    if not isinstance(source, Exchanged):
+        return _title(ops) if ops else "copy"
+    names = [title_of(*source.branches[0]), str(source.order).partition("(")[0], _title(ops) if ops else "copy"]
+    return "+".join(name for name in names if name != "copy")

@@ -111,7 +111,7 @@ def test_what_workers_lack_is_found_before_any_task(tmp_path):
             assert job.result().written == 2
 
 
-def test_tls_works_through_dasks_settings_also_for_a_submitted_script(tmp_path):
+def test_tls_works_through_dasks_settings_also_for_a_submitted_script(tmp_path, page):
     from distributed import Security
 
     security = Security.temporary()
@@ -146,6 +146,8 @@ def test_tls_works_through_dasks_settings_also_for_a_submitted_script(tmp_path):
         (tmp_path / "c.yaml").write_text((ROOT / "cluster/tls.yaml").read_text().replace("tls://head:8786", address))
         assert "TLS" in cli("jobs", "--scheduler", address, status=1).stderr.upper()
         cli("submit", "job.py", "--cluster", "c.yaml", cwd=tmp_path)
+        page.goto(smr.attach(tmp_path / "out").dashboard_link.replace("/status", "/shardmr"))
+        assert "1 / 1" in page.locator("section", has_text="job.py").locator("section:has(.state.done)").inner_text()
     assert shard_bytes(tmp_path / "out") == shard_bytes(tmp_path / "expected")
 
 

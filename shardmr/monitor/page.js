@@ -1,0 +1,191 @@
+// Draws the views of view.py, and keeps a live page current.
+"use strict";
+const first = /*DATA*/null;
+const STATES = { d: "done", u: "reused", r: "running", w: "waiting", f: "has failed samples", x: "stopped the job" };
+const OPEN_FAILURES = 5;
+const picked = {};  // for each job, the cell that was clicked
+
+// Strings only ever become text nodes, so nothing that a user wrote is taken for markup.
+function make(tag, attributes, ...children) {
+  const isSvg = ["svg", "path", "text"].includes(tag);
+  const node = isSvg ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  // What is absent keeps its place, so that `patch` finds the rest where it was.
+  node.append(...children.flat(2).map(child => child || child === 0 ? child : ""));
+  return node;
+}
+
+// Changes only what differs, so that selected text and open details stay.
+function patch(old, next) {
+  if (old.nodeName !== next.nodeName) return old.replaceWith(next);
+  if (old.nodeType === Node.TEXT_NODE) return old.data === next.data || (old.data = next.data);
+  for (const { name } of [...old.attributes]) if (name !== "open" && !next.hasAttribute(name)) old.removeAttribute(name);
+  for (const { name, value } of next.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  const children = [...next.childNodes], ids = new Set(children.map(child => child.id));
+  for (const child of [...old.children]) if (child.id && !ids.has(child.id)) child.remove();
+  children.forEach((child, at) => {
+    const known = child.id && [...old.children].find(own => own.id === child.id), there = old.childNodes[at];
+    if (known && known !== there) old.insertBefore(known, there);
+    if (known || (there && !child.id && !there.id)) patch(known || there, child);
+    else old.insertBefore(child, there || null);
+  });
+  while (old.childNodes.length > children.length) old.lastChild.remove();
+}
+
+const number = (value, digits = value < 10 ? 1 : 0) => value.toLocaleString("en-US", { maximumFractionDigits: digits });
+const percent = share => `${number(100 * share)}%`;
+const duration = s => s < 60 ? `${number(s, s < 0.1 ? 3 : undefined)} s`
+  : s < 3600 ? `${Math.floor(s / 60)} min ${Math.floor(s % 60)} s` : `${Math.floor(s / 3600)} h ${Math.floor(s / 60 % 60)} min`;
+const date = seconds => new Date(1000 * seconds).toLocaleString("sv-SE");  // as in 2031-05-17 14:03:09
+const quoted = text => /^[\w@%+=:,./-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`;
+const dim = (...content) => make("p", { class: "dim" }, content);
+const code = text => make("code", {}, text);
+const titled = (title, ...content) => make("div", {}, make("h3", {}, title), content);
+const table = (head, rows, attributes = {}) => make("table", attributes,
+  make("tr", {}, head.map(cell => make("th", {}, cell))),
+  rows.map(row => make("tr", {}, row.map((cell, at) => make("td", { "data-name": head[at] }, cell)))));
+
+function chart(title, history, column, unit) {
+  const back = Math.ceil(history.length / 30);  // counts arrive in steps, so a rate spans several points
+  const rates = history.slice(1).map((point, at) => {
+    const earlier = history[Math.max(at - back, 0)];
+    return [point[0], (point[column] - earlier[column]) / Math.max(point[0] - earlier[0], 0.01) / unit];
+  });
+  const end = Math.max(history.at(-1)[0], 0.01), top = Math.max(...rates.map(point => point[1]), 0) || 1;
+  const line = "M40,84" + rates.map(([time, rate]) => `L${40 + 315 * time / end},${84 - 76 * rate / top}`).join("");
+  return titled(title, make("svg", { viewBox: "0 0 360 102" },
+    make("path", { d: "M40,8H355M40,84H355", stroke: "var(--line)" }),
+    make("path", { d: `${line}V84Z`, fill: "var(--r)", opacity: 0.15 }),
+    make("path", { d: line, fill: "none", stroke: "var(--r)", "stroke-width": 1.5 }),
+    [[36, 12, top.toLocaleString("en-US", { notation: "compact" })], [36, 87, "0"], [355, 99, duration(end)]]
+      .map(([x, y, text]) => make("text", { x, y, "text-anchor": "end" }, text))));
+}
+
+function shards(job) {
+  const side = job.cells.length > 600 ? 7 : job.cells.length > 120 ? 11 : 16, more = job.per_cell > 1;
+  const label = at => `${job.names[at]}${more ? " and those after it" : ""}: ${STATES[job.cells[at]]}`;
+  return titled(more ? `Shards, ${number(job.per_cell)} to a cell` : "Shards",
+    make("div", { class: "cells", style: `--side:${side}px`, "data-job": job.id },
+      [...job.cells].map((state, at) => make("i", { class: state, title: label(at) }))),
+    picked[job.id] < job.cells.length && make("div", {}, label(picked[job.id])),
+    make("div", { class: "legend dim" }, Object.entries(STATES).map(([state, name]) =>
+      job.cells.includes(state) && make("span", {}, make("i", { class: state }), name))));
+}
+
+function figures(job, steps) {
+  const isRunning = job.state === "running", mean = isRunning ? "" : ", mean";
+  const all = [
+    [`${number(job.shards_done)} / ${number(job.shards)}`, job.stage === "write" ? "shards" : "shards in this stage"],
+    [number(job.samples_per_second), `samples a second${mean}`],
+    job.stage === "write" && [number(job.bytes_per_second / 1e6), `MB a second written${mean}`],
+    [duration(job.seconds), "elapsed"],
+    isRunning && [job.left === null ? "unknown" : duration(Math.max(job.left, 1)), job.stage === "write" ? "left" : "left in this stage"],
+    steps.length && [steps[0][0], "bottleneck"],
+  ];
+  return make("div", { class: "figures" }, all.map(own => own && make("div", { class: "dim" },
+    make("b", { "data-figure": own[1].split(",")[0] }, own[0]), own[1])));
+}
+
+function failures(job) {
+  const entries = job.failures.map(([shard, key, op, error]) => make("div", { class: "failure" },
+    make("b", {}, key), make("span", { class: "dim" }, ` in ${shard}, ${op}`), make("pre", { class: "error" }, error)));
+  const rest = entries.slice(OPEN_FAILURES);
+  return titled(`Failed samples, ${entries.length} of ${number(job.ledger.failed)}`, entries.slice(0, OPEN_FAILURES),
+    rest.length > 0 && make("details", {}, make("summary", {}, `${rest.length} more`), rest),
+    job.out && dim("All of them are kept in ", code(job.failed_in || `${job.out}/.shardmr/failed`), ". To see them: ",
+      code(`shardmr browse ${quoted(job.out)}${job.state === "done" ? "" : " --partial"}`)));
+}
+
+function progress(job) {
+  const steps = Object.entries(job.stages).sort((a, b) => b[1] - a[1]), writes = job.stage === "write";
+  const total = steps.reduce((sum, step) => sum + step[1], 1e-9);
+  const stage = own => [own.stage, own === job ? job.state : "done", `${number(own.shards_done)} / ${number(own.shards)}`,
+    number(own.samples), duration(own.stage_seconds)];
+  return make("div", {},
+    figures(job, steps),
+    (job.earlier.length > 0 || (job.kind === "job" && !writes))
+      && titled("Stages", table(["stage", "state", "shards", "samples", "time"], [...job.earlier, job].map(stage))),
+    shards(job),
+    make("div", { class: "columns" },
+      chart("Samples a second", job.history, 1, 1), writes && chart("MB a second written", job.history, 2, 1e6),
+      titled("Task time", table(["step", "time", "share"],
+        steps.map(([name, seconds]) => [name, duration(seconds), percent(seconds / total)])))),
+    make("div", { class: "columns" },
+      writes && titled("Ledger", table(["read", "+ added", "= written", "+ filtered", "+ failed"],
+        [["read", "added", "written", "filtered", "failed"].map(name => number(job.ledger[name]))])),
+      titled("Stragglers", job.stragglers.length
+        ? table(["shard", "stage", "time", "usual", "worker"], job.stragglers.map(([seconds, name, worker, stage, usual]) =>
+          [name, stage, duration(seconds), duration(usual), worker || "finished"]), { class: "wide" })
+        : make("span", { class: "dim" }, "None"))),
+    job.failures.length > 0 && failures(job));
+}
+
+function ranks(job) {
+  const state = rank => rank.state === "ended" ? "ended" : job.state === "running"
+    ? (job.as_of - (rank.heard || job.as_of) > 30 ? "silent" : "running")
+    : job.kind === "job" ? "outlasted the job" : "silent";
+  return titled("Training", table(
+    ["rank", "host", "state", "epoch", "step", "steps a second", "waiting for data", "replaced samples", "padding"],
+    job.ranks.map(rank => [String(rank.rank), rank.host, state(rank), String(rank.epoch), number(rank.step),
+      number(rank.steps_per_second), percent(rank.wait_share) + (rank.state === "ended" ? " overall" : ""),
+      number(rank.replaced || 0), percent(rank.padding || 0)]), { class: "wide" }));
+}
+
+function section(job, all) {
+  const isOver = job.state !== "running" && job.state !== "unknown";
+  return make("section", { id: `job-${job.id}`, class: job.state === "running" ? "first" : "" },
+    make("span", { class: `state ${job.state}` }, job.state), make("h2", {}, job.name, job.arguments && ` ${job.arguments}`),
+    make("span", { class: "dim" }, job.out && ` \u2192 ${job.out}`),
+    dim(`${job.kind} ${job.id} \u00b7 started ${date(job.started)}`,
+      job.cells === undefined && ` \u00b7 ${duration(job.seconds)}`, !first.live && job.as_of && ` \u00b7 as of ${date(job.as_of)}`),
+    job.pipeline && dim(code(job.pipeline)),
+    job.notice && make("p", { class: "notice" }, job.notice),
+    job.error && make("pre", { class: "error" }, job.error),
+    job.cells !== undefined && progress(job),
+    (job.ranks || []).length > 0 && ranks(job),
+    first.live && isOver && job.files && dim("This report is saved with the output. To open it: ",
+      code(`shardmr status ${quoted(job.out)} --html report.html`)),
+    all.filter(own => own.script === job.id).map(own => section(own, all)));
+}
+
+let news = first, before = [], count = 20;  // `before` has the jobs of earlier clusters at this address
+const unknown = job => job.state === "running" ? { ...job, state: "unknown", left: null } : job;
+
+function show(isReachable = true) {
+  const jobs = [...before.filter(old => !news.jobs.some(job => job.id === old.id)), ...news.jobs.map(isReachable ? job => job : unknown)];
+  const cards = jobs.filter(job => !jobs.some(own => own.id === job.script)).sort((a, b) => b.started - a.started);
+  patch(document.querySelector("main"), make("main", {},
+    cards.length ? cards.map(job => section(job, jobs)) : make("section", {}, "No job has run on this cluster yet.")));
+  const say = (id, text) => document.getElementById(id).textContent === text || (document.getElementById(id).textContent = text);
+  say("note", !first.live ? `Saved ${date(first.saved)}` : isReachable ? ""
+    : jobs.some(job => job.state === "unknown") ? "The cluster is out of reach. This is its last known state." : "The cluster has ended.");
+  say("older", `Show older jobs (${news.older})`);
+  say("forgotten", news.forgotten ? `The cluster has forgotten its ${news.forgotten} oldest. Each job's report stays with its output.` : "");
+  document.getElementById("older").hidden = !(news.older && isReachable);
+  document.getElementById("dask").hidden = !(first.live && isReachable);
+  show.again = () => show(isReachable);
+}
+
+async function follow() {
+  const page = Math.random().toString(36).slice(2);
+  for (;;) {
+    try {  // the server holds each request for a second
+      const next = await (await fetch(`shardmr.json?page=${page}&count=${count}`, { cache: "no-store" })).json();
+      if (next.cluster !== news.cluster) before = [...before.filter(old => !news.jobs.some(job => job.id === old.id)), ...news.jobs.map(unknown)];
+      news = next;
+      show();
+    } catch {
+      show(false);
+      await new Promise(resume => setTimeout(resume, 500));
+    }
+  }
+}
+
+document.getElementById("older").onclick = () => count += 20;
+document.querySelector("main").onclick = ({ target }) => {
+  if (!target.matches(".cells i")) return;
+  picked[target.parentNode.dataset.job] = [...target.parentNode.children].indexOf(target);
+  show.again();
+};
+show();
+if (first.live) follow();

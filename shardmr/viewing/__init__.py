@@ -1,0 +1,1 @@
+"""Looking at data: grids of samples, summaries of columns, and the browser."""
