@@ -61,13 +61,13 @@ function chart(title, history, column, unit) {
       .map(([x, y, text]) => make("text", { x, y, "text-anchor": "end" }, text))));
 }
 
-function shards(job) {
+function shards(job, id, isNamed) {
   const side = job.cells.length > 600 ? 7 : job.cells.length > 120 ? 11 : 16, more = job.per_cell > 1;
   const label = at => `${job.names[at]}${more ? " and those after it" : ""}: ${STATES[job.cells[at]]}`;
-  return titled(more ? `Shards, ${number(job.per_cell)} to a cell` : "Shards",
-    make("div", { class: "cells", style: `--side:${side}px`, "data-job": job.id },
+  return titled(`Shards${isNamed ? ` of ${job.stage}` : ""}${more ? `, ${number(job.per_cell)} to a cell` : ""}`,
+    make("div", { class: "cells", style: `--side:${side}px`, "data-job": id },
       [...job.cells].map((state, at) => make("i", { class: state, title: label(at) }))),
-    picked[job.id] < job.cells.length && make("div", {}, label(picked[job.id])),
+    picked[id] < job.cells.length && make("div", {}, label(picked[id])),
     make("div", { class: "legend dim" }, Object.entries(STATES).map(([state, name]) =>
       job.cells.includes(state) && make("span", {}, make("i", { class: state }), name))));
 }
@@ -104,8 +104,9 @@ function progress(job) {
   return make("div", {},
     figures(job, steps),
     (job.earlier.length > 0 || (job.kind === "job" && !writes))
-      && titled("Stages", table(["stage", "state", "shards", "samples", "time"], [...job.earlier, job].map(stage))),
-    shards(job),
+      && titled("Stages", table(["stage", "state", "shards", "samples", "time"], [...job.earlier, job].map(stage), { class: "wide" })),
+    make("div", {}, job.earlier.map((own, at) => own.cells && shards(own, `${job.id}-${at}`, true))),
+    shards(job, job.id, job.earlier.length > 0),
     make("div", { class: "columns" },
       chart("Samples a second", job.history, 1, 1), writes && chart("MB a second written", job.history, 2, 1e6),
       titled("Task time", table(["step", "time", "share"],

@@ -186,7 +186,10 @@ class Progress(Listener):
             while len(self._history) > 2 and now - self._history[1][0] > _RATE_SECONDS:
                 self._history.popleft()
         seconds = max(now - first[0], 1e-6)
-        left = max([(self._work - work) * seconds / (work - first[2]), *tails]) if work > first[2] else None
+        overall = (
+            (self._work - work) * seconds / (work - first[2]) if work > first[2] else None if work < self._work else 0
+        )
+        left = None if overall is None else max([overall, *tails])
         overdue = max([now - self._heard, *(-tail for tail in tails)])
         return (samples - first[1]) / seconds, None if left is None or overdue > left + 1 else left, work
 

@@ -4,7 +4,7 @@ import heapq
 import statistics
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
@@ -158,7 +158,8 @@ class WorkView:
         if not stages:
             return found
         found |= {
-            **stages[-1], "earlier": [{name: own[name] for name in _OF_EARLIER_STAGES} for own in stages[:-1]],
+            **stages[-1], "earlier": [*map(_in_short, stages[:-1])],
+            "stages": dict(sum((Counter(own["stages"]) for own in stages), Counter[str]())),
             "ledger": self.ledger.to_json(), "failures": list(self.failures), "failed_earlier": self.failed_earlier,
             "stragglers": heapq.nlargest(_STRAGGLERS, (slow for own in stages for slow in own["stragglers"])),
         }  # fmt: skip
@@ -166,6 +167,13 @@ class WorkView:
             found["samples_per_second"] = max(own["samples"] for own in stages) / (seconds + 1e-9)
             found["bytes_per_second"] = stages[-1]["bytes"] / (seconds + 1e-9)
         return found
+
+
+def _in_short(stage: dict[str, Any]) -> dict[str, Any]:
+    """An earlier stage keeps its cells only if they tell where samples failed."""
+    return {
+        name: stage[name] for name in (*_OF_EARLIER_STAGES, *("cells", "names", "per_cell") * ("f" in stage["cells"]))
+    }
 
 
 def _cell(states: bytearray) -> str:

@@ -152,7 +152,8 @@ class Browser(ThreadingHTTPServer):
             f'<form class="smr-form" action="./">{_input(query, "where", f"Filter, such as {example}")}'
             f'{_input(query, "sort", "Sort by", "columns")}<datalist id="columns">{options}</datalist>'
             f'<label><input type="checkbox" name="descending"{" checked" * ("descending" in query)}> descending</label>'
-            f'<button>Apply</button></form><form class="smr-form" action="./">{_input(query, "key", "Key")}<button>Go to key</button></form>'
+            f"<button>Apply</button></form>"
+            f'<form class="smr-form" action="./">{_input(query, "key", "Key")}<button>Go to key</button></form>'
         )
 
 

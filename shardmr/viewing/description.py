@@ -124,7 +124,7 @@ def _quantiles(summary: Summary) -> list[str]:
         **{f"{at:.0%}": own for at, own in summary["quantiles"].items()},
         "max": summary["max"],
     }
-    return [f"{name} {_number(value)}" for name, value in marks.items()]
+    return [f"{name}: {_number(value)}" for name, value in marks.items()]
 
 
 def _bars(name: str, summary: Summary) -> list[tuple[str, int, str]]:

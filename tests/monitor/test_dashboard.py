@@ -1,5 +1,6 @@
 import json
 import operator
+import tarfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -8,7 +9,7 @@ from urllib.request import urlopen
 import numpy as np
 import pytest
 from servers import LOOPBACK, running
-from support import INLINE, cli, fits_a_phone, make_shards, until, write_tar
+from support import INLINE, cli, fits_a_phone, make_shards, tar_bytes, until
 
 import shardmr as smr
 from shardmr.engine.cluster.scheduler_client import SchedulerClient
@@ -18,6 +19,12 @@ from shardmr.monitor.view import StageView
 from shardmr.storage.job_files import shuffled_place
 
 HOSTILE = "</script><img src=x onerror=document.title='ran'>"
+
+
+def open_dashboard(page, client):
+    """The page is there once the first job or loader has reached the scheduler."""
+    until(lambda: "shardmr" in client.run_on_scheduler(lambda dask_scheduler: list(dask_scheduler.plugins)))
+    page.goto(client.dashboard_link.replace("/status", "/shardmr"))
 
 
 def gated(folder):
@@ -150,13 +157,13 @@ def test_an_open_page_gets_the_end_of_a_job_on_the_default_cluster(tmp_path, pag
 
 def test_a_shuffle_is_one_card_that_names_its_failures_and_stragglers(tmp_path, client, page):
     shards, long_key = make_shards(tmp_path / "in", [2] * 20), "k" * 140
-    write_tar(shards / "in-000.tar", [{"__key__": long_key, "cls": b"1"}])
+    (shards / "in-000.tar").write_bytes(tar_bytes([(f"{long_key}.cls", b"1")], tarfile.PAX_FORMAT))
     (shards / "in-007.tar").rename(shards / "slow.tar")  # which now comes last, and is no worker's first
     dataset = smr.read(shards).map(gated(tmp_path)).shuffle_all(0)
     with ThreadPoolExecutor() as thread:
         writing = thread.submit(dataset.write, tmp_path / "out", client=client, max_failures=1, progress=False)
         try:
-            page.goto(client.dashboard_link.replace("/status", "/shardmr"))
+            open_dashboard(page, client)
             card = page.locator("section", has_text=f"{tmp_path}/out")
             card.locator("td", has_text="slow.tar").wait_for()
             assert card.locator(".state").inner_text() == "running" and card.locator(".cells .f").count() == 1
@@ -242,7 +249,7 @@ def test_ranks_without_a_job_show_their_replaced_samples_and_padding(tmp_path, c
         for rank in range(2)
     ]
     assert [len(list(loader)) for loader in loaders] == [2, 2]
-    page.goto(client.dashboard_link.replace("/status", "/shardmr"))
+    open_dashboard(page, client)
     card = page.locator("section", has_text=f"{tmp_path}/in")
     card.locator("td", has_text="ended").nth(1).wait_for()
     assert card.locator("[data-name=padding]").all_inner_texts() == ["25%", "25%"]

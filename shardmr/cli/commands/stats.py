@@ -112,7 +112,8 @@ def command(
     )
     channels = totals.channels.stats() if totals.channels.pixels else None
     labels = dict(sorted(totals.labels.items(), key=lambda item: (isinstance(item[0], str), item[0])))
-    numbers = Description({path: own.summary() for path, own in totals.numbers.items()} | _stored_columns(dataset))
+    numbers = Description({path: own.summary() for path, own in totals.numbers.items()})
+    numbers |= {name: own for name, own in _stored_columns(dataset).items() if as_json or own not in numbers.values()}
     if as_json:
         fields = {
             name: {"samples": count, "bytes": totals.bytes[name], **totals.contents_of(name)}

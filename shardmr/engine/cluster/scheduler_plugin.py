@@ -9,11 +9,13 @@ import json
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
 from typing import Any, ClassVar
 
 from distributed import SchedulerPlugin
 from prometheus_client import REGISTRY
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from tornado.iostream import StreamClosedError
 from tornado.web import RequestHandler
 
 from shardmr.engine.cluster import dask_internals
@@ -171,7 +173,8 @@ class _Page(RequestHandler):
             self.write(pages.page(is_live=True, **self._plugin.news(_FIRST_CARDS)))
         elif page := self.get_argument("page", ""):
             count = int(text) if (text := self.get_argument("count", "")).isdecimal() else _FIRST_CARDS
-            await self._plugin.send_news(page, count, lambda news: self.finish(json.dumps(news)))
+            with suppress(StreamClosedError):  # the tab was closed
+                await self._plugin.send_news(page, count, lambda news: self.finish(json.dumps(news)))
         else:
             self.write(json.dumps(self._plugin.on_jobs()))
 
