@@ -6,24 +6,21 @@ from pathlib import Path
 from shardmr.monitor.timeline import Drawing
 
 DOCS = Path(__file__).parent.parent / "docs"
-LEFT, UNIT, MOST = 330, 150, 4.5
+LEFT, UNIT, MOST = 12, 140, 6
 
 if __name__ == "__main__":
     table = re.search(r"(^\|.*\n)+", (DOCS / "performance.md").read_text(), re.M)[0]
     head, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in table.splitlines())
-    drawing, top = Drawing(0, texts=[(16, 20, "How many times as fast shardmr is, on 2 cores", "start", "black")]), 44
+    drawing, top = Drawing(texts=[(LEFT, 18, "How many times as fast shardmr is. The line marks 1x", "start", False)]), 52
     for row in rows:
-        bars = [(peer, float(cell.partition("x")[0])) for peer, cell in zip(head[2:], row[2:], strict=True) if cell]
-        drawing.texts.append((16, top + 8, row[0], "start", "black"))
-        for peer, ratio in bars:
-            width = UNIT * min(ratio, MOST)
-            drawing.boxes.append((LEFT, top, width, 16, "#4269d0" if ratio >= 1 else "#e8822a"))
-            drawing.texts.append((LEFT - 8, top + 8, f"against {peer}", "end", "#59636e"))
-            drawing.texts.append(
-                (LEFT + max(width, UNIT) + 6, top + 8, f"{ratio:g}x" + " (cut)" * (ratio > MOST), "start", "black")
-            )
-            top += 20
-        top += 12
-    drawing.boxes.append((LEFT + UNIT, 38, 1, top - 44, "black"))
-    drawing.height = top
-    (DOCS / "images" / "speed.svg").write_text(drawing.svg())
+        for peer, cell in zip(head[2:], row[2:], strict=True):
+            if cell:
+                ratio = float(cell.partition("x")[0])
+                label = f"{row[0]}, against {peer}: {ratio:g}x" + " (bar cut)" * (ratio > MOST)
+                drawing.texts.append((LEFT, top - 9, label, "start", False))
+                drawing.boxes.append((LEFT, top, UNIT * min(ratio, MOST), 10, "#4269d0" if ratio >= 1 else "#e8822a", 1))
+                drawing.boxes.append((LEFT + UNIT, top - 1, 2, 12, "#808a96", 1))
+                top += 32
+        top += 8
+    drawing.height = top - 16
+    (DOCS / "images/speed.svg").write_text(drawing.svg())

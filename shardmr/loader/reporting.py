@@ -17,7 +17,7 @@ from shardmr.storage.job_files import JobFiles
 from shardmr.threads import repeating
 
 _SECONDS = 1.0
-_IDLE_SECONDS, _EXIT_SECONDS = 5.0, 3.0
+_IDLE_SECONDS, _EXIT_SECONDS = 2.0, 3.0
 _NAMES_OF_A_LAUNCH = ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "MASTER_ADDR", "MASTER_PORT")
 
 Report = dict[str, Any]
