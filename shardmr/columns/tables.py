@@ -12,6 +12,7 @@ import xxhash
 from shardmr.errors import FieldError, UsageError
 from shardmr.formats.names import is_meta
 from shardmr.ops.columns import as_array, plain_value
+from shardmr.sources.frames import with_index
 from shardmr.storage.columns import StoredColumns
 
 _NUMBER = re.compile(r"[-+]?(?!0\d)(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -94,8 +95,7 @@ def _as_numbers(cells: dict[int, Any]) -> dict[int, Any]:
 
 def _columns_of(frame: Any) -> dict[str, list[Any]]:
     """The columns of a DataFrame, a pyarrow Table or a dict of columns."""
-    if hasattr(frame, "reset_index") and not {"__key__", "key"} & {*frame.columns}:
-        frame = frame.reset_index(names="__key__") if all(isinstance(key, str) for key in frame.index) else frame
+    frame = with_index(frame)
     if hasattr(frame, "to_pydict"):
         frame = frame.to_pydict()
     if not (isinstance(frame, Mapping) or hasattr(frame, "columns")):

@@ -105,24 +105,23 @@ class Samples:
         return [read[place] for place in places]
 
     def failed(self) -> "Samples":
-        """The samples that the job which made these shards has set aside."""
+        """The samples that the job which made these shards has set aside, in its last stage or an earlier one."""
         shards = [part.shard for part in self.selector.parts if part.shard]
-        pairs = list(zip(shards, index.find_commits(shards), strict=True))
-        files = [quarantine_of(shard.location) for shard, commit in pairs if commit and commit.ledger.failed]
-        exchanged = {
-            quarantine_of(shard.location).parent
-            for shard, commit in pairs
-            if commit and commit.origin.name == "an exchange"
-        }
-        for folder in exchanged:
-            files += [
-                folder / name
-                for name in sorted(folder.entries() if folder.can_list else ())
-                if name.startswith("stage")
-            ]
-        parts: Sequence[Part] = (
-            Shards(Catalog(tuple((file, False) for file in dict.fromkeys(files)))).parts() if files else []
-        )
+        pairs = [
+            (quarantine_of(shard.location), own)
+            for shard, own in zip(shards, index.find_commits(shards), strict=True)
+            if own
+        ]
+        files = dict.fromkeys(file for file, commit in pairs if commit.ledger.failed)
+        exchanged = {file.parent for file, commit in pairs if commit.origin.name == "an exchange"}
+        found = [file for file in files if not file.can_list]
+        for folder in sorted({*exchanged, *(file.parent for file in files)}, key=str):
+            for name in sorted(folder.entries() if folder.can_list else ()):
+                own = re.sub(r"^stage\d+-", "", name)
+                found += [folder / name] * (
+                    folder / name in files or (own != name and (folder in exchanged or folder / own in files))
+                )
+        parts: Sequence[Part] = Shards(Catalog(tuple((file, False) for file in found))).parts() if found else []
         return Samples(Selector(parts, (), "the failed samples", {}))
 
     def _describe(self, name: str) -> Description:

@@ -11,15 +11,11 @@ from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.tasks.options import Options
 from shardmr.engine.tasks.stage_config import StageConfig
 from shardmr.ops.base import Op, count_draws
-from shardmr.ops.exchange_ops import Reshard
+from shardmr.ops.exchange_ops import Staged
 from shardmr.ops.per_sample import gpus_of
 from shardmr.sources.base import Part
 from shardmr.storage.commits import Code, Commit
 from shardmr.storage.location import Location
-
-
-class _InOrder(Reshard, id="_InOrder"):
-    label = "preparing for the GPU"
 
 
 @dataclass(frozen=True)
@@ -34,7 +30,7 @@ class GpuStages:
     def of(cls, ops: Sequence[Op], last: Op, options: Options, parts: int, code: Code) -> "GpuStages":
         cut = next(at for at, op in enumerate(ops) if gpus_of([op]))
         draws = count_draws(ops[:cut])
-        before = StageConfig.of(ops[:cut], Rank(_InOrder(None, None), 0), replace(options, ordered=True), parts)
+        before = StageConfig.of(ops[:cut], Rank(Staged(None, None), 0), replace(options, ordered=True), parts)
         return cls(before, StageConfig.of(ops[cut:], last, options, parts, first_draw=draws), code)
 
 
@@ -50,7 +46,7 @@ def finish(
 ) -> Commit:
     (task, spill), summary = argument
     whole: Part = task.part.open()
-    part = Bucket(_InOrder(None, None), 0, [(spill, 0, summary.size)], None, summary.size)
+    part = Bucket(Staged(None, None), 0, [(spill, 0, summary.size)], None, summary.size)
     part.name, part.label, part.duplicate_index, part.is_merged = whole.name, whole.label, whole.duplicate_index, False
     task = replace(task, part=Pickled(part), allowance=task.allowance - summary.ledger.failed)
     commit = run_write_task((stages.after, stages.code), task, context, (summary.ledger, summary.failures))

@@ -1,0 +1,120 @@
+"""The methods of `Dataset` that move samples between shards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal
+
+from shardmr.arguments import checked_count
+from shardmr.columns.near import clusters_of
+from shardmr.curation.near import DistinctNear
+from shardmr.dataset.base import DatasetBase
+from shardmr.errors import UsageError
+from shardmr.ops import exchange_ops
+from shardmr.ops.exchange_ops import Rekey
+from shardmr.ops.keys import ByFileName, Key, checked_key
+from shardmr.sources import frames, tables
+from shardmr.sources.exchanged import Exchanged
+from shardmr.sources.files import Files
+from shardmr.sources.shards import Shards
+from shardmr.storage.catalog import Catalog, locate
+from shardmr.streaming import near, subsets
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+class AcrossMethods(DatasetBase):
+    """Each takes `rekey`: True gives every sample a new key, and a function makes one from the sample."""
+
+    def reshard(self, samples: int | None = None, size: float | None = None, *, rekey: Rekey = False) -> Self:
+        """The same samples in the same order, in even shards of at most `samples` samples and `size` bytes on disk."""
+        if samples is None and size is None:
+            raise UsageError("reshard needs samples=, size= or both.")
+        if size is not None and not (isinstance(size, int | float) and size >= 1):
+            raise UsageError(f"size={size!r} must be a number of bytes, such as 1e9.")
+        most = None if samples is None else checked_count("samples", samples)
+        return self._across(exchange_ops.Reshard(most, None if size is None else int(size)), rekey)
+
+    def shuffle_all(self, seed: int = 0, *, rekey: Rekey = False) -> Self:
+        """A uniform shuffle of the whole dataset, into as many shards. The same seed gives the same bytes."""
+        return self._across(exchange_ops.ShuffleAll(seed), rekey)
+
+    def sort(self, key: Key = "__key__", *, reverse: bool = False, rekey: Rekey = False) -> Self:
+        """Sort by a field, decoded by its extension, or by a function of the sample. Ties keep their order."""
+        return self._across(exchange_ops.Sort(checked_key(key), reverse), rekey)
+
+    def distinct(self, key: Key = "__key__", *, rekey: Rekey = False, ordered: bool = True) -> Self:
+        """Keep the first sample for each content of a field, or each result of a function.
+
+        With `ordered=False` the order is arbitrary but repeats, and samples move once in place of twice.
+        """
+        return self._across(exchange_ops.Distinct(checked_key(key)), rekey, ordered)
+
+    def distinct_near(
+        self, key: Key = "txt", threshold: float | None = None, *, against: Any = None, rekey: Rekey = False
+    ) -> Self:
+        """Keep the first sample of each cluster of near duplicates. Only signatures move, and the order stays.
+
+        `key` is a field, a column or a function that gives text, an image or a vector. `threshold` is the least
+        similarity of duplicates: by default 0.7 of their runs of words for text, and a cosine of 0.95 for the others.
+        Clusters that reach a sample of the dataset `against` are dropped whole.
+
+            dataset.distinct_near("jpg", against=shardmr.read("eval/"))
+        """
+        other = None if against is None else self._other(against)._for_tasks("distinct_near")
+        return type(self)(
+            *near.distinct_near(self._for_tasks("distinct_near"), DistinctNear(key, threshold), other, rekey)
+        )
+
+    def near_clusters(
+        self, key: Key = "txt", threshold: float | None = None, *, against: Any = None
+    ) -> list[list[str]]:
+        """The keys of each cluster that `distinct_near` finds. The first is the one that it keeps, or one of `against`."""
+        other = None if against is None else self._other(against)._pipeline()
+        return clusters_of(subsets.with_near(self._pipeline(), DistinctNear(key, threshold), other)[0])
+
+    def group_by(self, key: Key, fn: Callable[..., Any], *, rekey: Rekey = False, ordered: bool = True) -> Self:
+        """Replace each group of samples with `fn(key, samples)`: a sample, a list or generator of them, or None.
+
+        A function of one argument gets the samples alone. They are a list, or a sequence on disk if they are large.
+        Groups come in the order of their first samples, unless `ordered=False`.
+        """
+        if not callable(fn):
+            raise UsageError(f"group_by needs a function of a key and its samples, and got {fn!r}.")
+        return self._across(exchange_ops.GroupBy(checked_key(key), fn), rekey, ordered)
+
+    def join(
+        self,
+        other: Any,
+        how: Literal["inner", "left", "anti"] = "inner",
+        *,
+        key: Key = "__key__",
+        other_key: Key | None = None,
+        rekey: Rekey = False,
+        ordered: bool = True,
+    ) -> Self:
+        """Add the fields of the sample or row in `other` that has the same key: a dataset, shards, a table or a DataFrame.
+
+        "inner" drops samples without a match, "left" keeps them, and "anti" keeps only them. The report counts both
+        sides' unmatched. Shards with the same keys in the same order are joined pair by pair, without an exchange.
+
+            shardmr.read("images/").join("captions.csv", how="left").write("captioned/")
+        """
+        if how not in ("inner", "left", "anti"):
+            raise UsageError(f'how={how!r} must be "inner", "left" or "anti".')
+        other = self._other(other)
+        if (key, other_key) == ("__key__", "file_name") and isinstance(self._source, Files | Shards):
+            key, other_key = ByFileName(key), ByFileName(other_key)  # "a.jpg" names the sample "a"
+        order = exchange_ops.Join(how, checked_key(key), checked_key(other_key or key))
+        return type(self)(Exchanged((self._for_tasks("join"), other._for_tasks("join")), order, rekey, ordered))
+
+    def _other(self, other: Any) -> DatasetBase:
+        if isinstance(other, DatasetBase):
+            return other
+        if frames.is_frame(other):
+            return type(self)(frames.Frame.of(other, tables.Dialect()))
+        return type(self)(tables.stored_source(Catalog(tuple(locate(other, self._source.home().options)))))
+
+    def _across(self, order: exchange_ops.ExchangeOp, rekey: Rekey, ordered: bool = True) -> Self:
+        return type(self)(Exchanged((self._for_tasks(str(order)),), order, rekey, ordered))
