@@ -26,7 +26,9 @@ _EXIT_SECONDS = 5.0
 LINGER_SECONDS = 2.0
 """How long leaving a loop waits for a call that is under way."""
 _maps: "weakref.WeakValueDictionary[int, _BoundedMap[Any, Any]]" = weakref.WeakValueDictionary()
-_serving: contextvars.ContextVar["_BoundedMap[Any, Any] | None"] = contextvars.ContextVar("shardmr_flow", default=None)
+_serving: contextvars.ContextVar[tuple["_BoundedMap[Any, Any]", ...]] = contextvars.ContextVar(
+    "shardmr_flow", default=()
+)
 
 
 class Concurrency:
@@ -94,6 +96,7 @@ class _BoundedMap(Generic[T, R]):
 
     def feed(self, items: Iterable[T]) -> None:
         iterator = None
+        _serving.set((*_serving.get(), self))
         try:
             iterator = iter(items)
             for item in iterator:
@@ -116,7 +119,7 @@ class _BoundedMap(Generic[T, R]):
                 self.changed.notify_all()
 
     def work(self) -> None:
-        _serving.set(self)
+        _serving.set((*_serving.get(), self))
         while (entry := self.pending.get()) is not None and not self.stopped:
             number, item, weight = entry
             outcome: tuple[Any, BaseException | None, int]
@@ -226,8 +229,7 @@ def _at_exit() -> None:
 
 def is_abandoned() -> bool:
     """Whether this thread works for a bounded map whose consumer has left."""
-    state = _serving.get()
-    return state is not None and state.stopped
+    return any(state.stopped for state in _serving.get())
 
 
 def read_ahead(items: Iterable[T], ahead: int, check: Callable[[], None] = lambda: None) -> Generator[T, None, None]:

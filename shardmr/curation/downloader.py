@@ -3,14 +3,15 @@
 import asyncio
 import errno
 import logging
+import math
 import random
 import socket
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from concurrent.futures import TimeoutError as NotDoneError
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
@@ -90,7 +91,9 @@ class Downloader:
     _users: int = 0
     _last_use: float = 0.0
 
-    def get(self, url: str) -> bytes:
+    @contextmanager
+    def opened(self) -> Iterator[Callable[[str], "Future[bytes]"]]:
+        """Gives a function that starts a download."""
         with self._lock:
             self._users += 1
             if self._started is None:
@@ -101,15 +104,19 @@ class Downloader:
             started = self._started
         try:
             loop, session = started.result()
-            request = asyncio.run_coroutine_threadsafe(self._with_retries(session, url), loop)
+            yield lambda url: asyncio.run_coroutine_threadsafe(self._with_retries(session, url), loop)
+        finally:
+            with self._lock:
+                self._users, self._last_use = self._users - 1, time.monotonic()
+
+    def get(self, url: str) -> bytes:
+        with self.opened() as start:
+            request = start(url)
             while not is_abandoned():
                 with suppress(NotDoneError):
                     return request.result(0.5)
             request.cancel()
             raise JobError("The loop has ended.")
-        finally:
-            with self._lock:
-                self._users, self._last_use = self._users - 1, time.monotonic()
 
     async def _serve(self, started: "Future[Any]") -> None:
         loop, settings = asyncio.get_running_loop(), self.settings
@@ -121,7 +128,7 @@ class Downloader:
                 connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2, socket_factory=guard),
                 cookie_jar=aiohttp.DummyCookieJar(),
                 headers={"User-Agent": f"Mozilla/5.0 (compatible; {_AGENT}/{VERSION})", "Accept-Encoding": "identity"},
-                timeout=aiohttp.ClientTimeout(),
+                read_bufsize=2**20,
             )
         except Exception as error:
             return started.set_exception(error)
@@ -169,7 +176,7 @@ class Downloader:
                     await asyncio.sleep(pause)
                 # Most hosts of a crawl come once, and their idle connections would use up the file descriptors.
                 headers, started = headers if host.users > 1 else {**headers, "Connection": "close"}, time.monotonic()
-                return await asyncio.wait_for(self._request(session, url, headers), timeout), time.monotonic() - started
+                return await self._request(session, url, headers, timeout), time.monotonic() - started
         except _Failed as failed:
             if failed.wait and failed.wait <= _LONGEST_WAIT:
                 if time.monotonic() > host.paused_until:
@@ -187,8 +194,11 @@ class Downloader:
             if not host.users and host.paused_until < time.monotonic():
                 del self._hosts[name]
 
-    async def _request(self, session: aiohttp.ClientSession, url: URL, headers: Mapping[str, str]) -> bytes | URL:
-        async with session.get(url, headers=headers, allow_redirects=False) as reply:
+    async def _request(
+        self, session: aiohttp.ClientSession, url: URL, headers: Mapping[str, str], timeout: float
+    ) -> bytes | URL:
+        limit = aiohttp.ClientTimeout(max(timeout, 1e-3), ceil_threshold=math.inf)
+        async with session.get(url, headers=headers, allow_redirects=False, timeout=limit) as reply:
             status, most = reply.status, self.settings.max_bytes
             if status in _REDIRECTS and "Location" in reply.headers:
                 return _checked_url(reply.headers["Location"], url)

@@ -3,20 +3,28 @@
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import field
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from shardmr.arguments import checked_count, checked_positive
-from shardmr.errors import FieldError, UsageError, import_extra, with_cause
+from shardmr.errors import FieldError, JobError, UsageError, import_extra, with_cause
 from shardmr.formats import codecs
 from shardmr.formats.kinds import Kind
 from shardmr.formats.names import is_meta
 from shardmr.ops.base import Op, Parallel
 from shardmr.ops.columns import value_at
 from shardmr.storage.backends.errors import scrub
+from shardmr.threads import is_abandoned
 
 _MOST_CONCURRENCY = 4096
+_HELD_A_CALL, _HELD_BYTES = 64, 128 * 2**20  # how far others may go on while one download is slow
+_REPLY = "__reply__"
+_END: Any = object()
 _HASHES = {32: "md5", 40: "sha1", 64: "sha256", 128: "sha512"}
 
 
@@ -62,13 +70,61 @@ class Fetch(Op, id="Fetch"):
         return {**vars(self), "_downloaders": {}}
 
     def function(self) -> Callable[..., Any]:
+        return functools.partial(self._fetched, self._downloader())
+
+    def downloaded(self, samples: Iterator[Any]) -> Generator[Any, None, None]:
+        """The samples in order, each with its download, for `function` to check. This spares a thread for each request."""
+        held: deque[tuple[Any, Future[bytes] | None, int]] = deque()
+        sizes: dict[Future[bytes] | None, int] = {}  # of the downloads that have ended
+        ended: SimpleQueue[Future[bytes]] = SimpleQueue()
+        calls, running, size, is_waiting = self.parallel.calls, 0, 0, False
+        with self._downloader().opened() as start:
+            try:
+                while not is_abandoned():
+                    while not ended.empty() or is_waiting:
+                        with suppress(Empty):
+                            done = ended.get(timeout=0.1)
+                            sizes[done] = 0 if done.exception() else len(done.result())
+                            running, size = running - 1, size + sizes[done]
+                        is_waiting = False
+                    is_ready = bool(held) and (held[0][1] is None or held[0][1] in sizes)
+                    most = calls * (2 if is_ready else _HELD_A_CALL)
+                    while running < calls and len(held) < most and (size < _HELD_BYTES or not held):
+                        if (sample := next(samples, _END)) is _END:
+                            break
+                        held.append(entry := self._started(sample, start, ended))
+                        running, size = running + bool(entry[1]), size + entry[2]
+                    if not held:
+                        return
+                    if not (is_waiting := held[0][1] is not None and held[0][1] not in sizes):
+                        sample, request, own = held.popleft()
+                        size -= own + sizes.pop(request, 0)
+                        yield {**sample, _REPLY: request.exception() or request.result()} if request else sample
+                raise JobError("The loop has ended.")
+            finally:
+                for _, request, _ in held:
+                    if request:
+                        request.cancel()
+
+    def _started(
+        self, sample: Any, start: Callable[[str], "Future[bytes]"], ended: "SimpleQueue[Future[bytes]]"
+    ) -> tuple[Any, "Future[bytes] | None", int]:
+        """The sample, its request, and the bytes that it has already."""
+        try:
+            (request := start(self._wanted(sample)[0])).add_done_callback(ended.put)
+        except FieldError:  # `function` raises it again
+            return sample, None, 0
+        return sample, request, sum(len(value) for value in sample.values() if isinstance(value, bytes))
+
+    def _downloader(self) -> Any:
         import_extra("aiohttp", "http", "fetch")
         from shardmr.curation.downloader import Downloader, Settings
 
         downloader = Downloader(Settings(honor_opt_outs=self.honor_opt_outs, **self.limits))
-        return functools.partial(self._fetched, self._downloaders.setdefault(os.getpid(), downloader))
+        return self._downloaders.setdefault(os.getpid(), downloader)
 
-    def _fetched(self, downloader: Any, sample: Any) -> Any:
+    def _wanted(self, sample: Any) -> tuple[str, str | None]:
+        """The URL, and any checksum."""
         url, expected = _text(sample, self.url, "no URL"), self.checksum and _text(sample, self.checksum, "no checksum")
         if self.to in sample and self.to != self.url.lower():
             raise FieldError(f'The sample already has a field "{self.to}". Choose another with to=.')
@@ -76,7 +132,12 @@ class Fetch(Op, id="Fetch"):
             raise with_cause(
                 FieldError(f"{expected!r:.140} is no MD5, SHA-1, SHA-256 or SHA-512 in hex."), "no checksum"
             )
-        data = downloader.get(url)
+        return url, expected
+
+    def _fetched(self, downloader: Any, sample: Any) -> Any:
+        (url, expected), sample = self._wanted(sample), {**sample}
+        if isinstance(data := sample.pop(_REPLY) if _REPLY in sample else downloader.get(url), Exception):
+            raise data.with_traceback(None)
         try:
             _check_content(self.to, data)
             if expected and (found := hashlib.new(_HASHES[len(expected)], data).hexdigest()) != expected.lower():

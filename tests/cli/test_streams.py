@@ -228,7 +228,7 @@ def test_contact_sheets_show_images_and_escape_labels(tmp_path, sh):
     )
     assert "\x1b" not in sh("tarshow a.tar; tarshow a.tar --sheet s.png; tarshow a.tar --sheet s.html").stdout
     page = (tmp_path / "s.html").read_text()
-    assert page.count("<img") == 2 and "&lt;b&gt;" in page and "cannot be decoded" in page
+    assert page.count("<figure") == 2 and "&lt;b&gt;" in page and "cannot be decoded" in page
     assert len(Image.open(tmp_path / "s.png").getcolors(10**6)) > 1000
 
 

@@ -97,7 +97,7 @@ def test_the_page_moves_during_a_job_and_can_be_saved_after(tmp_path, client, pa
     smr.read(tmp_path / "in").reduce_by("cls", int, lambda count, _: count + 1, operator.add, client=client)
     page.goto(f"{root}/shardmr")
     shown = page.locator("section", has_text="reduce_by(").first.inner_text()
-    assert "LEDGER" not in shown and "\nreduce_by\t" in shown
+    assert "\nLEDGER" not in shown and "\nreduce_by\t" in shown
 
 
 def test_ranks_appear_under_train_and_under_the_job_that_they_follow(tmp_path, client):

@@ -27,6 +27,7 @@ from shardmr.spans import Where
 from shardmr.storage.backends.retry import retrying
 from shardmr.storage.commits import FAILED_BY, PADDED, Ledger, Tallies
 from shardmr.storage.shard_reader import ReadContext
+from shardmr.threads import Concurrency
 
 T = TypeVar("T")
 
@@ -269,6 +270,9 @@ class PartRunner:
         self, config: StageConfig, samples: Iterator[Any], place_of: Callable[[int], tuple[Any, ...]] | None
     ) -> Generator[tuple[Chunk, Outcome], None, None]:
         context = self._context
+        if config.downloads:
+            yield from self._downloading(config, samples, place_of)
+            return
         chunker = Chunker(config.batch_size or (config.parallel and 1), config.is_steady)
         chunks = chunker.cut(samples, self._salt, self.where, place_of)
         chunks = self._timed(chunks) if config is (*self._config.earlier, self._config)[0] else chunks
@@ -308,7 +312,7 @@ class PartRunner:
         self, config: StageConfig, parallel: Parallel, chunker: Chunker, chunks: Iterator[Chunk]
     ) -> Generator[tuple[Chunk, Outcome], None, None]:
         """Only a child can be stopped for its time, or crash alone. Where that matters, each thread has one."""
-        is_guarded = not config.downloads and (config.timeout or self._context.pool_size(0))
+        is_guarded = config.timeout or self._context.pool_size(0)
         run = self._in_children(config) if is_guarded else one_for_each_thread(self._context.program(config.program))
         concurrency = concurrency_of(config.op_names, parallel, limits.autotune_bytes)
         with closing(chunker.map(run, chunks, concurrency, check=self._check)) as outcomes:
@@ -316,12 +320,24 @@ class PartRunner:
                 outcome.seconds /= concurrency.threads
                 yield chunk, outcome
 
-    def _timed(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
-        step, start = "open", time.time()
+    def _downloading(
+        self, config: StageConfig, samples: Iterator[Any], place_of: Callable[[int], tuple[Any, ...]] | None
+    ) -> Generator[tuple[Chunk, Outcome], None, None]:
+        """Downloads go on, a few chunks ahead, while later stages work."""
+        program, chunker = self._context.program(config.program), Chunker()
+
+        def chunks() -> Generator[Chunk, None, None]:
+            with closing(program.ops[-1].downloaded(samples)) as downloaded:
+                yield from self._timed(chunker.cut(downloaded, self._salt, self.where, place_of), "fetch", "fetch")
+
+        return chunker.map(program(), chunks(), Concurrency(1, 4), check=self._check)
+
+    def _timed(self, chunks: Iterator[Chunk], step: str = "open", later: str = "read") -> Iterator[Chunk]:
+        start = time.time()
         for chunk in chunks:
             self._context.spent(step, start, self.where, len(chunk.samples))
             yield chunk
-            step, start = "read", time.time()
+            step, start = later, time.time()
 
     def _share_done(self) -> float:
         return min(self._read_context.consumed / self._part.weight, 1) if self._part.weight else 0

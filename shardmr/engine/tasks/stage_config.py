@@ -130,7 +130,8 @@ def _threaded(ops: Sequence[Op]) -> list[tuple[int, int]]:
     for at, op in enumerate(ops):
         parallel = getattr(op, "parallel", None)
         if parallel and not parallel.processes and (op.downloads or op.runs_user_code) and op.kind is not OpKind.BATCH:
-            found.append((after_last(ops[:at], lambda own: own.runs_user_code or not isinstance(own, Decode)), at + 1))
+            start = after_last(ops[:at], lambda own: own.runs_user_code or not isinstance(own, Decode))
+            found.append((at if op.downloads else start, at + 1))
     return found
 
 
