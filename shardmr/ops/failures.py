@@ -67,6 +67,16 @@ class Caught:
                 error.__cause__, cause = cause, error
         return cause
 
+    def release_frames(self) -> None:
+        """A traceback holds a whole chunk of samples, in a cycle that the collector is slow to find. Its text stays."""
+        pending = [self.error]
+        for error in pending:  # which grows on the way
+            if isinstance(error, BaseException):
+                error.__traceback__ = None
+                pending += [
+                    own for own in (error.__cause__, error.__context__) if not any(own is seen for seen in pending)
+                ]
+
     def reraise(self, what: str) -> NoReturn:
         """Raise the exception itself if it is ours, and otherwise ours about `what`, caused by it."""
         error = self.exception()

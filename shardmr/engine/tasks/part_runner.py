@@ -265,6 +265,7 @@ class PartRunner:
             raise failure.error(f"So did all {self._failed:,} samples before it. Fix the op, and run again.")
         self._tallies[FAILED_BY + failure.caught.cause] += 1
         self._quarantine.add(failure, sample)
+        failure.caught.release_frames()
 
     def _outcomes(
         self, config: StageConfig, samples: Iterator[Any], place_of: Callable[[int], tuple[Any, ...]] | None
