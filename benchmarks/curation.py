@@ -140,10 +140,20 @@ def dedupe(args: argparse.Namespace) -> None:
         compare(f"Near-dedupe {count:,} documents", source, candidates, args.rounds, recall)
 
 
+def copies(args: argparse.Namespace) -> None:
+    for count in (100_000, 1_000_000):
+        shutil.rmtree(folder := args.scratch / "copies", ignore_errors=True)
+        folder.mkdir()
+        for first in range(0, count, 50_000):
+            (folder / f"{first:09d}.jsonl").write_text(f'{{"text": "{"One and the same sentence. " * 3}"}}\n' * 50_000)
+        candidates = {"shardmr": [sys.executable, "dedupe_shardmr"]}
+        compare(f"Near-dedupe {count:,} copies", folder, candidates, 1, lambda out: f"kept {smr.read(out).count()}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("photos", type=Path)
-    parser.add_argument("workloads", nargs="*", default=["fetch", "dedupe"])
+    parser.add_argument("workloads", nargs="*", default=["fetch", "dedupe", "copies"])
     parser.add_argument("--img2dataset")
     parser.add_argument("--datatrove")
     parser.add_argument("--rounds", type=int, default=3)

@@ -236,7 +236,9 @@ def _network_failure(error: Exception) -> Exception:
         return OSError(errno.EMFILE, "too many open files. Lower concurrency, or raise `ulimit -n`")
     if _REFUSAL in text:
         return _Failed(
-            "private address", "It leads to no public address. For your own network, pass allow_private=True."
+            "private address",
+            "It leads to no public address. For your own network, pass allow_private=True and retry_failed=True "
+            "(--allow-private --retry-failed).",
         )
     if isinstance(error, aiohttp.ClientSSLError):
         return _Failed("TLS error", text)

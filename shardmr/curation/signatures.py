@@ -27,7 +27,6 @@ PLANE_BYTES = 64
 _HASHES, _SHINGLES_AT_ONCE = 128, 4096
 _MOST_DIMENSIONS = 2**14
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, Japanese and Chinese: each letter counts as a word
-_WORD = re.compile(f"[{_UNSPACED}]|[^\\W{_UNSPACED}]+")
 _ASCII_WORDS = bytes(code if chr(code) in f"{string.ascii_lowercase}{string.digits}_" else 32 for code in range(256))
 _SIDE, _FREQUENCIES, _COLOUR_FREQUENCIES = 64, 16, 6
 _TO_YUV = np.array([[0.299, 0.587, 0.114], [-0.169, -0.331, 0.5], [0.5, -0.419, -0.081]])
@@ -60,12 +59,19 @@ def _random(count: int, seed: int) -> Array:
 _FACTORS = _random(_HASHES, 1).astype(np.uint32) | np.uint32(1)
 
 
+@functools.cache
+def _word_pattern() -> re.Pattern[str]:
+    """Combining marks, such as the vowels of Indian scripts, are part of a word, though `re` does not count them."""
+    marks = "".join(chr(code) for code in range(0x300, 0x10000) if unicodedata.category(chr(code)) in ("Mn", "Mc"))
+    return re.compile(f"[{_UNSPACED}]|(?:[^\\W{_UNSPACED}]+[{marks}]*)+")
+
+
 def of_text(text: str) -> bytes:
     """Over its runs of two and of three words, without case or punctuation. A byte is kept of each least hash."""
     if text.isascii():
         words = text.lower().encode().translate(_ASCII_WORDS).split()
     else:
-        words = list(map(str.encode, _WORD.findall(unicodedata.normalize("NFKC", text).casefold())))
+        words = list(map(str.encode, _word_pattern().findall(unicodedata.normalize("NFKC", text).casefold())))
     words = [b"", b"", *(words or [text.strip().encode(errors="replace")]), b"", b""]  # so that the ends count fully
     hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, words), np.uint64, len(words))
     pairs = hashes[:-1] * np.uint64(0x9E3779B97F4A7C15) + hashes[1:]

@@ -73,7 +73,7 @@ def _plain(name: str, value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(name, part) for part in value]
     if isinstance(value, dict):
-        return {str(part): _plain(name, inner) for part, inner in value.items()}
+        return {str(part): _plain(name, inner) for part, inner in value.items()} or None  # Parquet has no empty struct
     if isinstance(value, int) and not -(2**63) <= value < 2**64:
         raise FieldError(f'Field "{name}" is past 64 bits. Make it text.')
     if kind := next((own for own in (int, float, str, bytes) if isinstance(value, own)), None):
@@ -152,6 +152,8 @@ def common_schema(schemas: Mapping[str, Any]) -> Any:
                 continue
             try:
                 both = pa.unify_schemas([pa.schema([known]), pa.schema([field])], promote_options="permissive")[0]
+                if {known.type, field.type} == {pa.int64(), pa.uint64()}:
+                    both = both.with_type(pa.uint64())
                 if pa.string() in (known.type, field.type) and both.type == pa.binary():
                     raise TypeError
             except (pa.ArrowException, TypeError):

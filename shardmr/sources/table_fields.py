@@ -68,7 +68,7 @@ def fields_of(row: dict[str, Any], dialect: Dialect, binary: Collection[str], ta
 def _field(name: str, value: Any) -> Any:
     if type(value) is str:
         return value if _says_text(name) else cells.TextCell(value)
-    return value if hasattr(value, "ndim") and codecs.kind_of(name) is Kind.ARRAY else cells.cell(value)
+    return value if getattr(value, "ndim", 0) else cells.cell(value)
 
 
 @lru_cache(maxsize=4096)

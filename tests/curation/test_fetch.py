@@ -156,3 +156,15 @@ def test_what_would_download_twice_is_refused(server):
     with pytest.raises(smr.ShardmrError, match="a second time"):
         fetching(server, IMAGES).with_columns(size=len)
     assert len(list(fetching(server, [*IMAGES, "/0.jpg"]).distinct_near("jpg"))) == 60 and len(server.requests) == 61
+
+
+def test_a_table_that_is_replaced_by_another_does_not_lose_its_downloads(tmp_path, server):
+    def run(name, **options):
+        (tmp_path / name).write_text(f"url\n{server.url}/0.jpg\n")
+        return smr.from_table(tmp_path / name).fetch(allow_private=True).write(tmp_path / "out", **INLINE, **options)
+
+    run("a.csv")
+    (tmp_path / "a.csv").unlink()
+    with pytest.raises(smr.ShardmrError, match=r"downloads from .*a\.csv"):
+        run("b.csv")
+    assert run("b.csv", existing="overwrite").shards_run == 1

@@ -161,3 +161,8 @@ def test_it_resumes_from_the_signatures_that_it_has(tmp_path, texts):
         texts.distinct_near(text_of).write(tmp_path / "out", version=1, **INLINE)
     (tmp_path / "go").touch(), calls.clear()
     assert texts.distinct_near(text_of).write(tmp_path / "out", version=1, **INLINE).written == 100 and len(calls) == 40
+
+
+def test_words_that_differ_only_in_their_vowel_signs_are_distinct():
+    texts = ["वह मेला है", "वह माली है", "दिन", "दान", "वह मेला है!"]
+    assert [own["txt"] for own in smr.from_items([{"txt": text} for text in texts]).distinct_near()] == texts[:4]

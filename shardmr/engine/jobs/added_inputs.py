@@ -1,9 +1,11 @@
 """Keeps a job's numbered outputs in their places when inputs are added, so that nothing finished is made again."""
 
+import posixpath
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardmr.engine.jobs.outputs import Target
+from shardmr.errors import StaleError
 from shardmr.sources.base import Part
 from shardmr.sources.tables import TablePart
 from shardmr.storage.job_files import Folder
@@ -15,8 +17,11 @@ class Inputs(NamedTuple):
     began_with_one: bool = False
 
 
-def in_earlier_order(parts: Sequence[Part], target: Target) -> Inputs:
-    """The parts that an earlier run had, in its order, and then the new ones."""
+def in_earlier_order(parts: Sequence[Part], target: Target, has_downloads: bool) -> Inputs:
+    """The parts that an earlier run had, in its order, and then the new ones.
+
+    Without one of the earlier inputs, outputs are numbered anew. That is refused if the output `has_downloads`, which may be gone from the web.
+    """
     tables = [part for part in parts if isinstance(part, TablePart)]
     is_numbered = target.pattern or (target.folder and tables)
     if not is_numbered or not all(part.location and not part.location.is_stream for part in parts):
@@ -29,6 +34,12 @@ def in_earlier_order(parts: Sequence[Part], target: Target) -> Inputs:
     names = [part.location.relative_to(folder.location) for part in parts if part.location]
     earlier = dict.fromkeys(header.inputs)
     files = {name: at for at, name in enumerate(dict.fromkeys([*earlier, *names]))}
+    present = set(map(posixpath.basename, names))  # a folder of inputs may have moved
+    if has_downloads and (gone := next((name for name in earlier if posixpath.basename(name) not in present), None)):
+        raise StaleError(
+            f"{folder.location} holds downloads from {gone}, which is no longer an input, and this job would replace them. "
+            'Put that table back, or write elsewhere; or pass existing="overwrite" to download everything anew.'
+        )
     is_listed_twice = len({part.file_number for part in tables} if tables else parts) > len(set(names))
     if is_listed_twice or len(files) > len(set(names)) or not (header.was_extended or len(files) > len(earlier)):
         return Inputs(parts)

@@ -88,7 +88,8 @@ class Driver(Listener):
                 self.plan, self._scratch = plan_exchange(source, target, code, options, self._first_half, gpus_of(ops))
         else:
             inputs = Inputs(input_parts(source, target))
-            inputs = inputs if options.existing == "overwrite" else in_earlier_order(inputs.parts, target)
+            if options.existing != "overwrite":
+                inputs = in_earlier_order(inputs.parts, target, any(op.downloads for op in ops))
             self.plan = make_plan(inputs.parts, target, code, options)
             self.plan.was_extended, self.plan.began_with_one = inputs[1:]
         self.to_run = self.plan.to_run()

@@ -110,3 +110,13 @@ def test_a_dataframe_works_wherever_its_file_does(tmp_path, client):
     assert smr.from_table(frame, samples_per_shard=2).write(tmp_path / "out", **INLINE).shards_run == 1
     with pytest.raises(smr.ShardmrError, match="no column"):
         smr.from_table(frame, key="id")
+
+
+@pytest.mark.parametrize("per_shard", [1, 2])
+def test_large_hashes_empty_dicts_and_arrays_of_any_name_read_back(tmp_path, per_shard):
+    items = [
+        {"hash": 2**63 + 5, "d": {}, "emb": np.ones(2, "f4")},
+        {"hash": 3, "d": {"a": 1}, "emb": np.zeros(2, "f4")},
+    ]
+    first, second = smr.from_items(items, samples_per_shard=per_shard).write_table(tmp_path, **INLINE).dataset
+    assert (first["hash"], second["hash"], second["d"], first["emb"].dtype) == (2**63 + 5, 3, {"a": 1}, "f4")
