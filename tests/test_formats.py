@@ -1,13 +1,16 @@
 """What each format version stored must open, whole, in every later release. Never regenerate these fixtures."""
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import INLINE, captions, cli, plain
 
 import shardmr as smr
+from shardmr.curation.signatures import of_text, of_vector
 from shardmr.formats.codecs.lossless import from_sample
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -85,3 +88,26 @@ def test_a_cache_of_format_3_keeps_audio_and_clips():
     assert (smr.audio.rate_of(sample["wav"]), len(sample["wav"])) == (8000, 80)
     (batch,) = smr.read(FIXTURES / "later" / "cache-3.tar").map(from_sample).batch(1, format="torch")
     assert batch["mp4"].shape == (1, 3, 2, 4, 4)
+
+
+def test_failed_samples_of_a_stored_job_are_retried_alone_and_its_card_opens(tmp_path):
+    job = shutil.copytree(FIXTURES / "later" / "retry-1", tmp_path / "job")
+    assert "ValueError (1)" in cli("status", job, "--html", tmp_path / "a.html").stdout
+    assert '"cells": "f"' in (tmp_path / "a.html").read_text()
+    calls = []
+    dataset = smr.from_items(captions(range(4))).map(lambda sample: calls.append(sample["cls"]) or sample)
+    report = dataset.write(job, version=1, retry_failed=True, **INLINE)
+    assert calls == [b"2"] and plain(report.dataset) == captions(range(4))
+
+
+def test_a_stored_table_gives_its_values_back_and_is_reused(tmp_path):
+    table = shutil.copytree(FIXTURES / "later" / "table-1", tmp_path / "table")
+    (row,) = smr.from_table(table)
+    assert (row["txt"], row["json"], row["emb.npy"].dtype, row["emb.npy"].tolist()) == ("a", {"b": [1]}, "f2", [[1, 2]])
+    items = [{"txt": "a", "json": {"b": [1]}, "emb.npy": np.array([[1, 2]], "f2")}]
+    assert smr.from_items(items).write_table(table, **INLINE).shards_reused == 1
+
+
+def test_signatures_stay_the_same_since_they_decide_which_near_duplicates_are_kept():
+    signatures = of_text("One fish, two fish; red fish, blue fish. दिन") + of_vector(np.arange(-5, 9))
+    assert hashlib.sha256(signatures).hexdigest()[:16] == "5d455960af4ef670"

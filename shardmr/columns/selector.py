@@ -140,6 +140,9 @@ class Selector:
                 f"{rows.part.label}. Give a function that makes them alike."
             )
 
+    def forget_kind(self, name: str) -> None:
+        self._kinds.pop(name, None)
+
     def count_before(self, number: int, step: Condition, enough: int) -> int:
         with self._lock:
             sums = self._sums.setdefault(step, [0])

@@ -80,7 +80,7 @@ function figures(job, steps) {
     job.stage === "write" && [number(job.bytes_per_second / 1e6), `MB a second written${mean}`],
     [duration(job.seconds), "elapsed"],
     isRunning && [job.left === null ? "unknown" : duration(Math.max(job.left, 1)), job.stage === "write" ? "left" : "left in this stage"],
-    steps.length && [steps[0][0], "bottleneck"],
+    steps.length > 0 && [steps[0][0], "bottleneck"],
   ];
   return make("div", { class: "figures" }, all.map(own => own && make("div", { class: "dim" },
     make("b", { "data-figure": own[1].split(",")[0] }, own[0]), own[1])));
@@ -108,7 +108,9 @@ function progress(job) {
     make("div", {}, job.earlier.map((own, at) => own.cells && shards(own, `${job.id}-${at}`, true))),
     shards(job, job.id, job.earlier.length > 0),
     make("div", { class: "columns" },
-      chart("Samples a second", job.history, 1, 1), writes && chart("MB a second written", job.history, 2, 1e6),
+      make("div", {}, [...job.earlier.filter(own => own.stage_seconds > job.stage_seconds), job].map(own =>
+        chart(`Samples a second${job.earlier.length ? ` in ${own.stage}` : ""}`, own.history, 1, 1))),
+      writes && chart("MB a second written", job.history, 2, 1e6),
       titled("Task time", table(["step", "time", "share"],
         steps.map(([name, seconds]) => [name, duration(seconds), percent(seconds / total)])))),
     make("div", { class: "columns" },

@@ -60,9 +60,8 @@ def failure_lines(
 
 def straggler_lines(view: Mapping[str, Any]) -> list[str]:
     return [
-        printable(
-            f"Straggler: {name} in {stage}, {duration(seconds)}{' so far' * bool(worker)} (usually {duration(usual)})"
-        )
+        printable(f"Straggler: {name} in {stage}, {duration(seconds)}")
+        + f"{' so far' * (worker not in ('', 'stopped'))} (usually {duration(usual)})"
         for seconds, name, worker, stage, usual in view.get("stragglers", ())[:_SHOWN_STRAGGLERS]
     ]
 
@@ -173,9 +172,15 @@ class Status(Counts):
 
     def __repr__(self) -> str:
         stored = size(sum(commit.size for commit in self._commits.values() if commit))
+        head, counts = f"{self.shards_done:,} of {counted(self.shards, 'shard')}, {stored}", self._ledger_lines()
+        if not self.shards:  # the first half of an exchange, which has neither outputs nor a ledger yet
+            head = (
+                f"{counted(sum(view.get('samples', 0) for view in self._views), 'sample')} read, {self.failed:,} failed"
+            )
+            counts = counts[1:]
         lines = [
-            f"{self.state}{self._note}: {self.shards_done:,} of {counted(self.shards, 'shard')}, {stored}",
-            *self._ledger_lines(),
+            f"{self.state}{self._note}: {head}",
+            *counts,
             *self._failure_lines(),
             *(line for view in self._views for line in straggler_lines(view)),
             *(view["notice"] for view in self._views if view["notice"] and self.state == "running"),

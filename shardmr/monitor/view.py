@@ -18,7 +18,7 @@ _FAILURES, _STRAGGLERS, _STAGES = 50, 8, 20
 _RATE_SECONDS = 10.0
 _STRAGGLING = 2.0  # times the usual shard's time
 _LONE_START_SECONDS = 15.0  # allowed for a worker's start-up, if no other worker shows what that takes
-_OF_EARLIER_STAGES = ("stage", "shards", "shards_done", "stage_seconds", "samples")
+_OF_EARLIER_STAGES = ("stage", "shards", "shards_done", "stage_seconds", "samples", "history")
 
 Running = tuple[int, float, str]
 """A task's number, how long it has run, and its worker."""
@@ -74,8 +74,12 @@ class StageView(Listener):
         with self._lock:
             is_running = state == "running" and not self.ended
             states, first = self._states.copy(), len(self._reused)
-            here = [(own[0], time.time() - own[1], "this process") for own in [self._here] if own]
-            tasks = [task for task in (*self.running, *here) if states[first + task[0]] == _WAITING and is_running]
+            here = [(own[0], (self.ended or time.time()) - own[1], "this process") for own in [self._here] if own]
+            tasks = [task for task in (*self.running, *here) if states[first + task[0]] == _WAITING]
+            stragglers = self._stragglers(
+                tasks if is_running else [(task, seconds, "stopped") for task, seconds, _ in tasks]
+            )
+            tasks = tasks if is_running else []
             for number, _, _ in tasks:
                 states[first + number] = _RUNNING
             if state == "failed" and self._failed is not None:
@@ -86,7 +90,7 @@ class StageView(Listener):
                 "shards_running": len(tasks), "left": self.progress.left() if is_running else None,
                 "per_cell": self._per_cell, "names": self._cell_names,
                 "cells": "".join(_cell(states[at : at + self._per_cell]) for at in range(0, len(states), self._per_cell)),
-                **self._rates(is_running), "stragglers": self._stragglers(tasks),
+                **self._rates(is_running), "stragglers": stragglers,
             }  # fmt: skip
 
     @cached_property

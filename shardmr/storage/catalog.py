@@ -92,7 +92,7 @@ class _FirstHalfError(Exception):
     def __init__(self, folder: Location, state: State) -> None:
         super().__init__(
             f"{folder} holds an unfinished job ({state.word} in {state.stage}), so its shards are missing or out of date. "
-            "Run the job again to finish it, pass follow=True to read while it runs, or pass partial=True to read the "
+            "Run the job again to finish it, pass follow=True to read while it runs, or pass partial=True (--partial) to read the "
             f"shards that are there. {state.error or ''}".strip()
         )
         self.is_running = state.word == "running"
@@ -218,7 +218,7 @@ class _Search:
             if name not in present and name not in unfinished:
                 raise JobError(
                     f"{folder.location / name} is missing, though a job wrote it. Run that job again to restore it, "
-                    "or pass partial=True to read the shards that are there."
+                    "or pass partial=True (--partial) to read the shards that are there."
                 )
             yield self._shard(folder.location / name, folder.files.get(name))
 
@@ -234,7 +234,7 @@ class _Search:
             f"{job.folder} holds an unfinished job ({state.word if state else 'vanished'}): "
             f"{total - len(self._folder(job.folder).missing(job)):,} of its {total:,} shards are done, so reading it "
             "would miss samples. Run the job again to finish it, pass follow=True to read while it runs, or pass "
-            "partial=True to read the shards that are there."
+            "partial=True (--partial) to read the shards that are there."
         )
 
     def _unfinished(self, location: Location) -> dict[str, JobFiles]:

@@ -92,10 +92,11 @@ class Browser(ThreadingHTTPServer):
         return grid_html(tiles, is_wide=True)
 
     def _columns(self, query: Query) -> str:
+        known = [*self._samples.columns, *self._samples.described]
         first = self._samples.read(self._samples.page(0, 1).places)
-        others = [name for sample, _ in first for name, _ in numbers_in(sample) if name not in self._samples.columns]
+        others = [name for sample, _ in first for name, _ in numbers_in(sample) if name not in known]
         plots, errors = dict[str, Any](), ""
-        for name in dict.fromkeys([*query.get("column", "").split(), *self._samples.columns]):
+        for name in dict.fromkeys([*query.get("column", "").split(), *known]):
             try:
                 plots |= self._samples.describe(name)
             except ShardmrError as error:

@@ -1,21 +1,24 @@
 """Summaries of columns, as text for a terminal and as plots for a notebook or the browser."""
 
+import functools
 import json
+import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from html import escape
 from itertools import pairwise
-from typing import Any
+from typing import Any, ClassVar
 
 from shardmr.columns.selector import Rows, Selector
-from shardmr.errors import FieldError, UsageError, printable
+from shardmr.errors import FieldError, SampleError, UsageError, printable
 from shardmr.formats import cells, codecs
 from shardmr.formats.kinds import Kind
 from shardmr.formats.names import is_meta
 from shardmr.monitor.progress import counted
 from shardmr.ops.base import Op
+from shardmr.ops.columns import ReadPath, value_at
 from shardmr.viewing import grid
 from shardmr.viewing.numbers import Numbers
 
@@ -39,13 +42,52 @@ class Description(dict[str, dict[str, Any]]):
         return f"<style>{grid.style()}</style>{plots_html(self)}"
 
 
+class _NumberOrNaN(ReadPath, id="NumberOrNaN"):
+    gap: ClassVar[Any] = math.nan
+
+    def function(self) -> Callable[..., Any]:
+        def read(sample: Any) -> Any:
+            with suppress(FieldError):
+                if (value := value_at(sample, self.path)) is not None:
+                    return value
+            return self.gap
+
+        return read
+
+
+class _TextOrEmpty(_NumberOrNaN, id="TextOrEmpty"):
+    gap = ""
+
+
+def reader_of(selector: Selector, name: str, ops: Sequence[Op] = ()) -> type[ReadPath]:
+    """How to read a field as a column. To look at one, a value that is missing or null may stand as NaN, or as no text."""
+
+    def has_values(reader: type[ReadPath], rows: Rows) -> bool:
+        values = rows.column(name, ops, reader) if len(rows.places) else None
+        return values is not None and bool((values != "" if values.dtype.kind == "U" else values == values).any())
+
+    numbers = range(len(selector.parts))
+    try:
+        selector.each(numbers, functools.partial(has_values, ReadPath))
+    except (SampleError, FieldError):
+        for reader in (_NumberOrNaN, _TextOrEmpty):
+            with suppress(SampleError, FieldError):
+                selector.forget_kind(name)
+                if any(selector.each(numbers, functools.partial(has_values, reader))):
+                    return reader
+                break
+        raise
+    return ReadPath
+
+
 def describe(selector: Selector, names: Sequence[str], ops: Sequence[Op] = ()) -> Description:
     """A column of a few numbers, such as a shape, is described part by part, and a longer vector as all its numbers."""
     found: dict[str, Any] = {}
-    lock = threading.Lock()
+    lock, stored = threading.Lock(), column_names(selector)
+    readers = {name: ReadPath if name in stored else reader_of(selector, name, ops) for name in names}
 
     def add(rows: Rows) -> None:
-        columns = {name: rows.column(name, ops) for name in names if len(rows.places)}
+        columns = {name: rows.column(name, ops, readers[name]) for name in names if len(rows.places)}
         with lock:
             for name, values in columns.items():
                 if values.dtype.kind in "Ub" and values.ndim == 1:
@@ -113,7 +155,7 @@ def _number(value: float) -> str:
 
 def _heading(summary: Summary) -> str:
     words = [counted(summary["count"], "value")]
-    words += [f"{summary['not_finite']:,} more that are NaN or infinite"] if summary.get("not_finite") else []
+    words += [f"{summary['not_finite']:,} more that are missing, NaN or infinite"] if summary.get("not_finite") else []
     words += [f"{summary['distinct']:,} distinct"] if "distinct" in summary else []
     return ", ".join([*words, *(f"{name} {_number(summary[name])}" for name in ("mean", "std") if name in summary)])
 

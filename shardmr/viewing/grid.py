@@ -18,11 +18,13 @@ from shardmr.errors import FieldError, UsageError, printable
 from shardmr.formats.names import COLUMNS
 from shardmr.monitor import pages
 from shardmr.monitor.progress import counted
+from shardmr.ops.base import after_last
 from shardmr.ops.columns import value_at
 from shardmr.sources.base import Pipeline
 from shardmr.sources.shards import Shards
 from shardmr.storage.location import Location, PathLike
 from shardmr.streaming.iterate import iterate
+from shardmr.streaming.ops.basic import Batch, Unbatch
 from shardmr.viewing import contact_sheet
 from shardmr.viewing.previews import SMALL, Part, as_text, fields_of, parts_of
 
@@ -82,6 +84,8 @@ def show(
     if named["labels"] and isinstance(source, Shards | Subset):  # they may be columns
         subset = source if isinstance(source, Subset) else Subset(source)
         source = replace(subset, attached=(*subset.attached, *named["labels"]))
+    if after_last(ops, lambda op: isinstance(op, Batch)) > after_last(ops, lambda op: isinstance(op, Unbatch)):
+        ops = (*ops, Unbatch())
     with closing(iterate(Pipeline(source, ops))) as samples:
         shown = list(islice(samples, n))
     for argument, names in named.items():

@@ -7,6 +7,7 @@ from typing import Any
 _EXACT = 2**20
 _QUANTILES = (0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99)
 _BINS = 20
+_INFINITE = 1e150  # a larger number has no square
 
 
 class Numbers:
@@ -63,7 +64,7 @@ class Numbers:
         """A level's values, once what must be known exactly is noted of them."""
         import numpy as np
 
-        values = (everything := np.array(self._levels[level]))[np.isfinite(everything)]
+        values = (everything := np.array(self._levels[level]))[abs(everything) < _INFINITE]
         self._levels[level], self._not_finite = (
             array("d", values.tobytes()),
             self._not_finite + len(everything) - len(values),

@@ -124,7 +124,7 @@ def _kind(name: str, value: Any, masks: Collection[str], boxes: Collection[str])
     if name in boxes or (not boxes and _BOXES_NAME.fullmatch(name)):
         return Kind.BOXES
     if name in masks or (not masks and _MASK_NAME.fullmatch(name) and (codecs.is_image(name) or extension == "npy")):
-        return Kind.IMAGE if tag and tag.is_converted else Kind.MASK
+        return Kind.MASK
     if tag and tag.kind:
         return None if tag.layout else tag.kind
     if isinstance(value, bytes) and extension in (*codecs.AUDIO_EXTENSIONS, *codecs.VIDEO_EXTENSIONS):
@@ -210,7 +210,10 @@ def _has_palette(value: Any) -> bool:
 
 def _coloured(name: str, value: Any) -> Image.Image:
     """A mask with a colour for each value, half transparent. Zero is black, and wholly so."""
-    values = as_array(images.decode_mask(value, name))
+    is_converted = (tag := tag_of(value)) and tag.is_converted
+    values = images.to_uint8(value) if is_converted else as_array(images.decode_mask(value, name))
+    if values.ndim == 3 and values.shape[2] == 3 and (values == values[:, :, :1]).all():  # a decoder has made it RGB
+        values = values[:, :, 0]
     if values.ndim == 3 and values.shape[2] == 3 and values.dtype == np.uint8:  # it has its own colours
         colours, is_set = values, values.any(axis=2)
     else:

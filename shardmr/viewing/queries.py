@@ -15,6 +15,7 @@ import numpy as np
 from shardmr.columns.selector import Rows, Selector
 from shardmr.errors import FieldError, ShardmrError, UsageError
 from shardmr.formats.codecs.arrays import Array
+from shardmr.ops.columns import ReadPath
 from shardmr.sources.base import Part
 from shardmr.sources.picked import samples_at
 from shardmr.sources.shards import Shards
@@ -23,7 +24,7 @@ from shardmr.storage.catalog import Catalog
 from shardmr.storage.commits import quarantine_of
 from shardmr.storage.shard_reader import ReadContext
 from shardmr.threads import map_io
-from shardmr.viewing.description import Description, column_names, describe
+from shardmr.viewing.description import Description, column_names, describe, reader_of
 
 _COMPARISONS = {
     "<=": operator.le, ">=": operator.ge, "!=": operator.ne, "==": operator.eq, "=": operator.eq, "<": operator.lt,
@@ -55,7 +56,8 @@ class Samples:
         self.selector = selector
         self._total: int | None = None
         self._counter = threading.Thread(target=self._count, name="shardmr-count", daemon=True)
-        self.describe = functools.lru_cache(64)(self._describe)
+        self.described: dict[str, Description] = {}
+        self._reader = functools.cache(lambda name: ReadPath if name in self.columns else reader_of(selector, name))
         self._chosen = functools.lru_cache(2)(self._choose)
 
     @functools.cached_property
@@ -83,6 +85,8 @@ class Samples:
     def read(self, places: Sequence[Place], names: Sequence[str] = ()) -> list[tuple[dict[str, Any], dict[str, Any]]]:
         """Each sample, with its values in these columns."""
 
+        readers = {name: self._reader(name) for name in names}
+
         def of_shard(shard: int) -> dict[Place, Any]:
             own = sorted(place for number, place in places if number == shard)
 
@@ -92,7 +96,7 @@ class Samples:
                 columns = {}
                 for name in names:
                     with suppress(FieldError):  # the column's own page says why
-                        columns[name] = rows.column(name, ())
+                        columns[name] = rows.column(name, (), readers[name])
                 return [{name: column[place] for name, column in columns.items()} for place in own]
 
             (found,) = self.selector.each([shard], values)
@@ -124,8 +128,10 @@ class Samples:
         parts: Sequence[Part] = Shards(Catalog(tuple((file, False) for file in found))).parts() if found else []
         return Samples(Selector(parts, (), "the failed samples", {}))
 
-    def _describe(self, name: str) -> Description:
-        return describe(self.selector, [name])
+    def describe(self, name: str) -> Description:
+        if name not in self.described:
+            self.described[name] = describe(self.selector, [name])
+        return self.described[name]
 
     def _count(self) -> None:
         with suppress(ShardmrError):  # the page that reaches that shard reports it
@@ -141,13 +147,14 @@ class Samples:
 
     def _choose(self, where: str, sort: str, descending: bool) -> Array:
         conditions = conditions_in(where)
+        readers = {name: self._reader(name) for name in (sort, *(name for name, _, _ in conditions)) if name}
 
         def choose(rows: Rows) -> tuple[Array, Array | None]:
             kept = np.ones(len(rows.places), bool)
             for name, comparison, text in conditions if len(kept) else ():
-                values = _flat(rows, name)
+                values = _flat(rows, name, readers[name])
                 kept &= _COMPARISONS[comparison](values, _like(values, name, comparison, text))
-            keys = _flat(rows, sort)[kept] if sort and kept.any() else None
+            keys = _flat(rows, sort, readers[sort])[kept] if sort and kept.any() else None
             if keys is not None and keys.dtype.kind == "U" and keys.itemsize > 4 * _SORTED_LETTERS:
                 keys = keys.astype(f"U{_SORTED_LETTERS}")
             return np.stack([np.full_like(rows.places, rows.number), rows.places], 1)[kept], keys
@@ -182,8 +189,8 @@ def conditions_in(where: str) -> list[tuple[str, str, str]]:
     return conditions
 
 
-def _flat(rows: Rows, name: str) -> Array:
-    if (values := rows.column(name, ())).ndim > 1:
+def _flat(rows: Rows, name: str, reader: type[ReadPath]) -> Array:
+    if (values := rows.column(name, (), reader)).ndim > 1:
         raise UsageError(
             f'The column "{name}" has {values.shape[1]} numbers for each sample, so it cannot be compared.'
         )
@@ -197,5 +204,5 @@ def _like(values: Array, name: str, comparison: str, text: str) -> Any:
     if comparison != "contains":
         with suppress(ValueError):
             truth = {"true": 1, "false": 0}.get(text.lower())
-            return truth if truth is not None else int(text) if text.isdecimal() and len(text) < 19 else float(text)
+            return truth if truth is not None else int(text) if re.fullmatch(r"-?\d{1,20}", text) else float(text)
     raise UsageError(f'The column "{name}" holds numbers. Compare it with one, as in: {name} > 0.3')

@@ -1,6 +1,7 @@
 import json
 import operator
 import tarfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -254,6 +255,7 @@ def test_ranks_without_a_job_show_their_replaced_samples_and_padding(tmp_path, c
     card.locator("td", has_text="ended").nth(1).wait_for()
     assert card.locator("[data-name=padding]").all_inner_texts() == ["25%", "25%"]
     assert sorted(card.locator("[data-name='replaced samples']").all_inner_texts()) == ["0", "1"] and fits_a_phone(page)
+    until(lambda: "shardmr-reports" not in [thread.name for thread in threading.enumerate()])
 
 
 def test_a_workers_start_up_is_no_straggling():

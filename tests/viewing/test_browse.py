@@ -108,3 +108,16 @@ def test_remote_shards_are_read_only_where_a_page_needs_them(shards, web, bucket
         assert (
             re.findall(r">(k\d+)<", get(url, "/?sort=rank")[1])[:2] == ["k60", "k59"] and "k3" in get(url, "/failed")[1]
         )
+
+
+def test_filters_are_exact_on_large_numbers_and_pass_over_missing_values(tmp_path):
+    items = [{"__key__": f"k{n}", "json": {"id": 2**60 + n, **({"size": n} if n % 2 else {})}} for n in range(4)]
+    smr.from_items(items).write(tmp_path, **INLINE)
+    with browsing(tmp_path) as url:
+        for query, expected in (
+            (f"where=json.id%3D{2**60 + 3}", "3"),
+            ("where=json.size<2", "1"),
+            ("sort=json.size", "1302"),
+        ):
+            assert re.findall(r">k(\d)<", get(url, f"/?{query}")[1]) == [*expected]
+        assert "<b>json.size</b>" in get(url, "/columns")[1]

@@ -65,3 +65,13 @@ def test_past_its_memory_a_summary_stays_close(sizes, seed):
     found, values = whole.summary(), np.concatenate(pieces)
     assert (found["count"], found["min"], found["max"]) == (len(values), values.min(), values.max())
     assert all(abs((values <= own).mean() - at) <= 0.02 + 1 / len(values) for at, own in found["quantiles"].items())
+
+
+def test_missing_and_extreme_values_are_counted_apart():
+    rows = [{"n": 1, "t": "a"}, {"n": None, "t": None}, {}, {"n": 3, "t": "a"}, {"n": -1e308}, {"n": 1e308}]
+    found = smr.from_items([{"json": row} for row in rows], samples_per_shard=1).describe("json.n json.t")
+    assert (found["json.n"]["mean"], found["json.n"]["not_finite"], found["json.t"]["values"]) == (
+        2,
+        4,
+        {"": 4, "a": 2},
+    )

@@ -57,6 +57,12 @@ def test_masks_and_boxes_are_drawn_where_they_are_also_after_an_op():
     ).all()
 
 
+def test_a_batch_is_shown_as_its_samples_and_a_decoded_mask_as_a_mask():
+    dataset = smr.from_items([{"png": GREY, "seg.png": encoded(np.eye(160, 320, dtype="u1"), "PNG")}] * 2)
+    for decoded in (dataset.decode(), dataset.decode("torch"), dataset.decode().batch(2, format="torch")):
+        assert len(decoded.show()._tiles) == 2 and abs(picture(decoded.show()) - picture(dataset.show())).max() <= 1
+
+
 def test_decoded_audio_and_clips_play(tmp_path):
     movie(tmp_path / "a.mp4")
     dataset = smr.from_items([{"mp4": (tmp_path / "a.mp4").read_bytes(), "flac": sound(tone(), format="FLAC")}])

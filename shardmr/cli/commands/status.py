@@ -89,7 +89,7 @@ def _on_cluster(id: str, client: str | None, wait: bool, as_json: bool) -> list[
                 f"{view['shards_done']:,} of {view['shards']:,} shards"
                 + f" in {view['stage']}" * (view["stage"] != "write")
             ]
-            lines += Counts(*Ledger.from_json(view["ledger"]))._ledger_lines() * (view["kind"] == "job")
+            lines += Counts(*Ledger.from_json(view["ledger"]))._ledger_lines() * (view["stage"] == "write")
             lines += [*(failure_line(*failure) for failure in view["failures"][:5]), *straggler_lines(view)]
         lines += filter(None, [view.get("notice")])
         click.echo("\n  ".join([*lines, *(view["error"] or "").splitlines()]))

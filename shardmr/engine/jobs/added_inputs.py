@@ -20,7 +20,7 @@ class Inputs(NamedTuple):
 def in_earlier_order(parts: Sequence[Part], target: Target, has_downloads: bool) -> Inputs:
     """The parts that an earlier run had, in its order, and then the new ones.
 
-    Without one of the earlier inputs, outputs are numbered anew. That is refused if the output `has_downloads`, which may be gone from the web.
+    Without one of the earlier inputs, outputs are numbered anew. That is refused if they are downloads.
     """
     tables = [part for part in parts if isinstance(part, TablePart)]
     is_numbered = target.pattern or (target.folder and tables)

@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
@@ -42,9 +43,10 @@ class _Folding(Program):
         assert isinstance(fold, Fold)
 
         def run(chunk: Chunk) -> Outcome:
+            started = time.perf_counter()
             with fold.folding() as state:
                 outcome = chain.run(chunk, stop_at_failure=True)
-            outcome.values = state if outcome.values else []
+            outcome.values, outcome.seconds = state if outcome.values else [], time.perf_counter() - started
             return outcome
 
         return run

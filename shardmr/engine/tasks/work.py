@@ -74,6 +74,8 @@ class Work(Listener):
         )
         word, view = "done" if error is None else word or stopped, self.view
         view.ended, view.error, view.state = time.time(), str(error) if word == "failed" else None, word
+        for stage in view.stages:
+            stage.ended = stage.ended or view.ended
         self.save()
         return word
 
