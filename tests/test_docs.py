@@ -54,6 +54,8 @@ def test_the_examples_run(tmp_path, page, urls):
     (tmp_path / "clean.py").write_text("def process_sample(sample):\n    return sample\n")
     (tmp_path / "page.py").write_text("\n".join(["import shardmr as smr", *blocks(page, "python")]))
     environment = {**os.environ, "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])}
+    if page.name not in ("README.md", "jobs.md", "pipelines.md"):  # a cluster for each of the others would take long
+        environment["SHARDMR_CLUSTER"] = "inline"
     for command in ([sys.executable, "page.py"], ["bash", "-ec", "".join(blocks(page, "sh"))]):
         run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
         assert run.returncode == 0, run.stderr

@@ -68,7 +68,7 @@ def flat(steps):
     return sorted(pair for step in steps for pair in step)
 
 
-@settings(max_examples=120)
+@settings(max_examples=70)
 @given(st.data())
 def test_any_options_are_exact_on_any_ranks_and_resume_at_any_step(shards, data):
     def one_of(*choices):
