@@ -96,8 +96,9 @@ def find(
         ]
         buckets = regroup(_ByPartition(bands), blocks)
         calls, weights = (TaskCall(own.name, Pickled(own)) for own in buckets), [own.weight for own in buckets]
-        for _, edges in stages.run(_search, None, calls, weights, f"{order}, comparing"):
-            clusters.join(*edges)
+        for _, found in stages.run(_search, None, calls, weights, f"{order}, comparing"):
+            for edges in found:
+                clusters.join(*edges)
     for file, start, summary in zip(files, starts, summaries, strict=False):
         yield Found(file, start, clusters.firsts(np.arange(start, start + summary.signed)), bool(summary.failed))
 
@@ -216,27 +217,32 @@ class _ByPartition(ExchangeOp, id="ByPartition"):
     def rank(self, sample: Any, side: int) -> tuple[Any, Any]:
         return (sample[0], 0), sample[1:]
 
-    def merge(self, entries: Iterable[Entry], context: ReadContext) -> Iterator[tuple[int, Edges]]:
+    def merge(self, entries: Iterable[Entry], context: ReadContext) -> Iterator[tuple[int, tuple[bool, Edges]]]:
+        """Each partition's edges, and whether they are those of equal signatures."""
         for partition, group in groupby(entries, lambda entry: entry[0][0]):
             numbers, rows = map(np.concatenate, zip(*(thaw(blob) for _, _, blob in group), strict=True))
             if partition < 0:
-                yield 0, (numbers, rows)
+                yield 0, (True, (numbers, rows))
                 continue
             context.check()
             later, firsts = self.bands.search(rows, partition)
-            yield 0, (numbers[later], numbers[firsts])
+            yield 0, (False, (numbers[later], numbers[firsts]))
 
 
-def _search(_: None, bucket: Pickled[Part], context: TaskContext) -> Array:
+def _search(_: None, bucket: Pickled[Part], context: TaskContext) -> list[Edges]:
     edges, reading, part = np.zeros((2, 0), np.int64), ReadContext(check=context.check), bucket.open()
-    for found in part.samples(reading):
+    repeats = []
+    for are_equal, found in part.samples(reading):
         context.report(0, reading.consumed / (part.weight or 1))
+        if are_equal:  # each of these is found only once
+            repeats.append(found)
+            continue
         # A pair is found in many of its bands, so the edges are kept as few as their clusters allow.
         numbers, ends = np.unique(np.concatenate([edges, found], axis=1), return_inverse=True)
         (clusters := Clusters(len(numbers))).join(*ends.reshape(2, -1))
         firsts = numbers[clusters.firsts(np.arange(len(numbers)))]
         edges = np.stack([numbers, firsts])[:, firsts != numbers]
-    return edges
+    return [*repeats, (edges[0], edges[1])]
 
 
 @dataclass
