@@ -4,9 +4,9 @@ python benchmarks/shuffle.py PHOTOS [scale memory]
 """
 
 import os
-import resource
 import shutil
 import statistics
+from pathlib import Path
 
 import inputs
 from distributed import Client, LocalCluster
@@ -37,7 +37,8 @@ def memory(args) -> None:
         before = client.run(os.getpid)
         report = smr.read(source).shuffle_all().write(args.scratch / "ours", progress=False)
         assert client.run(os.getpid) == before, "a worker was restarted"
-        peak = max(client.run(lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss).values()) / 1000
+        statuses = [Path(f"/proc/{pid}/status").read_text() for pid in before.values()]
+    peak = max(int(status.split("VmHWM:")[1].split()[0]) for status in statuses) / 1000  # ru_maxrss counts the parent's
     print(
         f"{size / 1e9:.1f} GB, {size / WORKERS / WORKER_BYTES:.1f} times the workers' memory, in {report.seconds:.0f} s; "
         f"no restart, and a worker peaked at {peak:.0f} MB"
