@@ -24,6 +24,11 @@ JOBS = {
 }
 
 
+def peak_kilobytes(pid: int) -> int:
+    """Of that process alone. ru_maxrss would count the peak of its parent too."""
+    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])
+
+
 def peak_megabytes(job: str, folder: Path) -> float:
     """Of the largest process."""
     code = f"import sys, shardmr as smr; data, out = smr.read(sys.argv[1]), sys.argv[2]\n{JOBS[job]}\n"
@@ -36,8 +41,7 @@ def peak_megabytes(job: str, folder: Path) -> float:
     peaks = [0]
     while process.poll() is None:
         with suppress(psutil.Error, OSError, IndexError):
-            statuses = [Path(f"/proc/{child.pid}/status").read_text() for child in process.children(recursive=True)]
-            peaks += [int(status.split("VmHWM:")[1].split()[0]) for status in statuses]
+            peaks += [peak_kilobytes(child.pid) for child in process.children(recursive=True)]
         time.sleep(0.01)
     assert process.returncode == 0
     shutil.rmtree(folder / "out", ignore_errors=True)

@@ -6,10 +6,10 @@ python benchmarks/shuffle.py PHOTOS [scale memory]
 import os
 import shutil
 import statistics
-from pathlib import Path
 
 import inputs
 from distributed import Client, LocalCluster
+from limits import peak_kilobytes
 from run import arguments, timed
 
 import shardmr as smr
@@ -37,8 +37,7 @@ def memory(args) -> None:
         before = client.run(os.getpid)
         report = smr.read(source).shuffle_all().write(args.scratch / "ours", progress=False)
         assert client.run(os.getpid) == before, "a worker was restarted"
-        statuses = [Path(f"/proc/{pid}/status").read_text() for pid in before.values()]
-    peak = max(int(status.split("VmHWM:")[1].split()[0]) for status in statuses) / 1000  # ru_maxrss counts the parent's
+        peak = max(map(peak_kilobytes, before.values())) / 1000
     print(
         f"{size / 1e9:.1f} GB, {size / WORKERS / WORKER_BYTES:.1f} times the workers' memory, in {report.seconds:.0f} s; "
         f"no restart, and a worker peaked at {peak:.0f} MB"
