@@ -266,7 +266,7 @@ def distributed_map_unordered(
 
     The first exception stops the rest. A call may run twice if its worker dies, and nothing is remembered between runs.
     """
-    from shardmr.engine.jobs import maps
+    from shardmr.engine.gather import maps
 
     calls = [tuple(pair) if isinstance(pair, tuple | list) else (pair,) for pair in pairs]
     return maps.distributed(fn, calls, client, progress is not False)
@@ -279,7 +279,7 @@ def imap_unordered(fn: Callable[[Any], Any], items: Iterable[Any], pool: int | N
     worker. Given a dataset, the children do its decoding too.
     """
     from shardmr.engine.cluster import task_context
-    from shardmr.engine.jobs import maps
+    from shardmr.engine.gather import maps
 
     size = task_context.default_pool_size() if pool is None else checked_count("pool", pool, 0)
     if size and isinstance(items, Dataset | TorchDataset):

@@ -87,6 +87,6 @@ class ReductionMethods(DatasetBase):
         ).stats()
 
     def _reduce(self, fold: reductions.Fold, options: Options, is_light: bool = False) -> Any:
-        from shardmr.engine.jobs.reduce import reduce
+        from shardmr.engine.gather.reduce import reduce
 
         return reduce(*self._for_tasks(str(fold)), fold, options, is_light)

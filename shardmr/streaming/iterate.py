@@ -125,7 +125,7 @@ def _read(source: Source, is_windowed: bool, context: IterationContext, epoch: i
         return
     upstream = Ledger()
     if isinstance(source, Exchanged):
-        from shardmr.engine.jobs.reduce import exchanged
+        from shardmr.engine.gather.reduce import exchanged
 
         # The spills must outlast this step, since later ones may hold blocks that are still unread.
         parts, upstream = context.resources.enter_context(exchanged(source, Options(client=context.client)))

@@ -5,7 +5,7 @@ import click
 
 from shardmr.cli import options
 from shardmr.cli.options import option
-from shardmr.engine.jobs.verify import verify
+from shardmr.engine.gather.verify import verify
 from shardmr.monitor.progress import counted
 from shardmr.storage.catalog import Catalog, locate
 

@@ -9,7 +9,7 @@ import click
 from shardmr.cli import options
 from shardmr.cli.options import option
 from shardmr.cli.shell_lines import filled
-from shardmr.engine.jobs.shell_tasks import CommandOptions, run_commands
+from shardmr.engine.gather.shell_tasks import CommandOptions, run_commands
 from shardmr.errors import JobError
 from shardmr.monitor.progress import StatusLine, counted
 from shardmr.storage import patterns

@@ -1,1 +1,1 @@
-"""Whole pieces of work: plan, run and watch a job that writes shards, or reduce or verify a dataset."""
+"""A job that writes shards or tables: planning it, running it and watching it."""
