@@ -79,19 +79,19 @@ def test_a_jobs_view_is_saved_as_a_page(stored):
 
 
 def test_a_cache_of_format_2_keeps_kinds_and_dtypes():
-    (sample,) = smr.read(FIXTURES / "later" / "cache-2.tar").map(from_sample).batch(1, format="torch")
+    (sample,) = smr.read(FIXTURES / "v2" / "cache-2.tar").map(from_sample).batch(1, format="torch")
     assert (sample["pose"].shape, str(sample["half"].dtype)) == ((1, 2, 2, 3), "torch.bfloat16")
 
 
 def test_a_cache_of_format_3_keeps_audio_and_clips():
-    (sample,) = smr.read(FIXTURES / "later" / "cache-3.tar").map(from_sample)
+    (sample,) = smr.read(FIXTURES / "v2" / "cache-3.tar").map(from_sample)
     assert (smr.audio.rate_of(sample["wav"]), len(sample["wav"])) == (8000, 80)
-    (batch,) = smr.read(FIXTURES / "later" / "cache-3.tar").map(from_sample).batch(1, format="torch")
+    (batch,) = smr.read(FIXTURES / "v2" / "cache-3.tar").map(from_sample).batch(1, format="torch")
     assert batch["mp4"].shape == (1, 3, 2, 4, 4)
 
 
 def test_failed_samples_of_a_stored_job_are_retried_alone_and_its_card_opens(tmp_path):
-    job = shutil.copytree(FIXTURES / "later" / "retry-1", tmp_path / "job")
+    job = shutil.copytree(FIXTURES / "v2" / "retry-1", tmp_path / "job")
     assert "ValueError (1)" in cli("status", job, "--html", tmp_path / "a.html").stdout
     assert '"cells": "f"' in (tmp_path / "a.html").read_text()
     calls = []
@@ -101,7 +101,7 @@ def test_failed_samples_of_a_stored_job_are_retried_alone_and_its_card_opens(tmp
 
 
 def test_a_stored_table_gives_its_values_back_and_is_reused(tmp_path):
-    table = shutil.copytree(FIXTURES / "later" / "table-1", tmp_path / "table")
+    table = shutil.copytree(FIXTURES / "v2" / "table-1", tmp_path / "table")
     (row,) = smr.from_table(table)
     assert (row["txt"], row["json"], row["emb.npy"].dtype, row["emb.npy"].tolist()) == ("a", {"b": [1]}, "f2", [[1, 2]])
     items = [{"txt": "a", "json": {"b": [1]}, "emb.npy": np.array([[1, 2]], "f2")}]

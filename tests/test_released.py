@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import released_cases_2 as second
 from released_cases import DRAWS, JOBS, JOBS_OF_PYTHON_3_11, ORDERS, digest, run_job
 
 import shardmr as smr
@@ -19,6 +20,7 @@ from shardmr.ops.base import Op
 
 FIXTURES = Path(__file__).with_name("fixtures") / "v1"
 DIGESTS = json.loads((FIXTURES / "digests.json").read_text())
+RESULTS = json.loads((FIXTURES.with_name("v2") / "results.json").read_text())
 ALL_JOBS = [*JOBS, *(JOBS_OF_PYTHON_3_11 if sys.version_info[:2] == (3, 11) else ())]
 
 
@@ -32,6 +34,20 @@ def unpacked(tmp_path_factory):
 @pytest.fixture
 def finished_jobs(unpacked, monkeypatch):
     monkeypatch.chdir(unpacked)
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """A fresh copy of what commit f8b87fa stored, as the working directory."""
+    with tarfile.open(FIXTURES.with_name("v2") / "stored.tar.xz") as archive:
+        archive.extractall(folder := tmp_path / "stored", filter="data")
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("SHARDMR_CLUSTER", "inline")
+    return folder
+
+
+def files_in(folder, pattern):
+    return {file: file.stat().st_mtime_ns for file in folder.rglob(pattern)}
 
 
 @pytest.mark.parametrize("name", ORDERS)
@@ -48,6 +64,44 @@ def test_random_draws_are_the_released_ones(name, tmp_path):
 def test_a_job_that_a_release_finished_is_reused(name, finished_jobs):
     report = run_job(name)
     assert (report.reasons, report.shards_run) == ({}, 0) and report.shards_reused
+
+
+@pytest.mark.parametrize("name", second.STATES)
+def test_a_saved_state_finishes_its_epoch_with_the_same_batches(name, stored):
+    saved = RESULTS["states"][name]
+    assert all(saved["then"]) and second.rest_of_epoch(name, saved["state"]) == saved["then"]
+
+
+@pytest.mark.parametrize("name", second.COLUMNS)
+def test_stored_columns_are_read_and_not_computed_again(name, stored):
+    before = files_in(stored, "*.columns")
+    assert digest(second.COLUMNS[name]().to_table().to_pydict()) == RESULTS["columns"][name]
+    assert files_in(stored, "*.columns") == before or "table" in name  # a table that has moved is matched again
+
+
+@pytest.mark.parametrize("name", second.CACHES)
+def test_a_stored_cache_is_reused_and_gives_the_same_values(name, stored):
+    before = files_in(stored / "caches", "*.tar")
+    assert digest(second.values(second.CACHES[name]())) == RESULTS["caches"][name]
+    assert files_in(stored / "caches", "*.tar") == before
+
+
+@pytest.mark.parametrize("name", second.JOBS)
+def test_a_job_that_the_second_release_finished_is_reused(name, stored):
+    report = second.run_job(name)
+    assert (report.reasons, report.shards_run) == ({}, 0) and report.shards_reused
+
+
+def test_typed_members_give_the_values_that_went_in(stored):
+    expected = [{"__key__": row["key"], **{name: row[name] for name in row if name != "key"}} for row in second.ROWS]
+    assert second.values(smr.read("out/JSON Lines").decode()) == expected
+    first, other = second.values(smr.read("out/Parquet"))
+    assert (first["price"], other["price"]) == tuple(second.PARQUET["price"])
+    assert (first["day"], first["blobs"], other["blobs"]) == ("2024-02-29", *second.PARQUET["blobs"])
+
+
+def test_a_checkpoint_restores_its_model_and_finishes_its_epoch(stored):
+    assert second.run_training() == ({"best": 2}, 0.5, RESULTS["training"])
 
 
 def other_seed(*parts):

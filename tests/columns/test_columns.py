@@ -168,7 +168,7 @@ def test_a_written_column_does_not_hide_a_field_that_a_map_has_changed(tmp_path)
 
 
 def test_columns_and_a_state_in_their_stored_formats_still_open(tmp_path):
-    folder = shutil.copytree(ROOT / "tests/fixtures/later/columns-1", tmp_path / "shards")
+    folder = shutil.copytree(ROOT / "tests/fixtures/v2/columns-1", tmp_path / "shards")
     data, saved = smr.read(folder), json.loads((folder / "state-2.json").read_text())
     assert data.to_table().slice(7, 1).to_pylist() == [{"__key__": "07", "w": 3.5, "kind": "b", "n": 7}]
     for options, state, rest in saved:

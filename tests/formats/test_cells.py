@@ -79,7 +79,7 @@ def test_sorting_digits_as_text_names_the_way_out(tmp_path, caplog):
 
 
 def test_the_stored_form_of_each_type_opens():
-    (sample,) = plain(smr.read(Path(__file__).parent.parent / "fixtures/later/typed-cells.tar"))
+    (sample,) = plain(smr.read(Path(__file__).parent.parent / "fixtures/v2/typed-cells.tar"))
     assert {name: data.value for name, data in sample.items() if name != "__key__"} == {
         "id": "007", "score": 0.5, "ok": False, "price": Decimal("1.50"), "blobs": [b"\xff"]
     }  # fmt: skip
