@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from urllib.request import urlopen
+from urllib.request import Request, urlopen
 
 from PIL import Image
 
@@ -28,9 +28,10 @@ if __name__ == "__main__":
     with subprocess.Popen(
         [sys.executable, "-m", "shardmr", "browse", folder, "-q"], stdout=subprocess.PIPE, text=True
     ) as server:
-        url = re.search(r"http\S+", server.stdout.readline())[0]
+        url, token = re.search(r"(http\S+)\?token=(\w+)", server.stdout.readline()).groups()
         for page in ("", "?page=41000", "?sort=score", "?where=score%3E0.9", "columns", "?key=0765432", "?key=0000007"):
-            assert urlopen(url + page).read().count(b"<figure" if page != "columns" else b"<svg")
+            request = Request(url + page, headers={"Authorization": f"token {token}"})
+            assert urlopen(request).read().count(b"<figure" if page != "columns" else b"<svg")
             print(f"{page or 'the first page, with starting the server':42} {time.perf_counter() - started:5.2f} s")
             started = time.perf_counter()
         server.terminate()

@@ -4,6 +4,7 @@
 #   sbatch --nodes 4 --cpus-per-task 32 cluster/job.sbatch python jobs/resize_images.py raw/ small/
 #
 # Requeued after pre-emption, a lost node or the time limit, it starts over, and the job resumes.
+# The cluster admits only you. The nodes must share your home, or the key file that SHARDMR_KEY names.
 #SBATCH --job-name=shardmr
 #SBATCH --ntasks-per-node=1
 #SBATCH --requeue
@@ -16,11 +17,11 @@ export SHARDMR_CLUSTER=$PWD/scheduler-$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}.js
 trap 'kill $(jobs -p) 2>/dev/null || true; rm -f "$SHARDMR_CLUSTER"' EXIT
 trap 'scontrol requeue "$SLURM_JOB_ID"; exit' USR1
 
-dask scheduler --host "$host" --port 0 --dashboard-address "$host:0" --scheduler-file "$SHARDMR_CLUSTER" &
+shardmr private -- dask scheduler --host "$host" --port 0 --dashboard-address "$host:0" --scheduler-file "$SHARDMR_CLUSTER" &
 cpus=${SLURM_CPUS_PER_TASK:-1}
-srun --cpus-per-task "$cpus" dask worker --scheduler-file "$SHARDMR_CLUSTER" --nworkers "$cpus" --nthreads 1 \
-    ${SHARDMR_HOST:+--host "$host"} --dashboard-address 127.0.0.1:0 &
+shardmr private -- srun --cpus-per-task "$cpus" dask worker --scheduler-file "$SHARDMR_CLUSTER" --nworkers "$cpus" \
+    --nthreads 1 ${SHARDMR_HOST:+--host "$host"} --dashboard-address 127.0.0.1:0 &
 
 # In the background, so that the traps run at once.
-"$@" &
+shardmr private -- "$@" &
 wait $!

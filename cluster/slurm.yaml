@@ -1,6 +1,8 @@
 # Workers as Slurm jobs, through dask-jobqueue:  shardmr resize raw/ -o small/ --cluster cluster/slurm.yaml
 # The scheduler lives in the submitting process, which the compute nodes must be able to reach.
 class: dask_jobqueue.SLURMCluster
+# TLS with your key, and a token for the dashboard. The nodes must share your home, or the file that SHARDMR_KEY names.
+private: true
 options:
   cores: 16
   processes: 4

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import itertools
 import math
 import os
 import re
@@ -29,6 +30,7 @@ from shardmr.storage.catalog import Catalog, Names, locate
 from shardmr.storage.commits import OURS
 from shardmr.storage.job_files import SILENT_SECONDS, JobFiles
 from shardmr.storage.location import Location, PathLike
+from shardmr.storage.origins import assigned
 from shardmr.streaming.iterate import map_in_pool
 from shardmr.streaming.ops.mix import Mixed
 
@@ -226,7 +228,8 @@ def map_shards(
     listed = list(pairs)
     if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in listed):
         raise UsageError("pairs must hold (input, output) pairs of shard names.")
-    inputs, outputs = ([Location.of(pair[side], options.get("storage_options")) for pair in listed] for side in (0, 1))
+    given = options["storage_options"] = assigned(options.get("storage_options"), itertools.chain(*listed))
+    inputs, outputs = ([Location.of(pair[side], given) for pair in listed] for side in (0, 1))
     dataset = read(inputs)
     return (dataset.decode(decoder) if decoder else dataset).map(fn).write(outputs, **options)
 

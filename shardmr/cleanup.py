@@ -36,6 +36,15 @@ def remove_at_exit(path: str) -> None:
     _tell(os.fsencode(os.path.abspath(path)))
 
 
+def remove_unless_locked(path: str | bytes) -> None:
+    with (
+        suppress(OSError),
+        open(path, "r+b") as file,
+    ):  # on NFS, an exclusive lock needs a file that is open for writing
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        os.unlink(path)
+
+
 def owner_prefix() -> str:
     """The start of a name that says which process it belongs to."""
     return f"{_host_prefix()}{os.getpid()}-"
@@ -106,9 +115,7 @@ def _exists(item: bytes) -> bool:
 
 def _remove(path: bytes) -> None:
     shutil.rmtree(path, ignore_errors=True)
-    with suppress(OSError), open(path, "rb") as file:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        os.unlink(path)
+    remove_unless_locked(path)
 
 
 def _watch() -> None:

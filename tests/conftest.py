@@ -69,6 +69,7 @@ def support_in_scripts(monkeypatch):
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
     os.environ["SHARDMR_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["SHARDMR_KEY"] = str(tmp_path_factory.mktemp("keys") / "key.pem")
 
 
 @pytest.fixture(scope="session")

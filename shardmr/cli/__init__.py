@@ -18,6 +18,7 @@ import shardmr
 from shardmr import native
 from shardmr.engine.processes.spawn import stopping_on_sigterm
 from shardmr.ops.failures import Caught
+from shardmr.storage.origins import assigned
 
 _COMMANDS = {
     "Jobs, a Dask task a shard": (
@@ -33,7 +34,7 @@ _COMMANDS = {
         "each",
     ),
     "Streams": ("cat", "pcat", "split", "create", "sort", "proc", "tsv", "first", "show"),
-    "Clusters": ("submit", "jobs", "status", "logs", "cancel"),
+    "Clusters": ("submit", "jobs", "status", "logs", "cancel", "private"),
     "Looking": ("browse", "info", "check", "index"),
     "Others": ("demo", "completion"),
 }
@@ -41,6 +42,8 @@ _OLD_NAMES = {
     "tar2tsv": "tsv", "tarcat": "cat", "tarcats": "cat", "tarcreate": "create", "tarfirst": "first", "tarpcat": "pcat",
     "tarproc": "proc", "tarscat": "cat", "tarshow": "show", "tarsort": "sort", "tarsplit": "split", "tsv2tar": "create",
 }  # fmt: skip
+_LOCATIONS = ("sources", "folder", "tables", "plan", "base", "roots", "job", "out")
+_SECOND_LOCATIONS = ("other", "against", "table", "scratch", "clusters", "sheet", "wids", "dali")
 _SETTINGS: dict[str, Any] = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
 
 
@@ -85,7 +88,7 @@ def _with_plain_errors(run: Callable[..., Any]) -> Callable[..., Any]:
         ctx = click.get_current_context()
         try:
             with stopping_on_sigterm():
-                run(**given)
+                run(**_with_options_by_origin(given))
                 sys.stdout.flush()
         except (click.ClickException, click.exceptions.Exit):
             raise
@@ -106,6 +109,23 @@ def _with_plain_errors(run: Callable[..., Any]) -> Callable[..., Any]:
             ctx.exit(1)
 
     return guarded
+
+
+def _with_options_by_origin(given: dict[str, Any]) -> dict[str, Any]:
+    """A command has one --storage-options for all that it names, and credentials must reach only their own server."""
+    if not given.get("storage_options"):
+        return given
+
+    def named(*parameters: str) -> list[str]:
+        values = (given.get(name) or () for name in parameters)
+        words = [word for value in values for word in ([value] if isinstance(value, str) else value)]
+        return [piece for word in words for piece in word.split("::")]
+
+    first, second = named(*_LOCATIONS), named(*_SECOND_LOCATIONS)
+    if "other" in given and not given["other"]:  # join's last argument
+        second = [*second, *given["sources"][-1:]]
+        first = named(*_LOCATIONS[1:]) + list(given["sources"][:-1])
+    return {**given, "storage_options": assigned(given["storage_options"], first, second)}
 
 
 def _abandon_stdout() -> None:

@@ -18,6 +18,7 @@ from shardmr.monitor.progress import StatusLine, counted
 from shardmr.sources.base import Chosen, Part
 from shardmr.sources.tables import check_not_a_table
 from shardmr.storage.location import Location
+from shardmr.storage.origins import assigned
 from shardmr.storage.patterns import expand
 from shardmr.storage.writers import StreamWriter
 
@@ -32,11 +33,11 @@ output = options.together(to_file, options.quiet)
 
 def read(given: dict[str, Any]) -> shardmr.Dataset:
     """The `inputs`, by default stdin. They are listed now, so that a wrong name is found before anything is written."""
-    names = [
-        *given["sources"],
-        *(_names_in(given["filelist"], given["storage_options"]) if given.get("filelist") else []),
-    ]
-    source = options.read({**given, "sources": names or ["-"]})._source
+    names, settings = list(given["sources"]), given["storage_options"]
+    if given.get("filelist"):
+        names += _names_in(given["filelist"], settings)
+        settings = assigned(settings, [*given["sources"], given["filelist"]], names)
+    source = options.read({**given, "sources": names or ["-"], "storage_options": settings})._source
     return shardmr.Dataset(Chosen.of(source, source.parts()))
 
 

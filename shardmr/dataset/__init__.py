@@ -120,7 +120,7 @@ class Dataset(PerSampleMethods, ColumnMethods, AcrossMethods, LoopMethods, Reduc
             scratch: A folder, reachable by all workers, for the spills of an exchange. By default in `out`.
             worker_timeout: Seconds to wait for a cluster's first worker, or for one with the GPUs asked for. By default
                 an hour for a cluster object or file, which may be queueing for them, and else a minute.
-            storage_options: For `out`. By default the source's, if it is the same kind of store.
+            storage_options: For `out`. By default the source's, if both have the same origin.
             columns: Columns to compute in the same pass, as `with_columns` takes them. Readers of `out` have them.
         """
         return self.submit(out, **options).result()

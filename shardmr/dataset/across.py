@@ -114,7 +114,7 @@ class AcrossMethods(DatasetBase):
             return other
         if frames.is_frame(other):
             return type(self)(frames.Frame.of(other, tables.Dialect()))
-        return type(self)(tables.stored_source(Catalog(tuple(locate(other, self._source.home().options)))))
+        return type(self)(tables.stored_source(Catalog(tuple(locate(other, self._source.home().lent_options)))))
 
     def _across(self, order: exchange_ops.ExchangeOp, rekey: Rekey, ordered: bool = True) -> Self:
         return type(self)(Exchanged((self._for_tasks(str(order)),), order, rekey, ordered))

@@ -42,7 +42,7 @@ class ColumnMethods(DatasetBase):
 
     def _table_columns(self, table: Any) -> TableColumns:
         if isinstance(table, str | os.PathLike):
-            table = type(self)(tables.Tables(tuple(locate(table, self._source.home().options)), tables.Dialect()))
+            table = type(self)(tables.Tables(tuple(locate(table, self._source.home().lent_options)), tables.Dialect()))
         return (
             subsets.table_columns(table._pipeline(), table.__iter__)
             if isinstance(table, DatasetBase)

@@ -117,7 +117,7 @@ class Source:
         raise NotImplementedError
 
     def home(self) -> Location:
-        """A location in its store. An output in the same kind of store gets the same options."""
+        """A location in its store. A second location with the same origin gets the same options."""
         return self.branches[0].source.home() if self.branches else Location("/")
 
     def earlier_ops(self) -> list[Op]:
@@ -255,8 +255,7 @@ class Chosen(Source):
 
     label: str
     chosen: Sequence[Part]
-    options: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    protocol: str = "file"
+    store: Location = field(default=Location("/"), repr=False)
 
     def __str__(self) -> str:
         return self.label
@@ -265,11 +264,11 @@ class Chosen(Source):
         return self.chosen
 
     def home(self) -> Location:
-        return Location(f"{self.protocol}://", self.options)
+        return self.store
 
     def can_seek(self) -> bool:
         return all(part.unsliced()[0].is_random_access for part in self.chosen)
 
     @classmethod
     def of(cls, source: Source, parts: Sequence[Part], label: str | None = None) -> Chosen:
-        return cls(label or str(source), parts, source.home().options, source.home().protocol)
+        return cls(label or str(source), parts, source.home())

@@ -17,6 +17,7 @@ from shardmr.storage.backends.errors import scrub
 from shardmr.storage.backends.local import LocalBackend
 from shardmr.storage.backends.pipes import PipeBackend, pipe_label
 from shardmr.storage.backends.retry import back_off, explained, retrying
+from shardmr.storage.origins import options_for
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
@@ -60,7 +61,7 @@ class Location:
             if name == "-" or name.startswith("pipe:"):
                 return cls(name)
             if "://" in name:
-                return cls(name if "?" in name else name.rstrip("/"), options or {})
+                return cls(name if "?" in name else name.rstrip("/"), options_for(name, options))
         return cls(os.path.abspath(os.path.expanduser(name)))
 
     def __repr__(self) -> str:
@@ -80,6 +81,11 @@ class Location:
     @property
     def protocol(self) -> str:
         return "file" if self.is_local else "pipe" if self.is_stream else self.url.partition("://")[0]
+
+    @property
+    def lent_options(self) -> Mapping[str, Any]:
+        """Its options, for a second location. That gets them only if it has the same origin."""
+        return {self.url: self.options} if self.options else {}
 
     @property
     def is_signed(self) -> bool:

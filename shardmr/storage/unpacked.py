@@ -4,7 +4,6 @@ The processes of one user on one host share it. Each holds a shared lock while i
 removed. The file has the pickled samples, where each ends, and their number.
 """
 
-import errno
 import fcntl
 import glob
 import os
@@ -18,6 +17,7 @@ from itertools import accumulate
 from typing import BinaryIO
 
 from shardmr import cleanup
+from shardmr.access import private_folder
 from shardmr.storage.backends.errors import storage_error
 from shardmr.storage.cache import cache_key, locked
 from shardmr.storage.commits import short_hash
@@ -27,14 +27,14 @@ from shardmr.storage.shard_reader import ReadContext, StoredShard
 class UnpackedShard:
     def __init__(self, shard: StoredShard, digest: str, check: Callable[[], None]) -> None:
         try:
-            folder = _private_folder()
+            folder = private_folder(f"{tempfile.gettempdir()}/shardmr-unpacked-{os.getuid()}")
             name = short_hash(cache_key(shard.location, shard.stat), digest)
             path = f"{folder}/{name}.samples"
             cleanup.remove_at_exit(path)
             with locked(f"{folder}/{name[:2]}.lock"):
                 self._file = _open_shared(path) or _unpack(shard, path, check)
             for other in glob.glob(f"{glob.escape(folder)}/*.samples"):  # what killed processes have left
-                _remove_if_unused(other)
+                cleanup.remove_unless_locked(other)
         except OSError as error:
             where = f"{shard.location} in {tempfile.gettempdir()} (set TMPDIR to use another folder)"
             raise storage_error(error, "unpack", where, {}) from None
@@ -46,20 +46,12 @@ class UnpackedShard:
         return os.pread(self._file.fileno(), end - start, start)
 
 
-def _private_folder() -> str:
-    folder = os.path.join(tempfile.gettempdir(), f"shardmr-unpacked-{os.getuid()}")
-    os.makedirs(folder, 0o700, exist_ok=True)
-    if (found := os.lstat(folder)).st_uid != os.getuid() or found.st_mode & 0o022:
-        raise PermissionError(errno.EACCES, f"another user can write to {folder}")
-    return folder
-
-
 def _open_shared(path: str) -> BinaryIO | None:
-    """The copy, if it is there and whole. Its writer marks that by making it read-only."""
+    """The copy, if it is there and whole. Its writer marks that by setting its execute bit."""
     with suppress(FileNotFoundError):
         file = open(path, "rb", buffering=0)  # noqa: SIM115 - closed by _release
         fcntl.flock(file, fcntl.LOCK_SH)
-        if not os.fstat(file.fileno()).st_mode & 0o200:
+        if os.fstat(file.fileno()).st_mode & 0o100:
             return file
         file.close()
         os.unlink(path)
@@ -74,7 +66,7 @@ def _unpack(shard: StoredShard, path: str, check: Callable[[], None]) -> BinaryI
         offsets = array("q", accumulate(sizes, initial=0))
         file.write(offsets.tobytes() + len(offsets).to_bytes(8, "little"))
         file.flush()
-        os.fchmod(file.fileno(), 0o400)
+        os.fchmod(file.fileno(), 0o700)
     except BaseException:
         _release(file, path, os.getpid())
         raise
@@ -85,10 +77,4 @@ def _release(file: BinaryIO, path: str, owner: int) -> None:
     with suppress(OSError):
         file.close()
     if os.getpid() == owner:
-        _remove_if_unused(path)
-
-
-def _remove_if_unused(path: str) -> None:
-    with suppress(OSError), open(path, "rb") as file:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        os.unlink(path)
+        cleanup.remove_unless_locked(path)

@@ -24,6 +24,8 @@ class RankProgram:
     gpus: int
     checkpoint: Location | None
     restarts: int
+    meeting_folder: str | None = None
+    """A private folder that all ranks share. They then meet in a file there, since anyone could join them at a port."""
 
     def __call__(self) -> Callable[[Member], bytes]:
         return lambda member: pickle_by_value(self._in_own_process(member))
@@ -61,8 +63,13 @@ class RankProgram:
         import torch
         import torch.distributed as dist
 
-        descriptor = listener.detach() if listener else None
-        store = dist.TCPStore(host, port, member.world_size, descriptor is not None, master_listen_fd=descriptor)
+        if self.meeting_folder:
+            store: Any = dist.FileStore(f"{self.meeting_folder}/store-{self.restarts}", member.world_size)
+            if listener:
+                listener.close()
+        else:
+            descriptor = listener.detach() if listener else None
+            store = dist.TCPStore(host, port, member.world_size, descriptor is not None, master_listen_fd=descriptor)
         # Workers that share a host's GPUs without dividing them up each count from 0, so there the host's count is used.
         is_undivided = self.gpus and "CUDA_VISIBLE_DEVICES" not in os.environ
         sees_all = is_undivided and torch.cuda.device_count() >= self.gpus * member.local_world_size

@@ -1,11 +1,14 @@
 """`shardmr.train`: place ranks on a Dask cluster, and start them again when one is lost."""
 
 import pickle
+import shutil
 import time
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from shardmr import cleanup
 from shardmr.arguments import checked_count
 from shardmr.dataset import Dataset
 from shardmr.engine.cluster.connect import default_client, is_inline
@@ -90,9 +93,12 @@ def train(
     if is_inline(client):
         results = run.inline()
     else:
-        with stopping_on_sigterm(), work:
+        with stopping_on_sigterm(), ExitStack() as stack, work:
             runner = work.connect(client, 1, ranks * gpus, worker_timeout, run.progress.say)
             assert isinstance(runner, DaskRunner)
+            if runner.own_workers:
+                run.program = replace(run.program, meeting_folder=cleanup.temporary_folder())
+                stack.callback(shutil.rmtree, str(run.program.meeting_folder), ignore_errors=True)
             results = run.on_cluster(runner, budget, worker_wait_seconds(runner.client, worker_timeout))
     return TrainReport(results, run.metrics, run.program.restarts, time.monotonic() - started)
 

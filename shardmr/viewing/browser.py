@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
+from shardmr.access import PageGuard
 from shardmr.columns.selector import Selector
 from shardmr.engine.tasks.failed_samples import ERROR_FIELD
 from shardmr.engine.tasks.options import Options, planning_with
@@ -34,11 +35,12 @@ Query = Mapping[str, str]
 
 
 class Browser(ThreadingHTTPServer):
-    """Listens on loopback. `options` say where columns that are not stored yet are computed."""
+    """Listens on loopback, and asks for the token in its `url`. `options` say where missing columns are computed."""
 
     def __init__(self, selector: Selector, port: int, options: Options, masks: list[str], boxes: list[str]) -> None:
         super().__init__(("127.0.0.1", port), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_address[1]}/"
+        self.guard = PageGuard()
+        self.url = f"http://127.0.0.1:{self.server_address[1]}/?token={self.guard.token}"
         self._samples, self._options, self._masks, self._boxes = Samples(selector), options, masks, boxes
         self._lock = threading.Lock()
 
@@ -200,14 +202,17 @@ class _Handler(BaseHTTPRequestHandler):
     server: Browser
 
     def do_GET(self) -> None:
-        # A web page elsewhere could point its own name at loopback, and then read from here.
-        if self.headers.get("Host", "").rsplit(":", 1)[0].lower() not in ("127.0.0.1", "localhost"):
-            return self.send_error(HTTPStatus.FORBIDDEN, "Open this as 127.0.0.1 or localhost")
+        refusal, cookie = self.server.guard.admit(
+            self.path, {name.title(): text for name, text in self.headers.items()}
+        )
+        if refusal:
+            return self.send_error(HTTPStatus.FORBIDDEN, explain=refusal.rstrip("."))
         path, _, query = self.path.partition("?")
-        status, body = self.server.answer(path, dict(parse_qsl(query)))
+        status, body = self.server.answer(path, {name: text for name, text in parse_qsl(query) if name != "token"})
+        headers = {**_HEADERS, "Content-Length": str(len(body))} | ({"Set-Cookie": cookie} if cookie else {})
         with suppress(ConnectionError):
             self.send_response(status)
-            for name, value in {**_HEADERS, "Content-Length": str(len(body))}.items():
+            for name, value in headers.items():
                 self.send_header(name, value)
             self.end_headers()
             self.wfile.write(body)

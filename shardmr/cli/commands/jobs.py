@@ -21,9 +21,11 @@ def command(client: str | None, as_json: bool) -> None:
     $ shardmr jobs --scheduler tcp://head:8786
     """
     with scheduler_client(client) as scheduler:
-        jobs = scheduler.ask("jobs")
+        jobs, link = scheduler.ask("jobs"), scheduler.dashboard_link()
     if as_json:
         return click.echo(json.dumps(list(map(plain, jobs)), indent=2))
+    if link:
+        click.echo(f"Dask dashboard: {link}", err=True)
     click.echo(f"{'ID':<12}  {'KIND':<8}  {'STATE':<11}  {'AGE':>11}  {'SHARDS':>15}  NAME")
     for job in jobs:
         shards = f"{job['shards_done']:,}/{job['shards']:,}" if "shards" in job else ""

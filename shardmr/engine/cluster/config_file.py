@@ -7,9 +7,13 @@ import signal
 import threading
 from typing import Any
 
+from shardmr.engine.cluster import security
 from shardmr.errors import JobError, UsageError, needs_extra
 
-_KEYS = {"class": str, "options": dict, "scale": int | dict, "adapt": dict, "address": str, "dask": dict}
+_KEYS = {
+    "class": str, "options": dict, "scale": int | dict, "adapt": dict, "private": bool, "address": str, "dask": dict,
+}  # fmt: skip
+_WANTED = {str: "text", bool: "true or false", dict: "a mapping", int | dict: "a number or a mapping"}
 _EXTRAS = {"dask_jobqueue": "slurm", "dask_kubernetes": "kubernetes"}
 _started: dict[str, Any] = {}
 _starting = threading.Lock()
@@ -50,12 +54,15 @@ def _spec_in(path: str) -> dict[str, Any]:
     spec = {key: value for key, value in spec.items() if value is not None} if isinstance(spec, dict) else {}
     for key, value in spec.items():
         if key not in _KEYS:
-            raise UsageError(f"{path} has the key {key}. It takes class or address, options, scale, adapt and dask.")
+            raise UsageError(
+                f"{path} has the key {key}. It takes class or address, options, scale, adapt, private and dask."
+            )
         if not isinstance(value, _KEYS[key]):
-            wanted = "text" if _KEYS[key] is str else "a number or a mapping" if key == "scale" else "a mapping"
-            raise UsageError(f"In {path}, {key} must be {wanted}, and is {value!r}.")
+            raise UsageError(f"In {path}, {key} must be {_WANTED[_KEYS[key]]}, and is {value!r}.")
     if bool(spec.get("class")) == bool(spec.get("address")):
         raise UsageError(f"{path} must have a value for either class or address.")
+    if spec.get("private") and spec.get("address"):
+        raise UsageError(f"In {path}, private is for a cluster that the file starts. For a running one, give tls://.")
     return spec
 
 
@@ -66,8 +73,13 @@ def _start(path: str, spec: dict[str, Any]) -> Any:
     if spec.get("address"):
         return spec["address"]
     kind = _class_in(path, spec)
+    options, settings = spec.get("options", {}), {}
+    if spec.get("private"):
+        key = security.lasting_key()
+        options, settings = {**options, "security": security.security_of(key)}, security.dask_settings(key)
     try:
-        cluster = kind(**spec.get("options", {}))
+        with dask.config.set(settings):
+            cluster = kind(**options)
         atexit.register(cluster.close)
         for method in {"scale", "adapt"} & spec.keys():
             size = spec[method]

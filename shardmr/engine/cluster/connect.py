@@ -10,6 +10,7 @@ from typing import Any
 
 from shardmr.engine.cluster.config_file import cluster_in, is_cluster_file, would_start
 from shardmr.engine.cluster.local import LocalCluster
+from shardmr.engine.cluster.security import security_for
 from shardmr.engine.cluster.workers import WAIT_SECONDS, local_gpus
 from shardmr.errors import JobError, UsageError
 from shardmr.threads import Concurrency, bounded_map
@@ -60,13 +61,17 @@ def dask_client(
                     f'client={client!r} must be a Dask client, a cluster, an address, a file, "local" or "inline".'
                 )
             try:
-                if isinstance(client, str) and not local:
-                    _probe_scheduler(client)
-                client = Client(local.address() if local else client, set_as_default=False)
+                if local:
+                    client = local.client()
+                elif isinstance(client, str):
+                    client = Client(client, security=_probe_scheduler(client), set_as_default=False)
+                else:
+                    client = Client(client, set_as_default=False)
             except (OSError, ValueError, TypeError, RuntimeError) as error:
                 raise JobError(
                     f"Cannot reach the Dask scheduler at {client}: {error}. Check the address, which looks like "
-                    "tcp://head:8786 and is not the dashboard's, and for tls:// Dask's distributed.comm.tls settings."
+                    "tcp://head:8786 and is not the dashboard's. A private cluster's starts with tls://, and needs its key "
+                    "or Dask's distributed.comm.tls settings."
                 ) from None
             stack.callback(client.close)
         yield client, local.workers if local else 0
@@ -78,35 +83,36 @@ def _is_scheduler_file(client: Any) -> bool:
     )
 
 
-def _probe_scheduler(address: str) -> None:
-    """Dask's client waits for ever on a port that speaks something else, and for a minute after a malformed address."""
+def _probe_scheduler(address: str) -> Any:
+    """The `Security` with which a scheduler answers at this address.
+
+    Dask's client waits for ever on a port that speaks something else, and for a minute after a malformed address.
+    """
     import asyncio
 
     import dask.config
     from dask.utils import parse_timedelta
-    from distributed import Security
     from distributed.comm import connect, normalize_address, parse_host_port
 
     scheme, _, place = normalize_address(address).partition("://")
     if scheme in ("http", "https"):
         raise ValueError("that is a web page")
     if scheme not in ("tcp", "tls"):
-        return
+        return None
     parse_host_port(place)
-    if scheme == "tls" and not dask.config.get("distributed.comm.tls.ca-file"):
-        raise ValueError("TLS needs certificates")
+    security = security_for(f"{scheme}://{place}")
     seconds = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
 
     async def shake_hands() -> None:
-        connecting = connect(address, seconds, **Security().get_connection_args("client"))
+        connecting = connect(address, seconds, **security.get_connection_args("client"))
         try:
             await (await asyncio.wait_for(connecting, seconds + 1)).close()
         except asyncio.TimeoutError:
             raise OSError("what listens there does not answer as a scheduler does") from None
 
-    list(
-        bounded_map(asyncio.run, [shake_hands()], Concurrency(1, 1))
-    )  # on a thread, since a notebook's has a loop already
+    # On a thread, since a notebook's has a loop already.
+    list(bounded_map(asyncio.run, [shake_hands()], Concurrency(1, 1)))
+    return security
 
 
 def _address_in(path: str, timeout: float) -> str:

@@ -4,6 +4,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from shardmr.access import PageGuard
+
 
 def add_request_handler(scheduler: Any, name: str, handle: Callable[..., Any]) -> None:
     """Clients then call it as `client.scheduler.NAME`, over the cluster's own connection and TLS."""
@@ -36,6 +38,68 @@ def load_dashboard_on_first_visit(scheduler: Any, then: Callable[[Any], None]) -
         return application.find_handler(request, **options)
 
     application.find_handler = find_handler
+
+
+def dashboard_address(scheduler: Any) -> tuple[str, int]:
+    return scheduler.http_server.address, scheduler.http_server.port
+
+
+def guard_pages(scheduler: Any, guard: PageGuard) -> None:
+    """Have the guard see every request to the scheduler's web server first, whichever application would answer it."""
+    from tornado.routing import Router
+    from tornado.web import RequestHandler
+
+    application = scheduler.http_application
+
+    class Refusal(RequestHandler):
+        def initialize(self, why: str) -> None:
+            self._why = why
+
+        def prepare(self) -> None:
+            self.set_status(403)
+            self.set_header("Content-Type", "text/plain")
+            self.finish(self._why)
+
+    class Guarded(Router):
+        def find_handler(self, request: Any, **options: Any) -> Any:
+            refusal, cookie = guard.admit(request.uri, request.headers)
+            if refusal:
+                return application.get_handler_delegate(request, Refusal, {"why": refusal})
+            if cookie:
+                write_headers = request.connection.write_headers
+
+                def with_cookie(start_line: Any, headers: Any, *rest: Any) -> Any:
+                    headers.add("Set-Cookie", cookie)
+                    return write_headers(start_line, headers, *rest)
+
+                request.connection.write_headers = with_cookie
+            return application.find_handler(request, **options)
+
+    scheduler.http_server.request_callback = Guarded()
+
+
+def close_worker_pages(worker: Any) -> None:
+    """Every worker serves its metrics and more to anyone, and has no setting against that."""
+    worker.http_server.stop()
+
+
+async def close_pages_of_all_workers(scheduler: Any) -> None:
+    """Also of those that join later."""
+    import cloudpickle
+    from distributed import WorkerPlugin
+
+    class ClosePages(WorkerPlugin):
+        def setup(self, worker: Any) -> None:
+            close_worker_pages(worker)
+
+    await scheduler.register_worker_plugin(
+        None, cloudpickle.dumps(ClosePages()), "shardmr-close-pages", idempotent=True
+    )
+
+
+def token_of(scheduler: Any) -> str | None:
+    """What the scheduler's dashboard asks for, if it is guarded."""
+    return scheduler.handlers.get("shardmr_token", lambda: None)()
 
 
 def running_tasks(scheduler: Any) -> Iterator[tuple[str, float, str]]:

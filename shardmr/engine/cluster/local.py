@@ -2,6 +2,7 @@
 
 Dask's `LocalCluster` needs a `__main__` guard and changes the caller's environment. Here one supervisor imports Dask
 once and forks the rest, which is also quicker. It restarts a worker that dies, and ends everything with its parent.
+Only their owner gets in: see `security`.
 """
 
 import asyncio
@@ -23,7 +24,7 @@ from contextlib import suppress
 from typing import Any
 
 from shardmr import cleanup
-from shardmr.engine.cluster import dask_internals
+from shardmr.engine.cluster import dask_internals, security
 from shardmr.engine.processes.spawn import die_with, end_process, start_process
 from shardmr.errors import JobError
 
@@ -39,7 +40,7 @@ _SETTINGS = {
 
 
 class LocalCluster:
-    """Starts at once, in the background. `address` waits until the scheduler listens."""
+    """Starts at once, in the background. `client` waits until the scheduler listens."""
 
     def __init__(self, workers: int, gpus: int = 0) -> None:
         """With `gpus`, there is one more worker, which has them all."""
@@ -49,14 +50,17 @@ class LocalCluster:
         self._process = start_process(__name__, [os.getpid(), workers, gpus], theirs, settings)
         os.close(theirs)
 
-    def address(self) -> str:
+    def client(self) -> Any:
+        from distributed import Client
+
         with open(self._news) as news:
             line = news.readline()
         if not line:
             raise JobError(
                 'The local Dask cluster did not start; its error is above. client="inline" runs without one.'
             )
-        return json.loads(line)
+        address, key = json.loads(line)
+        return Client(address, security=security.security_of(key), set_as_default=False)
 
     def close(self) -> None:
         self._process.terminate()
@@ -82,13 +86,14 @@ def main(arguments: list[Any], descriptor: int) -> None:
     children: dict[int, int | None] = {}  # each worker's GPUs
     try:
         ours, theirs = os.pipe()
-        children[scheduler := _fork(lambda: _scheduler(theirs), descriptor)] = None
+        children[scheduler := _fork(lambda: _scheduler(theirs, folder), descriptor)] = None
         os.close(theirs)
         with open(ours) as news, open(descriptor, "w") as driver:
             driver.write(line := news.readline())
         while line and scheduler in children:
             for own in (Counter([0] * workers + [gpus] * bool(gpus)) - Counter(children.values())).elements():
-                children[_fork(functools.partial(_worker, json.loads(line), folder, own or 0), None)] = own
+                address, key = json.loads(line)
+                children[_fork(functools.partial(_worker, address, key, folder, own or 0), None)] = own
             children.pop(os.wait()[0], None)
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -118,29 +123,35 @@ def _fork(serve: Callable[[], Coroutine[Any, Any, None]], unwanted: int | None) 
         os._exit(1)
 
 
-async def _scheduler(descriptor: int) -> None:
+async def _scheduler(descriptor: int, folder: str) -> None:
     from distributed import Scheduler
     from distributed.diagnostics.task_stream import TaskStreamPlugin
 
     from shardmr.engine.cluster import scheduler_plugin
 
+    security.write_key(key := f"{folder}/key.pem")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that the usual port is taken; the link that we print has the real one
-        scheduler = await Scheduler(
-            host=_LOOPBACK, port=0, protocol="tcp", dashboard=False, dashboard_address=f"{_LOOPBACK}:8787"
-        )
+        scheduler = Scheduler(
+            host=_LOOPBACK, port=0, protocol="tls", security=security.security_of(key), dashboard=False,
+            dashboard_address=f"{_LOOPBACK}:8787",
+        )  # fmt: skip
+    security.guard_dashboard(scheduler, folder)  # before the first request can be answered
+    await scheduler
+    security.share_key(key, scheduler)
     scheduler.add_plugin(TaskStreamPlugin(scheduler))
     dask_internals.load_dashboard_on_first_visit(scheduler, scheduler_plugin.install)
     scheduler_plugin.install(scheduler)
     with open(descriptor, "w") as news:
-        print(json.dumps(scheduler.address), file=news)
+        print(json.dumps([scheduler.address, key]), file=news)
     await scheduler.finished()
 
 
-async def _worker(address: str, folder: str, gpus: int) -> None:
+async def _worker(address: str, key: str, folder: str, gpus: int) -> None:
     from distributed import Worker
 
-    on_loopback: dict[str, Any] = {"host": _LOOPBACK, "protocol": "tcp", "dashboard_address": f"{_LOOPBACK}:0"}
+    on_loopback: dict[str, Any] = {"host": _LOOPBACK, "protocol": "tls", "dashboard_address": f"{_LOOPBACK}:0"}
     sizes: dict[str, Any] = {"nthreads": gpus or 1, "memory_limit": 0, "resources": {"GPU": gpus} if gpus else None}
-    worker = await Worker(address, local_directory=folder, **on_loopback | sizes)
+    worker = await Worker(address, local_directory=folder, security=security.security_of(key), **on_loopback | sizes)
+    dask_internals.close_worker_pages(worker)
     await worker.finished()

@@ -5,7 +5,7 @@ import time
 import uuid
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
@@ -105,8 +105,7 @@ class DaskRunner(Runner):
     def __init__(self, client: Any, own_workers: int = 0) -> None:
         self.client, self.own_workers = client, own_workers
         self._scheduler = SchedulerClient(client, is_installed=bool(own_workers))
-        with suppress(Exception):  # not every deployment can say
-            self.dashboard_link = client.dashboard_link or None
+        self.dashboard_link = self._scheduler.dashboard_link()
 
     def showing(self, snapshot: Snapshot, hear: Hear) -> AbstractContextManager[None]:
         return self._scheduler.showing(snapshot, hear, bool(self.own_workers))

@@ -52,6 +52,13 @@ class SchedulerClient:
         except Exception as error:
             raise JobError(f"The Dask scheduler could not do that: {type(error).__name__}: {error}") from None
 
+    def dashboard_link(self) -> str | None:
+        """With its token, if it asks for one."""
+        with suppress(Exception):  # not every deployment can say
+            if link := self.client.dashboard_link:
+                return f"{link}?token={token}" if (token := self.ask("token")) else link
+        return None
+
     def find(self, id: str) -> dict[str, Any]:
         """The job or script that has this id, or whose id starts so."""
         found = [job for job in self.ask("jobs") if job["id"].startswith(id)]

@@ -140,6 +140,9 @@ class JobsPlugin(SchedulerPlugin):
             views.append({**view, "state": "vanished"} if is_silent else view)
         return sorted([*views, *(script.view() for script in self._scripts.values())], key=lambda view: view["started"])
 
+    def on_token(self) -> str | None:
+        return dask_internals.token_of(self._scheduler)
+
     def on_submit(self, **submission: Any) -> str:
         script = Script(self._scheduler, **submission)
         self._scripts[script.id] = script

@@ -12,6 +12,7 @@ from shardmr.engine.cluster.config_file import load_early
 from shardmr.engine.cluster.connect import CLUSTER_VARIABLE, default_client, is_inline
 from shardmr.engine.cluster.runners import InlineRunner, Runner, TaskCall, Tasks, run_tasks
 from shardmr.engine.cluster.scripts import PARENT_VARIABLE
+from shardmr.engine.cluster.security import without_token
 from shardmr.engine.cluster.workers import Requirements
 from shardmr.engine.jobs.added_inputs import Inputs, in_earlier_order
 from shardmr.engine.jobs.first_half import FirstHalf
@@ -206,7 +207,7 @@ class Driver(Listener):
 
     def _run_on(self, runner: Runner) -> None:
         self.dashboard_link = runner.dashboard_link
-        self._state_writer.state = replace(self._state_writer.state, dashboard=self.dashboard_link)
+        self._state_writer.state = replace(self._state_writer.state, dashboard=without_token(self.dashboard_link))
         self.connected.set()
         tasks = Tasks(
             run_write_task, (self._config, self.plan.code), self._calls(), len(self.to_run), self._config.title,

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from shardmr.engine.cluster.scripts import PARENT_VARIABLE
+from shardmr.engine.cluster.security import with_token
 from shardmr.engine.jobs.driver import Driver
 from shardmr.engine.processes.spawn import stop_on_sigterm, stopping_on_sigterm
 from shardmr.errors import JobError, printable
@@ -86,7 +87,7 @@ class Job(Generic[D]):
 
     def _repr_html_(self) -> str:
         status, state = self.status(), self._files[0].state()
-        link = state.dashboard if state and status.state == "running" else None
+        link = with_token(state.dashboard) if state and status.state == "running" else None
         return pages.card(f"Job {status!r}", status.shards_done, status.shards, link)
 
     @property
@@ -106,7 +107,7 @@ class Job(Generic[D]):
     def dashboard_link(self) -> str | None:
         """The Dask dashboard's address, once the cluster is up. None if the job needed no cluster."""
         state = self._files[0].state()
-        return state.dashboard if state else None
+        return with_token(state.dashboard) if state else None
 
     def result(self, timeout: float | None = None) -> Report[D]:
         """Wait for the job, and return its report or raise its error. In the submitter, Ctrl-C or SIGTERM stops the job."""

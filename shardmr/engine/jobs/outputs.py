@@ -42,10 +42,6 @@ class Target:
         else:
             self.folder = location
 
-    @property
-    def protocol(self) -> str | None:
-        return next((location.protocol for location in (self.folder, self.pattern, *self.names[:1]) if location), None)
-
     def __str__(self) -> str:
         return str(self.folder or self.pattern or self.names)
 

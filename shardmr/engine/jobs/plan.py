@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
@@ -52,10 +52,8 @@ class JobPlan:
 
 
 def target_of(source: Source, out: Names, options: Options, sink: Sink) -> Target:
-    out, home = list(out) if isinstance(out, Iterator) else out, source.home()
-    target = Target(out, options.storage_options, sink)
-    inherits = options.storage_options is None and target.protocol == home.protocol
-    return Target(out, home.options, sink) if inherits else target
+    given = options.storage_options
+    return Target(out, source.home().lent_options if given is None else given, sink)
 
 
 def make_plan(parts: Sequence[Part], target: Target, code: Code, options: Options) -> JobPlan:

@@ -5,10 +5,12 @@ import uuid
 from contextlib import suppress
 
 from shardmr import cleanup
+from shardmr.access import private_folder
 from shardmr.engine.tasks.options import Options
 from shardmr.errors import StorageError
 from shardmr.storage.job_files import io_threads
 from shardmr.storage.location import Location
+from shardmr.storage.origins import is_by_origin
 from shardmr.threads import map_io
 
 
@@ -17,9 +19,9 @@ class Scratch:
 
     def __init__(self, options: Options, name: str | None, beside: Location | None = None) -> None:
         chosen = options.scratch or os.environ.get("SHARDMR_SCRATCH")
-        root = (
-            Location.of(chosen, options.storage_options or (beside.options if beside else None)) if chosen else beside
-        )
+        given = options.storage_options
+        lent = beside.lent_options if beside and beside.options and not is_by_origin(given) else given
+        root = Location.of(chosen, lent) if chosen else beside
         self.is_lasting = root is not None and name is not None
         self._root, self._name = root, f"shardmr-{name}" if name else cleanup.owner_prefix() + uuid.uuid4().hex
         self._folder: Location | None = None
@@ -29,19 +31,31 @@ class Scratch:
     @property
     def folder(self) -> Location:
         if self._folder is None:
-            self._folder = self._root / self._name if self._root else Location.of(cleanup.temporary_folder())
+            folder = self._root / self._name if self._root else Location.of(cleanup.temporary_folder())
             if self._root and not self.is_lasting:
                 for name in filter(cleanup.is_abandoned, self._root.entries()):
                     _remove(self._root / name)
-                if self._folder.is_local:
-                    with suppress(OSError):  # the first spill reports it
-                        os.makedirs(self._folder.url, exist_ok=True)
-                    cleanup.remove_at_exit(self._folder.url)
+            if self._root and folder.is_local:
+                _make_private(folder)
+                if not self.is_lasting:
+                    cleanup.remove_at_exit(folder.url)
+            self._folder = folder
         return self._folder
 
     def clear(self) -> None:
-        if self._folder or self._root:
-            _remove(self.folder)
+        if folder := self._folder or (self._root and self._root / self._name):
+            _remove(folder)
+        self._folder = None
+
+
+def _make_private(folder: Location) -> None:
+    """Spills are pickles, so whoever can write one can run code."""
+    try:
+        private_folder(folder.url)
+    except OSError as error:
+        raise StorageError(
+            f"Cannot use the scratch folder {folder}: {error.strerror}. Remove it, or name another with scratch=."
+        ) from None
 
 
 def _remove(folder: Location) -> None:

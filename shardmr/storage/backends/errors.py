@@ -13,8 +13,11 @@ _URL = re.compile(r"(?P<scheme>\b[a-z][a-z0-9+]*://)(?P<user>[^/\s?#]*@)?(?P<res
 
 
 _PASSING_ERRNOS = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT, errno.EMFILE, errno.ENFILE}
-
-
+# S3 and Azure send some passing trouble with a status that would otherwise be final. Their own clients try again.
+_PASSING_CODES = {
+    "RequestTimeout", "RequestTimeoutException", "PriorRequestNotComplete", "OperationAborted", "IncompleteBody", "BadDigest",
+    "ConditionalRequestConflict", "Throttling", "ThrottlingException", "RequestLimitExceeded", "SlowDown", "Md5Mismatch",
+}  # fmt: skip
 FULL_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 
 
@@ -74,7 +77,7 @@ def storage_error(error: BaseException, verb: str, label: str, options: Mapping[
         )
     if code in FULL_ERRNOS or status == 507 or "StorageFull" in repr(error.__cause__):
         return StorageError(f"Cannot {verb} {label}: no space is left ({detail}). Free some, and run again to resume.")
-    if status in (408, 429) or status >= 500:
+    if status in (408, 429) or status >= 500 or _store_code(error) in _PASSING_CODES:
         unavailable = TransientError(f"Cannot {verb} {label}: the server is unavailable{shown}")
         unavailable.retry_after = max(map(_seconds_asked, _causes(error)))
         return unavailable
@@ -103,6 +106,18 @@ def status_code(error: BaseException) -> int:
             if isinstance(value, int) and 400 <= value < 600:
                 return value
     return 0
+
+
+def _store_code(error: BaseException) -> str | None:
+    """The name that a store gave the error."""
+    for cause in _causes(error):
+        response = getattr(cause, "response", None)
+        code = (
+            response.get("Error", {}).get("Code") if isinstance(response, dict) else getattr(cause, "error_code", None)
+        )
+        if code:
+            return getattr(code, "value", code)
+    return None
 
 
 def _seconds_asked(error: Any) -> float:

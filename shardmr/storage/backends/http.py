@@ -70,23 +70,29 @@ class HttpBackend(Backend):
             from yarl import URL
         except ImportError:
             raise needs_extra("http", "Reading over HTTP") from None
-        options = dict(self.options)
-        headers = {"Accept-Encoding": "identity", **options.pop("headers", {}), **({"Range": span} if span else {})}
-        if isinstance(options.get("auth"), tuple | list) and not isinstance(options["auth"], aiohttp.BasicAuth):
-            headers["Authorization"] = "Basic " + base64.b64encode(":".join(options.pop("auth")).encode()).decode()
+        options, client = dict(self.options), dict(self.options.get("client_kwargs", {}))
+        options.pop("client_kwargs", None)
+        credentials = _take_credentials(client) | _take_credentials(options)
+        headers = {"Accept-Encoding": "identity", **({"Range": span} if span else {})}
         client = {
-            "auto_decompress": False,
-            "read_bufsize": 4 * CHUNK,
-            "trust_env": True,
-            "requote_redirect_url": False,
-            **options.pop("client_kwargs", {}),
-        }
+            "auto_decompress": False, "read_bufsize": 4 * CHUNK, "trust_env": True, "requote_redirect_url": False, **client,
+        }  # fmt: skip
         fs = fsspec.filesystem("http", client_kwargs=client)
         options.setdefault("timeout", aiohttp.ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS))
 
+        # A signature covers the exact spelling, so a URL with a query, or from a redirect, is sent as it is.
+        asked = URL(url, encoded="?" in url)
+        upgraded = asked.with_scheme("https") if asked.is_default_port() else asked
+        origins = {(each.scheme, each.host, each.port) for each in (asked, upgraded)}
+
+        async def add_credentials(request: Any, send: Callable[[Any], Any]) -> Any:
+            """For each request apart, since a redirect may lead elsewhere. They win over those of a .netrc."""
+            if (request.url.scheme, request.url.host, request.url.port) in origins:
+                request.headers.update(credentials)
+            return await send(request)
+
         async def get() -> Any:
-            # A signature covers the exact spelling, so a URL with a query, or from a redirect, is sent as it is.
-            return await (await fs.set_session()).get(URL(url, encoded="?" in url), headers=headers, **options)
+            return await (await fs.set_session()).get(asked, headers=headers, middlewares=(add_credentials,), **options)
 
         response = sync(fs.loop, get)
         try:
@@ -95,6 +101,16 @@ class HttpBackend(Backend):
             yield response, fs.loop
         finally:
             fs.loop.call_soon_threadsafe(response.release)
+
+
+def _take_credentials(options: dict[str, Any]) -> dict[str, str]:
+    """Take the user's headers, login and cookies out of the options, all as headers."""
+    headers = dict(options.pop("headers", None) or {})
+    if login := options.pop("auth", None):
+        headers["Authorization"] = "Basic " + base64.b64encode(":".join(login[:2]).encode()).decode()
+    if cookies := options.pop("cookies", None):
+        headers["Cookie"] = "; ".join(f"{name}={value}" for name, value in dict(cookies).items())
+    return headers
 
 
 def stat_from_reply(response: Any) -> Stat:

@@ -171,7 +171,7 @@ def test_the_kubernetes_files_fit_the_operators_schemas():
     documents = [
         each for path in (ROOT / "cluster/kubernetes").iterdir() for each in yaml.safe_load_all(path.read_text())
     ]
-    assert len(documents) == 3
+    assert len(documents) == 2
     for document in documents:
         definition = yaml.load(files[document["kind"].lower()].read_text(), yaml.CSafeLoader)["spec"]
         (version,) = definition["versions"]
