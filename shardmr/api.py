@@ -86,9 +86,10 @@ def from_files(
 
     Args:
         classes: The class folders' names in order, or a dict of their numbers. False gives no `cls`.
-        dotted_fields: Split names at their first dot, so that `a.seg.png` is the field `seg.png` of the sample `a`.
-        metadata: Add the columns of each `metadata.csv`, `.jsonl` or `.parquet`, by its `file_name`. By default such a
-            file is left out; False makes it a sample.
+        dotted_fields: Split names at their first dot, so that `a.seg.png` is the field `seg.png` of the sample `a`. By
+            default that is done where the other files make it clear.
+        metadata: Add the columns of each `metadata.csv`, `.jsonl` or `.parquet`, by its `file_name`. That is the
+            default, if there is one. False takes it for any other file.
     """
     size = checked_count("samples_per_shard", samples_per_shard)
     return Dataset(Files(Location.of(folder, storage_options), size, checked_classes(classes), dotted_fields, metadata))
@@ -161,6 +162,7 @@ def from_table(
     columns: Fields | None = None,
     into: str | None = None,
     files: Mapping[str, str] | None = None,
+    root: PathLike | Iterable[PathLike] | None = None,
     recursive: bool = False,
     samples_per_shard: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -179,10 +181,15 @@ def from_table(
         columns: Read only these columns, and the key's.
         into: Gather the small columns in this one field, such as "json".
         files: For each field, the column that holds its file or names it, from the table's folder.
+        root: One or more folders that those files may also lie in. By default they must be under the table's.
         recursive: Also read a folder's subfolders.
         samples_per_shard: Split each file into shards of this many rows. By default a file makes one shard.
     """
-    dialect = Dialect(key, delimiter, encoding, header_line, quoting=quoting, into=into)
+    if root is not None and not files:
+        raise UsageError("root= says where the files of files= may lie. Give that too, or leave root= out.")
+    roots = [] if root is None else [root] if isinstance(root, str | os.PathLike) else root
+    folders = tuple(Location.of(folder).url for folder in roots)
+    dialect = Dialect(key, delimiter, encoding, header_line, quoting=quoting, into=into, roots=folders)
     size = None if samples_per_shard is None else checked_count("samples_per_shard", samples_per_shard)
     dialect = checked_dialect(dialect, names, columns, files)
     if is_frame(path):

@@ -16,7 +16,7 @@ from typing import Any, ClassVar
 
 from shardmr.arguments import checked_count, checked_positive
 from shardmr.errors import UsageError
-from shardmr.formats.kinds import Kind, Tag, alias, is_array, tag_of, tagged
+from shardmr.formats.kinds import ARRAY, Kind, Tag, alias, is_array, tag_of, tagged
 from shardmr.transform import Transform, media_field, reading
 
 __all__ = ["Decode", "RandomSegment", "duration", "rate_of", "with_rate"]
@@ -45,7 +45,9 @@ class _AudioOp(Transform):
                 else array
             )
             array = _codec().resample(array, rate, rate := given["rate"] or rate)
-            return {**sample, self.to or field: with_rate(self._fitted(array, rate), rate)}
+            bits = _codec().stored_bits(value) if isinstance(value, bytes) else (tag_of(value) or ARRAY).stored_bits
+            tag = Tag(Kind.AUDIO, rate=rate, stored_bits=bits)
+            return {**sample, self.to or field: tagged(alias(self._fitted(array, rate)), tag)}
 
     def _read(self, value: Any, seed: int) -> tuple[Any, int]:
         return _codec().decode(value) if isinstance(value, bytes) else _codec().as_frames(value)
@@ -118,7 +120,8 @@ def with_rate(array: Any, rate: int) -> Any:
     """An array or a tensor of (frames,) or (frames, channels), as audio of this rate."""
     if not is_array(array):
         raise UsageError(f"with_rate takes an array or a tensor, and got a {type(array).__name__}.")
-    return tagged(alias(array), Tag(Kind.AUDIO, rate=checked_count("rate", rate)))
+    bits = (tag_of(array) or ARRAY).stored_bits
+    return tagged(alias(array), Tag(Kind.AUDIO, rate=checked_count("rate", rate), stored_bits=bits))
 
 
 @functools.cache

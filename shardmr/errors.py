@@ -50,7 +50,7 @@ class DisorderError(ShardError):
 class TableError(ShardmrError):
     """A table is damaged or ambiguous."""
 
-    _cause = "bad row"
+    _cause: str = "bad row"
 
 
 class FieldError(ShardmrError):

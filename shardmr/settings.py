@@ -1,8 +1,9 @@
 """The version, and the limits that turn hostile or broken input into a quick refusal."""
 
-import logging
 import os
 from dataclasses import dataclass, fields
+
+from shardmr.errors import UsageError
 
 VERSION = "0.1.0"
 
@@ -28,19 +29,28 @@ class Limits:
     autotune_bytes: int = 2**30  # for all the tuned buffers of one loop together
 
 
-def _from_environment() -> Limits:
-    found = Limits()
+def _from_environment() -> tuple[Limits, str | None]:
+    """The limits, and what is wrong with any of their variables."""
+    found, problem = Limits(), None
     for field in fields(found):
         variable = f"SHARDMR_{field.name.upper()}"
         if text := os.environ.get(variable):
             try:
-                setattr(found, field.name, int(float(text)))
+                if (number := int(float(text))) < (field.name != "io_retries"):
+                    raise ValueError
+                setattr(found, field.name, number)
             except (ValueError, OverflowError):
-                logging.getLogger("shardmr").warning("Ignoring %s=%s: give a number, such as 8e9.", variable, text)
-    return found
+                problem = f"{variable}={text} is no limit. Give a positive number, such as 8e9, or unset it."
+    return found, problem
 
 
-limits = _from_environment()
+limits, _problem = _from_environment()
+
+
+def check_environment() -> None:
+    """For the first use of shardmr. An error while importing it could not be shown as a command's is."""
+    if _problem:
+        raise UsageError(_problem)
 
 
 def past_limit(name: str) -> str:

@@ -5,7 +5,6 @@ shardmr.from_table("corpus.jsonl").map(shardmr.text.Tokenize("openai-community/g
 
 import dataclasses
 import json
-import logging
 import os
 import pickle
 import re
@@ -51,11 +50,8 @@ class Tokenize(Transform):
         label = os.fspath(self.tokenizer) if is_named else type(self.tokenizer).__name__
         import_extra("tokenizers", "text", "Tokenize")
         data = _file_of(label) if is_named else _serialised(self.tokenizer)
-        if is_named and re.search(rb'"(truncation|padding)":\s*\{', data[:1000]):
-            logging.getLogger("shardmr").warning(
-                "The tokenizer %s is set to cut or pad each text. To turn that off, load it, and pass the changed object.",
-                label,
-            )
+        if is_named and re.search(rb'"(truncation|padding)"\s*:\s*\{', data):
+            data = _without_cutting(data)
         vars(self).update(_is_pickled=not is_named and not data.startswith(b"{"))
         vars(self).update(tokenizer=label, _digest=xxhash.xxh3_128_hexdigest(data), _packed=isal_zlib.compress(data, 1))
 
@@ -145,10 +141,14 @@ def _file_of(name: str) -> bytes:
         ) from error
 
 
+def _without_cutting(settings: str | bytes) -> bytes:
+    """Many a tokenizer was saved after a call that cut or padded, and would go on doing so."""
+    return json.dumps(json.loads(settings) | {"truncation": None, "padding": None}).encode()
+
+
 def _serialised(tokenizer: Any) -> bytes:
     if hasattr(tokenizer, "backend_tokenizer"):  # it keeps the settings of its last call, which a plain call would undo
-        settings = json.loads(tokenizer.backend_tokenizer.to_str())
-        return json.dumps(settings | {"truncation": None, "padding": None}).encode()
+        return _without_cutting(tokenizer.backend_tokenizer.to_str())
     if hasattr(tokenizer, "to_str"):
         return tokenizer.to_str().encode()
     if type(tokenizer).__name__ == "CompiledTokenizer":

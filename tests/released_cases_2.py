@@ -62,6 +62,9 @@ def make_inputs(server):
     for number, name in enumerate(["cat", "dog"]):
         Path(f"photos/{name}").mkdir(parents=True)
         Path(f"photos/{name}/{number}.jpg").write_bytes(encoded(photo(12, 16, number)))
+    Path("described").mkdir()
+    Path("described/a.txt").write_text("a")
+    Path("described/metadata.jsonl").write_text(json.dumps({**ROWS[0], "file_name": "a.txt", "box": {"x": 1}}))
     Path("media").mkdir()
     Path("media/a.wav").write_bytes(sound(tone(0.05)))
     movie(Path("media/a.mp4"))
@@ -200,6 +203,7 @@ JOBS = {
     "a copy of typed members": lambda: smr.read("out/JSON Lines").map(copy.copy),
     "a sort by a typed member": lambda: smr.read("out/JSON Lines").sort("n"),
     "class folders": lambda: smr.from_files("photos").map(smr.image.Resize(8, upscale=False)),
+    "files with metadata": lambda: smr.from_files("described", metadata=True),
     "masks": lambda: (
         smr.from_items([{"png": photo(8, 8), "seg.png": np.eye(8, dtype=np.uint8)}])
         .map(smr.image.CenterCrop(4, field="png", masks="seg.png"))

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import subprocess
 import threading
 import tracemalloc
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import INLINE, captions, cli, plain, until, write_tar
+from support import INLINE, captions, cli, plain, start_script, until, write_tar
 
 import shardmr as smr
 from shardmr.cli.shell_lines import filled
@@ -170,3 +171,10 @@ def test_old_shards_do_not_pass_for_those_of_a_shuffle_that_has_yet_to_make_them
 @pytest.mark.parametrize("setting", ['A="Bearer hush"', "A='b hush' B=c", "A=$(echo hush)", r"A=b\ hush"])
 def test_a_commands_variables_stay_secret(setting):
     assert "hush" not in repr(smr.read(f"pipe:{setting} cat a.tar"))
+
+
+@pytest.mark.parametrize("value", ["lots", "-1", "0", "nan"])
+def test_a_bad_limit_in_the_environment_is_an_error(tmp_path, value):
+    environment = {**os.environ, "SHARDMR_IMAGE_PIXELS": value}
+    assert f"SHARDMR_IMAGE_PIXELS={value} is no limit" in cli("check", tmp_path, status=1, env=environment).stderr
+    assert "is no limit" in start_script(tmp_path, "smr.range(1)", env=environment).communicate()[1]

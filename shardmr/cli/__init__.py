@@ -15,7 +15,7 @@ import click
 from click.shell_completion import CompletionItem
 
 import shardmr
-from shardmr import native
+from shardmr import native, settings
 from shardmr.engine.processes.spawn import stopping_on_sigterm
 from shardmr.ops.failures import Caught
 from shardmr.storage.origins import assigned
@@ -88,6 +88,7 @@ def _with_plain_errors(run: Callable[..., Any]) -> Callable[..., Any]:
         ctx = click.get_current_context()
         try:
             with stopping_on_sigterm():
+                settings.check_environment()
                 run(**_with_options_by_origin(given))
                 sys.stdout.flush()
         except (click.ClickException, click.exceptions.Exit):

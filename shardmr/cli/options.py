@@ -93,6 +93,10 @@ table = together(
     option("--into", "Gather the small columns in one field, such as json.", metavar="FIELD"),
     option("--recursive", "Also read the tables in a folder's subfolders.", is_flag=True),
 )
+simplifying = together(
+    option("--first-frame", "Of an image with several frames or pages, keep the first.", is_flag=True),
+    option("--eight-bits", "Cut images with more bits to 8.", is_flag=True),
+)
 scratch = option("--scratch", "For spills; all workers must reach it. [default: in OUT]", metavar="FOLDER")
 exchange = together(option("--rekey", "Give every sample a new key, if keys clash.", is_flag=True), scratch, job)
 
@@ -138,6 +142,13 @@ def read(options: dict[str, Any]) -> shardmr.Dataset:
     """The dataset that the `reading` options name. They are taken out of `options`."""
     reading = {name: options.pop(name) for name in ("partial", "cache_dir")}
     return shardmr.read(list(options.pop("sources")), **reading, storage_options=options["storage_options"])
+
+
+def simplified(dataset: shardmr.Dataset, field: str | None, options: dict[str, Any]) -> shardmr.Dataset:
+    """The dataset after the `simplifying` options, which are taken out of `options`."""
+    for name, op in {"first_frame": shardmr.image.FirstFrame, "eight_bits": shardmr.image.EightBits}.items():
+        dataset = dataset.map(op(field=field)) if options.pop(name) else dataset
+    return dataset
 
 
 def write(dataset: shardmr.Dataset, options: dict[str, Any]) -> None:

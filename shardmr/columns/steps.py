@@ -165,6 +165,6 @@ class KeyList(Condition):
     def report_unknown(self, unknown: set[str], where: str) -> None:
         others = f", nor {len(unknown) - 1:,} more of those given" * (len(unknown) > 1)
         words = f'No sample of {where} has the key "{min(unknown)}"{others}. A key is a name without its extension.'
-        if not self.excludes:
+        if not self.excludes or len(unknown) == len(self.keys):
             raise UsageError(words)
         logging.getLogger("shardmr").warning("%s", words)

@@ -1,21 +1,18 @@
 """Columns from a table, matched to the samples by key."""
 
 import functools
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import xxhash
 
 from shardmr.errors import FieldError, UsageError
+from shardmr.formats.cells import number_in
 from shardmr.formats.names import is_meta
 from shardmr.ops.columns import as_array, plain_value
 from shardmr.sources.frames import with_index
 from shardmr.storage.columns import StoredColumns
-
-_NUMBER = re.compile(r"[-+]?(?!0\d)(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,11 +83,11 @@ def _as_numbers(cells: dict[int, Any]) -> dict[int, Any]:
     filled = {number: text.strip().lower() for number, text in cells.items() if isinstance(text, str) and text.strip()}
     if filled and set(filled.values()) <= {"true", "false"}:
         return {number: text == "true" for number, text in filled.items()}
-    if not filled or not all(text == "nan" or _NUMBER.fullmatch(text) for text in filled.values()):
+    found = {number: number_in(text) for number, text in filled.items()}
+    if not found or None in found.values():
         return cells
-    with suppress(ValueError):
-        return {number: int(text) for number, text in filled.items()}
-    return {number: float(text) for number, text in filled.items()}
+    are_whole = all(type(value) is int for value in found.values())
+    return found if are_whole else {number: float(text) for number, text in filled.items()}
 
 
 def _columns_of(frame: Any) -> dict[str, list[Any]]:

@@ -93,6 +93,7 @@ def _cosines() -> tuple[Array, Array]:
 
 def image_vector(image: Any) -> Array:
     """The low frequencies that perceptual hashes take. They keep their sizes, so that noise in faint ones is harmless."""
+    image = codecs.images_module().still(image) if isinstance(image, bytes) else image
     pixels = Resize((_SIDE, _SIDE), "bilinear")({"jpg": image})["jpg"]
     pixels = np.broadcast_to(codecs.images_module().grey_or_rgb(pixels), (_SIDE, _SIDE, 3))
     cosines, weights = _cosines()

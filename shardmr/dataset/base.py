@@ -10,6 +10,7 @@ from shardmr.arguments import checked_count
 from shardmr.errors import UsageError
 from shardmr.ops.base import AUTOTUNE, Op, Parallel
 from shardmr.ops.rewriting import appended
+from shardmr.settings import check_environment
 from shardmr.sources.base import Pipeline, Source
 from shardmr.streaming import planning, subsets
 from shardmr.streaming.iterate import iterate
@@ -22,6 +23,7 @@ class DatasetBase:
     def __init__(self, _source: Source, _ops: tuple[Op, ...] = ()) -> None:
         if not isinstance(_source, Source):
             raise UsageError("A Dataset comes from shardmr.read, or from a function such as shardmr.from_items.")
+        check_environment()
         self._source, self._ops = _source, _ops
 
     def __init_subclass__(cls) -> None:

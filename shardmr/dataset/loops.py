@@ -109,9 +109,10 @@ class LoopMethods(DatasetBase):
         )
 
     def repeat(self, n: int | None = None) -> Self:
-        """`n` epochs, or endlessly many. The ops before this run once and are cached, and those after run every epoch.
+        """`n` epochs, or endlessly many. Each has new draws and orders.
 
-        A bare read is read again, unless `fully_executed()` precedes this.
+        The ops before this run once and are cached, up to the first random op, `shuffle` or `mix`. A bare read
+        is read again, unless `fully_executed()` precedes this.
         """
         return type(self)(*planning.repeated(self._pipeline(), None if n is None else checked_count("n", n, 0)))
 

@@ -37,9 +37,7 @@ def _value(name: str, value: Any, quality: int, key: str) -> Any:
     if kind is Kind.DATA:
         value = codecs.decode(name, value, "raw", False) if isinstance(value, bytes) else value
         return codecs.encode("json", value, quality, key).decode()
-    if isinstance(value, cells.StoredCell):
-        value = value.value
-    elif isinstance(value, bytes) and (kind in (Kind.TEXT, Kind.INTEGER) or codecs.extension(name) == "npy"):
+    if isinstance(value, bytes) and (kind in (Kind.TEXT, Kind.INTEGER) or codecs.extension(name) == "npy"):
         value = _decoded(name, value)
     is_file = kind in (Kind.IMAGE, Kind.OBJECT) or codecs.extension(name) in (
         *codecs.AUDIO_EXTENSIONS,
@@ -66,10 +64,6 @@ def _plain(name: str, value: Any) -> Any:
         if (array := as_array(value)).dtype.kind not in "biuf":
             raise FieldError(f'Field "{name}" is an array of {array.dtype}, which a table cannot hold. Convert it.')
         return array.astype(array.dtype.newbyteorder("="), copy=False) if array.ndim else array[()]
-    if isinstance(value, cells.Spelled):
-        return value.value
-    if isinstance(value, cells.BoolCell):
-        return bool(value)
     if isinstance(value, list | tuple):
         return [_plain(name, part) for part in value]
     if isinstance(value, dict):

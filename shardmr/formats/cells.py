@@ -1,158 +1,91 @@
-"""A table's values, and how they keep their type in a shard. docs/formats.md has the stored form.
+"""How a plain value keeps its type in a shard, where its field's extension does not say what it is.
 
-In memory, a value from a table is a `Cell`: a subclass of its own type. It can be written under any name, and comes
-back from the shard as a `StoredCell`, which is bytes that know what they stand for.
+Text, a number, a truth value, a list or a dict is stored with a *mark* in its tar header, and is read back as that
+value. docs/formats.md has the stored form.
 """
 
 import json
-import operator
+import re
 from collections.abc import Callable, Mapping
-from numbers import Number
-from typing import Any, ClassVar
+from contextlib import suppress
+from decimal import Decimal
+from typing import Any, NamedTuple
 
 from shardmr.errors import FieldError
 
+TEXT, JSON, DECIMAL, MSGPACK = b"shardmr:text", b"shardmr:json", b"shardmr:decimal", b"shardmr:msgpack"
 
-class Cell:
-    """A value from a table."""
-
-    __slots__ = ()
-
-
-class TextCell(Cell, str):
-    __slots__ = ()
+_NUMBER = re.compile(r"[-+]?(?!0\d)(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan", re.IGNORECASE | re.ASCII)
+_WHOLE = re.compile(r"\s*-?\d+\s*", re.ASCII)
 
 
-class _IntCell(Cell, int): ...
+class Marked(NamedTuple):
+    """A field as it is stored. Without a mark, it is plain bytes."""
+
+    data: bytes
+    mark: bytes | None = None
 
 
-class _FloatCell(Cell, float): ...
+def can_mark(value: Any) -> bool:
+    return isinstance(value, str | int | float | list | dict | Decimal) or getattr(value, "ndim", None) == 0
 
 
-class _ListCell(Cell, list[Any]): ...
-
-
-class _DictCell(Cell, dict[str, Any]): ...
-
-
-class BoolCell(Cell, int):
-    def __repr__(self) -> str:
-        return repr(bool(self))
-
-
-def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    name = f"__{compare.__name__}__"
-
-    def method(self: Any, other: Any) -> Any:
-        base = bytes if isinstance(self, bytes) else str
-        if isinstance(other, base) and not isinstance(other, Spelled):
-            return getattr(base, name)(self, other)
-        ours, theirs = self.value, other.value if isinstance(other, Spelled) else other
-        is_decimal = isinstance(self, DecimalCell | _StoredDecimal)
-        return compare(float(ours) if is_decimal and isinstance(theirs, float) else ours, theirs)
-
-    return method
-
-
-def _arithmetic(name: str) -> Callable[[Any, Any], Any]:
-    """A stored number adds and multiplies as a number, where bytes would be joined or repeated."""
-
-    def method(self: Any, other: Any) -> Any:
-        ours, theirs = self.value, other.value if isinstance(other, Spelled) else other
-        if isinstance(ours, Number) and isinstance(theirs, Number):
-            return getattr(operator, name.removeprefix("r"))(*(theirs, ours) if name[0] == "r" else (ours, theirs))
-        return getattr(bytes, f"__{name}__", lambda *_: NotImplemented)(self, other)
-
-    return method
-
-
-class Spelled:
-    """Text or bytes that spell out a `value`, and compare like it. Against plain text or bytes, they are just that."""
-
-    __slots__ = ()
-
-    __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(
-        _comparison, (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
-    )
-
-    @property
-    def value(self) -> Any:
-        raise NotImplementedError
-
-    def __bool__(self) -> bool:
-        return bool(self.value)
-
-
-class DecimalCell(Spelled, TextCell):  # type: ignore[misc, unused-ignore]
-    """A decimal number's exact digits."""
-
-    __slots__ = ()
-    __hash__ = str.__hash__
-
-    @property
-    def value(self) -> Any:
-        return _decimal(self)
-
-
-class StoredCell(Spelled, bytes):  # type: ignore[misc, unused-ignore]
-    """A field that came from a table's cell."""
-
-    __slots__ = ()
-    __hash__ = bytes.__hash__
-
-    mark: ClassVar[bytes]
-    """The group name in its tar header."""
-
-    __add__, __radd__, __sub__, __rsub__, __mul__, __rmul__, __truediv__, __rtruediv__, __mod__ = map(
-        _arithmetic, ("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "rtruediv", "mod")
-    )
-
-    def __contains__(self, part: Any) -> bool:
-        return part in (bytes(self) if isinstance(part, bytes | bytearray | memoryview) else self.value)
-
-
-class StoredText(StoredCell):
-    __slots__ = ()
-    mark = b"shardmr:text"
-
-    @property
-    def value(self) -> str:
-        return self.decode()
-
-
-class _StoredJson(StoredCell):
-    __slots__ = ()
-    mark = b"shardmr:json"
-
-    @property
-    def value(self) -> Any:
-        return json.loads(self.decode())
-
-
-class _StoredDecimal(StoredCell):
-    __slots__ = ()
-    mark = b"shardmr:decimal"
-
-    @property
-    def value(self) -> Any:
-        return _decimal(self.decode())
-
-
-class _StoredMsgpack(StoredCell):
-    __slots__ = ()
-    mark = b"shardmr:msgpack"
-
-    @property
-    def value(self) -> Any:
+def marked(value: Any) -> Marked:
+    """Text as it is, and all else as JSON, or as MessagePack if there are bytes in it."""
+    if isinstance(value, str | Decimal):
+        return Marked(value.encode(), TEXT) if isinstance(value, str) else Marked(format(value).encode(), DECIMAL)
+    try:
+        return Marked(json.dumps(value, default=plain).encode(), JSON)
+    except TypeError:
         import msgpack
 
-        return msgpack.unpackb(self, strict_map_key=False)
+        return Marked(msgpack.packb(value, default=plain), MSGPACK)
 
 
-BY_MARK = {kind.mark: kind for kind in (StoredText, _StoredJson, _StoredDecimal, _StoredMsgpack)}
+def marked_class(value: Any) -> Marked:
+    """A value for a `cls` field. A number must be whole, and needs no mark; a name or a list keeps its type."""
+    if isinstance(value, str) and _WHOLE.fullmatch(value):
+        return Marked(value.encode())
+    if isinstance(value, list | dict) or (isinstance(value, str) and (value.isalpha() or _as_float(value) is None)):
+        return marked(value)
+    if (whole := _whole_number(value)) is None:
+        raise FieldError(f"{value} is not a whole number. Round it, or give the field another name.")
+    return Marked(b"%d" % whole)
 
 
-class FileHolder(Cell):
+def readers(has_codec: Callable[[str], bool]) -> dict[bytes, Callable[[bytes, str], Any]]:
+    """For each mark, the function from a member's bytes and its field to its value. Damage is a `ValueError`."""
+
+    def reader(load: Callable[[bytes], Any]) -> Callable[[bytes, str], Any]:
+        def read(data: bytes, field: str) -> Any:
+            if has_codec(field):
+                return data
+            try:
+                value = load(data)
+            except (ArithmeticError, RecursionError, TypeError) as error:
+                raise ValueError(error) from None
+            is_index = type(value) is not int and field.rpartition(".")[2] in ("index", "inx")
+            return whole if is_index and (whole := _whole_number(value)) is not None else value
+
+        return read
+
+    loaders: dict[bytes, Callable[[bytes], Any]] = {
+        TEXT: bytes.decode, JSON: _load_json, DECIMAL: lambda data: Decimal(data.decode()), MSGPACK: _load_msgpack,
+    }  # fmt: skip
+    return {mark: reader(load) for mark, load in loaders.items()}
+
+
+def _load_json(data: bytes) -> Any:
+    return int(data) if data.isdigit() else json.loads(data.decode())
+
+
+def _load_msgpack(data: bytes) -> Any:
+    import msgpack
+
+    return msgpack.unpackb(data, strict_map_key=False)
+
+
+class FileHolder:
     """A struct or list with files in it, each of which is also one of the sample's `fields`."""
 
     fields: tuple[str, ...]
@@ -162,27 +95,13 @@ class FileHolder(Cell):
     def to_write(self, sample: Mapping[str, Any]) -> Any:
         """The files are written once: here only if their own fields are gone."""
         are_kept = all(field in sample or field.rpartition(".")[2] in sample for field in self.fields)
-        return cell(self.rest) if are_kept else self
+        return self.rest if are_kept else self
 
 
 class FileStruct(FileHolder, dict[str, Any]): ...
 
 
 class FileList(FileHolder, list[Any]): ...
-
-
-_CELLS: dict[type, type] = {
-    str: TextCell, int: _IntCell, float: _FloatCell, list: _ListCell, dict: _DictCell, bool: BoolCell
-}  # fmt: skip
-
-
-def cell(value: Any) -> Any:
-    """A table's value in a form that can be written under any name."""
-    if kind := _CELLS.get(type(value)):
-        return kind(value)
-    if isinstance(value, bytes | Cell):
-        return value
-    return DecimalCell(plain(value)) if type(value).__name__ == "Decimal" else cell(plain(value))
 
 
 def plain(value: Any) -> Any:
@@ -198,40 +117,8 @@ def plain(value: Any) -> Any:
     raise TypeError(f"a {type(value).__name__} has no form in this format")
 
 
-def stored(value: Cell) -> StoredCell:
-    """A cell's bytes: text as it is, and all else as JSON, or as MessagePack if there are bytes in it."""
-    if isinstance(value, str):
-        return (_StoredDecimal if isinstance(value, DecimalCell) else StoredText)(value.encode())
-    try:
-        return _StoredJson(json.dumps(bool(value) if isinstance(value, BoolCell) else value, default=plain).encode())
-    except TypeError:
-        import msgpack
-
-        return _StoredMsgpack(msgpack.packb(value, default=plain))
-
-
-def whole_number(data: StoredCell) -> int | None:
-    """The whole number that a cell spells, also as 3.0 or as true."""
-    try:
-        return int(data)
-    except ValueError:
-        number = _number(data)
-    return int(number) if number is not None and number.is_integer() else None
-
-
-def as_class(data: StoredCell) -> bytes:
-    """A cell as a `cls` field. A number must be whole; a name or a list keeps its type."""
-    if data.strip().lstrip(b"-").isdigit():
-        return bytes(data)
-    if (whole := whole_number(data)) is not None:
-        return b"%d" % whole
-    if _number(data) is not None and (isinstance(data, _StoredJson) or not data.isalpha()):
-        raise FieldError(f"{data.decode()} is not a whole number. Round it, or give the column another name.")
-    return data
-
-
 def as_json(text: str) -> bytes:
-    """A text cell as a `json` field: as it is if it holds JSON, and otherwise as a JSON string."""
+    """A table's text as a `json` field: as it is if it holds JSON, and otherwise as a JSON string."""
     try:
         json.loads(text)
     except ValueError:
@@ -239,14 +126,22 @@ def as_json(text: str) -> bytes:
     return text.encode()
 
 
-def _number(data: StoredCell) -> float | None:
-    try:
-        return float(data.value)
-    except (TypeError, ValueError):
+def number_in(text: str) -> int | float | None:
+    """The number that a cell of a CSV spells, if it does. "007" is text."""
+    if not _NUMBER.fullmatch(text := text.strip()):
         return None
+    return int(text) if text.lstrip("+-").isdigit() and len(text) < 100 else float(text)
 
 
-def _decimal(digits: str) -> Any:
-    from decimal import Decimal
+def _whole_number(value: Any) -> int | None:
+    """The whole number that a value is or spells, also as 3.0 or as true."""
+    if isinstance(value, str) and _WHOLE.fullmatch(value):
+        return int(value)
+    number = _as_float(value)
+    return None if number is None or not number.is_integer() else int(number if isinstance(value, str) else value)
 
-    return Decimal(digits)
+
+def _as_float(value: Any) -> float | None:
+    with suppress(TypeError, ValueError, OverflowError):
+        return float(value)
+    return None

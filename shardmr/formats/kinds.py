@@ -42,20 +42,23 @@ class Tag(NamedTuple):
     """For a batch that holds its samples in another layout: whether each was a tensor, and its dimensions."""
     rate: int | None = None
     """For audio, its frames a second. None if a function may have changed that."""
+    stored_bits: int | None = None
+    """The depth of the file that it came from, if that is more than usual: 8 bits for an image, and 16 for audio."""
 
 
 ARRAY, IMAGE = Tag(Kind.ARRAY), Tag(Kind.IMAGE)
 
 _tags: dict[int, tuple[Any, Tag]] = {}
 _rates: set[int] = set()
+"""The rates and depths that this process has met. While there are none, no encoder needs tags."""
 _DEEPEST = 32  # what lies deeper is data such as JSON, and has no tags
 _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 
 
 def tagged(value: Any, tag: Tag) -> Any:
     """The value, with this tag for as long as it lives. It must be ours alone; for a user's, tag its `alias`."""
-    if tag.rate:
-        _rates.add(tag.rate)
+    if tag.rate or tag.stored_bits:
+        _rates.add(tag.rate or tag.stored_bits or 0)
     _tags[id(value)] = weakref.ref(value, functools.partial(_tags.pop, id(value))), tag
     return value
 
@@ -130,7 +133,7 @@ def keeping_tags(
 
 
 def keeping_rates(fn: Callable[..., Any], by_name: Callable[[Any], Tag | None], is_flat: bool) -> Callable[..., Any]:
-    """The same where only the rate of audio can matter. Until this process has met audio, it costs nothing."""
+    """The same where only rates and depths can matter. Until this process has met one, it costs nothing."""
     careful = keeping_tags(fn, by_name, is_flat)
     return lambda *arguments: (careful if _rates else fn)(*arguments)
 

@@ -7,6 +7,16 @@ fields that `masks=` and `boxes=` name move with the image.
     shardmr.read("photos/").map(shardmr.image.Resize(256)).write("small/")
 """
 
+from shardmr.image.simplifying import EightBits, FirstFrame
 from shardmr.image.transforms import CenterCrop, RandomCrop, RandomHorizontalFlip, RandomResizedCrop, Resize, Views
 
-__all__ = ["CenterCrop", "RandomCrop", "RandomHorizontalFlip", "RandomResizedCrop", "Resize", "Views"]
+__all__ = [
+    "CenterCrop",
+    "EightBits",
+    "FirstFrame",
+    "RandomCrop",
+    "RandomHorizontalFlip",
+    "RandomResizedCrop",
+    "Resize",
+    "Views",
+]

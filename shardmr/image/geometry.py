@@ -118,11 +118,12 @@ def transform(
     mode_of: Callable[[str], str],
     mask_fill: float,
     defers: bool,
+    is_stored: bool,
 ) -> dict[str, Any]:
     """The new values of a sample's images, masks and boxes. `geometry_of` takes a height and a width.
 
     Masks and boxes follow the first image. `mode_of` gives the mode to decode a field to. With `defers`, JPEGs are left
-    for the next op.
+    for the next op. If the result `is_stored` as it is, a deep image keeps its depth.
     """
     results: dict[str, Any] = {}
     first: tuple[Geometry, tuple[int, int]] | None = None
@@ -136,7 +137,7 @@ def transform(
                 first = first or moved_by
                 continue
             earlier = value if isinstance(value, Deferred) else None
-            image = earlier.image if earlier else _opened(value, name, tag, mode)
+            image = earlier.image if earlier else _opened(value, name, tag, mode, is_stored)
             size = earlier.geometry.result_box[2:] if earlier else (image.height, image.width)
             geometry = Geometry(*geometry_of(*size))
             geometry.check_size()
@@ -152,7 +153,9 @@ def transform(
                 continue
             made_from = "bytes" if earlier or isinstance(value, bytes) else tag.made_from or "pixels"
             moved = geometry.move_image(image).view()
-            results[name] = tagged(moved, Tag(Kind.IMAGE, tag.view, made_from=made_from) if is_pixels else ARRAY)
+            bits = (tag.stored_bits or image.stored_bits) if moved.dtype == np.uint8 else None
+            made = Tag(Kind.IMAGE, tag.view, made_from=made_from, stored_bits=bits)
+            results[name] = tagged(moved, made if is_pixels else ARRAY)
         assert first is not None
         role = "a mask"
         for name in fields[1]:
@@ -180,7 +183,7 @@ def _moved_clip(
     return tagged(moved, Tag(Kind.VIDEO, tag.view)), (geometry, size)
 
 
-def _opened(value: Any, name: str, tag: Tag, mode: str) -> LazyImage:
+def _opened(value: Any, name: str, tag: Tag, mode: str, is_stored: bool) -> LazyImage:
     if isinstance(value, bytes):
         if tag_by_name(name) is ARRAY:
             value = codecs.decode(name, value, "raw", False)
@@ -188,7 +191,7 @@ def _opened(value: Any, name: str, tag: Tag, mode: str) -> LazyImage:
             value = codecs.gunzip(name, value)
     elif tag.is_converted and "float" in str(getattr(value, "dtype", "")):
         value = to_uint8(value)  # which is what the decoder made it from
-    return LazyImage(value, mode, _holds_16_bits(name))
+    return LazyImage(value, mode, _holds_16_bits(name), is_stored)
 
 
 def _moved_mask(value: Any, name: str, geometry: Geometry, image_size: tuple[int, int], fill: float) -> Any:

@@ -12,10 +12,12 @@ from shardmr.formats.codecs.arrays import Array
 from shardmr.formats.codecs.images import (
     DEEP_MODES,
     channels_last,
+    check_can_keep_depth,
     convert_mode,
     decode_array,
     eight_bits,
     open_image,
+    stored_bits,
     stored_values,
     to_uint8,
 )
@@ -43,19 +45,36 @@ class Axis(NamedTuple):
 
 
 class LazyImage:
-    def __init__(self, value: Any, mode: str = "RGB", may_be_deep: bool = False) -> None:
-        """Bytes are decoded to `mode`: "L", "RGB", "RGBA", or "raw" for their own. With `may_be_deep`, cuts keep 16 bits."""
+    def __init__(self, value: Any, mode: str = "RGB", may_be_deep: bool = False, stays_deep: bool = False) -> None:
+        """Bytes are decoded to `mode`: "L", "RGB", "RGBA", or "raw" for their own.
+
+        With `may_be_deep`, cuts keep more than 8 bits. If it also `stays_deep`, so does scaling.
+        """
         value = bytes(value) if isinstance(value, bytearray | memoryview) else value
         self._is_encoded, self._keeps_depth = isinstance(value, bytes), mode == "raw"
         self._jpeg = jpeg.probe(value) if self._is_encoded else None
         self._mode = ("L" if self._jpeg.channels == 1 else "RGB") if self._jpeg and mode == "raw" else mode
         self.value = open_image(value) if self._is_encoded and not self._jpeg else value
         self._array: Array | None = None
+        is_pil = isinstance(self.value, Image.Image)
+        self.stored_bits = (
+            stored_bits(self.value) if is_pil else 16 if getattr(value, "dtype", "") == np.uint16 else None
+        )
+        if self._keeps_depth and is_pil:
+            check_can_keep_depth(self.value)
+        self._keeps_depth |= (
+            stays_deep and may_be_deep and (self.value.mode in DEEP_MODES if is_pil else self._is_deep_grey())
+        )
         self._may_be_deep = may_be_deep or self._keeps_depth or not self._is_encoded
         if isinstance(self.value, Image.Image):
             self.width, self.height = self.value.size
         else:
             self.height, self.width = self._jpeg.upright_size if self._jpeg else self.pixels().shape[:2]
+
+    def _is_deep_grey(self) -> bool:
+        value: Any = self.value
+        is_deep = isinstance(value, np.ndarray) and value.dtype in (np.uint16, np.int32, np.float32)
+        return is_deep and np.shape(value)[2:] in ((), (1,))
 
     @property
     def has_palette(self) -> bool:

@@ -16,6 +16,7 @@ from shardmr.formats import codecs
 from shardmr.formats.codecs.registry import tag_by_name
 from shardmr.formats.kinds import IMAGE, Kind, tag_of, tagged
 from shardmr.formats.names import is_meta
+from shardmr.image.followers import Followers, found_in
 from shardmr.seeds import seed_of
 
 Size = int | tuple[int, int]
@@ -31,6 +32,10 @@ class Context(NamedTuple):
     """The mode to decode a field to."""
     defers: bool = False
     """Whether the next op is fused with it, and will decode its JPEGs."""
+    is_stored: bool = False
+    """Whether a job encodes the result before any decoder or function of the user's sees it."""
+    followers: tuple[Followers, ...] = ()
+    """The masks and boxes that other ops have named."""
 
 
 INTERPOLATIONS = ("nearest", "box", "bilinear", "hamming", "bicubic", "lanczos")
@@ -58,7 +63,8 @@ class ImageOp:
         if hasattr(self, "interpolation"):
             object.__setattr__(self, "interpolation", _checked_interpolation(self.interpolation))
         for names in (self.masks, self.boxes):
-            checked_fields(["none" if names is None else names])
+            if names is not None and not (isinstance(names, list | tuple) and not names):
+                checked_fields([names])
 
     def __call__(self, sample: Any) -> Any:
         """Apply the op. Called by hand, a random op draws from Python's global generator."""
@@ -79,6 +85,9 @@ class ImageOp:
             name: value for name, value in vars(self).items() if name not in newer or value != getattr(type(self), name)
         }
 
+    def _named(self) -> Followers:
+        return Followers(*(tuple(_listed(names)) for names in (self.field, self.masks, self.boxes)))
+
     def _mask_names(self) -> list[str]:
         return [name for names in _listed(self.masks) for name in names.split(";")]
 
@@ -88,6 +97,9 @@ class ImageOp:
         if type(sample) is not dict and not isinstance(sample, Mapping):
             return self._changes({"image": sample}, (["image"], *self._followers(sample)), seed, context)["image"]
         masks, boxes = self._followers(sample)
+        if context.followers:
+            more_masks, more_boxes = found_in(sample, context.followers, _listed(self.field))
+            masks, boxes = more_masks if self.masks is None else masks, more_boxes if self.boxes is None else boxes
         images = image_fields(sample, self.field, type(self).__name__, masks)
         return {**sample, **self._changes(sample, (images, masks, boxes), seed, context)}
 
@@ -109,7 +121,8 @@ class ImageOp:
                 for at in range(len(views))
             )
         geometry_of = functools.partial(self._geometry, seed=seed)
-        return _transform()(sample, names, geometry_of, context.mode_of, getattr(self, "mask_fill", 0), context.defers)
+        fill = getattr(self, "mask_fill", 0)
+        return _transform()(sample, names, geometry_of, context.mode_of, fill, context.defers, context.is_stored)
 
     def _geometry(self, height: int, width: int, seed: int) -> tuple[Any, ...]:
         """The fields of a `Geometry`, for an image of this size."""

@@ -147,14 +147,10 @@ class BatchBuilder:
                 at = next((at for at, slot in enumerate(slots) if name in (slot, *slot.split(";"))), None)
                 declared[name if at is None or may_be_reordered else at] = kind
         collator = Collator(slots, declared=declared, has_all_images=named[Kind.IMAGE] is not None)
-        masks = [
-            slots[place] if isinstance(place, int) and place < len(slots) else str(place)
-            for place, kind in declared.items()
-            if kind is Kind.MASK
-        ]
-        alternatives = [name for names in masks for name in names.split(";")]
+        fields = {at: slots[at] if isinstance(at, int) and at < len(slots) else str(at) for at in declared}
+        masks, boxes = ([fields[at] for at in declared if declared[at] is kind] for kind in (Kind.MASK, Kind.BOXES))
         cut = next((at for at, op in enumerate(pipeline.ops) if op.packs), len(pipeline.ops))
-        branches = tuple(keeping_masks((*first, *pipeline.ops[:cut]), alternatives) for first in own)
+        branches = tuple(keeping_masks((*first, *pipeline.ops[:cut]), masks, boxes) for first in own)
         return cls(branches, collator, collate, replaces, pipeline.ops[cut:])
 
     @property

@@ -1,27 +1,29 @@
 """Hand batches over as NumPy arrays or as tensors, through the device stage if there is one."""
 
 import sys
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 from shardmr.errors import UsageError
+from shardmr.formats.kinds import Kind
 from shardmr.loader.batch_builder import BuiltBatch, Collated
 from shardmr.ops.collate import CONVERTERS, BatchWatcher, deliver
 
 
 class Delivery:
-    def __init__(self, form: str, device: Any, on_device: Sequence[Any]) -> None:
+    def __init__(self, form: str, device: Any, on_device: Sequence[Any], named: Collection[Kind]) -> None:
         if form not in ("torch", "numpy"):
             raise UsageError(f'format={form!r} must be "torch" or "numpy".')
         if form == "numpy" and (device is not None or on_device):
             raise UsageError('NumPy batches stay on the CPU. Leave device and on_device out, or use format="torch".')
-        self._convert, self._watcher = CONVERTERS[form], BatchWatcher(form, is_loader=True)
+        self._convert, self._watcher = CONVERTERS[form], BatchWatcher()
         self._stage = None
         if device is not None or on_device:
             from shardmr.loader.device import transfer
 
-            self._stage = transfer.DeviceTransfer("cpu" if device is None else device, on_device)
+            self._stage = transfer.DeviceTransfer("cpu" if device is None else device, on_device, named)
 
     @property
     def will_import_torch(self) -> bool:
@@ -41,6 +43,4 @@ class Delivery:
     def _checked(self, built: Generator[BuiltBatch, None, None]) -> Generator[BuiltBatch, None, None]:
         with closing(built):
             for item in built:
-                if not isinstance(item.batch, Collated):
-                    self._watcher.check(item.batch)
-                yield item
+                yield item if isinstance(item.batch, Collated) else replace(item, batch=self._watcher.check(item.batch))

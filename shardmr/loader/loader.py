@@ -7,7 +7,6 @@ import os
 import re
 import sys
 import time
-import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -247,9 +246,9 @@ class Loader:
             self._go_to(self.epoch + 1)
             yield from self._steps()
         if not self.step and self._options.drop_last and (samples := self._plan().samples()):
-            warnings.warn(
-                f"{samples:,} samples fill no batch. Lower batch_size, or pass drop_last=False.", stacklevel=2
-            )
+            raise UsageError(f"{samples:,} samples fill no batch. Lower batch_size, or pass drop_last=False.")
+        if not self.step and not self._plan().samples():
+            raise UsageError(f"{self._pipeline.source} has no samples to load.")
         self._go_to(self.epoch + 1)
 
     def _steps(self) -> Generator[Any, None, None]:

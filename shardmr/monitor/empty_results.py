@@ -10,13 +10,17 @@ from shardmr.storage.location import Location
 logger = logging.getLogger("shardmr")
 
 
+def matched_none(samples: int) -> str:
+    return (
+        f"matched none of its {counted(samples, 'sample')}. Compare the keys on both sides: a sample's __key__ has no "
+        'extension, and "007" is not 7. key= and other_key= take a field, or a function that makes them agree.'
+    )
+
+
 def warn_if_nothing_matched(unmatched: int, samples: int) -> None:
+    """For a left or an anti join, where that can be right."""
     if 0 < unmatched == samples:
-        logger.warning(
-            "The join matched none of its %s. Compare the keys on both sides: a sample's __key__ has no extension, and "
-            '"007" is not 7. key= and other_key= take a field, or a function that makes them agree.',
-            counted(samples, "sample"),
-        )
+        logger.warning("The join %s", matched_none(samples))
 
 
 def warn_if_empty(total: Ledger, commits: Mapping[Location, Commit | None]) -> None:

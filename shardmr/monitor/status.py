@@ -34,7 +34,7 @@ _WORST_FIRST = ("failed", "vanished", "interrupted", "cancelled", "running", "do
 
 def ledger_line(ledger: Ledger) -> str:
     added = f" + {ledger.added:,} added" if ledger.added else ""
-    skipped = f" ({counted(ledger.skipped, 'tar member')} outside any sample skipped)" if ledger.skipped else ""
+    skipped = f" ({ledger.skipped:,} skipped, which are no part of a sample)" if ledger.skipped else ""
     if ledger.unmatched or ledger.unmatched_other:
         skipped += f"; unmatched in the join: {ledger.unmatched:,}, and {ledger.unmatched_other:,} on its other side"
     return (

@@ -75,15 +75,21 @@ static PyObject *field_of(const Member *member, PyObject *fields) {
     return field;
 }
 
-/* The payload or else None. For a table's cell, `marks` has the class of its payload, which its mark stands in for. */
-static PyObject *payload_of(const Member *member, const char *bytes, PyObject *marks, int is_wanted) {
+/* The payload or else None. For a typed member, `marks` has the function that gives its value, which its mark stands in
+   for. NULL, and no exception, if that raises ValueError. */
+static PyObject *payload_of(const Member *member, const char *bytes, PyObject *marks, PyObject *field, int is_wanted) {
     PyObject *payload = is_wanted ? PyBytes_FromStringAndSize(bytes + member->start, member->size) : Py_NewRef(Py_None);
     const char *group = member->name + GROUP_AT;
     if (!payload || memcmp(group, "shardmr:", 8)) return payload;
     Py_ssize_t size = GROUP_SIZE;
     while (!group[size - 1]) size--;
     PyObject *mark = PyBytes_FromStringAndSize(group, size), *kind = mark ? PyDict_GetItem(marks, mark) : NULL;
-    if (kind || !mark) Py_SETREF(payload, kind && is_wanted ? PyObject_CallOneArg(kind, payload) : Py_XNewRef(mark));
+    if (kind && is_wanted) {
+        Py_SETREF(payload, PyObject_CallFunctionObjArgs(kind, payload, field, NULL));
+        if (!payload && PyErr_ExceptionMatches(PyExc_ValueError)) PyErr_Clear();
+    } else if (kind || !mark) {
+        Py_SETREF(payload, Py_XNewRef(mark));
+    }
     Py_XDECREF(mark);
     return payload;
 }
@@ -108,8 +114,9 @@ static PyObject *scan(PyObject *Py_UNUSED(module), PyObject *arguments) {
         if (!key || !has_key(&member, PyBytes_AS_STRING(key), PyBytes_GET_SIZE(key))) {
             Py_XSETREF(key, PyBytes_FromStringAndSize(member.name, member.key_size));
         }
-        PyObject *entry = Py_BuildValue("ONLnN", key, field, base + member.start, member.size,
-                                        payload_of(&member, bytes, marks, with_payloads));
+        PyObject *payload = key ? payload_of(&member, bytes, marks, field, with_payloads) : NULL;
+        PyObject *entry = payload ? Py_BuildValue("OOLnN", key, field, base + member.start, member.size, payload) : NULL;
+        Py_DECREF(field);
         const int has_failed = !entry || PyList_Append(members, entry) < 0;
         Py_XDECREF(entry);
         if (has_failed) break;
@@ -142,7 +149,7 @@ static PyObject *parse_sample(PyObject *Py_UNUSED(module), PyObject *arguments) 
         PyObject *field = NULL;
         is_sound = member.end <= size && has_key(&member, first.name, first.key_size) && (field = field_of(&member, fields));
         if (is_sound && field != Py_None) {
-            is_sound = add_new(sample, field, payload_of(&member, bytes, marks, 1));
+            is_sound = add_new(sample, field, payload_of(&member, bytes, marks, field, 1));
         }
         Py_XDECREF(field);
         if (is_sound && member.end == size) return sample;

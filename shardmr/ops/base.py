@@ -41,6 +41,9 @@ class Op:
     ends_samples: ClassVar[bool] = False
     """Whether it makes something else of each sample, so that no kind matters after it."""
 
+    encodes: ClassVar[bool] = False
+    """Whether it turns fields into the bytes that a job stores."""
+
     is_per_sample: ClassVar[bool] = False
     """For an op on batches, whether it gives one result for each sample, which the others do not affect."""
     packs: ClassVar[bool] = False

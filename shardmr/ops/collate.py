@@ -5,7 +5,6 @@ then by its shape.
 """
 
 import copy
-import logging
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,13 +15,10 @@ import numpy as np
 from PIL import Image
 
 from shardmr.errors import FieldError, UsageError, nested_error
-from shardmr.formats.cells import BoolCell, Cell, cell
 from shardmr.formats.codecs.arrays import Array, as_array, is_torch_only
 from shardmr.formats.codecs.images import is_picture, to_uint8
 from shardmr.formats.codecs.registry import tag_by_name
 from shardmr.formats.kinds import ARRAY, IMAGE, Kind, Tag, is_tensor, keeping_tags, tag_of, tagged
-
-logger = logging.getLogger("shardmr")
 
 
 @dataclass
@@ -128,6 +124,8 @@ class Collator:
             is_images = False
         else:
             is_images = is_picture(first) or (tag.kind is Kind.IMAGE and named is IMAGE and first.ndim == 2)
+            if tag.kind is None and isinstance(first, np.ndarray) and first.dtype != np.uint8:
+                is_images = False  # it may as well be points or features, whose axes must stay
         are_ready = set(map(type, values)) == {np.ndarray} and not (
             is_images and set(map(attrgetter("ndim"), values)) != {3}
         )
@@ -157,7 +155,7 @@ class Collator:
 
 
 def _numbers(values: Sequence[Any]) -> Any:
-    numbers = np.array(values, bool if all(type(value) is BoolCell for value in values) else None)
+    numbers = np.array(values)
     is_lossy = numbers.dtype.kind == "f" and any(
         isinstance(n, int | np.integer) and abs(int(n)) > 2**53 for n in values
     )
@@ -183,7 +181,8 @@ def deliver(batch: Any, convert: Callable[[Any], Any]) -> Any:
     if isinstance(batch, Column | np.ndarray | EncodedImages):
         return convert(batch)
     if isinstance(batch, dict):
-        return {name: deliver(part, convert) for name, part in batch.items()}
+        parts = {name: deliver(part, convert) for name, part in batch.items()}
+        return _GuardedBatch(parts, batch.changes) if isinstance(batch, _GuardedBatch) else parts
     return (
         getattr(batch, "_make", tuple)([deliver(part, convert) for part in batch])
         if isinstance(batch, tuple)
@@ -193,6 +192,8 @@ def deliver(batch: Any, convert: Callable[[Any], Any]) -> Any:
 
 def to_numpy(value: Any) -> Any:
     if isinstance(value, Column):
+        if value.is_guess and value.array.dtype != np.uint8:  # these were tensors, and keep their axes
+            return tagged(value.array.transpose(0, 3, 1, 2), value.tag._replace(layout=None))
         return tagged(value.array, value.tag)
     return list(value) if isinstance(value, list) else value
 
@@ -217,45 +218,55 @@ CONVERTERS = {"numpy": to_numpy, "torch": to_tensor}
 
 
 class BatchWatcher:
-    """Warns, once for each field, of a guess that it is an image, and of a change in its form from batch to batch."""
+    """Keeps a value from having one form in one batch and another in the next, as a dict of batches and a list are."""
 
-    def __init__(self, form: str, is_loader: bool = False) -> None:
-        self._form, self._is_loader = form, is_loader
-        self._forms: dict[tuple[Any, ...], str | None] = {}
+    def __init__(self) -> None:
+        self._forms: dict[tuple[Any, ...], str] = {}
 
-    def check(self, batch: Any, path: tuple[Any, ...] = ()) -> Any:
-        if isinstance(batch, dict | tuple):
-            for step, part in batch.items() if isinstance(batch, dict) else enumerate(batch):
-                self.check(part, (*path, step))
-        if isinstance(batch, Column):
-            self._check_guess(batch, path)
-        elif not (isinstance(batch, list) and hasattr(batch[0], "shape")):  # arrays of several shapes
-            form = (
-                "an array"
-                if isinstance(batch, np.ndarray)
-                else f"a {'list' if isinstance(batch, list) else type(batch).__name__}"
-            )
-            if (earlier := self._forms.setdefault(path, form)) not in (form, None):
-                self._forms[path] = None
-                logger.warning(
-                    "%s is %s in one batch and %s in another, because its samples differ in their keys or types. Use "
-                    "map to give them all the same ones, or to put each value in a list, as in [value].",
-                    _label(path), earlier, form,
-                )  # fmt: skip
+    def check(self, batch: Any) -> Any:
+        """The batch, in which a field that has changed its form is an error to take. A slot is one at once."""
+        batch, change = self._checked(batch, ())
+        if change:
+            raise FieldError(change)
         return batch
 
-    def _check_guess(self, column: Column, path: tuple[Any, ...]) -> None:
-        if not column.is_guess or column.array.dtype == np.uint8 or (*path, "guess") in self._forms:
-            return
-        if self._is_loader or (column.tag.layout == (True, 3)) != (self._form == "torch"):
-            self._forms[(*path, "guess")] = None
-            logger.warning(
-                "%s is taken for an image, by its shape alone, so its channels may be moved. Say what it is: %s.",
-                _label(path),
-                "name the images with loader(images=...), or pass images=[] if there are none"
-                if self._is_loader
-                else 'end its field\'s name in ".npy" if it is no image, and in ".png" if it is one',
+    def _checked(self, batch: Any, path: tuple[Any, ...]) -> tuple[Any, str | None]:
+        if isinstance(batch, Column) or (isinstance(batch, list) and hasattr(batch[0], "shape")):
+            return batch, None  # arrays of several shapes come as a list
+        form = next(name for kind, name in _FORMS if isinstance(batch, kind))
+        if (earlier := self._forms.setdefault(path, form)) != form:
+            return batch, (
+                f"{_label(path)} is {earlier} in one batch and {form} in another, because its samples differ in their keys "
+                "or types. Use map to give them all the same ones, or to put each value in a list, as in [value]."
             )
+        if not isinstance(batch, dict | tuple):
+            return batch, None
+        steps = batch.items() if isinstance(batch, dict) else enumerate(batch)
+        found = {step: self._checked(part, (*path, step)) for step, part in steps}
+        parts = {step: part for step, (part, _) in found.items()}
+        changes = {step: change for step, (_, change) in found.items() if change}
+        if isinstance(batch, tuple):
+            return getattr(batch, "_make", tuple)(parts.values()), next(iter(changes.values()), None)
+        return _GuardedBatch(parts, changes) if changes else parts, None
+
+
+_FORMS = (np.ndarray, "an array"), (dict, "a dict"), (tuple, "a tuple"), (object, "a list")
+
+
+class _GuardedBatch(dict[Any, Any]):
+    """Some of its fields have changed their form. Passing them on or leaving them unused does no harm."""
+
+    def __init__(self, fields: Any = (), changes: Mapping[Any, str] | None = None) -> None:
+        super().__init__(fields)
+        self.changes = changes or {}
+
+    def __getitem__(self, name: Any) -> Any:
+        if name in self.changes:
+            raise FieldError(self.changes[name])
+        return super().__getitem__(name)
+
+    def get(self, name: Any, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
 
 
 def _label(path: tuple[Any, ...]) -> str:
@@ -308,7 +319,7 @@ def _in_layout(image: Any, as_tensor: bool, dimensions: int) -> Any:
 
 def on_batches(fn: Callable[[Any], Any], form: str) -> Callable[[list[Any]], list[Any]]:
     """The function from samples to those that `fn` makes of their batch. If it keeps their number, they keep their keys."""
-    collate, watcher, tracked = Collator(is_ragged=True), BatchWatcher(form), keeping_tags(fn, tag_by_name)
+    collate, watcher, tracked = Collator(is_ragged=True), BatchWatcher(), keeping_tags(fn, tag_by_name)
 
     def call(samples: list[Any]) -> list[Any]:
         if form == "list":  # copies, since a batch that fails is tried again
@@ -318,19 +329,10 @@ def on_batches(fn: Callable[[Any], Any], form: str) -> Callable[[list[Any]], lis
         if len(results) != len(samples):
             return results
         return [
-            {"__key__": sample["__key__"], **result, **_cells_again(sample, result)}
+            {"__key__": sample["__key__"], **result}
             if isinstance(result, dict) and isinstance(sample, Mapping) and "__key__" in sample
             else result
             for sample, result in zip(samples, results, strict=True)
         ]
 
     return call
-
-
-def _cells_again(sample: Mapping[str, Any], result: Mapping[str, Any]) -> dict[str, Any]:
-    """Collating made plain values of a table's cells, which could not be written under their names."""
-    return {
-        name: cell(result[name])
-        for name, value in sample.items()
-        if isinstance(value, Cell) and type(result.get(name)) in (int, float, bool, str, list, dict)
-    }

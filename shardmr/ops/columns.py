@@ -6,7 +6,6 @@ from typing import Any
 
 from shardmr.errors import FieldError, StorageError, UsageError
 from shardmr.formats import codecs
-from shardmr.formats.cells import BoolCell, Spelled
 from shardmr.formats.kinds import Kind
 from shardmr.formats.names import is_meta
 from shardmr.ops.base import Op, OpKind, after_last
@@ -108,7 +107,6 @@ def value_at(sample: Any, path: str) -> Any:
     value = sample[field]
     if isinstance(value, bytes) and codecs.kind_of(field) in _DECODED:
         value = codecs.decode(field, value, "raw", False)
-    value = value.value if isinstance(value, Spelled) else value
     while rest:
         within = dict(zip(map(str, range(len(value))), value, strict=True)) if isinstance(value, list) else value
         name, later = _longest_name(within, rest, False) if isinstance(within, Mapping) else (None, rest)
@@ -138,10 +136,8 @@ def plain_value(value: Any) -> Any:
     """A number, a bool, text, or a list of numbers."""
     if type(value) in (int, float, bool, str):
         return value
-    value = value.value if isinstance(value, Spelled) else value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, bool | BoolCell):
-        return bool(value)
-    for kind in (int, float, str):
+    value = value.tolist() if hasattr(value, "tolist") else value
+    for kind in (bool, int, float, str):
         if isinstance(value, kind):
             return kind(value)
     if type(value).__name__ == "Decimal":

@@ -42,8 +42,12 @@ class ExchangeOp(Op, id="Order"):
     def placed(self, rank: Any, place: int) -> Any:
         return rank
 
+    def as_numbers(self, ranks: list[Any]) -> list[Any] | None:
+        """One mapper's ranks as numbers, if all of them are or spell one, and this is a sort that should take them so."""
+        return None
+
     def review(self, ranks: Iterable[Any]) -> None:
-        """Look at some of all the ranks. This runs in the driver, where a warning is seen."""
+        """Look at some of all the ranks, in the driver. It may raise."""
 
     def merge(self, entries: Iterable[Entry], context: ReadContext) -> Iterator[tuple[int, Any]]:
         """The resulting samples, each with the place of the input that it stands for."""
@@ -100,10 +104,20 @@ class Sort(ExchangeOp, id="Sort"):
         value = keys.sortable(keys.value_of(self.key, sample))
         return _Descending(value) if self.reverse else value, sample
 
+    def as_numbers(self, ranks: list[Any]) -> list[Any] | None:
+        if not keys.may_spell_numbers(self.key):
+            return None
+        numbers = []
+        for rank in ranks:
+            if (number := keys.spelled_number(rank.value if self.reverse else rank)) is None:
+                return None
+            numbers.append(_Descending(number) if self.reverse else number)
+        return numbers
+
     def review(self, ranks: Iterable[Any]) -> None:
-        number = f"sample[{self.key!r}]" if isinstance(self.key, str) else "..."
-        values = (rank.value if self.reverse else rank for rank in ranks)
-        keys.warn_of_digits(values, str(self), f"use sort(lambda sample: float({number}))")
+        if keys.may_spell_numbers(self.key):
+            way_out = f'Give a function, such as lambda sample: float(sample[{self.key!r}].replace(",", ".")).'
+            keys.check_no_commas((rank.value if self.reverse else rank for rank in ranks), str(self), way_out)
 
 
 class Restore(ExchangeOp, id="Restore"):

@@ -16,7 +16,6 @@ from typing import Any
 
 import xxhash
 
-from shardmr.formats.cells import TextCell
 from shardmr.ops.base import Op
 from shardmr.storage.commits import Code
 
@@ -88,7 +87,7 @@ class _Hasher:
         if isinstance(value, bytes | bytearray | memoryview):
             self.state.update(b"%d:" % len(value))
             self.state.update(value)
-        elif value is None or type(value) in (str, int, float, bool, complex) or isinstance(value, TextCell):
+        elif value is None or type(value) in (str, int, float, bool, complex) or _is_our_text(value):
             self.state.update(ascii(value).encode() + b",")
         elif id(value) in self._path or id(value) in self._code_seen or depth > _MAX_DEPTH:
             name = str(getattr(value, "__qualname__", "again"))
@@ -102,6 +101,10 @@ class _Hasher:
                 self.add(part, depth + 1)
             self.state.update(b")")
             self._path.discard(id(value))
+
+
+def _is_our_text(value: Any) -> bool:
+    return isinstance(value, str) and type(value).__module__.startswith("shardmr.")
 
 
 def _parts(value: Any) -> Iterator[Any]:

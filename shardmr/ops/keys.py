@@ -1,22 +1,27 @@
 """Keys for sorting, grouping and joining. A key is a field's name or a function of the sample."""
 
 import hashlib
-import logging
+import math
 import posixpath
+import re
 from collections.abc import Callable, Iterable
+from numbers import Number
 from typing import Any
 
 from shardmr.errors import FieldError, UsageError
 from shardmr.formats import codecs
-from shardmr.formats.cells import Spelled, StoredCell, StoredText, TextCell
-from shardmr.formats.names import NAME_FIELD, raw, split_path, text
+from shardmr.formats.cells import number_in
+from shardmr.formats.codecs.registry import keeps_type
+from shardmr.formats.names import NAME_FIELD, is_meta, raw, split_path, text
 from shardmr.ops.base import describe
 from shardmr.ops.fingerprint import content_hash
 
 Key = str | Callable[[Any], Any]
 
+_LOOSE_NUMBER = re.compile(r"\s*([-+]?\d[\d.,]*)?\s*")
 
-class ByFileName(TextCell):
+
+class ByFileName(str):
     """The name of a key whose values are compared as files' names, without their extensions. It hashes as text."""
 
 
@@ -59,14 +64,9 @@ def _stem(name: str | bytes, original: Any) -> str:
 
 
 def plain(value: Any) -> Any:
-    """A NumPy or torch scalar as a Python one, and a table's stored cell as its value, also within tuples.
-
-    Stored text stays bytes, which have its order and match the same text in a shard from elsewhere.
-    """
+    """A NumPy or torch scalar as a Python one, also within tuples."""
     if type(value) is tuple:
         return tuple(map(plain, value))
-    if isinstance(value, Spelled) and not isinstance(value, StoredText):
-        return value.value
     return value.item() if getattr(value, "shape", None) == () else value
 
 
@@ -83,27 +83,35 @@ def sortable(value: Any) -> Any:
     return value
 
 
-def warn_of_digits(values: Iterable[Any], what: str, way_out: str) -> None:
-    """Warn if some keys are text that would sort another way as numbers."""
-    texts = list(values)
-    if not all(isinstance(value, str | bytes) for value in texts):
-        return
-    try:
-        numbers = [float(value) for value in sorted(map(as_text, texts)) if value.strip()]
-    except ValueError:
-        return
-    if numbers != sorted(numbers):
-        logging.getLogger("shardmr").warning(
-            '%s sorts text that is all digits, so "10" comes before "9". To sort numbers, %s.', what, way_out
-        )
+def may_spell_numbers(key: Key) -> bool:
+    """Whether a key is a field that may have come from a CSV's column of numbers, which is text."""
+    return isinstance(key, str) and not is_meta(key) and all(map(keeps_type, key.split(";")))
+
+
+def spelled_number(value: Any) -> Any:
+    """A number as it is, or the one that text spells. An empty cell comes before all numbers. None for other values."""
+    if not isinstance(value, str | bytes):
+        return value if isinstance(value, Number) else None
+    spelled = (value if isinstance(value, str) else text(value[:200])).strip()
+    number = number_in(spelled) if spelled else math.nan
+    return number if number == number else -math.inf
+
+
+def check_no_commas(values: Iterable[Any], what: str, way_out: str) -> None:
+    """Refuse to sort numbers such as "1,5" or "1,500" as text. The comma may stand for a point, or for nothing."""
+    texts = [text(value) if isinstance(value, bytes) else value for value in values]
+    are_numbers = all(isinstance(cell, str) and _LOOSE_NUMBER.fullmatch(cell) for cell in texts)
+    if are_numbers and (example := next((cell for cell in texts if "," in cell), None)):
+        raise UsageError(f'{what} has numbers such as "{example}", whose comma can mean several things. {way_out}')
 
 
 def content_of(key: Key, sample: Any) -> Any:
     """What makes two samples the same: a field as it is, or a function's result."""
     if not isinstance(key, str):
         return plain(key(sample))
-    value = sample[codecs.find_field(sample, key)]
-    return as_text(plain(value)) if isinstance(value, StoredCell) else value
+    value = sample[field := codecs.find_field(sample, key)]
+    is_typed = may_spell_numbers(field) and isinstance(value, str | Number)
+    return as_text(value) if is_typed else value  # so that it equals its twin in a shard from elsewhere
 
 
 def identity(value: Any) -> bytes:

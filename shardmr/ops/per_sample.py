@@ -11,9 +11,9 @@ from typing import Any, ClassVar
 
 from shardmr.errors import FieldError, UsageError
 from shardmr.formats import codecs
-from shardmr.formats.cells import cell
 from shardmr.formats.kinds import Kind, tag_of
 from shardmr.formats.names import COLUMNS, is_meta
+from shardmr.image.followers import Followers
 from shardmr.image.transforms import Context, ImageOp
 from shardmr.ops.base import Op, OpKind, Parallel, describe
 from shardmr.seeds import seed_of
@@ -95,6 +95,8 @@ class MapImage(Map, id="MapImage"):
     """The `decode` that follows. The op decodes bytes to the mode that this wants."""
     defers: bool = field(default=False, compare=False, kw_only=True)
     """Whether it is fused with the next op."""
+    is_stored: bool = field(default=False, compare=False, kw_only=True)
+    followers: tuple[Followers, ...] = field(default=(), kw_only=True)
 
     runs_user_code, reads_kinds = False, True
 
@@ -110,7 +112,7 @@ class MapImage(Map, id="MapImage"):
         def mode_of(name: str) -> str:
             return codecs.DECODERS[later.decoder][1] if later and later.wants(name) else "RGB"
 
-        return Context(mode_of, self.defers)
+        return Context(mode_of, self.defers, self.is_stored, self.followers)
 
 
 class MapRandomImage(MapImage, id="MapRandomImage"):
@@ -175,6 +177,8 @@ class Decode(Op, id="Decode"):
         form, mode = codecs.DECODERS[self.decoder]
 
         def decode(value: Any) -> Any:
+            if own and type(value) is str and not codecs.kind_of(name):  # text that was stored with its type
+                value = value.encode()
             if isinstance(value, bytes):
                 if not is_mask:
                     return codecs.decode(name, value, self.decoder, self.allow_pickle, own)
@@ -205,7 +209,7 @@ class Select(Op, id="Select"):
 
         def select(sample: Any) -> Any:
             if COLUMNS in _as_dict(sample):
-                sample = {**sample, **{name: cell(value) for name, value in _columns_of(sample).items()}}
+                sample = {**sample, **_columns_of(sample)}
                 del sample[COLUMNS]
             return {name: sample[name] for name in kept_of(*sample)}
 

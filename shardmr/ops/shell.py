@@ -16,8 +16,7 @@ from typing import IO, Any
 
 from shardmr import cleanup
 from shardmr.errors import FieldError, JobError, SampleError
-from shardmr.formats import codecs
-from shardmr.formats.cells import StoredCell
+from shardmr.formats.codecs.registry import encode_marked
 from shardmr.formats.names import is_meta, numbered_key, raw, text
 from shardmr.ops.base import Op, OpKind, Parallel
 from shardmr.threads import is_abandoned
@@ -59,9 +58,11 @@ class Shell(Op, id="Shell"):
                 if "/" in name or "\0" in name:
                     raise FieldError(f"The field {name!r} cannot be part of a file's name. Rename it.")
                 if name == "__key__" or not is_meta(name):
+                    data, mark = (raw(key), None) if name == "__key__" else encode_marked(name, value, 100, key)
                     with open(f"{folder}/{self.base}.{name}", "wb") as file:
-                        file.write(data := raw(key) if name == "__key__" else codecs.encode(name, value, 100, key))
-                    typed.update({name: data} if isinstance(data, StoredCell) else {})
+                        file.write(data)
+                    if mark:
+                        typed[name] = data, value
             status = run_command([*SHELL, self.command], folder, said, self.timeout)
             last_words = _relay(said)
             if status == DROP_STATUS:
@@ -104,9 +105,9 @@ class Shell(Op, id="Shell"):
             }
 
 
-def _typed(found: dict[str, Any], typed: Mapping[str, bytes]) -> dict[str, Any]:
-    """A table's cells keep their types if the command left them as they were."""
-    return found | {name: data for name, data in typed.items() if data == found.get(name)}
+def _typed(found: dict[str, Any], typed: Mapping[str, tuple[bytes, Any]]) -> dict[str, Any]:
+    """Plain values keep their types if the command left them as they were."""
+    return found | {name: value for name, (data, value) in typed.items() if data == found.get(name)}
 
 
 def run_command(

@@ -255,7 +255,9 @@ class Chosen(Source):
 
     label: str
     chosen: Sequence[Part]
-    store: Location = field(default=Location("/"), repr=False)
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    url: str = field(default="/", compare=False, repr=False)
+    """With `options`, that source's `home`."""
 
     def __str__(self) -> str:
         return self.label
@@ -264,11 +266,11 @@ class Chosen(Source):
         return self.chosen
 
     def home(self) -> Location:
-        return self.store
+        return Location(self.url, self.options)
 
     def can_seek(self) -> bool:
         return all(part.unsliced()[0].is_random_access for part in self.chosen)
 
     @classmethod
     def of(cls, source: Source, parts: Sequence[Part], label: str | None = None) -> Chosen:
-        return cls(label or str(source), parts, source.home())
+        return cls(label or str(source), parts, source.home().options, source.home().url)

@@ -3,7 +3,6 @@
 import logging
 import posixpath
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -15,6 +14,7 @@ from shardmr.formats.names import NAME_FIELD, is_meta, raw, split_path
 from shardmr.ops.fingerprint import digest
 from shardmr.sources import class_folders
 from shardmr.sources.base import Part, RandomAccessPart, Samples, Source
+from shardmr.sources.dotted_names import joining_dotted_fields, split_at_first_dot
 from shardmr.sources.table_formats.table_file import Dialect
 from shardmr.sources.tables import TablePart
 from shardmr.storage.backends.base import Stat
@@ -42,13 +42,16 @@ class _Entry(NamedTuple):
 
 
 class FilesPart(RandomAccessPart):
-    def __init__(self, folder: Location, number: int, entries: Sequence[_Entry], first: int) -> None:
+    def __init__(self, folder: Location, number: int, entries: Sequence[_Entry], first: int, skipped: int) -> None:
+        """`skipped` is the number of files in the folder that are in no sample. The first part counts them."""
         super().__init__(f"{folder}, samples", number, entries, first)
+        self._skipped = 0 if number else skipped
         self._folder, self.is_nearby = folder, folder.is_local
 
     def origin(self, folder: Location) -> Origin:
         listed = [
-            (key, [(path, *stat[:2]) for path, stat in files.values()], more) for key, files, more in self.entries
+            (key, [(path, *stat[:2]) for path, stat in files.values()], {name: _hashed(more[name]) for name in more})
+            for key, files, more in self.entries
         ]
         return Origin("", digest(listed))
 
@@ -61,6 +64,7 @@ class FilesPart(RandomAccessPart):
         return {"__key__": key, "__url__": self._folder.label, **fields, **extra}
 
     def samples(self, context: ReadContext) -> Samples:
+        context.skipped += self._skipped
         if self._folder.is_local:
             yield from super().samples(context)
             return
@@ -70,6 +74,23 @@ class FilesPart(RandomAccessPart):
         ):
             context.consumed += 1
             yield sample
+
+
+def _hashed(value: Any) -> Any:
+    """A value of a metadata table as commit records hash it: within a class of one of these names."""
+    return _HASHED_AS[type(value)](value) if type(value) in _HASHED_AS else value
+
+
+_HASHED_AS: dict[type, Any] = {
+    kind: type(name, (int if kind is bool else kind,), {})
+    for kind, name in {
+        int: "_IntCell",
+        float: "_FloatCell",
+        list: "_ListCell",
+        dict: "_DictCell",
+        bool: "BoolCell",
+    }.items()
+}
 
 
 def checked_classes(classes: Classes | None) -> tuple[tuple[str, int], ...] | None:
@@ -105,21 +126,23 @@ class Files(Source):
     def parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
         if not self.folder.stat().is_folder:
             raise UsageError(f"{self.folder} is a file, not a folder. For a shard, use read.")
-        found = dict(_walk(self.folder, "", own))
+        litter: list[str] = []
+        found = dict(_walk(self.folder, "", own, litter))
         files = {path: stat for path, stat in found.items() if not stat.is_folder}
         subfolders = found.keys() - files.keys()
         tables = {path: files.pop(path) for path in self._metadata_in(files)}
         entries = self._entries(files, subfolders)
-        if self.metadata:
+        if tables:
             _add_metadata(self.folder, tables, entries)
         if not entries:
             raise MissingError(f"{self.folder} holds no files with an extension. Check the name.")
+        skipped = len(litter) + len(files) - sum(len(entry.files) for entry in entries)
         parts: list[Part] = []
         first = size = 0
         for end, entry in enumerate(entries, 1):
             size += sum(stat.size or 0 for _, stat in entry.files.values())
             if end - first == self.per_shard or size >= _SHARD_BYTES or end == len(entries):
-                parts.append(FilesPart(self.folder, len(parts), entries[first:end], first))
+                parts.append(FilesPart(self.folder, len(parts), entries[first:end], first, skipped))
                 first, size = end, 0
         return parts
 
@@ -130,19 +153,21 @@ class Files(Source):
         found = [path for path in found if split_path(path)[0] not in stems]
         if self.metadata and not found:
             raise MissingError(f"{self.folder} holds none of {', '.join(_METADATA)}. Leave metadata= out.")
-        if found and self.metadata is None:
-            logger.warning(
-                "%s is left out. To add its columns to the samples, pass metadata=True (--metadata).",
-                self.folder / found[0],
-            )
         return found
 
     def _entries(self, files: dict[str, Stat], subfolders: set[str]) -> list[_Entry]:
-        names = {path: (_split_at_first_dot if self.dotted_fields else split_path)(path) for path in files}
+        names = {path: (split_at_first_dot if self.dotted_fields else split_path)(path) for path in files}
+        if self.dotted_fields is None:
+            names = joining_dotted_fields(self.folder, names)
         label = self._labeller({path: field for path, (_, field) in names.items()}, subfolders)
         strays = [
             path for path, (_, field) in names.items() if not field or is_meta(field) or (label and "/" not in path)
         ]
+        if len(bare := [path for path in strays if not names[path][1]]) > max(len(files) / 2, 2):
+            raise UsageError(
+                f"Most files in {self.folder} have no extension, such as {bare[0]}, and a field is named by its extension. "
+                "Rename them, or list them in a table and use from_table(files=)."
+            )
         if strays:
             logger.warning(
                 "%s: leaving out %d files that have no extension or lie beside the class folders, such as %s",
@@ -158,8 +183,6 @@ class Files(Source):
             latest[stem][field] = (path, files[path])
         keys = _safe_keys([stem for stem, _ in samples])
         is_renamed = any(key != stem for key, (stem, _) in zip(keys, samples, strict=True))
-        if is_renamed and self.dotted_fields is None:
-            _warn_of_dotted_fields(self.folder, latest)
         entries = []
         for key, (stem, found) in zip(keys, samples, strict=True):
             number = label(stem) if label and "cls" not in found else None
@@ -186,40 +209,22 @@ class Files(Source):
         return None
 
 
-def _walk(location: Location, prefix: str, own: OwnOutputs | None) -> Iterator[tuple[str, Stat]]:
+def _walk(location: Location, prefix: str, own: OwnOutputs | None, litter: list[str]) -> Iterator[tuple[str, Stat]]:
+    """Each file, and the folders that may be classes. Hidden files and the like go to `litter`."""
     if prefix.count("/") > _MAX_DEPTH:
         raise UsageError(f"{location} lies over {_MAX_DEPTH} folders deep. Remove the link that leads in a circle.")
     folder = Folder(location)
     outputs = own(folder) if own and ".shardmr" in folder.files else set()
     for name, stat in sorted(folder.files.items()):
         if name.startswith(".") or name in outputs or name.lower() in ("__macosx", "thumbs.db", "desktop.ini"):
+            litter += [] if name in outputs or stat.is_folder else [prefix + name]
             continue
         if not stat.is_folder:
             yield prefix + name, stat
         elif not (own and (inner := Folder(location / name)).jobs and inner.files.keys() <= {".shardmr", *own(inner)}):
             if prefix.count("/") < 2:  # an empty class still has its number, also below a split
                 yield prefix + name, stat
-            yield from _walk(location / name, f"{prefix}{name}/", own)
-
-
-def _split_at_first_dot(path: str) -> tuple[str, str]:
-    stem, field = split_path(path)
-    folder, slash, name = stem.rpartition("/")
-    name, dot, middle = name.partition(".")
-    return folder + slash + name, (middle.lower() + dot + field) if field else ""
-
-
-def _warn_of_dotted_fields(folder: Location, stems: Mapping[str, Mapping[str, tuple[str, Stat]]]) -> None:
-    """Warn if a.seg.png seems to belong with a.jpg, or a.left.jpg with a.right.jpg."""
-    cut = {stem: split_path(stem) for stem in stems}
-    worded = Counter(head for head, middle in cut.values() if middle.isalpha())
-    for stem, (head, middle) in cut.items():
-        if middle and (head in stems or worded[head] > 1):
-            logger.warning(
-                "%s is a sample of its own. To make it a field of the sample %r, pass dotted_fields=True "
-                "(--dotted-fields).", folder / next(iter(stems[stem].values()))[0], head,
-            )  # fmt: skip
-            return
+            yield from _walk(location / name, f"{prefix}{name}/", own, litter)
 
 
 def _add_metadata(folder: Location, tables: Mapping[str, Stat], entries: list[_Entry]) -> None:
@@ -228,7 +233,7 @@ def _add_metadata(folder: Location, tables: Mapping[str, Stat], entries: list[_E
     described: set[str] = set()
     idle = []
     for path, stat in tables.items():
-        for row in TablePart(StoredShard(folder / path, stat), 0, Dialect("file_name")).samples(ReadContext()):
+        for row in _metadata_rows(folder / path, stat):
             name = posixpath.normpath(posixpath.join(posixpath.dirname(path), row["__key__"].replace("\\", "/")))
             if not (entry := by_path.get(name)):
                 idle.append(name)
@@ -241,10 +246,23 @@ def _add_metadata(folder: Location, tables: Mapping[str, Stat], entries: list[_E
                 )
             entry.extra.update({column: value for column, value in row.items() if not is_meta(column)})
             described.add(entry.key)
+    if idle and not described:
+        raise TableError(
+            f"No row of {folder / next(iter(tables))} names a file there. The first has the file_name {idle[0]!r}, and "
+            "those start at the table's folder."
+        )
     if idle:
         logger.warning("%s: %d rows of its metadata name no sample's file, such as %r", folder, len(idle), idle[0])
     if bare := [entry.key for entry in entries if entry.key not in described]:
         logger.warning("%s: %d samples have no row in its metadata, such as %r", folder, len(bare), bare[0])
+
+
+def _metadata_rows(table: Location, stat: Stat) -> Samples:
+    try:
+        yield from TablePart(StoredShard(table, stat), 0, Dialect("file_name")).samples(ReadContext())
+    except TableError as error:
+        words = str(error).partition(" Check key=")[0]
+        raise TableError(f"{words} If it does not describe the files, pass metadata=False (--no-metadata).") from None
 
 
 def _safe_keys(stems: list[str]) -> list[str]:

@@ -1,18 +1,17 @@
 """Turn a row's cells into fields: pick columns, take out embedded files, read named ones, and gather small values."""
 
 import os
-import posixpath
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from decimal import Decimal
 from typing import Any
-from urllib.parse import quote
 
 from shardmr.errors import MissingError, TableError
 from shardmr.formats import cells, codecs
 from shardmr.formats.kinds import Kind
 from shardmr.formats.names import is_meta, split_path
+from shardmr.sources.named_files import named_file
 from shardmr.sources.table_formats.table_file import Dialect
 from shardmr.storage.location import Location
 
@@ -22,12 +21,13 @@ _SIGNATURES = {
     "wav": rb"RIFF....WAVE", "flac": rb"fLaC", "ogg": rb"OggS", "mp3": rb"ID3|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]",
     "mp4": rb"....ftyp", "pdf": rb"%PDF",
 }  # fmt: skip
+_PLAIN = {str, int, float, bool, bytes, list, dict, Decimal}
 
 
 def fields_of(row: dict[str, Any], dialect: Dialect, binary: Collection[str], table: Location) -> dict[str, Any]:
     """A row's fields. `binary` names the columns that may have bytes in them."""
     if not (binary or dialect.files or dialect.columns or dialect.into):
-        return {name: _field(name, value) for name, value in row.items() if value is not None}
+        return {name: field_of(name, value) for name, value in row.items() if value is not None}
     fields: dict[str, Any] = {}
     small = {}
 
@@ -37,7 +37,7 @@ def fields_of(row: dict[str, Any], dialect: Dialect, binary: Collection[str], ta
         fields[name] = value
 
     for field, column in dialect.files:
-        add(field, _file(row.get(column), column, table))
+        add(field, _file(row.get(column), column, table, dialect.roots))
     taken = {column: row.pop(column) for column in {column for _, column in dialect.files}}
     for column, value in taken.items():
         path = value.get("path") if isinstance(value, dict) else value
@@ -59,21 +59,20 @@ def fields_of(row: dict[str, Any], dialect: Dialect, binary: Collection[str], ta
             holder.fields, holder.rest = tuple(files), rest
             add(name, holder)
         elif value is not None:
-            add(name, _field(name, value))
+            add(name, field_of(name, value))
     if dialect.into:
-        add(dialect.into, cells.cell(small))
+        add(dialect.into, small)
     return fields
 
 
-def _field(name: str, value: Any) -> Any:
-    if type(value) is str:
-        return value if _says_text(name) else cells.TextCell(value)
-    return value if getattr(value, "ndim", 0) else cells.cell(value)
-
-
-@lru_cache(maxsize=4096)
-def _says_text(name: str) -> bool:
-    return codecs.kind_of(name) is Kind.TEXT or is_meta(name)
+def field_of(name: str, cell: Any) -> Any:
+    """A cell's value as it is, unless the column's name promises text or JSON. A date or the like becomes text."""
+    if type(cell) not in _PLAIN and not getattr(cell, "ndim", 0):
+        cell = cells.plain(cell)
+    if type(cell) is str:
+        return cells.as_json(cell) if codecs.kind_of(name) is Kind.DATA and "js" in codecs.extension(name) else cell
+    is_text = codecs.kind_of(name) is Kind.TEXT and cells.can_mark(cell)
+    return cells.marked(cell).data.decode(errors="surrogateescape") if is_text else cell
 
 
 def _is_small(name: str, value: Any, binary: Collection[str]) -> bool:
@@ -115,26 +114,22 @@ def _extension(data: bytes, path: Any) -> str:
     return named if is_sound else told
 
 
-def _file(cell: Any, column: str, table: Location) -> bytes:
-    """The file that a cell holds, or names. A name never leads to a command, a device or another store."""
+def name_in(cell: Any) -> str | None:
+    """The name of the file that a cell stands for, unless it holds the file itself."""
+    name = cell.get("path") if isinstance(cell, dict) and not _is_file(cell) else cell
+    return name.strip() or None if isinstance(name, str) else None
+
+
+def _file(cell: Any, column: str, table: Location, roots: Sequence[str]) -> bytes:
+    """The file that a cell holds, or names. A name never leads to a device."""
     if isinstance(cell, bytes) or _is_file(cell):
         return cell if isinstance(cell, bytes) else cell["bytes"]
-    name = cell.get("path") if isinstance(cell, dict) else cell
-    if not isinstance(name, str) or not (name := name.strip()):
+    if not (name := name_in(cell)):
         raise TableError(f'the column "{column}" names no file. Give every row one.')
-    if table.is_local or table.is_stream:
-        path = os.path.abspath(os.path.join(table.parent.url if table.is_local else "", name))
-        if os.path.isfile(path):
-            return Location(path).read()
-    else:
-        root, folder = re.findall(r"^(.*?://[^/]*)(.*)", table.parent.url)[0]
-        inner = name.removeprefix(root) if name.startswith(f"{root}/") else name
-        if table.protocol in ("http", "https") and inner == name:
-            inner = quote(name)
-        path = root + posixpath.normpath(posixpath.join(folder or "/", inner))
-        with suppress(MissingError):
-            if "::" not in name:
-                return Location(path, table.options).read()
+    file = named_file(name, table, roots)
+    with suppress(MissingError):
+        if not file.is_local or os.path.isfile(file.url):
+            return file.read()
     raise TableError(
         f'the column "{column}" names {name!r:.200}, and there is no such file. Paths start at the table\'s folder.'
     )

@@ -1,14 +1,13 @@
 """The rows of CSV, TSV, JSON Lines and Parquet files as samples."""
 
-import logging
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from shardmr.errors import TableError, UsageError
+from shardmr.errors import ShardmrError, TableError, UsageError, with_cause
 from shardmr.formats import cells
 from shardmr.formats.compression import shard_suffix
 from shardmr.formats.names import numbered_key, raw
@@ -28,8 +27,6 @@ from shardmr.storage.job_files import io_threads
 from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import ReadContext, StoredShard
 from shardmr.threads import Concurrency, bounded_map, map_io
-
-logger = logging.getLogger("shardmr")
 
 
 def check_not_a_table(output: Location, suffix: str = ".tar") -> None:
@@ -72,11 +69,9 @@ def _reader(file: TableFile, dialect: Dialect) -> Reader:
 
 
 def _check_unused(file: TableFile, dialect: Dialect, kind: str, *idle: str) -> None:
-    for option in ("names", "quoting"):
+    for option in ("names", "quoting", *idle):
         if getattr(dialect, option) is not None:
             raise UsageError(f"{option}= is for CSV and TSV, and {file.label} is {kind}. Leave it out.")
-    if given := [f"{option}=" for option in idle if getattr(dialect, option) is not None]:
-        logger.warning("%s is %s, so %s has no effect on it.", file.label, kind, " or ".join(given))
 
 
 class _Plan(NamedTuple):
@@ -149,7 +144,7 @@ class TablePart(Part):
         with closing(TableFile(self._file, self._dialect.encoding, context)) as file:
             reader = self._plan.reader if self._plan else _reader(file, self._dialect)
 
-            def make(found: tuple[int, Row, str | None]) -> tuple[dict[str, Any], TableError | None]:
+            def make(found: tuple[int, Row, str | None]) -> tuple[dict[str, Any], ShardmrError | None]:
                 key = self._prefix + numbered_key(found[0])
                 return sample_of_row(key, *found[1:], self._dialect, reader, location, self.label)
 
@@ -186,17 +181,22 @@ class TablePart(Part):
                     if unseen:
                         unseen -= row.cells.keys()
                         seen = list(row.cells)
-                if row.cells is None and not row.problem:
-                    file.context.skipped += 1
-                else:
-                    yield number, row, column
+                yield number, row, column
                 file.context.consumed += plan.nbytes // (span.rows or 1) if plan else 0
+            if isinstance(reader, Delimited):
+                next(rows, None)  # to count a repeated header that lies between two spans
         if plan:
             file.check_unchanged()
-        if unseen and seen and (plan or self._prefix):  # other rows of the table may have it
-            logger.warning('%s: no row of %s has the column "%s".', self.label, self.name, min(unseen))
-        elif seen:
+        if seen and not (plan or self._prefix):  # otherwise `Tables` has looked through all of the table
             check_columns(self.label, unseen, seen)
+
+    def named_columns(self) -> Iterator[Iterable[str]]:
+        """The columns of the file, or if only its rows can tell, those of each row in turn."""
+        with closing(TableFile(self._file, self._dialect.encoding, ReadContext())) as file:
+            reader = self._plan.reader if self._plan else _reader(file, self._dialect)
+            yield [*(self._partition or ()), *(reader.columns or ())]
+            if reader.columns is None:
+                yield from (row.cells or () for row in reader.rows(file, Span()))
 
 
 def _key(values: Mapping[str, Any], column: str) -> str:
@@ -233,11 +233,26 @@ class Tables(Source):
     def parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
         found = find_tables(self.items, self.recursive)
         plans = map_io(self._split, [file for file, _ in found], 4 if self.per_shard else 1)
-        parts: list[Part] = []
+        parts: list[TablePart] = []
+        named = [location.url for location, is_glob in self.items if not is_glob and self.dialect.files]
+        dialect = replace(
+            self.dialect, roots=(*self.dialect.roots, *{*named} - {file.location.url for file, _ in found})
+        )
         for number, (file, partition) in enumerate(found):
             for plan in plans[number]:
-                parts.append(TablePart(file, len(parts), self.dialect, number if found[1:] else None, partition, plan))
+                parts.append(TablePart(file, len(parts), dialect, number if found[1:] else None, partition, plan))
+        if len(parts) > 1 and self.dialect.required and not any(file.is_once for file, _ in found):
+            self._check_columns({part.file_number: part for part in parts}.values())
         return parts
+
+    def _check_columns(self, files: Iterable[TablePart]) -> None:
+        """Some row must have each column that the options name. Mostly the first has."""
+        wanted, seen = set(self.dialect.required), dict[str, None]()
+        for names in chain.from_iterable(file.named_columns() for file in files):
+            seen |= dict.fromkeys(names)
+            if wanted <= seen.keys():
+                return
+        check_columns(str(self.items[0][0]), wanted, seen)
 
     def _split(self, file: StoredShard) -> Sequence[_Plan | None]:
         if self.per_shard is None:
@@ -263,7 +278,7 @@ def stored_source(catalog: Catalog) -> Source:
 
 def sample_of_row(
     key: str, row: Row, column: str | None, dialect: Dialect, reader: Reader, table: Location, label: str
-) -> tuple[dict[str, Any], TableError | None]:
+) -> tuple[dict[str, Any], ShardmrError | None]:
     """A row's sample, or the row as it was with what is wrong with it. It has `key` unless a `column` gives one."""
     sample = {"__key__": key, "__url__": label}
     try:
@@ -277,8 +292,8 @@ def sample_of_row(
             values.pop("__key__", None)
         return sample | fields_of(values, dialect, reader.binary, table), None
     except TableError as error:
-        found = {"line.txt": raw(row.raw)} if row.raw else {"row": cells.cell(row.cells)}
-        return sample | found, TableError(f"{label}, {reader.unit} {row.line:,}: {error}")
+        found = {"line.txt": raw(row.raw)} if row.raw else {"row": row.cells}
+        return sample | found, with_cause(TableError(f"{label}, {reader.unit} {row.line:,}: {error}"), error._cause)
 
 
 def check_columns(label: str, wanted: set[str], present: Iterable[str]) -> None:

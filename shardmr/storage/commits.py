@@ -52,7 +52,7 @@ class Ledger(NamedTuple):
     filtered: int = 0
     failed: int = 0
     skipped: int = 0
-    """Tar members that belong to no sample, such as folders. They stand outside the equation."""
+    """Tar members, loose files and repeated headers that belong to no sample. They stand outside the equation."""
     unmatched: int = 0
     """Samples that a join found no partner for. An inner join also counts them as filtered."""
     unmatched_other: int = 0

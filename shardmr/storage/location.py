@@ -14,7 +14,7 @@ from shardmr.errors import MissingError, StorageError, TransientError, UsageErro
 from shardmr.formats.compression import joined
 from shardmr.storage.backends.base import Backend, Stat, Upload
 from shardmr.storage.backends.errors import scrub
-from shardmr.storage.backends.local import LocalBackend
+from shardmr.storage.backends.local import LocalBackend, LocalUpload
 from shardmr.storage.backends.pipes import PipeBackend, pipe_label
 from shardmr.storage.backends.retry import back_off, explained, retrying
 from shardmr.storage.origins import options_for
@@ -201,6 +201,12 @@ class Location:
 
         retrying(attempt)
 
+    def copy_to(self, other: "Location") -> None:
+        with other.create() as file:
+            for chunk in self.chunks():
+                file.write(chunk)
+            file.publish()
+
     def remove(self) -> None:
         with suppress(MissingError):
             self._call("remove", lambda: self._store.remove(self.url))
@@ -260,6 +266,20 @@ class PendingFile:
             version = self._upload.publish()
         self._open = False
         return version
+
+    def publish_as(self, other: Location) -> None:
+        """Publish under another name in the same folder. A store that cannot rename needs its first name to be free."""
+        if isinstance(self._upload, LocalUpload):
+            self._upload.path = other.url
+            self.publish()
+            return
+        if self.location.stat_or_none():
+            raise StorageError(f"{self.location} exists.")
+        self.publish()
+        try:
+            self.location.copy_to(other)
+        finally:
+            self.location.remove()
 
     def discard(self) -> None:
         if self._open:

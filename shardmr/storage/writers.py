@@ -2,7 +2,9 @@
 
 import os
 import warnings
+import weakref
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import IO, Any
 
 from shardmr.arguments import checked_quality
@@ -18,7 +20,8 @@ from shardmr.storage.location import Location, PathLike, PendingFile
 class TarWriter:
     """Write samples to one shard.
 
-    The shard appears under its name on `close`, whole. After an exception in the `with` block, nothing does. Fields
+    The shard appears under its name on `close`, whole. After an exception in the `with` block, nothing does. If
+    the writer is never closed, its samples are kept in `NAME.unclosed`. Fields
     are encoded by their extensions, and the same samples give the same bytes. The name decides the compression.
 
         with shardmr.TarWriter("out.tar") as writer:
@@ -42,6 +45,7 @@ class TarWriter:
             self._label, kind = "the stream", None
             self._file = PendingFile(Location("-"), StreamUpload(url))
         self._archive = Archive(self._file.write, kind, is_recorded=False)
+        self._rescue = weakref.finalize(self, _keep_unclosed, self._file, self._archive, self._label, os.getpid())
 
     def write(self, sample: Mapping[str, Any]) -> None:
         """Add a sample. One that is refused leaves the shard as it was."""
@@ -51,6 +55,7 @@ class TarWriter:
         """Finish the shard and publish it."""
         if self._file is not None:
             file, self._file = self._file, None
+            self._rescue.detach()
             with file:
                 self._archive.finish()
                 file.publish()
@@ -59,6 +64,7 @@ class TarWriter:
         """Drop the shard."""
         if self._file is not None:
             file, self._file = self._file, None
+            self._rescue.detach()
             file.discard()
 
     def __enter__(self) -> "TarWriter":
@@ -66,11 +72,6 @@ class TarWriter:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self.abort() if kind else self.close()
-
-    def __del__(self) -> None:
-        if self._file is not None:
-            self.abort()
-            warnings.warn(f"{self._label} was not written: its TarWriter was never closed.", stacklevel=1)
 
     def _append(self, packed: Packed) -> None:
         if self._file is None:
@@ -82,6 +83,19 @@ class TarWriter:
         except BaseException:
             self.abort()  # part of the sample may be in the file
             raise
+
+
+def _keep_unclosed(file: PendingFile, archive: Archive, label: str, owner: int) -> None:
+    """Nothing says that the shard is complete, so it must not get its name. But its samples may be all that there is."""
+    if os.getpid() != owner:
+        return
+    fate = "was not written"
+    with file, suppress(ShardmrError):
+        if not file.location.is_stream and archive.has_samples:
+            archive.finish()
+            file.publish_as(file.location.parent / f"{file.location.name}.unclosed")
+            fate = f"is in {label}.unclosed, which you can rename if it is complete"
+    warnings.warn(f"The TarWriter of {label} was never closed, so its shard {fate}.", stacklevel=1)
 
 
 class StreamWriter(TarWriter):

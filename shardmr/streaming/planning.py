@@ -147,11 +147,43 @@ def check_ends(pipeline: Pipeline, terminal: str) -> None:
 
 
 def repeated(pipeline: Pipeline, times: int | None) -> Pipeline:
-    """The ops before a repeat run once. A bare read runs again, if it can."""
-    source, ops = pipeline
-    work = [op for op in ops if isinstance(op, Cache) or not (isinstance(op, StreamOp) and op.is_hint)]
-    is_cheap = isinstance(work[-1], Cache) if work else source.can_reread()
-    return Pipeline(source, (*ops, Repeat(times, not (is_cheap or times == 1 or is_endless(pipeline)))))
+    """The ops before a repeat run once, up to the first random one. A bare read runs again, if it can."""
+    source, ops = _cached_before_draws(pipeline) if times != 1 and not is_endless(pipeline) else pipeline
+    keeps = _first_random(pipeline) is None and not (_is_cheap(pipeline) or times == 1 or is_endless(pipeline))
+    return Pipeline(source, (*ops, Repeat(times, keeps)))
+
+
+def _is_cheap(pipeline: Pipeline) -> bool:
+    work = [op for op in pipeline.ops if isinstance(op, Cache) or not (isinstance(op, StreamOp) and op.is_hint)]
+    return isinstance(work[-1], Cache) if work else pipeline.source.can_reread()
+
+
+def _first_random(pipeline: Pipeline) -> int | None:
+    """The place of the first op whose draws no `cache()` keeps, or -1 for a mix."""
+    start = after_last(pipeline.ops, lambda op: isinstance(op, Cache) and not isinstance(op, Repeat))
+    if pipeline.source.is_mix and not start:
+        return -1
+    are_random = [op.kind is OpKind.SEEDED or isinstance(op, Shuffle) for op in pipeline.ops]
+    return are_random.index(True, start) if any(are_random[start:]) else None
+
+
+def _cached_before_draws(pipeline: Pipeline) -> Pipeline:
+    (source, ops), at = pipeline, _first_random(pipeline)
+    if at is None:
+        return pipeline
+    if isinstance(source, Mixed) and at < 0:
+        return Pipeline(replace(source, branches=tuple(map(_kept_for_epochs, source.branches))), ops)
+    return pipeline if _is_cheap(Pipeline(source, ops[:at])) else Pipeline(source, (*ops[:at], Cache(), *ops[at:]))
+
+
+def _kept_for_epochs(branch: Pipeline) -> Pipeline:
+    if is_endless(branch) or _is_cheap(branch):
+        return branch
+    return (
+        Pipeline(branch.source, (*branch.ops, Cache()))
+        if _first_random(branch) is None
+        else _cached_before_draws(branch)
+    )
 
 
 def windowed(pipeline: Pipeline, window: Window) -> Pipeline:

@@ -16,7 +16,7 @@ from shardmr.storage.commits import scratch_of
 from shardmr.storage.job_files import Folder
 from shardmr.storage.location import Location, PendingFile
 
-FORMAT = 1
+FORMAT = 2
 NAME = "checkpoint.pt"
 
 

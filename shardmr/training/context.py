@@ -12,7 +12,7 @@ from shardmr.dataset import Dataset
 from shardmr.errors import UsageError
 from shardmr.loader.loader import Loader
 from shardmr.storage.location import Location
-from shardmr.training import checkpoints
+from shardmr.training import checkpoints, states
 
 
 @dataclass(eq=False, repr=False)
@@ -57,8 +57,8 @@ class TrainContext:
     def save(self, **things: Any) -> None:
         """Save these, the loaders' positions and the random generators, in one atomic step. Every rank must call it.
 
-        Things with a `state_dict`, such as a model or an optimizer, are saved by that, as rank 0 has them. Without
-        `checkpoint=` this does nothing.
+        Things with a `state_dict`, such as a model or an optimizer, are saved by that. Sharded tensors are put together,
+        and whatever else differs between ranks is kept for each. Without `checkpoint=` this does nothing.
 
             context.save(model=model, optimizer=optimizer, best=0.93)
         """
@@ -66,13 +66,18 @@ class TrainContext:
             return
         generators: list[Any] = [None] * self.world_size
         dist.all_gather_object(generators, checkpoints.generator_states(self.device))
+        values = {name: thing for name, thing in things.items() if not hasattr(thing, "state_dict")}
+        whole = {name: states.whole_state(name, thing) for name, thing in things.items() if name not in values}
+        for name, value in {**values, **whole}.items():
+            checkpoints.check_loadable(name, value)
+        loaders = [loader.state_dict() for loader in self._loaders]
+        ranks = {
+            "states": {name: states.differences(state) for name, state in whole.items()},
+            "values": states.differences(values),
+            "loaders": states.differences(loaders),
+        }
         if self.rank == 0:
-            values = {name: thing for name, thing in things.items() if not hasattr(thing, "state_dict")}
-            states = {name: _unwrapped(thing).state_dict() for name, thing in things.items() if name not in values}
-            for name, value in {**values, **states}.items():
-                checkpoints.check_loadable(name, value)
-            loaders = [loader.state_dict() for loader in self._loaders]
-            content = {"states": states, "values": values, "loaders": loaders, "generators": generators}
+            content = {"states": whole, "values": values, "loaders": loaders, "generators": generators, "ranks": ranks}
             checkpoints.save(self._checkpoint, content)
         dist.barrier()
 
@@ -89,14 +94,30 @@ class TrainContext:
                 f"The checkpoint in {self._checkpoint} holds the state of {sorted(content['states'])}, and restore was "
                 f"given {sorted(things)}. Pass the same names as to save, or use another folder."
             )
+        ranks, saved_on = content.get("ranks", {}), len(content["generators"])
+
+        def own(what: str, state: Any, differing: list[Any] | None, may_share: bool) -> Any:
+            if differing and saved_on != self.world_size and not may_share:
+                raise UsageError(
+                    f"In the checkpoint in {self._checkpoint}, {what} differs between its {saved_on} ranks, so it cannot go "
+                    f"to {self.world_size}. Train on {saved_on} ranks."
+                )
+            return (
+                states.with_differences(state, differing[self.rank])
+                if differing and saved_on == self.world_size
+                else state
+            )
+
         for name, thing in things.items():
-            _unwrapped(thing).load_state_dict(content["states"][name])
-        self._loader_states = content["loaders"]
+            thing, differing = states.unwrapped(thing), ranks.get("states", {}).get(name, [])
+            may_share = states.differs_only_in_buffers(thing, differing)
+            states.load_state(thing, own(name, content["states"][name], differing, may_share))
+        self._loader_states = own("a loader's position", content["loaders"], ranks.get("loaders"), False)
         for loader, state in zip(self._loaders, self._loader_states, strict=False):
             loader.load_state_dict(state)
         if self.rank < len(content["generators"]):
             checkpoints.set_generator_states(content["generators"][self.rank], self.device)
-        return content["values"]
+        return own("a value", content["values"], ranks.get("values"), True)
 
     def report(self, **metrics: Any) -> None:
         """Send numbers to the caller of `train`, who sees rank 0's as they come and gets all of them at the end."""
@@ -104,8 +125,3 @@ class TrainContext:
         if not all(isinstance(value, int | float | str | list | None) for value in plain.values()):
             raise UsageError(f"Metrics must be numbers, tensors or text, and these are {metrics!r}.")
         self._notify("metrics", plain)
-
-
-def _unwrapped(thing: Any) -> Any:
-    """The module inside DDP, so that a checkpoint also loads outside it."""
-    return thing.module if isinstance(thing, torch.nn.parallel.DistributedDataParallel) else thing

@@ -7,9 +7,12 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from decimal import Decimal
 from html import escape
 from itertools import pairwise
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
 
 from shardmr.columns.selector import Rows, Selector
 from shardmr.errors import FieldError, SampleError, UsageError, printable
@@ -19,6 +22,7 @@ from shardmr.formats.names import is_meta
 from shardmr.monitor.progress import counted
 from shardmr.ops.base import Op
 from shardmr.ops.columns import ReadPath, value_at
+from shardmr.ops.keys import may_spell_numbers
 from shardmr.viewing import grid
 from shardmr.viewing.numbers import Numbers
 
@@ -59,9 +63,49 @@ class _TextOrEmpty(_NumberOrNaN, id="TextOrEmpty"):
     gap = ""
 
 
-def reader_of(selector: Selector, name: str, ops: Sequence[Op] = ()) -> type[ReadPath]:
-    """How to read a field as a column. To look at one, a value that is missing or null may stand as NaN, or as no text."""
+class Reading(NamedTuple):
+    """How to get the values of a column or a field, to look at them."""
 
+    path: type[ReadPath] = ReadPath
+    spells_numbers: bool = False
+    """Whether it is text that stands for numbers, as a CSV's column of them is."""
+
+    def values(self, rows: Rows, name: str, ops: Sequence[Op] = ()) -> Any:
+        values = rows.column(name, ops, self.path)
+        return _spelled_numbers(values) if self.spells_numbers else values
+
+
+def reading_of(selector: Selector, name: str, is_column: bool, ops: Sequence[Op] = ()) -> Reading:
+    """A field's value that is missing or null may stand as NaN, or as no text."""
+    path = ReadPath if is_column else _path_for_gaps(selector, name, ops)
+
+    def has_numbers(rows: Rows) -> bool | None:
+        """None if there are only empty cells."""
+        values = rows.column(name, ops, path) if len(rows.places) else np.array([], str)
+        if values.dtype.kind != "U" or (numbers := _spelled_numbers(values)) is None:
+            return False
+        return bool((numbers == numbers).any()) or None
+
+    is_field = "." not in name or not codecs.kind_of(name.partition(".")[0])
+    found = set()
+    for number in range(len(selector.parts)) if is_field and may_spell_numbers(name) else ():
+        found.update(selector.each([number], has_numbers))
+        if False in found:
+            break
+    return Reading(path, found - {None} == {True})
+
+
+def _spelled_numbers(texts: Any) -> Any:
+    """With NaN for an empty cell. None if any other cell is no number."""
+    numbers = []
+    for text in texts.tolist():
+        if (number := cells.number_in(text) if text.strip() else math.nan) is None:
+            return None
+        numbers.append(number)
+    return np.array(numbers, None if all(abs(number) < 2**63 for number in numbers) else float)
+
+
+def _path_for_gaps(selector: Selector, name: str, ops: Sequence[Op]) -> type[ReadPath]:
     def has_values(reader: type[ReadPath], rows: Rows) -> bool:
         values = rows.column(name, ops, reader) if len(rows.places) else None
         return values is not None and bool((values != "" if values.dtype.kind == "U" else values == values).any())
@@ -84,10 +128,10 @@ def describe(selector: Selector, names: Sequence[str], ops: Sequence[Op] = ()) -
     """A column of a few numbers, such as a shape, is described part by part, and a longer vector as all its numbers."""
     found: dict[str, Any] = {}
     lock, stored = threading.Lock(), column_names(selector)
-    readers = {name: ReadPath if name in stored else reader_of(selector, name, ops) for name in names}
+    readers = {name: reading_of(selector, name, name in stored, ops) for name in names}
 
     def add(rows: Rows) -> None:
-        columns = {name: rows.column(name, ops, readers[name]) for name in names if len(rows.places)}
+        columns = {name: readers[name].values(rows, name, ops) for name in names if len(rows.places)}
         with lock:
             for name, values in columns.items():
                 if values.dtype.kind in "Ub" and values.ndim == 1:
@@ -136,7 +180,7 @@ def numbers_in(sample: Mapping[str, Any]) -> list[tuple[str, float]]:
         if isinstance(value, Mapping):
             for name, inner in value.items():
                 yield from within(f"{path}.{name}", inner)
-        elif isinstance(value, int | float) and not isinstance(value, bool | cells.BoolCell) and not abs(value) > 1e300:
+        elif isinstance(value, int | float) and not isinstance(value, bool) and not abs(value) > 1e300:
             yield path, value
 
     found: list[tuple[str, float]] = []
@@ -144,8 +188,10 @@ def numbers_in(sample: Mapping[str, Any]) -> list[tuple[str, float]]:
         with suppress(FieldError, RecursionError):
             if isinstance(value, bytes) and codecs.kind_of(name) in (Kind.INTEGER, Kind.DATA):
                 value = codecs.decode(name, value, "raw", False)
+            if isinstance(value, str) and may_spell_numbers(name):
+                value = cells.number_in(value)
             if not is_meta(name):
-                found += within(name, value.value if isinstance(value, cells.Spelled) else value)
+                found += within(name, float(value) if isinstance(value, Decimal) else value)
     return found[:MOST_PATHS]
 
 

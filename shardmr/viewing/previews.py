@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw
 
 from shardmr.audio import Decode
 from shardmr.errors import FieldError, MissingExtraError, ShardmrError
-from shardmr.formats import cells, codecs
+from shardmr.formats import codecs
 from shardmr.formats.codecs import images
 from shardmr.formats.codecs.arrays import Array, as_array
 from shardmr.formats.codecs.media import measure
@@ -96,7 +96,6 @@ def fields_of(sample: Any) -> dict[str, Any]:
 
 
 def as_text(value: Any, letters: int) -> str:
-    value = value.value if isinstance(value, cells.Spelled) else value
     if is_array(value):
         array = as_array(value)
         head = np.array2string(array.ravel()[: letters // 20], precision=3, separator=", ", max_line_width=10**6)
@@ -150,12 +149,13 @@ def _decoded(name: str, value: Any) -> Any:
     """What needs a pickle stays bytes."""
     is_safe = isinstance(value, bytes) and codecs.kind_of(name) not in (None, Kind.OBJECT)
     is_name = codecs.kind_of(name) is Kind.INTEGER
+    value = images.still(value) if codecs.is_image(name) and isinstance(value, bytes) else value
     return codecs.decode(name, value, "raw", False) if is_safe and not is_name else value
 
 
 def _picture(name: str, value: Any) -> Image.Image:
     if isinstance(value, bytes):
-        return codecs.decode(name if codecs.is_image(name) else "png", value, "pil", False)
+        return codecs.decode(name if codecs.is_image(name) else "png", images.still(value), "pil", False)
     if (
         is_array(value)
         and (array := images.channels_last(value)).dtype.kind == "f"

@@ -15,7 +15,6 @@ import numpy as np
 from shardmr.columns.selector import Rows, Selector
 from shardmr.errors import FieldError, ShardmrError, UsageError
 from shardmr.formats.codecs.arrays import Array
-from shardmr.ops.columns import ReadPath
 from shardmr.sources.base import Part
 from shardmr.sources.picked import samples_at
 from shardmr.sources.shards import Shards
@@ -24,7 +23,7 @@ from shardmr.storage.catalog import Catalog
 from shardmr.storage.commits import quarantine_of
 from shardmr.storage.shard_reader import ReadContext
 from shardmr.threads import map_io
-from shardmr.viewing.description import Description, column_names, describe, reader_of
+from shardmr.viewing.description import Description, Reading, column_names, describe, reading_of
 
 _COMPARISONS = {
     "<=": operator.le, ">=": operator.ge, "!=": operator.ne, "==": operator.eq, "=": operator.eq, "<": operator.lt,
@@ -57,7 +56,7 @@ class Samples:
         self._total: int | None = None
         self._counter = threading.Thread(target=self._count, name="shardmr-count", daemon=True)
         self.described: dict[str, Description] = {}
-        self._reader = functools.cache(lambda name: ReadPath if name in self.columns else reader_of(selector, name))
+        self._reader = functools.cache(lambda name: reading_of(selector, name, name in self.columns))
         self._chosen = functools.lru_cache(2)(self._choose)
 
     @functools.cached_property
@@ -85,7 +84,8 @@ class Samples:
     def read(self, places: Sequence[Place], names: Sequence[str] = ()) -> list[tuple[dict[str, Any], dict[str, Any]]]:
         """Each sample, with its values in these columns."""
 
-        readers = {name: self._reader(name) for name in names}
+        # Whether a column's text spells numbers takes all shards to tell, and does not matter for showing it.
+        readers = {name: Reading() if name in self.columns else self._reader(name) for name in names}
 
         def of_shard(shard: int) -> dict[Place, Any]:
             own = sorted(place for number, place in places if number == shard)
@@ -96,7 +96,7 @@ class Samples:
                 columns = {}
                 for name in names:
                     with suppress(FieldError):  # the column's own page says why
-                        columns[name] = rows.column(name, (), readers[name])
+                        columns[name] = readers[name].values(rows, name)
                 return [{name: column[place] for name, column in columns.items()} for place in own]
 
             (found,) = self.selector.each([shard], values)
@@ -189,8 +189,8 @@ def conditions_in(where: str) -> list[tuple[str, str, str]]:
     return conditions
 
 
-def _flat(rows: Rows, name: str, reader: type[ReadPath]) -> Array:
-    if (values := rows.column(name, (), reader)).ndim > 1:
+def _flat(rows: Rows, name: str, reading: Reading) -> Array:
+    if (values := reading.values(rows, name)).ndim > 1:
         raise UsageError(
             f'The column "{name}" has {values.shape[1]} numbers for each sample, so it cannot be compared.'
         )

@@ -1,9 +1,14 @@
 import json
 import os
+import pty
+import subprocess
+import sys
 
+from click.testing import CliRunner
 from support import INLINE, cli, make_shards, write_tar
 
 import shardmr as smr
+from shardmr.cli import main
 
 
 def test_check_lists_everything_that_is_wrong(tmp_path, client):
@@ -30,3 +35,25 @@ def test_check_can_decode_every_field(tmp_path):
     path = write_tar(tmp_path / "a.tar", [{"__key__": "good", "json": b"1"}, {"__key__": "bad", "jpg": b"?"}])
     cli("check", path, "--scheduler", "inline")
     assert 'sample "bad": Field "jpg"' in cli("check", path, "--decode", status=1).stdout
+
+
+def test_decoding_without_the_extra_is_an_error(tmp_path, monkeypatch):
+    write_tar(tmp_path / "a.tar", [{"__key__": "a", "wav": b"RIFF"}])
+    monkeypatch.setitem(sys.modules, "soundfile", None)
+    run = CliRunner().invoke(main, ["check", "--decode", str(tmp_path), "--client", "inline"])
+    assert run.exit_code == 1 and '"audio" extra' in run.output
+
+
+def test_nothing_that_a_command_prints_steers_the_terminal(tmp_path):
+    write_tar(tmp_path / "a.tar", [{"__key__": "a\x1b[31m", "txt": "b\x1b[2J\x9b".encode()}])
+    for line in (
+        ["tsv", "--csv", "a.tar"],
+        ["tsv", "a.tar"],
+        ["show", "a.tar"],
+        ["each", "--dry-run", "-s", "\x1b[2J", "ls {}"],
+    ):
+        ours, terminal = pty.openpty()
+        subprocess.run([sys.executable, "-m", "shardmr", *line], stdout=terminal, cwd=tmp_path, check=True)
+        shown = os.read(ours, 10_000).decode()
+        os.close(ours), os.close(terminal)
+        assert "[2J" in shown and not {"\x1b", "\x9b"} & set(shown)

@@ -242,3 +242,11 @@ def test_items_tables_pieces_and_aligned_joins_have_subsets(tmp_path):
 def test_bad_input_names_the_column_and_the_key(tmp_path, use, words):
     with pytest.raises(smr.ShardmrError, match=f"(?s){words}"):
         use(scored(tmp_path))
+
+
+def test_an_exclusion_that_matches_no_key_is_an_error():
+    data = smr.from_items([{"__key__": key, "cls": 1} for key in "abc"], samples_per_shard=2)
+    assert data.subset(["a", "gone"], exclude=True).count() == 2 and data.subset([], exclude=True).count() == 3
+    for use in (list, lambda subset: subset.count(), lambda subset: list(subset.loader(1, workers=0))):
+        with pytest.raises(smr.ShardmrError, match=r'has the key "a\.jpg"'):
+            use(data.subset(["a.jpg"], exclude=True))

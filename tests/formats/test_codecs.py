@@ -40,7 +40,8 @@ def test_fields_decode_by_extension(field, data, value):
 @pytest.mark.parametrize(
     ("field", "value", "data"),
     [
-        ("cls", "cat", b"cat"),
+        ("cls", "cat", "cat"),
+        ("cls", "4", b"4"),
         ("cls", np.int64(4), b"4"),
         ("json", {"a": np.float32(0.5), "b": np.arange(2)}, b'{"a": 0.5, "b": [0, 1]}'),
         ("json", None, b"null"),

@@ -120,6 +120,7 @@ def by_job(source, tmp_path):
 
 def by_loader(source, tmp_path):
     loader = smr.read(source).loader(1, shuffle=False, workers=0, format="numpy")
+    loader = loader if len(loader) else []  # an epoch of no batches is an error
     return plain({name: values[0] for name, values in batch.items()} for batch in loader)
 
 

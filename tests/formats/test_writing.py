@@ -1,4 +1,3 @@
-import gc
 import io
 import subprocess
 import tarfile
@@ -7,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import captions, keys, members_of, photo, plain, read_tars
+from support import captions, keys, members_of, photo, plain, read_tars, run_script
 
 import shardmr as smr
 
@@ -85,7 +84,7 @@ def test_headers_are_plain_ustar_unless_a_name_is_long(tmp_path):
         ({"__key__": 7, "txt": "x"}, "__key__"),
         ({"txt": "x"}, "__key__"),
         ({"__key__": "a", "cls": 1.5}, "cls"),
-        ({"__key__": "a", "label": 1}, "label.json"),
+        ({"__key__": "a", "label": np.ones(2)}, "label.npy"),
         ({"__key__": "a", "png": np.full((4, 4, 3), 200.0)}, "outside 0 to 1"),
         (("a", 1), "dict"),
     ],
@@ -99,15 +98,33 @@ def test_what_would_not_read_back_is_refused_and_the_shard_stays_sound(tmp_path,
     assert read_tars(tmp_path / "a.tar") == captions(range(2))
 
 
-def test_a_failed_or_forgotten_writer_leaves_the_old_file_and_nothing_else(tmp_path):
+def test_a_failed_writer_leaves_the_old_file_and_nothing_else(tmp_path):
     path = write(tmp_path / "a.tar", captions([1]))
     with pytest.raises(RuntimeError), smr.TarWriter(path) as writer:
         writer.write(captions([2])[0])
         raise RuntimeError
-    with pytest.warns(UserWarning, match="never closed"):
-        smr.TarWriter(path).write(captions([3])[0])
-        gc.collect()
     assert (list(tmp_path.iterdir()), read_tars(path)) == ([path], captions([1]))
+
+
+def test_a_forgotten_writer_keeps_its_samples_under_another_name(tmp_path, bucket):
+    path = write(tmp_path / "a.tar", captions([1]))
+    for url in (path, f"{bucket.url}/out/a.tar"):
+        with pytest.warns(UserWarning, match=r"never closed.*a.tar.unclosed"):
+            smr.TarWriter(url, storage_options=bucket.options).write(captions([3])[0])
+    assert (read_tars(tmp_path), read_tars(tmp_path / "a.tar.unclosed")) == (captions([1]), captions([3]))
+    assert bucket.shard_bytes("out") == {"a.tar.unclosed": (tmp_path / "a.tar.unclosed").read_bytes()}
+    script = "writer = smr.ShardWriter('b-%d.tar', 2)\nfor n in range(3): writer.write({'__key__': str(n), 'cls': n})"
+    assert "b-1.tar.unclosed" in run_script(tmp_path, script)[1]
+    assert len(read_tars(tmp_path / "b-0.tar", tmp_path / "b-1.tar.unclosed")) == 3
+
+
+@pytest.mark.parametrize("out", ["%05d.bin", "{0..1}.npy", "{shard:03d}.tfrecord", ["a.zip"]])
+def test_a_tar_gets_no_name_of_another_format(tmp_path, monkeypatch, out):
+    monkeypatch.chdir(tmp_path)
+    for write_to in (smr.from_items(captions([1])).write, smr.from_items(captions([1])).write_table):
+        with pytest.raises(smr.ShardmrError, match="under another name"):
+            write_to(out, client="inline")
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_failed_stream_does_not_read_as_complete_even_to_tarfile():

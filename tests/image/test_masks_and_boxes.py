@@ -169,7 +169,7 @@ def test_on_the_device_masks_and_boxes_follow_and_views_differ():
             assert one[y0:y1, x0:x1].sum() == one.sum() == 200 * (y1 - y0) * (x1 - x0)
 
 
-def test_on_the_device_a_mask_that_no_op_named_follows_or_warns(caplog):
+def test_on_the_device_a_mask_that_no_op_named_follows_or_is_an_error():
     stored = smr.from_items([{"png": encoded(np.dstack([CLASSES] * 3), "PNG"), "seg.png": palette_png()}] * 16).decode(
         "raw"
     )
@@ -178,11 +178,17 @@ def test_on_the_device_a_mask_that_no_op_named_follows_or_warns(caplog):
         assert torch.equal(images[:, 0].round(), masks.float().reshape(16, 12, 12))
     arrays = smr.from_items([{"png": PIXELS, "m.npy": PIXELS[..., 0]}] * 16)
     batch = on_device(arrays, masks="m.npy")
-    assert torch.equal(batch["png"][:, 0].round(), batch["m.npy"].float()) and not caplog.text
-    assert on_device(arrays)["m.npy"].shape == (16, 20, 30) and "masks=" in caplog.text
+    assert torch.equal(batch["png"][:, 0].round(), batch["m.npy"].float())
+    assert on_device(arrays, masks=[])["m.npy"].shape == (16, 20, 30)
+    with pytest.raises(smr.ShardmrError, match=r'"m.npy" has the size.*masks='):
+        on_device(arrays)
+    with pytest.raises(smr.ShardmrError, match=r'"boxes.npy" looks like boxes'):
+        on_device(smr.from_items([{"png": PIXELS, "boxes.npy": np.ones((2, 4))}] * 16))
+    with pytest.raises(smr.ShardmrError, match="changes the images' size"):
+        next(iter(arrays.loader(16, workers=0, masks="m.npy", on_device=[lambda images: images[..., ::2]])))
 
 
-def test_masks_stay_masks_through_a_later_op_and_a_write(tmp_path, caplog):
+def test_masks_stay_masks_through_a_later_op_and_a_write(tmp_path):
     mask = Image.fromarray(np.tile(np.array([0, 0, 0, 7], "u1"), (4, 1)))
     mask.putpalette([n * 37 % 256 for n in range(768)])
     sample = {"jpg": photo(4, 4), "seg.png": encoded(mask, "PNG"), "boxes.npy": np.array([[3.0, 0, 4, 4]])}
@@ -192,5 +198,53 @@ def test_masks_stay_masks_through_a_later_op_and_a_write(tmp_path, caplog):
         (batch,) = dataset.loader(1, workers=0, format="numpy", masks=name)
         assert batch[name].tolist() == [[[7, 0, 0, 0]] * 4]
     assert next(iter(stored))["boxes.npy"].tolist() == [[0, 0, 1, 4]]
-    resized.map(dict).map(RandomHorizontalFlip())
-    assert "Name them on it, too" in caplog.text
+
+
+def marked_sample():
+    mask = np.zeros((8, 8), np.uint8)
+    mask[:, :2] = 1
+    image = encoded(np.dstack([mask * 200] * 3), "PNG")
+    return {"png": image, "seg.png": encoded(mask, "PNG"), "boxes.npy": np.array([[0.0, 0, 2, 8]])}
+
+
+NAMING = CenterCrop(8, field="png", masks="seg.png", boxes="boxes.npy")
+FLIP = RandomHorizontalFlip(1.0, field="png")
+FLIPPED = {
+    "a map": lambda data: data.map(NAMING).map(dict).map(FLIP),
+    "no field": lambda data: data.map(NAMING).map(dict).map(RandomHorizontalFlip(1.0)),
+    "a field on one op only": lambda data: data.map(NAMING).map(RandomHorizontalFlip(1.0)),
+    "new arrays": lambda data: data.map(NAMING).map(lambda s: {n: s[n] + 0 for n in s if "_" not in n}).map(FLIP),
+    "a rename": lambda data: data.map(NAMING).rename(m="seg.png", b="boxes.npy").map(FLIP),
+    "new names": lambda data: (
+        data.map(NAMING)
+        .map(lambda s: {"i": s["png"], "m": s["seg.png"].astype("i8"), "b": s["boxes.npy"] * 1})
+        .map(RandomHorizontalFlip(1.0, field="i"))
+    ),
+    "batches": lambda data: data.map(NAMING).map_batches(dict, 2).map(FLIP),
+    "an op between": lambda data: data.map(NAMING).map(dict).map(CenterCrop(8, field="png")).map(dict).map(FLIP),
+    "views": lambda data: data.map(NAMING).map(Views(1, FLIP)).map(lambda s: {n: s[n][0] for n in s if "_" not in n}),
+    "only the later op names them": lambda data: data.map(FLIP).map(NAMING),
+}
+
+
+@pytest.mark.parametrize("case", FLIPPED)
+def test_masks_and_boxes_follow_their_image_whatever_lies_between(case):
+    (sample,) = FLIPPED[case](smr.from_items([marked_sample()]))
+    image, mask, boxes = (value for name, value in sample.items() if name != "__key__")
+    assert (image[0, :, 0] // 200).tolist() == mask[0].tolist() == [0] * 6 + [1] * 2
+    assert boxes.tolist() == [[6, 0, 8, 8]]
+
+
+def test_image_ops_move_what_only_the_loader_names():
+    data = smr.from_items([marked_sample()]).map(FLIP).decode()
+    (batch,) = data.loader(1, workers=0, format="numpy", masks="seg.png", boxes="boxes.npy")
+    assert (batch["seg.png"][0, 0].tolist(), batch["boxes.npy"].tolist()) == ([0] * 6 + [1] * 2, [[[6, 0, 8, 8]]])
+
+
+def test_masks_stay_only_if_asked_and_cannot_be_left_behind_in_a_dict():
+    named = smr.from_items([{**marked_sample(), "other.png": marked_sample()["png"]}]).map(NAMING).map(dict)
+    for flip in (RandomHorizontalFlip(1.0, field="png", masks=[]), RandomHorizontalFlip(1.0, field="other.png")):
+        assert next(iter(named.map(flip)))["seg.png"][0].tolist() == [1] * 2 + [0] * 6
+    assert next(iter(named.select("png").map(FLIP)))["png"][0, -1, 0] == 200
+    with pytest.raises(smr.ShardmrError, match='boxes inside "target" would not move'):
+        list(named.map(lambda s: {"png": s["png"], "target": {"boxes": s["boxes.npy"]}}).map(FLIP))

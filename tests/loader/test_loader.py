@@ -58,7 +58,6 @@ def steps_of(loaders, count=None):
 layouts = st.lists(st.integers(0, 40), min_size=1, max_size=7)
 
 
-@pytest.mark.filterwarnings("ignore:.*fill no batch")
 @given(layouts, st.sampled_from([(1, 5), (2, 4), (3, 6), (4, 12)]), st.booleans(), st.booleans(), st.integers(0, 9))
 def test_an_epoch_is_exact_and_the_same_on_any_number_of_ranks(tmp_path_factory, counts, shape, shuffle, ours, seed):
     world, size = shape
@@ -67,6 +66,10 @@ def test_an_epoch_is_exact_and_the_same_on_any_number_of_ranks(tmp_path_factory,
         smr.read(folder).write(folder := tmp_path_factory.mktemp("out"), **INLINE)
     total = sum(counts)
     loaders, (alone,) = (ranks_of(numbers(folder), n, size, shuffle=shuffle, seed=seed) for n in (world, 1))
+    if total < size:
+        with pytest.raises(smr.ShardmrError, match=r"fill no batch|no samples"):
+            list(alone)
+        return
     for _ in range(2):
         steps = steps_of(loaders)
         assert steps == epoch(alone) and {len(loader) for loader in loaders} == {len(steps)} == {total // size}
@@ -74,7 +77,7 @@ def test_an_epoch_is_exact_and_the_same_on_any_number_of_ranks(tmp_path_factory,
     assert shuffle or list(chain(*steps)) == list(range(len(steps) * size))
 
 
-@given(layouts, st.integers(1, 5), st.integers(1, 4), st.booleans())
+@given(layouts.filter(sum), st.integers(1, 5), st.integers(1, 4), st.booleans())
 def test_evaluation_sees_every_sample_once_and_ranks_stay_in_step(tmp_path_factory, counts, world, batch, shuffle):
     dataset = numbers(make_shards(tmp_path_factory.mktemp("in"), counts))
     loaders = ranks_of(dataset, world, world * batch, shuffle=shuffle, drop_last=False)

@@ -112,3 +112,18 @@ def test_rarer_formats_are_checked_for_a_cut_too(format):
 def test_files_that_were_joined_are_refused_and_not_read_in_part(format):
     with pytest.raises(smr.ShardmrError, match="several files"):
         smr.audio.Decode()({"ogg": 2 * sound(tone(), format=format)})
+
+
+@pytest.mark.parametrize(
+    ("form", "subtype", "to", "stored"),
+    [
+        ("FLAC", "PCM_24", "flac", "PCM_24"), ("WAV", "PCM_24", "flac", "PCM_24"), ("AIFF", "PCM_24", "wav", "PCM_24"),
+        ("WAV", "FLOAT", "wav", "FLOAT"), ("FLAC", "PCM_16", "wav", "PCM_16"),
+    ],
+)  # fmt: skip
+def test_a_job_keeps_every_bit(tmp_path, form, subtype, to, stored):
+    data = sound(tone(0.1), format=form, subtype=subtype)
+    decoded = smr.from_items([{to: data}]).map(smr.audio.Decode()).cache(tmp_path / "cache")
+    (sample,) = decoded.map(lambda s: {to: s[to] * 1}).write(tmp_path / "out", **INLINE).dataset
+    assert soundfile.info(io.BytesIO(sample[to])).subtype == stored
+    assert np.array_equal(*(soundfile.read(io.BytesIO(own))[0] for own in (data, sample[to])))

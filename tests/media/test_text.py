@@ -98,3 +98,19 @@ def test_tokens_are_counted_before_a_skip_too(tmp_path):
     assert (report.tokens_in, report.tokens_out) == (30, 18)
     report = tokens.pack_sequences("ids.npy", 8).skip(1).write(tmp_path / "b", **INLINE)
     assert (report.tokens_in, report.tokens_out, report.tokens_padded) == (30, 24, 2)
+
+
+@pytest.mark.parametrize("setting", ["truncation", "padding"])
+def test_a_tokenizers_file_neither_cuts_nor_pads(tmp_path, setting):
+    saved = {
+        "truncation": {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0},
+        "padding": {
+            "strategy": {"Fixed": 99}, "direction": "Right", "pad_to_multiple_of": None, "pad_id": 0, "pad_type_id": 0,
+            "pad_token": "[UNK]",
+        },
+    }  # fmt: skip
+    settings = json.loads(word_tokenizer().to_str())
+    del settings[setting]
+    (tmp_path / "tokenizer.json").write_text(json.dumps(settings | {setting: saved[setting]}))
+    (sample,) = smr.from_items([{"txt": "w0 " * 9}]).map(smr.text.Tokenize(tmp_path, add_special_tokens=False))
+    assert sample["ids.npy"].tolist() == [1] * 9

@@ -13,7 +13,6 @@ from support import entry, mutated, tar_bytes, with_checksums
 
 from shardmr import native
 from shardmr.errors import ShardmrError
-from shardmr.formats.cells import cell
 from shardmr.formats.tar import writer
 from shardmr.formats.tar.grouping import stream_samples
 from shardmr.formats.tar.reader import Scanner
@@ -83,7 +82,7 @@ def test_mutated_tars_agree_with_python(tmp_path):
     timed = entry("a.empty", tarfile.REGTYPE)
     timed.mtime = 1700000000.5
     files = [tar_bytes(plain[:2]), tar_bytes(plain), tar_bytes([timed, *plain], tarfile.PAX_FORMAT)]
-    files.append(writer.pack({"__key__": "a", "score": cell(0.5), "lang": cell("en")})[2] + bytes(1024))
+    files.append(writer.pack({"__key__": "a", "score": 0.5, "lang": "en"})[2] + bytes(1024))
     for _ in range(rounds := int(os.environ.get("FUZZ_ROUNDS", 500))):
         data = with_checksums(mutated(rng.choice(files)[:5632], rng))
         failed += isinstance(compare(data, tmp_path / "shard.tar"), str)

@@ -77,13 +77,13 @@ def test_kinds_cross_processes_exchanges_and_caches(both, client, tmp_path):
         assert (batch["image"].shape, batch["pose"].shape) == ((2, 3, 8, 12), (2, 5, 17, 3))
 
 
-def test_an_unknown_value_is_guessed_with_one_warning_and_images_settles_it(caplog):
-    dataset = smr.range(4).map(lambda n: {"a": POSE, "b": PIXELS})
-    assert [batch["a"].shape for batch in dataset.loader(2, workers=0)] == [(2, 3, 5, 17)] * 2
-    assert len(caplog.records) == 1 and "sample['a']" in caplog.text and "images=" in caplog.text
+def test_an_unknown_value_keeps_its_axes_unless_it_is_uint8_or_named_as_an_image():
+    dataset = smr.range(4).map(lambda n: {"a": POSE, "b": PIXELS, "t": torch.ones(3, 4, 5)})
+    for form, image in {"torch": (2, 3, 8, 12), "numpy": (2, 8, 12, 3)}.items():
+        for batch in (first_batch(dataset, format=form), next(iter(dataset.batch(2, format=form)))):
+            assert [tuple(batch[name].shape) for name in "abt"] == [(2, 5, 17, 3), image, (2, 3, 4, 5)]
     named, none = first_batch(dataset, images="b"), first_batch(dataset.to_tuple("a b"), images=[])
     assert (named["a"].shape, named["b"].shape, none[1].shape) == ((2, 5, 17, 3), (2, 3, 8, 12), (2, 8, 12, 3))
-    assert len(caplog.records) == 1
     arrays = smr.from_items([{"npy": PIXELS, "cls": 1}] * 2).to_tuple("cls npy")
     assert first_batch(arrays, images="npy")[1].shape == first_batch(arrays, images=[1])[1].shape == (2, 3, 8, 12)
     with pytest.raises(smr.ShardmrError, match="'c' was named as an image"):
@@ -169,10 +169,14 @@ def test_bfloat16_is_batched_cached_and_written(tmp_path):
     assert next(iter(dataset.write(tmp_path / "out", **INLINE).dataset.decode()))["npy"].tolist() == values.tolist()
 
 
-def test_a_json_field_that_changes_form_warns_once(caplog):
-    dataset = smr.from_items([{"json": {"a": 1, "b": 2} if n % 4 == 3 else {"a": 1}} for n in range(8)])
-    assert [type(batch["json"]) for batch in dataset.loader(2, workers=0, shuffle=False)] == [dict, list] * 2
-    assert len(caplog.records) == 1 and "sample['json'] is a dict in one batch and a list" in caplog.text
+def test_a_json_field_that_changes_form_is_an_error_to_use():
+    dataset = smr.from_items([{"json": {"a": 1, "b": 2} if n == 3 else {"a": 1}, "cls": n} for n in range(4)])
+    for make in (lambda data: data.loader(2, workers=0, shuffle=False), lambda data: data.batch(2)):
+        assert [batch["cls"].tolist() for batch in make(dataset)] == [[0, 1], [2, 3]]
+        for data, step in ((dataset, "json"), (dataset.to_tuple("json"), 0)):
+            with pytest.raises(smr.ShardmrError, match="is a dict in one batch and a list in another"):
+                [batch[step] for batch in make(data)]
+    assert list(dataset.map_batches(lambda batch: {**batch}, 2)) == list(dataset)
 
 
 @pytest.mark.parametrize("name", ["jp2", "j2k", "tga", "qoi", "pcx", "sgi", "ico", "dib", "pnm", "apng"])

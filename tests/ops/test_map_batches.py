@@ -113,10 +113,17 @@ def test_a_job_or_a_shard_without_a_sample_warns_and_says_why(tmp_path, caplog):
 
 @pytest.mark.parametrize("how", ["inner", "left"])
 @pytest.mark.parametrize("ordered", [True, False])
-def test_a_join_that_matches_nothing_warns(tmp_path, caplog, monkeypatch, how, ordered):
+def test_a_join_that_matches_nothing_is_an_error_if_inner_and_otherwise_warns(
+    tmp_path, caplog, monkeypatch, how, ordered
+):
     monkeypatch.setenv("SHARDMR_CLUSTER", "inline")
     joined = numbers(range(3)).join(smr.from_items([{"__key__": "x", "txt": "a"}]), how, ordered=ordered)
     for run in (list, lambda dataset: dataset.write(tmp_path)):
         caplog.clear()
-        run(joined)
-        assert caplog.text.count("matched none of its 3 samples") == 1
+        if how == "inner":
+            with pytest.raises(smr.ShardmrError, match="matched none of its 3 samples"):
+                run(joined)
+            assert not list(tmp_path.glob("*.tar"))
+        else:
+            run(joined)
+            assert caplog.text.count("matched none of its 3 samples") == 1

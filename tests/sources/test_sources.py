@@ -95,24 +95,69 @@ def test_classes_below_splits_are_numbered_alike(tmp_path):
         list(smr.from_files(tmp_path, classes=["cat"]))
 
 
-def test_folders_that_look_like_splits_get_a_warning(tmp_path, caplog):
-    list(make_files(tmp_path, [f"{top}/{name}/1.jpg" for top in "ab" for name in ("cat", "dog")]))
-    assert "classes=" in caplog.text
+def test_a_split_of_any_name_is_no_class_beside_one_with_the_same_classes(tmp_path):
+    dataset = make_files(tmp_path, ["train/cat/1.jpg", "train/dog/1.jpg", "hard/dog/1.jpg"])
+    assert labels(dataset) == {"hard/dog/1": b"1", "train/cat/1": b"0", "train/dog/1": b"1"}
+    assert labels(make_files(tmp_path / "train/cat", ["bus/1.jpg", "train/1.jpg"]))["train/1"] == b"1"
 
 
-def test_dotted_fields_join_their_sample_when_asked(tmp_path, caplog):
-    assert len(list(make_files(tmp_path, ["a.jpg", "a.Seg.png"]))) == 2 and "dotted_fields=True" in caplog.text
-    assert plain(smr.from_files(tmp_path, dotted_fields=True)) == [
-        {"__key__": "a", "jpg": b"a.jpg", "seg.png": b"a.Seg.png"}
-    ]
+@pytest.mark.parametrize(
+    "folders",
+    ["a/cat a/dog b/cat b/dog", "cat/train cat/val dog/train dog/val", "images/cat images/dog", "train val notes", "train/cat dog"],
+)  # fmt: skip
+def test_folders_that_could_be_classes_or_not_are_refused(tmp_path, folders):
+    with pytest.raises(smr.ShardmrError, match="classes="):
+        list(make_files(tmp_path, [f"{folder}/1.jpg" for folder in folders.split()]))
+    assert set(labels(smr.from_files(tmp_path, classes=False)).values()) == {None}
 
 
-def test_metadata_is_no_sample_and_gives_its_columns(tmp_path, caplog):
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("a.jpg a.Seg.png v1.2.jpg", {"a": "jpg name.txt seg.png", "v1_2": "jpg name.txt"}),
+        ("a.png a.mask.png b.png b.mask.png", {"a": "mask.png png", "b": "mask.png png"}),
+        ("a.l.jpg a.r.jpg b.l.jpg b.r.jpg", {"a": "l.jpg r.jpg", "b": "l.jpg r.jpg"}),
+        ("a.jpg a.jpg.json", {"a": "jpg jpg.json"}),
+        (
+            "cat.0.jpg cat.1.jpg dog.0.jpg dog.1.jpg",
+            dict.fromkeys(["cat_0", "cat_1", "dog_0", "dog_1"], "jpg name.txt"),
+        ),
+        ("St.Paul.jpg St.Louis.jpg Rome.jpg", dict.fromkeys(["St_Paul", "St_Louis", "Rome"], "jpg name.txt")),
+        ("a.jpg a.0.png b.jpg b.0.png", None),
+        ("a.left.jpg a.right.jpg", None),
+    ],
+)
+def test_a_dotted_name_is_a_field_where_the_other_files_say_so(tmp_path, names, expected):
+    dataset = make_files(tmp_path, names.split())
+    if expected is None:
+        with pytest.raises(smr.ShardmrError, match="dotted_fields=True"):
+            list(dataset)
+        assert len(list(smr.from_files(tmp_path, dotted_fields=True))) * 2 == len(names.split())
+    else:
+        assert {sample.pop("__key__"): " ".join(sorted(sample)) for sample in plain(dataset)} == expected
+    assert len(list(smr.from_files(tmp_path, dotted_fields=False))) == len(names.split())
+
+
+def test_every_file_is_in_a_sample_or_counted_as_skipped(tmp_path):
+    names = ["cat/1.jpg", "cat/2.jpg", "dog/1.jpg", "dog/.DS_Store", "dog/notes", "README.md"]
+    report = make_files(tmp_path / "in", names).write(tmp_path / "out", **INLINE)
+    assert (report.written, report.skipped) == (3, 3)
+    with pytest.raises(smr.ShardmrError, match=r"Most files.*have no extension"):
+        list(make_files(tmp_path / "bare", ["a", "b", "c", "d.txt"]))
+
+
+def test_metadata_is_no_sample_and_gives_its_columns(tmp_path):
     dataset = make_files(folder := tmp_path / "in", ["a.b.jpg", "a_b.jpg"])
     (table := folder / "metadata.csv").write_text("file_name,txt\na_b.jpg,cat\n./a.b.jpg,dog\n")
-    assert len(list(dataset)) == 2 and "metadata=True" in caplog.text
-    line = ["pack", str(folder), "--metadata", "-o", str(tmp_path / "packed"), "--client", "inline"]
+    line = ["pack", str(folder), "-o", str(tmp_path / "packed"), "--client", "inline"]
     assert CliRunner().invoke(main, line).exit_code == 0
-    dataset.join(table, other_key="file_name").write(tmp_path / "joined", **INLINE)
+    dataset.select("jpg name.txt").join(table, other_key="file_name").write(tmp_path / "joined", **INLINE)
     for name in ("packed", "joined"):
         assert {s["jpg"]: s["txt"] for s in smr.read(tmp_path / name)} == {b"a.b.jpg": b"dog", b"a_b.jpg": b"cat"}
+    for text, words in {
+        "name,txt\na_b.jpg,cat\n": "metadata=False",
+        "file_name,txt\nx/a_b.jpg,cat\n": "No row",
+    }.items():
+        table.write_text(text)
+        with pytest.raises(smr.ShardmrError, match=words):
+            list(dataset)

@@ -84,11 +84,66 @@ def test_quotes_far_down_a_tsv_merge_no_rows(put):
         assert column(smr.from_table(source), "txt") == [*captions, '"Hi" she said']
 
 
-def test_rows_of_units_and_totals_are_no_samples(put, caplog):
-    assert column(smr.from_table(put("t.csv", "name,width\n,px\na,1\nb,2\nTotal,3\n")), "name") == ["a", "b"]
-    assert "line 2" in caplog.text and "line 5" in caplog.text
-    assert column(smr.from_table(put("t.csv", "word,n\na,1\nb,2\ntotal,7\n")), "word") == ["a", "b", "total"]
-    assert "looks like totals" in caplog.text
+@pytest.mark.parametrize(
+    "rows", ["(untitled),unknown a,1 b,2", ",px a,1 b,2", "a,1 b,2 total,7", "a,1 Total,1 b,2", "a,1 Sum,"]
+)
+def test_no_row_is_dropped_for_what_it_says(put, rows):
+    dataset = smr.from_table(put("t.csv", "\n".join(["name,width", *rows.split()])))
+    assert [f"{row['name']},{row['width']}" for row in dataset] == rows.split()
+
+
+@pytest.mark.parametrize("label", ["Total", "Grand total:", ""])
+def test_a_last_row_that_adds_up_the_others_is_an_error_with_a_way_out(put, label):
+    path = put("t.csv", f"name,width\na,1\nb,2.5\n{label},3.5\n")
+    with pytest.raises(smr.ShardmrError, match=r"t.csv, line 4: this last row adds up.*names=.*header_line=1"):
+        list(smr.from_table(path))
+    assert column(smr.from_table(path, names="name width", header_line=1), "name") == ["a", "b", label]
+
+
+@pytest.mark.parametrize("size", [None, 1, 2, 3])
+def test_a_repeated_header_is_counted(put, tmp_path, size):
+    report = smr.from_table(put("t.csv", "a,b\n1,x\n2,x\n" * 3), samples_per_shard=size).write(tmp_path / "o", **JOB)
+    assert (report.written, report.skipped) == (6, 2)
+
+
+def test_a_first_line_that_could_be_a_sample_is_refused(put):
+    with pytest.raises(smr.ShardmrError, match=r"line 1 could be the header or a sample.*header_line=1"):
+        list(smr.from_table(put("t.csv", "a cat on a mat,en\nein Hund,de\n")))
+    assert column(smr.from_table(put("t.csv", "word,count\nword,5\nthe,9\n")), "count") == ["5", "9"]
+
+
+def test_a_named_column_must_be_in_some_row_of_a_split_table(put):
+    path = put("t.jsonl", lines([{"a": 1}, {"a": 2}, {"a": 3, "rare": 1}]))
+    assert column(smr.from_table(path, columns="a rare", samples_per_shard=1), "rare") == [None, None, 1]
+    with pytest.raises(smr.ShardmrError, match='no column "typo"'):
+        list(smr.from_table(path, columns="a typo", samples_per_shard=1))
+
+
+@pytest.mark.parametrize(
+    "name", ["../private.txt", "{}/private.txt", "link.txt", "inner/../../private.txt", "../data2/a.txt"]
+)
+def test_a_table_names_no_file_outside_its_folder_unless_root_allows_it(put, tmp_path, name, monkeypatch):
+    put("private.txt", "private"), put("data2/a.txt", "private"), put("data/inner/a.txt", "a")
+    (tmp_path / "data/link.txt").symlink_to("../private.txt")
+    cells = ["inner/a.txt", name.format(tmp_path)]
+    path = put("data/t.csv", "\n".join(["@txt", *cells]))
+    monkeypatch.chdir(path.parent)
+    for table in (path, f"pipe:cat {path}", {"@txt": cells}):
+        with pytest.raises(smr.ShardmrError, match=r"(line 3|row 2).*lies outside.*root="):
+            list(smr.from_table(table, files={"txt": "@txt"}))
+        assert column(smr.from_table(table, files={"txt": "@txt"}, root=tmp_path), "txt") == [b"a", b"private"]
+    line = ["create", "t.csv", "--header-line", "1", "-o", "a.tar"]
+    assert "--root" in CliRunner().invoke(main, line).output and not os.path.exists("a.tar")
+    assert CliRunner().invoke(main, [*line, "--root", ".."]).exit_code == 0
+
+
+@pytest.mark.parametrize("name", ["../private.txt", "/private.txt", "{}/data/%2e%2e/private.txt"])
+def test_a_remote_table_names_no_file_outside_its_folder(put, web, name):
+    put("private.txt", "private"), put("data/t.csv", f"key,path\na,{name.format(web.url)}\n")
+    with pytest.raises(smr.ShardmrError, match="lies outside"):
+        list(smr.from_table(f"{web.url}/data/t.csv", files={"txt": "path"}))
+    assert not any("private" in path for path, _ in web.requests)
+    assert column(smr.from_table(f"{web.url}/data/t.csv", files={"txt": "path"}, root=web.url), "txt") == [b"private"]
 
 
 BAD = {
@@ -198,13 +253,20 @@ ARROW = [
 def test_every_arrow_type_reads_and_is_stored_as_its_value(put, tmp_path, array, value):
     path = put("t.parquet", {"a": pa.concat_arrays([array, array.take(pa.nulls(1, pa.int8())), array]), "b": [0] * 3})
     stored = smr.from_table(path).write(tmp_path / "out", **JOB).dataset
-    assert [cell if cell is None else cell.value for cell in column(stored, "a")] == [value, None, value]
+    assert column(stored, "a") == [value, None, value]
 
 
-def test_no_argument_is_ignored_in_silence(put, tmp_path, caplog):
+def test_no_argument_is_ignored_in_silence(put, tmp_path):
     path = put("t.parquet", {"a": [1]})
-    assert list(smr.from_table(path, delimiter=";")) and "delimiter=" in caplog.text
-    for options in ({"names": "a"}, {"quoting": False}, {"columns": "b"}, {"into": "txt"}, {"files": {"jpg": "b"}}):
+    for options in (
+        {"delimiter": ";"},
+        {"root": "/"},
+        {"names": "a"},
+        {"quoting": False},
+        {"columns": "b"},
+        {"into": "txt"},
+        {"files": {"jpg": "b"}},
+    ):
         with pytest.raises(smr.ShardmrError, match=f"{next(iter(options))}="):
             list(smr.from_table(path, **options))
     for name in ("x-%06d.parquet", "x.csv", "x-{0..0}.jsonl.gz"):

@@ -114,9 +114,9 @@ def test_parquet_keeps_its_types_and_they_can_be_written(tmp_path):
     ]
     (stored,) = dataset.write(tmp_path / "out", **INLINE).dataset.decode()
     assert (stored["score"], stored["ok"], stored["tags"], stored["emb.npy"].tolist(), stored["cls"]) == (
-        b"0.5",
-        b"true",
-        b'["a"]',
+        0.5,
+        True,
+        ["a"],
         [1, 2],
         3,
     )

@@ -161,3 +161,17 @@ def test_an_epoch_outlives_the_loop_that_gave_it():
 def test_pieces_that_were_computed_keep_their_epochs_and_are_equal():
     pieces = smr.range(9).repeat(3).filter(lambda n: n).batch(4).unbatch().split(2, equal=True)
     assert [[len(list(epoch)) for epoch in piece.iter_epochs()] for piece in pieces] == [[4, 4, 4]] * 2
+
+
+def draw(n, rng):
+    return int(rng.integers(10**9))
+
+
+def test_random_ops_before_repeat_have_new_draws_and_earlier_ops_run_once():
+    calls = []
+    counted = smr.range(20).map(lambda n: calls.append(n) or n)
+    assert len(set(counted.random_map(draw).map(int).repeat(3))) == 60 and len(calls) == 20
+    epochs = list(map(list, counted.shuffle(20).repeat(3).iter_epochs()))
+    assert len(set(map(tuple, epochs))) == 3 and len(calls) == 40
+    assert len(set(counted.random_map(draw).repeat(2).repeat(2))) == 80
+    assert len(set(counted.random_map(draw).cache().repeat(3))) == 20  # as asked

@@ -28,7 +28,6 @@ def batches(dataset, size, **options):
     return loader, lambda: [batch.tolist() for batch in loader]
 
 
-@pytest.mark.filterwarnings("ignore:.*fill no batch")
 @given(st.integers(1, 60), st.integers(1, 60), st.integers(1, 5), st.sampled_from(["first", "all"]), st.integers(0, 9))
 def test_a_loader_takes_each_datasets_share_and_resumes_on_other_ranks(left, right, weight, until, stop):
     sources = [smr.range(left, samples_per_shard=7), smr.range(right, samples_per_shard=11).map(lambda n: -1 - n)]
@@ -41,6 +40,8 @@ def test_a_loader_takes_each_datasets_share_and_resumes_on_other_ranks(left, rig
     assert max(drawn.values()) == 1 if until == "first" else len(drawn) == left + right
 
     loader, _ = batches(mixed, 4)
+    if not len(loader):
+        return
     stop = min(stop, len(loader))
     assert [batch.tolist() for _, batch in zip(range(stop), loader, strict=False)] == whole[:stop]
     halves = [batches(mixed, 2, rank=rank, world_size=2) for rank in (0, 1)]
@@ -58,3 +59,10 @@ def test_every_batch_has_the_weights_and_epochs_go_on_through_the_larger_dataset
     assert sorted(n for batch in found for n in batch if n >= 0) == list(range(900))
     with pytest.raises(smr.ShardmrError, match="mix weights"):
         batches(smr.mix([stored, smr.range(-100, 0)]), 20)[0].load_state_dict(loader.state_dict())
+
+
+def test_a_repeated_mix_has_new_draws_and_runs_its_ops_once():
+    calls = []
+    sides = [smr.range(first, first + 20).map(lambda n: calls.append(n) or n) for first in (0, 100)]
+    first, second = map(list, smr.mix(sides, until="all").repeat(2).iter_epochs())
+    assert first != second and set(first) == set(second) and len(calls) == 40

@@ -1,4 +1,6 @@
+import copy
 import os
+import shutil
 import signal
 import threading
 import time
@@ -7,7 +9,7 @@ import psutil
 import pytest
 import torch
 from servers import plain_cluster
-from support import INLINE, children, first_time, make_shards, until
+from support import INLINE, ROOT, children, first_time, make_shards, until
 
 import shardmr as smr
 
@@ -143,3 +145,61 @@ def test_a_gpu_rank_uses_nccl():
         return torch.distributed.get_backend(), next(iter(context.loader(1))).device.type
 
     assert smr.train(train_fn, smr.from_items([1]), gpus_per_rank=1).result == ("nccl", "cuda")
+
+
+def sharded_fit(context):
+    """One step of a sharded model after restoring. The plain model beside it is the oracle."""
+    import torch
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    def step(model, optimizer):
+        optimizer.zero_grad()
+        model(torch.arange(6.0).reshape(2, 3)).square().mean().backward()
+        optimizer.step()
+
+    torch.manual_seed(0)
+    plain = torch.nn.Linear(3, 5)
+    model = fully_shard(copy.deepcopy(plain), mesh=init_device_mesh("cpu", (context.world_size,)))
+    optimizer, plain_optimizer = (torch.optim.Adam(each.parameters(), 0.1) for each in (model, plain))
+    steps = context.restore(model=model, optimizer=optimizer).get("steps", 0) + 1
+    step(model, optimizer)
+    context.save(model=model, optimizer=optimizer, steps=steps)
+    for _ in range(steps):
+        step(plain, plain_optimizer)
+    return steps, torch.allclose(model.weight.full_tensor(), plain.weight, atol=1e-6)
+
+
+def test_a_sharded_model_and_its_optimizer_resume_on_another_number_of_ranks(tmp_path, client):
+    for steps, ranks in enumerate([2, 1, 2], 1):
+        report = smr.train(sharded_fit, smr.range(8), ranks=ranks, client=client, checkpoint=tmp_path, max_restarts=0)
+        assert report.results == [(steps, True)] * ranks
+
+
+def fit_by_rank(context):
+    import torch
+
+    stage, norm = torch.nn.Linear(1, 1, bias=False), torch.nn.BatchNorm1d(1)
+    if not (saved := context.restore(stage=stage, norm=norm)):
+        torch.nn.init.constant_(stage.weight, context.rank + 1), norm.running_mean.fill_(context.rank + 3)
+        context.save(stage=stage, norm=norm, rank=context.rank)
+    return saved, stage.weight.item(), norm.running_mean.item()
+
+
+def test_a_checkpoint_keeps_what_differs_between_ranks(tmp_path, client):
+    options = {
+        "client": client,
+        "checkpoint": shutil.copytree(ROOT / "tests/fixtures/v3/checkpoint-2", tmp_path / "run"),
+    }
+    assert smr.train(fit_by_rank, smr.range(8), ranks=2, **options).results == [
+        ({"rank": 0}, 1, 3),
+        ({"rank": 1}, 2, 4),
+    ]
+    with pytest.raises(smr.ShardmrError, match="stage differs between its 2 ranks"):
+        smr.train(fit_by_rank, smr.range(8), **options | INLINE)
+    (tmp_path / "run/checkpoint.pt").unlink()
+    smr.train(fit_by_rank, smr.range(8), ranks=2, **options)
+    saved, pinned = (
+        torch.load(folder / "checkpoint.pt") for folder in (tmp_path / "run", ROOT / "tests/fixtures/v3/checkpoint-2")
+    )
+    assert str(saved["ranks"]) == str(pinned["ranks"])

@@ -10,7 +10,7 @@ from shardmr.cli import options
 from shardmr.cli.options import option
 from shardmr.cli.shell_lines import filled
 from shardmr.engine.gather.shell_tasks import CommandOptions, run_commands
-from shardmr.errors import JobError
+from shardmr.errors import JobError, printable
 from shardmr.monitor.progress import StatusLine, counted
 from shardmr.storage import patterns
 from shardmr.storage.commits import short_hash
@@ -39,7 +39,7 @@ def command(specs: tuple[str, ...], words: tuple[str, ...], logs: str, dry_run: 
         raise click.UsageError(f"The value {twice[0]} comes twice.")
     commands: dict[str, Any] = {value: _filled(words, value) for value in values}
     if dry_run:
-        return click.echo("\n".join(map(shlex.join, commands.values())))
+        return click.echo("\n".join(printable(shlex.join(line)) for line in commands.values()))
     folder, failures = Location.of(logs), {}
     how = CommandOptions(os.getcwd(), given["retries"], given["timeout"])
     for value, (problem, said) in run_commands(
@@ -49,7 +49,7 @@ def command(specs: tuple[str, ...], words: tuple[str, ...], logs: str, dry_run: 
         log = folder / f"{name if len(name) < 200 else name[:180] + short_hash(value)}.log"
         log.write(said, durable=False)
         if problem:
-            failures[value] = f"{value}: {problem}; see {log}"
+            failures[value] = printable(f"{value}: {problem}; see {log}")
     if failures:
         head = (
             f"{len(failures):,} of {counted(len(values), 'command')} failed. To run only those again, give -s for each."

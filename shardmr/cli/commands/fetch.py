@@ -24,6 +24,7 @@ from shardmr.cli.options import option
 @option("--allow-private", "Also fetch from private and loopback addresses.", is_flag=True)
 @option("--delimiter", "The table's delimiter. [default: worked out]", metavar="CHARACTER")
 @options.table
+@options.simplifying
 @options.job
 def command(tables: tuple[str, ...], key: str | None, samples: int, size: int | None, **given: Any) -> None:
     """Download the URLs of a table into shards, with its other columns.
@@ -45,10 +46,9 @@ def command(tables: tuple[str, ...], key: str | None, samples: int, size: int | 
     dataset = rows.fetch(
         **{name: given.pop(name) for name in names.split()}, timeout=10 if timeout is None else timeout
     )
+    dataset = options.simplified(dataset, field := click.get_current_context().params["to"].lower(), given)
     if size:
-        dataset = dataset.map(
-            shardmr.image.Resize(size, upscale=False, field=click.get_current_context().params["to"].lower())
-        )
+        dataset = dataset.map(shardmr.image.Resize(size, upscale=False, field=field))
     if not options.is_given("max_failures") and given["max_failure_rate"] is None:
         given["max_failure_rate"] = 0.5
     options.write(dataset, given)

@@ -10,7 +10,7 @@ from shardmr.cli import streams
 from shardmr.cli.options import option
 from shardmr.errors import ShardmrError, UsageError
 from shardmr.formats import codecs
-from shardmr.formats.names import raw
+from shardmr.formats.names import is_meta, raw
 from shardmr.ops.failures import Failure
 from shardmr.ops.per_sample import Decode
 
@@ -44,9 +44,12 @@ def command(fields: str, select: str, decode: bool, **given: Any) -> None:
 
     source = streams.read(given)
     for sample in islice(filter(matches, source), 1):
-        values = [sample[codecs.find_field(sample, ";".join(names))] for names in wanted]
-        data = b"".join(value if isinstance(value, bytes) else raw(value) + b"\n" for value in values)
-        if given["out"] == "-" and sys.stdout.isatty() and re.search(rb"[\0-\x08\x0e-\x1f]", data):
+        fields_found = [codecs.find_field(sample, ";".join(names)) for names in wanted]
+        data = b"".join(
+            raw(sample[name]) + b"\n" if is_meta(name) else codecs.encode(name, sample[name], 100, sample["__key__"])
+            for name in fields_found
+        )
+        if given["out"] == "-" and sys.stdout.isatty() and re.search(rb"[\0-\x08\x0e-\x1f]|\xc2[\x80-\x9f]", data):
             raise UsageError(f"stdout is a terminal, and {fields} is binary. Redirect it to a file.")
         with streams.printing(given, source) as write:
             write(data)

@@ -7,6 +7,7 @@ from shardmr.cli.options import option
 from shardmr.errors import FieldError, printable
 from shardmr.formats import codecs
 from shardmr.formats.codecs.media import measure
+from shardmr.formats.names import is_meta
 from shardmr.monitor.progress import counted, size
 from shardmr.storage.location import Location
 
@@ -60,8 +61,9 @@ def _can_draw(field: str) -> bool:
 
 
 def _start(name: str, value: Any) -> str:
-    if isinstance(value, str):
+    if is_meta(name):
         return printable(value)
+    value = codecs.encode(name, value, 100, "")
     try:
         if not codecs.is_plain(name) and (found := measure(name, value)):
             ids = f"{codecs.decode(name, value, 'raw', False)[:8].tolist()}... " if "integers" in found.amounts else ""

@@ -1,8 +1,7 @@
 import math
 from collections import deque
 from collections.abc import Iterator
-from itertools import groupby
-from numbers import Number
+from itertools import chain, groupby, islice
 from operator import itemgetter
 from typing import Any
 
@@ -12,10 +11,9 @@ from shardmr.cli import disk_sort, options, streams
 from shardmr.cli.options import option
 from shardmr.errors import FieldError, SampleError
 from shardmr.formats import codecs
-from shardmr.formats.cells import StoredCell
-from shardmr.formats.names import raw
+from shardmr.formats.names import is_meta, raw
+from shardmr.ops import keys
 from shardmr.ops.failures import Failure
-from shardmr.ops.keys import warn_of_digits
 from shardmr.seeds import seed_of
 
 
@@ -24,7 +22,7 @@ from shardmr.seeds import seed_of
 @option("-s --sortkey field", "The field to sort by.", "__key__", metavar="FIELD")
 @option(
     "-S --sorttype kind",
-    "How to read it. [default: text, or a table's own type]",
+    "How to read it. [default: a table's column of numbers as numbers, and else as text]",
     type=click.Choice(["text", "int", "float", "shuffle"]),
 )
 @option("--update", "Of samples that are equal in that field, keep the last.", is_flag=True)
@@ -36,36 +34,40 @@ def command(field: str, kind: str | None, update: bool, seed: int, **given: Any)
     $ tar -cf - photos | shardmr sort -o photos.tar
     """
 
+    are_numbers = kind is None and keys.may_spell_numbers(field.lower())
+
     def rank(sample: dict[str, Any]) -> Any:
+        nonlocal are_numbers
         try:
-            value = sample[codecs.find_field(sample, field.lower())]
-            is_number = isinstance(value, StoredCell) and isinstance(value.value, Number)
-            if kind is None and is_number:
-                return _bounded(value.value)
-            return _rank(
-                value if isinstance(value, bytes) else raw(value),
-                kind or "text",
-                (seed, sample["__key__"] * (not update)),
-            )
+            value = sample[name := codecs.find_field(sample, field.lower())]
+            are_numbers = are_numbers and type(value) is not bytes and keys.spelled_number(value) is not None
+            data = raw(value) if is_meta(name) else codecs.encode(name, value, 100, sample["__key__"])
+            return _rank(data, kind or "text", (seed, sample["__key__"] * (not update)))
         except (FieldError, ValueError, OverflowError) as error:
             raise Failure.of(0, sample, f"sort by {field}", error).error("Check -s and -S.") from None
 
+    def number(sample: dict[str, Any]) -> Any:
+        return _bounded(keys.spelled_number(sample[codecs.find_field(sample, field.lower())]))
+
     shards = [part.shard for part in streams.parts_of(streams.read(given)) if part.shard]
     ranked = disk_sort.in_order((sample for shard in shards for sample in shard.regrouped()), rank)
-    if kind is None and field != "__key__":
+    ranked = chain(list(islice(ranked, 1)), ranked)  # by now every sample has been seen
+    if are_numbers:
+        ranked = disk_sort.in_order(map(itemgetter(1), ranked), number)
+    elif kind is None and keys.may_spell_numbers(field.lower()):
         ranked = _reviewed(ranked, field)
     groups = (_whole(map(itemgetter(1), group), update) for _, group in groupby(ranked, itemgetter(0)))
     streams.write((sample for group in groups for sample in (deque(group, 1) if update else group)), given)
 
 
 def _reviewed(ranked: Iterator[tuple[Any, Any]], field: str) -> Iterator[tuple[Any, Any]]:
-    """Pass the samples on, and warn at the end if their text should have been read as numbers."""
+    """Pass the samples on, and fail at the end if their text was numbers with commas."""
     one_of_each: dict[tuple[int, bytes], bytes] = {}  # by length and first character
     for value, sample in ranked:
         if isinstance(value, bytes):
             one_of_each[len(value[:40]), value[:1]] = value[:40]
         yield value, sample
-    warn_of_digits(one_of_each.values(), f"-s {field}", "pass -S int or -S float")
+    keys.check_no_commas(one_of_each.values(), f"-s {field}", "Write them with points, or pass -S text.")
 
 
 def _rank(data: bytes, kind: str, salt: object) -> bytes | int | float:

@@ -12,7 +12,7 @@ from shardmr.cli.options import option
 from shardmr.columns.subset import Subset
 from shardmr.errors import FieldError, printable
 from shardmr.formats.codecs.media import amounts_in_words, measure
-from shardmr.formats.codecs.registry import is_image
+from shardmr.formats.codecs.registry import encode, is_image
 from shardmr.formats.names import is_meta
 from shardmr.monitor.progress import counted, size
 from shardmr.ops import keys
@@ -34,26 +34,31 @@ class _Totals:
     """By field, and then "amounts" and a unit, "forms" and a form, or "damaged" and nothing."""
     channels: ChannelSums = field(default_factory=ChannelSums)
     numbers: dict[str, Numbers] = field(default_factory=dict)
+    texts: set[str] = field(default_factory=set)
+    """The fields that are not always numbers."""
 
     def add(self, sample: dict[str, Any], label: str, image: str | None, pixels: bool) -> "_Totals":
         self.samples += 1
-        sizes = {name: len(value) for name, value in sample.items() if not is_meta(name)}
+        stored = {name: encode(name, value, 100, "") for name, value in sample.items() if not is_meta(name)}
+        sizes = {name: len(data) for name, data in stored.items()}
         self.having.update(sizes.keys())
         self.bytes.update(sizes)
         for name in sizes:
             try:
-                amounts, form = measure(name, sample[name]) or ({}, "")
+                amounts, form = measure(name, stored[name]) or ({}, "")
             except FieldError:
                 self.contents[name, "damaged", ""] += 1
                 continue
             self.contents.update({(name, "amounts", unit): amount for unit, amount in amounts.items()})
             self.contents.update([(name, "forms", form)] * bool(form))
-        for path, number in numbers_in(sample):
+        found = numbers_in(sample)
+        self.texts |= {name for name in stored.keys() - dict(found).keys() if stored[name].strip()}
+        for path, number in found:
             if path != label and (own := self._numbers_at(path)):
                 own.add(number)
         if label in sample:
             value = keys.value_of(label, sample)
-            value = value if isinstance(value, bytes | int | float | str | None) else sample[label]
+            value = value if isinstance(value, bytes | int | float | str | None) else stored[label]
             self.labels[value.decode(errors="replace") if isinstance(value, bytes) else value] += 1
         if pixels and (image := image or next(filter(is_image, sizes), None)):
             self.channels = self.channels.with_image(sample, image)
@@ -62,6 +67,7 @@ class _Totals:
     def combine(self, other: "_Totals") -> "_Totals":
         self.samples += other.samples
         self.channels += other.channels
+        self.texts |= other.texts
         for ours, theirs in ((self.having, other.having), (self.bytes, other.bytes), (self.labels, other.labels)):
             ours.update(theirs)
         self.contents.update(other.contents)
@@ -112,7 +118,7 @@ def command(
     )
     channels = totals.channels.stats() if totals.channels.pixels else None
     labels = dict(sorted(totals.labels.items(), key=lambda item: (isinstance(item[0], str), item[0])))
-    numbers = Description({path: own.summary() for path, own in totals.numbers.items()})
+    numbers = Description({path: own.summary() for path, own in totals.numbers.items() if path not in totals.texts})
     numbers |= {name: own for name, own in _stored_columns(dataset).items() if as_json or own not in numbers.values()}
     if as_json:
         fields = {

@@ -1,7 +1,8 @@
 import csv
 import io
+import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import chain, islice
 from typing import Any
 
@@ -9,7 +10,7 @@ import click
 
 from shardmr.cli import streams
 from shardmr.cli.options import option
-from shardmr.errors import FieldError
+from shardmr.errors import FieldError, printable
 from shardmr.formats import codecs, printed
 from shardmr.formats.names import is_meta, raw
 from shardmr.monitor.progress import counted
@@ -37,6 +38,7 @@ def command(fields: str | None, count: int | None, nokey: bool, noheader: bool, 
     missing: Counter[str] = Counter()
     rows = 0
     with streams.printing(given, source) as write:
+        write = _escaping(write) if given["out"] == "-" and sys.stdout.isatty() else write
         write(b"" if noheader else line(list(map(raw, columns))))
         for sample in chain(first, samples):
             cells = [_cell(sample, name) for name in columns]
@@ -50,6 +52,11 @@ def command(fields: str | None, count: int | None, nokey: bool, noheader: bool, 
                     f'No sample has "{name}". The last, "{sample["__key__"]}" of {sample["__url__"]}, has {have}.'
                 )
             click.echo(f'Warning: the cell is empty for {counted(lacking, "sample")} without "{name}".', err=True)
+
+
+def _escaping(write: Callable[[bytes], object]) -> Callable[[bytes], object]:
+    """CSV has no escapes, but a terminal would obey the control characters in a cell."""
+    return lambda line: write(printable(line.decode().replace("\r\n", "\n"), keep="\n\t").encode())
 
 
 def _csv_line(cells: list[bytes]) -> bytes:
@@ -69,5 +76,5 @@ def _cell(sample: Mapping[str, Any], names: str) -> bytes | None:
     name = next((name for name in names.lower().split(";") if name in sample), None)
     if name is None:
         return None
-    value = raw(sample[name]) if is_meta(name) else sample[name]
+    value = raw(sample[name]) if is_meta(name) else codecs.encode(name, sample[name], 100, sample["__key__"])
     return codecs.gunzip(name, value) if name.endswith(".gz") else value

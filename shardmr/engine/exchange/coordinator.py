@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,8 +19,8 @@ from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.tasks.failed_samples import ADVICE, RETRY_ADVICE, failure_limit_reason
 from shardmr.engine.tasks.stage_config import StageConfig
 from shardmr.engine.tasks.stage_runner import StageRunner
-from shardmr.errors import JobError, printable
-from shardmr.monitor.empty_results import warn_if_nothing_matched
+from shardmr.errors import JobError, UsageError, printable
+from shardmr.monitor.empty_results import matched_none, warn_if_nothing_matched
 from shardmr.ops.base import Op
 from shardmr.ops.exchange_ops import ExchangeOp, Join, Reshard, Restore
 from shardmr.ops.fingerprint import digest, fingerprint
@@ -137,7 +138,15 @@ class Exchange:
     def _exchange(
         self, order: ExchangeOp, inputs: Sequence[tuple[Sequence[Part], Sequence[Op]]], node: Node, count: int
     ) -> tuple[list[Bucket], list[Ledger]]:
+        before = self._spilled, self.failed
         sides = [self._map(order, side, parts, ops, node) for side, (parts, ops) in enumerate(inputs)]
+        if len({summary.has_numbers for summary in sides[0].values() if summary.probes}) > 1:
+            for spill in (spill for spill, summary in sides[0].items() if summary.has_numbers):
+                spill.remove()
+            self._spilled, self.failed = before
+            sides = [self._map(order, 0, *inputs[0], node, keeps_text=True)]
+        if isinstance(order, Join) and order.how == "inner":
+            _check_any_match(order, sides)
         found = {spill: summary for side in sides for spill, summary in side.items()}
         files = list(found)
         rows = (
@@ -150,7 +159,13 @@ class Exchange:
         return buckets, [Ledger.total(summary.ledger for summary in side.values()) for side in sides]
 
     def _map(
-        self, order: ExchangeOp, side: int, parts: Sequence[Part], ops: Sequence[Op], node: Node
+        self,
+        order: ExchangeOp,
+        side: int,
+        parts: Sequence[Part],
+        ops: Sequence[Op],
+        node: Node,
+        keeps_text: bool = False,
     ) -> dict[Location, SpillSummary]:
         stages, options = self._stages, self._stages.options
         self._spilled += 1
@@ -182,7 +197,8 @@ class Exchange:
             filed = self._home / f"stage{stage}-{group[0].name}" if self._home else None
             allowance = options.failure_cap - self.failed
             return TaskCall(
-                group[0].name, Mapper(Pickled(group), first, files[at], probes * len(group), allowance, filed)
+                group[0].name,
+                Mapper(Pickled(group), first, files[at], probes * len(group), allowance, filed, keeps_text),
             )
 
         config = StageConfig.of(ops, Rank(order, side), replace(options, ordered=True), len(parts))
@@ -253,6 +269,19 @@ class Exchange:
         return enumerate(
             ends[np.clip(edges - first, 0, len(ends) - 1)] for (ends, _), first in zip(tables, firsts, strict=False)
         )
+
+
+def _check_any_match(order: Join, sides: Sequence[dict[Location, SpillSummary]]) -> None:
+    """The spills of both sides are read in turn, until some key is in both. Mostly the first two have one."""
+    seen: list[list[Any]] = [[np.zeros(0, "V16")], [np.zeros(0, "V16")]]
+    for step, pair in enumerate(zip_longest(*sides), 1):
+        for known, spill in zip(seen, pair, strict=True):
+            known += [np.array([rank[0] for rank, _ in spills.table_of(spill)[1]], "V16")] if spill else []
+        is_due = step.bit_count() == 1 or step == max(map(len, sides))
+        if is_due and len(np.intersect1d(np.concatenate(seen[0]), np.concatenate(seen[1]))):
+            return
+    if count := sum(map(len, seen[0])):
+        raise UsageError(f"{order} {matched_none(count)}")
 
 
 def _grouped(parts: Sequence[Part]) -> list[tuple[int, list[Part]]]:

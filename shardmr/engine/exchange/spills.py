@@ -35,7 +35,7 @@ from shardmr.threads import map_io
 
 _FRAME = struct.Struct("<QQQ")  # the rank's size, the sample's size, a checksum
 _FOOTER = struct.Struct("<QQQ8s")
-_MAGIC = b"shardmr1"
+_MAGIC = b"shardmr2"
 _PLACE_BITS = 40
 _SORT_BYTES = 32 * 2**20
 _MERGE_BYTES = 32 * 2**20
@@ -70,6 +70,8 @@ class SpillSummary(NamedTuple):
     """Some (rank, place) pairs, each with the number of samples that it stands for."""
     size: int
     """Where the frames end."""
+    has_numbers: bool
+    """Whether it is sorted by numbers, which may have been text."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,8 @@ class Mapper:
     allowance: float
     quarantine: Location | None
     """The output that its failed samples are filed under."""
+    keeps_text: bool = False
+    """Whether a sort's keys stay text even if all of this mapper's spell numbers, since another's do not."""
 
 
 def run_mapper(config: StageConfig, mapper: Mapper, context: TaskContext) -> SpillSummary:
@@ -108,6 +112,8 @@ def _spill(
                 blobs.append(blob)
                 place, blob = place + 1, b""
             ledgers.append(runner.ledger())
+        if numbers := not mapper.keeps_text and last.order.as_numbers([rank for rank, _ in ranks]):
+            ranks = [(number, place) for number, (_, place) in zip(numbers, ranks, strict=True)]
         probes = ranks[:: len(ranks) // mapper.probes + 1]
         failures = quarantine.summary() if quarantine else ()
         order: Sequence[int] = range(len(ranks))
@@ -129,7 +135,7 @@ def _spill(
             file.write(blob)
             pending, blob = bytearray(), b""
         weighted = [(probe, len(ranks) / len(probes)) for probe in probes]
-        summary = SpillSummary(Ledger.total(ledgers), failures, weighted, ends[-1])
+        summary = SpillSummary(Ledger.total(ledgers), failures, weighted, ends[-1], bool(numbers))
         tail = ends.tobytes(), freeze([ranks[at] for at in order]), freeze(summary)
         file.write(b"".join([pending, *tail, _FOOTER.pack(*map(len, tail), _MAGIC)]))
         if earlier := summary_of(spill):  # another run of this task came first, and may be in use

@@ -12,7 +12,7 @@ from shardmr.engine.cluster.runners import TaskCall, Tasks, run_tasks
 from shardmr.engine.cluster.task_context import TaskContext
 from shardmr.engine.jobs.sinks import TarSink
 from shardmr.engine.jobs.table_sink import TableSink
-from shardmr.errors import ShardmrError, printable
+from shardmr.errors import MissingExtraError, ShardmrError, printable
 from shardmr.formats import codecs
 from shardmr.formats.codecs.media import measure
 from shardmr.formats.tar.writer import format_digest
@@ -119,6 +119,8 @@ def _verify_shard(decode: bool, shard: StoredShard, context: TaskContext) -> Fin
                 f"{reading.consumed:,} bytes with the digest {format_digest(state)}, and the record says "
                 f"{commit.ledger.written:,} in {commit.size:,} with {commit.digest}. Remove it, and run its job again."
             )
+    except MissingExtraError:
+        raise
     except ShardmrError as error:
         found.problems.append(str(error))
     return found
@@ -128,7 +130,11 @@ def _undecodable(sample: dict[str, Any]) -> Iterator[str]:
     for name, value in sample.items():
         if isinstance(value, bytes) and codecs.kind_of(name) is not codecs.Kind.OBJECT:
             try:
-                if codecs.codec_of(name) or not measure(name, value, decodes=True):
+                if codecs.is_image(name):
+                    codecs.decode(name, value, "raw", False, codecs.images_module().load_every_frame)
+                elif codecs.codec_of(name) or not measure(name, value, decodes=True):
                     codecs.decode(name, value, "raw", False)
+            except MissingExtraError:
+                raise
             except ShardmrError as error:
                 yield printable(f'{sample["__url__"]}, sample "{sample["__key__"]}": {error}')

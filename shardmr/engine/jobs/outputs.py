@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -28,6 +29,7 @@ class Target:
             self.names = [location for location, _ in locate(out, options)]
             for location in self.names:
                 check_not_a_table(location, sink.suffix)
+                _check_extension(location, sink)
             return
         location = Location.of(out, options)
         is_folder = os.fspath(out).endswith("/") or (location.is_local and os.path.isdir(location.url))
@@ -41,6 +43,8 @@ class Target:
             self.names = [Location(name, location.options) for name in names]
         else:
             self.folder = location
+        if not self.folder:
+            _check_extension(location, sink)
 
     def __str__(self) -> str:
         return str(self.folder or self.pattern or self.names)
@@ -95,6 +99,13 @@ class Target:
             )
         _check(parts, outputs)
         return outputs
+
+
+def _check_extension(output: Location, sink: Sink) -> None:
+    """A program that trusts such a name would take the headers for data."""
+    is_named = re.search(r"\.[a-z][a-z\d]*$", output.name, re.IGNORECASE) and not output.is_stream
+    if is_named and not sink.is_file(output.name):
+        raise UsageError(f"{output} would be a {sink.suffix} file under another name. End the name in {sink.suffix}.")
 
 
 def _check(parts: Sequence[Part], outputs: Sequence[Location], paired: bool = True) -> None:

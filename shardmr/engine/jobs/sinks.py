@@ -134,7 +134,7 @@ class EncodeForTar(Op, id="Write"):
     columns: EvaluateColumns | None = None
 
     span_name = "encode"
-    ends_samples = True
+    ends_samples = encodes = True
 
     def __str__(self) -> str:
         return f"write(columns={', '.join(dict(self.columns.readers))})" if self.columns else "write"

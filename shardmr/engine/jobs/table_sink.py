@@ -16,12 +16,13 @@ from shardmr.engine.processes.pickling import Pickled
 from shardmr.engine.processes.pool import weigh
 from shardmr.engine.tasks.options import Options
 from shardmr.errors import FieldError, SampleError
-from shardmr.formats import arrow_columns, cells
+from shardmr.formats import arrow_columns
 from shardmr.formats.tar.writer import format_digest
 from shardmr.ops.base import Op
 from shardmr.ops.columns import EvaluateColumns
 from shardmr.ops.spool import Spool, freeze
 from shardmr.sources.base import Part, Samples
+from shardmr.sources.table_fields import field_of
 from shardmr.sources.table_formats import parquet_rows
 from shardmr.sources.table_formats.table_file import Dialect, Span, TableFile
 from shardmr.sources.tables import TablePart
@@ -41,7 +42,7 @@ class EncodeRow(Op, id="EncodeRow"):
 
     span_name = "encode"
     label = "write_table"
-    ends_samples = True
+    ends_samples = encodes = True
 
     def function(self) -> Callable[..., Any]:
         evaluate, names = (self.columns.function(), dict(self.columns.readers)) if self.columns else (None, {})
@@ -92,11 +93,8 @@ class TableSink:
     def reread(self, shard: StoredShard, commit: Commit, check: Callable[[], None]) -> Iterator[Any]:
         with closing(TableFile(shard, None, ReadContext(check=check))) as file:
             for row in parquet_rows.Parquet(file, Dialect()).rows(file, Span()):
-                values = {
-                    name: cells.TextCell(own) if type(own) is str else own
-                    for name, own in (row.cells or {}).items()
-                    if own is not None
-                }
+                values = {name: cell for name, cell in (row.cells or {}).items() if cell is not None}
+                values |= {name: field_of(name, cell) for name, cell in values.items() if type(cell) is str}
                 yield arrow_columns.row_of(values, self.quality)
 
     def finish(self, made: Mapping[Location, Commit]) -> dict[Location, Commit]:

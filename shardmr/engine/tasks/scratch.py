@@ -23,6 +23,7 @@ class Scratch:
         lent = beside.lent_options if beside and beside.options and not is_by_origin(given) else given
         root = Location.of(chosen, lent) if chosen else beside
         self.is_lasting = root is not None and name is not None
+        self.is_in_memory = root is not None and root.protocol == "memory"
         self._root, self._name = root, f"shardmr-{name}" if name else cleanup.owner_prefix() + uuid.uuid4().hex
         self._folder: Location | None = None
         self.nonce = uuid.uuid4().hex

@@ -46,7 +46,7 @@ class StageRunner:
         if self._is_inline or (self._is_inline is not None and is_portable):
             return
         client = inline_if_small(self._client, sum(part.nbytes() for part in parts)) if self._is_light else self._client
-        if not is_portable or (self.scratch.is_lasting and self.scratch.folder.protocol == "memory"):
+        if not is_portable or self.scratch.is_in_memory:
             client = "inline"
         self._is_inline, self._chosen = is_inline(client), client
 

@@ -14,7 +14,7 @@ import numpy as np
 from shardmr.errors import FieldError, import_extra
 from shardmr.formats.codecs import video
 from shardmr.formats.codecs.arrays import Array, as_array
-from shardmr.formats.kinds import tag_of
+from shardmr.formats.kinds import ARRAY, tag_of
 
 _WRITTEN = {
     "wav": ("WAV", "PCM_16"),
@@ -23,6 +23,7 @@ _WRITTEN = {
     "ogg": ("OGG", "VORBIS"),
     "mp3": ("MP3", None),
 }
+_DEEP_SUBTYPES = {"PCM_24": 24, "ALAC_20": 24, "ALAC_24": 24, "PCM_32": 32, "FLOAT": 32, "DOUBLE": 32}
 _OPUS_RATES = (8000, 12000, 16000, 24000, 48000)
 _UNKNOWN_SIZES = (0, 0x7FFFFFFF, 0x7FFFF000, 0xFFFFFFFF)  # what programs that write to a pipe put in a WAV header
 _REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
@@ -59,6 +60,16 @@ def decode(data: bytes, span_of: Callable[[Header], tuple[int, int]] | None = No
     array, rate = video.decode_audio(data)
     start, count = span_of(Header(len(array), rate, array.shape[1])) if span_of else (0, len(array))
     return array[start : start + count], rate
+
+
+def stored_bits(data: bytes) -> int | None:
+    """24 or 32, if a file keeps more than 16 bits of each value."""
+    if data.startswith(b"fLaC") and len(data) > 22:  # as a rule it has 16, which its first block tells quickly
+        return 24 if (data[20] & 1) * 16 + (data[21] >> 4) >= 16 else None
+    if _needs_ffmpeg(data) or data.startswith(b"OggS") or data[:1] == b"\xff":
+        return None
+    with soundfile().SoundFile(io.BytesIO(data)) as file:
+        return _DEEP_SUBTYPES.get(file.subtype)
 
 
 def _read(file: Any, data: bytes, start: int, count: int) -> Array:
@@ -104,11 +115,17 @@ def encode(value: Any, extension: str) -> bytes:
         raise FieldError(f"its values reach {peak}, and must lie from -1 to 1. Scale them.")
     if subtype == "OPUS":
         array = resample(array, rate, rate := next((own for own in _OPUS_RATES if own >= rate), _OPUS_RATES[-1]))
+    if subtype == "PCM_16" and (bits := (tag_of(value) or ARRAY).stored_bits):
+        subtype = "FLOAT" if (bits, kind) == (32, "WAV") else "PCM_24"
+    if subtype == "PCM_24":
+        array = np.rint(array * 2.0**23).clip(-(2**23), 2**23 - 1).astype(np.int32) << 8
     if subtype == "PCM_16":
         array = np.rint(array * 2**15).clip(-(2**15), 2**15 - 1).astype(np.int16)
     with soundfile().SoundFile(buffer := io.BytesIO(), "w", rate, array.shape[1], subtype, format=kind) as file:
         for start in range(0, len(array), _WRITE_FRAMES):
             file.write(array[start : start + _WRITE_FRAMES])
+    if subtype == "FLOAT" and (at := buffer.getvalue().find(b"PEAK", 0, 100)) > 0:  # which has the time of writing
+        buffer.getbuffer()[at + 12 : at + 16] = bytes(4)
     # An Ogg stream gets a random serial number, and a job's bytes must repeat.
     return (
         b"".join(_sealed(page[:14] + bytes(4) + page[18:]) for page in _ogg_pages(buffer.getvalue()))

@@ -1,10 +1,11 @@
 """Images to pixels and back: upright, scaled to 8 bits, and blended onto white where alpha is dropped."""
 
 import io
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 
 from shardmr.errors import FieldError, with_cause
 from shardmr.formats.codecs import jpeg, registry
@@ -15,6 +16,10 @@ from shardmr.settings import limits, past_limit
 
 DEEP_MODES = ("I;16", "I;16L", "I;16B", "I;16N", "I", "F")
 _CHANNELS = (1, 2, 3, 4)
+_DEEP_FORMATS = ("PNG", "TIFF", "PPM")
+_DEEP_COLOUR = "shardmr: deep colour"
+"""In an image's `info`: its file has 16 bits a channel, of which Pillow has read 8."""
+_ASK_FOR_8_BITS = "To cut it to 8 bits, put map(shardmr.image.EightBits()) first (--eight-bits)"
 
 
 def decode_image(data: bytes, form: str, mode: str) -> Any:
@@ -24,8 +29,9 @@ def decode_image(data: bytes, form: str, mode: str) -> Any:
         return tagged(_in_form(array, form, mode), Tag(Kind.IMAGE, is_converted=True) if "float" in form else IMAGE)
     image = open_image(data)
     if mode == "raw":
+        check_can_keep_depth(image)
         return tagged(stored_values(image), Tag(Kind.IMAGE, palette=palette_of(image)))
-    tag = Tag(Kind.IMAGE, is_converted=image.mode != mode or form.endswith("float"))
+    tag = Tag(Kind.IMAGE, is_converted=image.mode != mode or form.endswith("float"), stored_bits=stored_bits(image))
     image = convert_mode(image, mode)
     return tagged(image if form == "pil" else _in_form(np.atleast_3d(np.array(image)), form, mode), tag)
 
@@ -81,10 +87,11 @@ def as_decoded(value: Any, tag: Tag, form: str, mode: str) -> Any:
     elif form != "pil" and value.dtype == np.uint8 and value.shape[2] == len(mode):
         value = _in_form(value, form, mode)
     else:
+        tag = tag if value.dtype == np.uint8 else tag._replace(stored_bits=16)
         array = eight_bits(value, wide=value.dtype == np.int32)
         image = convert_mode(Image.fromarray(array[:, :, 0] if array.shape[2] == 1 else array), mode)
         value = image if form == "pil" else _in_form(np.atleast_3d(np.array(image)), form, mode)
-    return tagged(value if isinstance(value, Image.Image) else alias(value), Tag(*tag[:4]))
+    return tagged(value if isinstance(value, Image.Image) else alias(value), Tag(*tag[:4], stored_bits=tag.stored_bits))
 
 
 def _mask_image(array: Array, tag: Tag) -> Image.Image:
@@ -119,14 +126,100 @@ def open_header(data: bytes) -> Image.Image:
     return image
 
 
-def open_image(data: bytes) -> Image.Image:
+def open_image(data: bytes, takes_first_frame: bool = False) -> Image.Image:
     """A loaded, upright image in its own mode."""
-    (image := open_header(data)).load()
+    image = open_header(data)
+    if not takes_first_frame and _has_several_frames(image):
+        words = (
+            f"it has {getattr(image, 'n_frames', 2):,} frames or pages. To keep only the first, put "
+            "map(shardmr.image.FirstFrame()) first (--first-frame). To get them all, give decode(codecs=) a decoder."
+        )
+        raise with_cause(FieldError(words), "several frames")
+    image.info[_DEEP_COLOUR] = _has_deep_colour(image)
+    image.load()
     try:
         ImageOps.exif_transpose(image, in_place=True)
     except Exception:  # broken metadata is common, and no reason to lose sound pixels
         image.info.pop("exif", None)
     return image
+
+
+def load_every_frame(data: bytes) -> None:
+    """Raises if any is damaged."""
+    image = open_header(data)
+    for frame in ImageSequence.Iterator(image) if _has_several_frames(image) else [image]:
+        frame.load()
+
+
+def _has_several_frames(image: Any) -> bool:
+    """A photo's preview or depth map, and a TIFF's smaller copies of its page, do not count."""
+    if image.format == "MPO" or not getattr(image, "is_animated", False):
+        return False
+    if image.format != "TIFF":
+        return True
+    pages = sum(not page.tag_v2.get(254, 0) & 5 for page in ImageSequence.Iterator(image))  # type: ignore[attr-defined]
+    image.seek(0)
+    return pages > 1
+
+
+def _has_deep_colour(image: Any) -> bool:
+    """Only an image that is not loaded yet can tell."""
+    if image.format not in _DEEP_FORMATS or image.mode in DEEP_MODES or not image.tile:
+        return False
+    if image.format == "TIFF":
+        return max(image.tag_v2.get(258, (8,))) > 8
+    how = image.tile[0].args
+    return ";16" in how if isinstance(how, str) else image.format == "PPM" and len(how) == 2 and how[1] > 255
+
+
+def stored_bits(image: Image.Image) -> int | None:
+    """For a tag."""
+    return 16 if image.mode in DEEP_MODES or image.info.get(_DEEP_COLOUR) else None
+
+
+def check_can_keep_depth(image: Image.Image) -> None:
+    if image.info.get(_DEEP_COLOUR):
+        words = (
+            f"it has 16 bits in each of its colours. {_ASK_FOR_8_BITS}. To keep them, give decode(codecs=) a decoder."
+        )
+        raise with_cause(FieldError(words), "16-bit colour")
+
+
+def first_frame(data: bytes) -> bytes:
+    """The same bytes, unless the image has several frames. Those that are no image stay too, for a decoder to refuse."""
+    with suppress(FieldError, OSError, SyntaxError, ValueError, EOFError):
+        if not data.startswith(b"\xff\xd8") and _has_several_frames(open_header(data)):
+            check_can_keep_depth(image := open_image(data, takes_first_frame=True))
+            return _saved_without_loss(image, image.format)
+    return data
+
+
+def with_eight_bits(data: bytes, takes_first_frame: bool = False) -> bytes:
+    """The same bytes, unless the image has more than 8 bits a channel."""
+    try:
+        header = None if data.startswith(b"\xff\xd8") else open_header(data)
+    except (FieldError, OSError, SyntaxError, ValueError):
+        return data
+    if header is None or not (header.mode in DEEP_MODES or _has_deep_colour(header)):
+        return data
+    image = open_image(data, takes_first_frame)
+    return _saved_without_loss(convert_mode(image, "L") if image.mode in DEEP_MODES else image, header.format)
+
+
+def still(data: bytes) -> bytes:
+    """An image that any decoder takes, for looking at it or comparing it."""
+    data = first_frame(data)
+    with suppress(FieldError, OSError, SyntaxError, ValueError):
+        return with_eight_bits(data, True) if _has_deep_colour(open_header(data)) else data
+    return data
+
+
+def _saved_without_loss(image: Image.Image, format: str | None) -> bytes:
+    (copy := image.copy()).info = {
+        name: image.info[name] for name in ("transparency", "icc_profile") if name in image.info
+    }
+    copy.save(buffer := io.BytesIO(), format if format in ("GIF", "WEBP", *_DEEP_FORMATS) else "PNG", lossless=True)
+    return buffer.getvalue()
 
 
 def convert_mode(image: Image.Image, mode: str) -> Image.Image:
@@ -162,7 +255,7 @@ def grey_or_rgb(value: Any) -> Array:
         if array.shape[2] in (1, 3):
             return array
         value = Image.fromarray(array)
-    image = open_image(value) if isinstance(value, bytes) else value
+    image = open_image(value, takes_first_frame=True) if isinstance(value, bytes) else value
     return to_uint8(convert_mode(image, "L" if image.mode in ("1", "L", "LA", *DEEP_MODES) else "RGB"))
 
 
@@ -172,6 +265,12 @@ def encode_image(value: Any, extension: str, quality: int) -> bytes:
     tag = tag_of(value)
     if tag and tag.kind is Kind.MASK and kind != "JPEG" and getattr(value, "ndim", 2) == 2:
         return _encode_mask(value if isinstance(value, Image.Image) else _mask_image(as_array(value), tag), kind)
+    if kind in _DEEP_FORMATS and tag and tag.stored_bits:
+        words = (
+            f"its file had more than 8 bits, and it would now be stored with 8. {_ASK_FOR_8_BITS}. To keep a grey "
+            'image\'s bits, use decode("raw").'
+        )
+        raise with_cause(FieldError(words), "16-bit image")
     if isinstance(value, Image.Image):
         image = value
     else:
@@ -180,6 +279,10 @@ def encode_image(value: Any, extension: str, quality: int) -> bytes:
             (array.dtype == np.uint16 and (kind in ("PNG", "TIFF") or extension == "pgm"))
             or (array.dtype in (np.float32, np.int32) and (kind == "TIFF" or extension == "pfm"))
         )
+        if not deep and array.dtype == np.uint16 and kind in _DEEP_FORMATS:
+            raise FieldError(
+                f'it has 16 bits, which shardmr can store only in a grey PNG, TIFF or PGM. Name it "{extension}.npy".'
+            )
         array = array if deep else eight_bits(array)
         if kind == "JPEG" and array.shape[2] in (1, 3):
             return jpeg.encode(array, quality)

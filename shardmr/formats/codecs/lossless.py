@@ -3,10 +3,11 @@
 import io
 import json
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
 from shardmr.errors import FieldError
-from shardmr.formats import cells, codecs
+from shardmr.formats import codecs
 from shardmr.formats.kinds import Kind, Tag, list_tags, restore_tags
 from shardmr.formats.names import is_meta
 from shardmr.formats.tar.writer import pack
@@ -23,7 +24,7 @@ def to_sample(value: Any, spare_key: str) -> dict[str, Any]:
         names = value.keys() - {"__key__", "__url__"}
         if all(type(value[name]) is bytes and not is_meta(name) and name == name.lower() for name in names):
             return value
-    fields: dict[str, bytes] = {}
+    fields: dict[str, Any] = {}
     note = {"format": 1, "value": _described(value, "value", fields)}
     # Format 2 adds what the names do not tell.
     kinds = [
@@ -33,7 +34,7 @@ def to_sample(value: Any, spare_key: str) -> dict[str, Any]:
             tag.view,
             tag.palette and tag.palette.hex(),
             tag.made_from,
-            *[tag.rate] * bool(tag.rate),
+            *([tag.rate, tag.stored_bits] if tag.stored_bits else [tag.rate] if tag.rate else []),
         ]
         for path, tag in list_tags(value)
         if (not path or tag != codecs.tag_by_name(path[-1])) and all(type(step) in (str, int) for step in path)
@@ -57,10 +58,10 @@ def from_sample(sample: Mapping[str, Any]) -> Any:
                 view,
                 palette and bytes.fromhex(palette),
                 made_from=made_from,
-                rate=(*rate, None)[0],
+                **dict(zip(("rate", "stored_bits"), more, strict=False)),
             ),
         )
-        for path, kind, view, palette, made_from, *rate in note.get("kinds", ())
+        for path, kind, view, palette, made_from, *more in note.get("kinds", ())
     ]
     return restore_tags(_rebuilt(note["value"], sample), tags)
 
@@ -73,10 +74,10 @@ def _is_writable(key: Any, names: list[Any]) -> bool:
     return True
 
 
-def _described(value: Any, name: Any, fields: dict[str, bytes]) -> list[Any]:
+def _described(value: Any, name: Any, fields: dict[str, Any]) -> list[Any]:
     """The value's kind, and the value itself, its parts, or the field that it went to."""
 
-    def stored(kind: str, extension: str, data: bytes) -> list[Any]:
+    def stored(kind: str, extension: str, data: Any) -> list[Any]:
         field = name.lower() if isinstance(name, str) and name.replace(".", "").replace("_", "").isalnum() else "value"
         field += f".{extension}" * (bool(extension) and not field.endswith(extension))
         while field in fields or field == NOTE or is_meta(field):
@@ -88,8 +89,8 @@ def _described(value: Any, name: Any, fields: dict[str, bytes]) -> list[Any]:
     module = type(value).__module__.partition(".")[0]
     if isinstance(value, bytes):
         return stored("bytes", "", value)
-    if isinstance(value, cells.Cell):
-        return stored("cell", "cell", cells.stored(value))
+    if isinstance(value, Decimal):
+        return stored("cell", "cell", value)
     if named in ("txt", "text", "cls") and type(value) is (int if named == "cls" else str):
         return stored(type(value).__name__, "", str(value).encode("utf-8", "surrogatepass"))
     if module in ("numpy", "torch") and hasattr(value, "shape"):
@@ -149,8 +150,6 @@ def _rebuilt(description: list[Any], sample: Mapping[str, Any]) -> Any:
         from shardmr.formats.codecs.images import open_image
 
         return open_image(data)
-    if kind == "cell":
-        return cells.cell(data.value)
     if kind == "str":
         return data.decode("utf-8", "surrogatepass")
-    return data if kind == "bytes" else json.loads(data)
+    return data if kind in ("bytes", "cell") else json.loads(data)

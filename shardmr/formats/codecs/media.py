@@ -43,6 +43,8 @@ def measure(field: str, data: bytes, decodes: bool = False) -> Measure | None:
     except FieldError as error:
         raise FieldError(f'Field "{field}" cannot be decoded: {error}') from None
     except MissingExtraError as error:
+        if decodes:
+            raise
         _warn(f'Fields such as "{field}" are passed over. {error}')
         return None
 

@@ -129,10 +129,6 @@ def decode(field: str, data: bytes, kind: str, allow_pickle: bool, own: Callable
             value = own(data)
             return tagged(alias(value), tag_by_name(field) or ARRAY) if is_array(value) else value
         codec = codec_of(field)
-        if type(data) is not bytes and codec and codec.kind is Kind.INTEGER and isinstance(data, cells.StoredCell):
-            # An id is whatever the table said. The other names promise a number, if the cell spells one.
-            number = None if extension(field) == "id" else cells.whole_number(data)
-            return cells.cell(data.value) if number is None else number
         value = codec.decode(data, kind, allow_pickle) if codec else data
         return tagged(value, ARRAY) if codec and codec.kind in _HOLD_ARRAYS and is_array(value) else value
     except Exception as error:
@@ -141,22 +137,21 @@ def decode(field: str, data: bytes, kind: str, allow_pickle: bool, own: Callable
 
 def encode(field: str, value: Any, quality: int, key: str) -> bytes:
     """The bytes of a field. Bytes are kept as they are."""
-    if isinstance(value, bytes | bytearray | memoryview) and not isinstance(value, cells.StoredCell):
-        return bytes(value)
-    name, codec = extension(field), codec_of(field)
+    return encode_marked(field, value, quality, key).data
+
+
+def encode_marked(field: str, value: Any, quality: int, key: str) -> cells.Marked:
+    """The bytes of a field, with the mark of its type if its extension does not give that."""
+    if isinstance(value, bytes | bytearray | memoryview):
+        return cells.Marked(bytes(value))
+    name, codec, mark = extension(field), codec_of(field), None
     try:
         if value is None and name not in ("json", "jsn"):
             raise FieldError("it is None. Leave the field out, or filter the sample.")
-        if isinstance(value, bytes):
-            return _encode_cell(name, value) if name in _CLASSES and isinstance(value, cells.StoredCell) else value
-        if isinstance(value, cells.Cell) and kind_of(field) in (None, Kind.TEXT, Kind.INTEGER):
-            data = _encode_cell(name, cells.stored(value))
-        elif isinstance(value, cells.TextCell) and name in ("json", "jsn"):
-            data = cells.as_json(value)
+        if keeps_type(field) and cells.can_mark(value):
+            data, mark = (cells.marked_class if name in _CLASSES else cells.marked)(value)
         elif codec:
             data = codec.encode(value, name, quality)
-        elif isinstance(value, str):
-            data = value.encode()
         elif name in AUDIO_EXTENSIONS and is_array(value):
             data = _module("audio").encode(value, name)
         else:
@@ -166,17 +161,21 @@ def encode(field: str, value: Any, quality: int, key: str) -> bytes:
             )
     except Exception as error:
         raise FieldError(f'Field "{field}" of sample "{key}" cannot be written: {_reason(error)}') from error
-    if field.endswith(".gz"):
-        packer = compression.compressor("gzip")
-        return packer.compress(data) + packer.flush()
-    return data
+    return cells.Marked(gzipped(data)) if field.endswith(".gz") else cells.Marked(data, mark)
 
 
-def _encode_cell(name: str, data: cells.StoredCell) -> bytes:
-    """A table's cell keeps its type, unless the extension says what it is."""
-    if name in _CLASSES:
-        return cells.as_class(data)
-    return bytes(data) if kind_of(name) is Kind.TEXT else data
+def gzipped(data: bytes) -> bytes:
+    packer = compression.compressor("gzip")
+    return packer.compress(data) + packer.flush()
+
+
+@functools.lru_cache(maxsize=4096)
+def keeps_type(field: str) -> bool:
+    """Whether a field takes plain values of any type, and stores which."""
+    return kind_of(field) in (None, Kind.INTEGER)
+
+
+BY_MARK = cells.readers(lambda field: not keeps_type(field))
 
 
 def gunzip(field: str, data: bytes) -> bytes:
@@ -207,23 +206,6 @@ def _dump_text(value: Any) -> bytes:
     return value.encode()
 
 
-def _dump_int(value: Any) -> bytes:
-    return value.encode() if isinstance(value, str) else b"%d" % operator.index(value)
-
-
-def _plain(value: Any) -> Any:
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if isinstance(value, cells.StoredCell):
-        return value.value
-    raise TypeError(f"a {type(value).__name__} has no form in this format")
-
-
-def _fallback(value: Any) -> Callable[[Any], Any]:
-    """What converts the parts that JSON and MessagePack lack. A table's dates and decimals become text."""
-    return cells.plain if isinstance(value, cells.Cell) else _plain
-
-
 def _load_msgpack(data: bytes) -> Any:
     import msgpack
 
@@ -233,7 +215,7 @@ def _load_msgpack(data: bytes) -> Any:
 def _dump_msgpack(value: Any) -> bytes:
     import msgpack
 
-    return msgpack.packb(value, default=_fallback(value))
+    return msgpack.packb(value, default=cells.plain)
 
 
 def _load_torch(data: bytes, _: str, allow_pickle: bool) -> Any:
@@ -288,9 +270,11 @@ _CODECS = {
     for names, codec in {
         "txt text transcript": _simple(Kind.TEXT, lambda data: data.decode("utf-8-sig"), _dump_text),
         "cls cls2 index inx id": _simple(
-            Kind.INTEGER, lambda data: int(data if data.isdigit() else data.decode("utf-8-sig")), _dump_int
+            Kind.INTEGER,
+            lambda data: int(data if data.isdigit() else data.decode("utf-8-sig")),
+            lambda value: b"%d" % operator.index(value),
         ),
-        "json jsn": _simple(Kind.DATA, json.loads, lambda value: json.dumps(value, default=_fallback(value)).encode()),
+        "json jsn": _simple(Kind.DATA, json.loads, lambda value: json.dumps(value, default=cells.plain).encode()),
         "mp msg msgpack": _simple(Kind.DATA, _load_msgpack, _dump_msgpack),
         "npy": _of_arrays("npy"),
         "npz": _of_arrays("npz"),

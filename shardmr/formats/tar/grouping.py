@@ -11,9 +11,8 @@ from operator import itemgetter
 from typing import Any
 
 from shardmr.errors import DisorderError, ShardError
-from shardmr.formats.cells import BY_MARK
 from shardmr.formats.names import drop_dot_slash, split_name, text
-from shardmr.formats.tar.reader import COMING, LINK, Member, Scanner
+from shardmr.formats.tar.reader import COMING, LINK, Member, Scanner, marked_value
 
 Sample = dict[str, Any]
 
@@ -168,10 +167,8 @@ class MemberTable:
             if field in sample:
                 raise _twice(self.label, key, field)
             if base <= offset and offset + size <= end:
-                offset -= base
-                sample[field] = (
-                    BY_MARK[mark](buffer[offset : offset + size]) if mark else buffer[offset : offset + size]
-                )
+                data = buffer[offset - base : offset - base + size]
+                sample[field] = marked_value(data, mark, self.label, key, field) if mark else data
                 continue
             # Reading ahead pays only among small fields: a large one would be copied twice.
             small = size < 16384 and offset - end < 16384
@@ -179,7 +176,7 @@ class MemberTable:
             base, end = offset, offset + len(buffer)
             if len(buffer) < size:
                 raise ShardError(f"{self.label} was truncated while it was being read. Fetch or write it again.")
-            sample[field] = BY_MARK[mark](buffer[:size]) if mark else buffer[:size]
+            sample[field] = marked_value(buffer[:size], mark, self.label, key, field) if mark else buffer[:size]
         if self.error:
             raise self.error  # the last sample may have had more fields
         if sample:

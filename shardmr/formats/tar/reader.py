@@ -12,7 +12,7 @@ from isal.isal_zlib import adler32
 
 from shardmr import native
 from shardmr.errors import ShardError, TruncatedError
-from shardmr.formats.cells import BY_MARK
+from shardmr.formats.codecs.registry import BY_MARK
 from shardmr.formats.compression import joined
 from shardmr.formats.names import drop_dot_slash, split_name, text
 from shardmr.formats.tar import headers
@@ -20,7 +20,7 @@ from shardmr.formats.tar.headers import BLOCK, ZERO_BLOCK, padded
 from shardmr.settings import limits, past_limit
 
 Member = tuple[bytes, str, int, int, Any]
-"""Key, field, offset of the payload, its size, and the payload. If that was not asked for, a table cell has its mark."""
+"""Key, field, offset of the payload, its size, and the payload. If that was not asked for, a typed member has its mark."""
 
 LINK = -1
 """The size of a member that is a link. Its payload is then (is symbolic, the target's name)."""
@@ -64,10 +64,17 @@ def _group(buffer: bytes, start: int) -> bytes:
     return buffer[start - BLOCK + headers.GROUP.start : start - BLOCK + headers.GROUP.stop].rstrip(b"\0")
 
 
-def _marked(payload: bytes | None, group: bytes) -> bytes | None:
+def marked_value(payload: bytes | None, group: bytes, label: str, key: bytes, field: str) -> Any:
+    """A member's value. Without its payload, that is the mark of its type, or None."""
     if group not in BY_MARK:
         return payload
-    return group if payload is None else BY_MARK[group](payload)
+    try:
+        return group if payload is None else BY_MARK[group](payload, field)
+    except ValueError:
+        raise ShardError(
+            f'{label} is damaged: "{text(key)}.{field}" is marked {text(group)}, and holds {payload!r:.60}. Fetch or write '
+            "it again."
+        ) from None
 
 
 _sizes, _fields = Memo(headers.number), Memo(plain_field)
@@ -130,7 +137,7 @@ class Scanner:
             yield members
             if self._coming:
                 (key, field, offset, size, group), self._coming = self._coming, None
-                yield [(key, field, offset, size, _marked(self._payload(size), group))]
+                yield [(key, field, offset, size, marked_value(self._payload(size), group, self.label, key, field))]
         if self._zero_blocks < 2 and not self._fragment:
             raise self._truncated()
         if self.others and not self._last_key:
@@ -168,11 +175,12 @@ class Scanner:
                 at = (start + size + 511) & -512
                 if at > end:
                     break
-                if in_group != 58:  # the ":" of a table cell's mark
+                if in_group != 58:  # the ":" of a type's mark
                     append((last_key, field, base + start, size, buffer[start : start + size] if payloads else None))
                 else:
                     payload = buffer[start : start + size] if payloads else None
-                    append((last_key, field, base + start, size, _marked(payload, _group(buffer, start))))
+                    value = marked_value(payload, _group(buffer, start), self.label, last_key, field)
+                    append((last_key, field, base + start, size, value))
         except (ValueError, struct.error):
             pass
         self._last_key = self._last_key if last_key == b"." else last_key
@@ -210,11 +218,11 @@ class Scanner:
     def _member(self, key: bytes, field: str, offset: int, size: int, group: bytes) -> Member:
         if self._skip is not None:
             self._pass(size)
-            return key, field, offset, size, _marked(None, group)
+            return key, field, offset, size, marked_value(None, group, self.label, key, field)
         if size > _LARGEST_READ:
             self._coming = key, field, offset, size, group
             return key, field, offset, COMING, None
-        return key, field, offset, size, _marked(self._payload(size), group)
+        return key, field, offset, size, marked_value(self._payload(size), group, self.label, key, field)
 
     def _header(self) -> headers.Header | None:
         """The next entry's header with its extensions applied, or None for padding."""

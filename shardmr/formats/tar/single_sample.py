@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shardmr import native
-from shardmr.formats.cells import BY_MARK
+from shardmr.formats.codecs.registry import BY_MARK
 from shardmr.formats.names import is_meta
 from shardmr.formats.tar.grouping import stream_samples
 from shardmr.formats.tar.reader import Memo, Scanner, plain_field

@@ -9,8 +9,9 @@ from isal.isal_zlib import adler32
 
 from shardmr import native
 from shardmr.errors import FieldError
-from shardmr.formats import codecs, compression
-from shardmr.formats.cells import FileHolder, StoredCell
+from shardmr.formats import compression
+from shardmr.formats.cells import FileHolder
+from shardmr.formats.codecs.registry import encode_marked
 from shardmr.formats.names import is_meta, raw, split_name
 from shardmr.formats.tar import headers
 from shardmr.formats.tar.grouping import KeyTable
@@ -46,10 +47,10 @@ def pack(sample: Any, quality: int = 90) -> Packed:
         if type(payload) is not bytes:
             if type(payload) is not str and isinstance(payload, FileHolder):
                 payload = payload.to_write(sample)
-            payload = codecs.encode(field, payload, quality, key)
-            if type(payload) is not bytes and isinstance(payload, StoredCell):
+            payload, mark = encode_marked(field, payload, quality, key)
+            if mark:
                 size = len(payload)
-                parts += (headers.build(stem + suffix, size, payload.mark), payload, bytes(-size % headers.BLOCK))
+                parts += (headers.build(stem + suffix, size, mark), payload, bytes(-size % headers.BLOCK))
                 continue
         name = stem + suffix
         size = len(payload)
@@ -134,6 +135,10 @@ class Archive:
             )
         self._last_key = key
         return None
+
+    @property
+    def has_samples(self) -> bool:
+        return self._last_key is not None
 
     def has_key(self, key: str) -> bool:
         return key in self._keys

@@ -1,7 +1,6 @@
 """The device stage: pin a batch, copy it on a side stream and run its ops there, all ahead of the training step."""
 
-import logging
-from collections.abc import Callable, Generator, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Generator, MutableMapping, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -24,7 +23,8 @@ _SIGNED = {
 
 
 class DeviceTransfer:
-    def __init__(self, device: Any, ops: Sequence[Any]) -> None:
+    def __init__(self, device: Any, ops: Sequence[Any], named: Collection[Kind]) -> None:
+        """`named` has masks or boxes if the user has listed them all."""
         self._device = _checked_device(device)
         self._is_cuda = self._device.type == "cuda"
         self._streams: Any = torch.cuda if self._is_cuda else torch.cpu  # torch.cpu's streams and events do nothing
@@ -38,7 +38,7 @@ class DeviceTransfer:
                 raise UsageError("DecodeJpeg must be the first op in on_device.")
         self._decodes = bool(self._ops) and isinstance(self._ops[0], DecodeJpeg)
         self._moves_pixels = self._decodes or any(isinstance(op, GeometricOp) for op in self._ops)
-        self._warned: set[str] = set()
+        self._named = named
 
     def stream(
         self, built: Generator[BuiltBatch, None, None], ahead: bool, check: Callable[[], None]
@@ -92,7 +92,7 @@ class DeviceTransfer:
             elif not (self._decodes and isinstance(part, EncodedImages)):
                 return value
             if self._ops and (isinstance(value, list) or any(part is column for column in images)):
-                value = self._run_ops(value, item, part.tag.view if isinstance(part, Column) else 0)
+                value = self._run_ops(value, item, part.tag.view if isinstance(part, Column) else 0, 1, has_followers)
             elif self._ops and isinstance(part, Column) and part.is_clips:
                 frames = self._run_ops(value.transpose(1, 2).flatten(0, 1), item, part.tag.view, value.shape[2])
                 value = frames.unflatten(0, (len(value), -1)).transpose(1, 2)
@@ -101,6 +101,7 @@ class DeviceTransfer:
             tensors.append(value)
             return value
 
+        has_followers = any(isinstance(part, Column) and part.tag.kind in (Kind.MASK, Kind.BOXES) for part in parts)
         return deliver(item.batch, move), tensors
 
     def _move_all(self, value: Any, tensors: list[torch.Tensor]) -> Any:
@@ -129,6 +130,13 @@ class DeviceTransfer:
         image = next((image for image in images if image.tag.view == view), images[0] if images else None)
         size = image.array.shape[1:3] if image else (0, 0)
         moves = [(op, _draws(item, number, view)) for number, op in enumerate(self._ops) if isinstance(op, GeometricOp)]
+        label = f'The field "{column.name}"' if column.name else "A slot"
+        is_like_boxes = kind is not Kind.BOXES and value.ndim == 3 and value.shape[2] == 4 and "box" in column.name
+        if is_like_boxes and Kind.BOXES not in self._named:
+            raise UsageError(
+                f"{label} looks like boxes, and on_device would move the images without it. Name it with "
+                "loader(boxes=...), or pass boxes=[]."
+            )
         if kind is Kind.BOXES:
             for op, draws in moves:
                 value, size = op._move_boxes(value, size, draws)
@@ -141,12 +149,11 @@ class DeviceTransfer:
                 )
             return value
         if kind not in (Kind.MASK, Kind.IMAGE):
-            if column.name not in self._warned:
-                self._warned.add(column.name)
-                logging.getLogger("shardmr").warning(
-                    "%s has the size of the images, but on_device does not move it with them. If it is a mask, name it "
-                    "with loader(masks=...).", f'The field "{column.name}"' if column.name else "A slot",
-                )  # fmt: skip
+            if Kind.MASK not in self._named:
+                raise UsageError(
+                    f"{label} has the size of the images, and on_device would move them without it. If it is a mask, name it "
+                    "with loader(masks=...); if not, pass masks=[]."
+                )
             return value
         planes = value[:, None] if value.ndim == 3 else value if is_last else value.permute(0, 3, 1, 2)
         planes = planes.view(_SIGNED.get(str(value.dtype), value.dtype))
@@ -155,7 +162,9 @@ class DeviceTransfer:
         planes = planes[:, 0] if value.ndim == 3 else planes if is_last else planes.permute(0, 2, 3, 1)
         return planes.contiguous().view(value.dtype)
 
-    def _run_ops(self, images: Any, item: BuiltBatch, view: int, frames: int = 1) -> torch.Tensor:
+    def _run_ops(
+        self, images: Any, item: BuiltBatch, view: int, frames: int = 1, has_followers: bool = False
+    ) -> torch.Tensor:
         """Each sample has so many `frames` in a row, which share its draws."""
         for number, op in enumerate(self._ops):
             if isinstance(op, DecodeJpeg) and not isinstance(images, list):
@@ -164,7 +173,15 @@ class DeviceTransfer:
                 )
             try:
                 draws = _draws(item, number, view, frames)
-                images = op._apply(images, draws, self._device) if isinstance(op, DeviceOp) else op(images)
+                before, images = (
+                    images,
+                    op._apply(images, draws, self._device) if isinstance(op, DeviceOp) else op(images),
+                )
+                if has_followers and not isinstance(op, DeviceOp) and images.shape[-2:] != before.shape[-2:]:
+                    raise UsageError(
+                        f"The on_device function {op!r} changes the images' size, and masks and boxes cannot follow. Use "
+                        "an op from shardmr.device, or on_batch=, which gets the whole batch."
+                    )
             except BadImageError as error:
                 part, place = item.places[error.place, :2].tolist()
                 label = item.parts[part][0]

@@ -166,10 +166,13 @@ def _check_is_header(header: Header, label: str) -> None:
             f"{label} has no header row: line {header.record.line} holds data, such as {(data or names)[-1]!r:.80}. Name "
             f'the columns, as in names=["txt", "url"], or pass header_line={header.record.line} if it is the header.'
         )
-    columns = zip(*(row.cells for row in islice(header.below, 100)), strict=False)
-    recurs = any(name and name in map(column_name, column) for name, column in zip(names, columns, strict=False))
-    if recurs or any(len(name.split()) > 3 for name in names):
-        logging.getLogger("shardmr").warning(
-            "%s: taking line %d for the header, though it looks like data. If it is data, pass names=; if not, "
-            "header_line=.", label, header.record.line,
-        )  # fmt: skip
+    body = [row.cells for row in islice(header.below, 100) if row.cells != header.record.cells]
+    columns = [list(map(column_name, column)) for column in zip(*body, strict=False)]
+    pairs = list(zip(names, columns, strict=False))
+    if any(not _shape(name) and all(map(_shape, filter(None, column))) and any(column) for name, column in pairs):
+        return  # a word above numbers or file names
+    if like_data := next((name for name, column in pairs if name and (name in column or len(name.split()) > 3)), None):
+        raise TableError(
+            f"{label}, line {header.record.line} could be the header or a sample, since it has {like_data!r:.80}. If it is "
+            f'the header, pass header_line={header.record.line}; if not, name the columns, as in names=["txt", "url"].'
+        )

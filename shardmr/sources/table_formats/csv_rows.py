@@ -1,7 +1,6 @@
 """The rows of CSV and TSV. Every cell is text, and one way of quoting holds for the whole file."""
 
 import csv
-import logging
 import math
 import re
 from collections.abc import Generator, Iterator
@@ -16,10 +15,10 @@ from shardmr.sources.table_formats.table_file import Dialect, Reader, Row, Span,
 
 _LINES_LOOKED_AT = 500
 _TOTAL = re.compile(r"(?i)\s*((grand |sub ?)?totals?|sum|summe|gesamt)\s*:?\s*")
-_UNIT = re.compile(r"(?i)(?!n/?a$|nan$|null$|none$)\D{1,12}")
-_NO_UNIT = re.compile(r"-?|[(\[].*[)\]]|units?")
-
-logger = logging.getLogger("shardmr")
+_TOTALS = (
+    "this last row adds up the others. If it holds totals, remove it; if it is a sample, pass the columns as names=, "
+    "with header_line={header_line}."
+)
 
 
 class Delimited(Reader):
@@ -51,9 +50,7 @@ class Delimited(Reader):
         self._first_line = header.line + len(re.findall(r"\r\n?|\n", header.raw.rstrip("\r\n"))) + 1
         if not header.line and below:
             self._first_line = below[0].line
-        self._units_line = self._find_units(below, file.label) if self._guesses else 0
         self._totals_line = 0
-        self._warned: set[str] = set()
 
     def rows(self, file: TableFile, span: Span) -> Generator[Row, None, None]:
         _allow_long_cells()
@@ -63,12 +60,12 @@ class Delimited(Reader):
             if error:
                 problem = f"its quotes do not pair up ({error}). Double a quote within a cell, or pass quoting=False."
                 yield Row(line, None, problem, raw)
-            elif self._is_header_again(record, file.label):
-                continue
+            elif self._is_header_again(record):
+                file.context.skipped += 1
             elif problem := file.not_text(raw, line) or (self._misfit(cells) if len(cells) != width else ""):
                 yield Row(line, None, problem, raw)
-            elif line == self._units_line or (self._guesses and self._is_totals(file, record)):
-                yield Row(line, None)
+            elif self._guesses and self._is_totals(file, record):
+                yield Row(line, None, _TOTALS.format(header_line=self._header.line), raw)
             else:
                 values: list[Any] = cells
                 if self._is_printed:
@@ -135,55 +132,22 @@ class Delimited(Reader):
             "hold the delimiter, remove lines that are not data, or pass delimiter=, quoting= or header_line=."
         )
 
-    def _is_header_again(self, record: Record, label: str) -> bool:
+    def _is_header_again(self, record: Record) -> bool:
         """As where two files were joined. In a table of one column, that is as likely a value."""
-        if record.raw.rstrip("\r\n") != self._header.raw.rstrip("\r\n") and record.cells != self._header.cells:
-            return False
-        is_left_out = len(self._names) > 1
-        self._warn(f"repeats the header, and is {'left out' if is_left_out else 'kept as a sample'}", label, record)
-        return is_left_out
-
-    def _warn(self, what: str, label: str, record: Record) -> None:
-        if what not in self._warned:
-            self._warned.add(what)
-            logger.warning("%s, line %d: the row %.80r %s.", label, record.line, record.raw.strip(), what)
-
-    def _find_units(self, below: list[Record], label: str) -> int:
-        """The line of a row that has only units, above columns of numbers."""
-        body = [row.cells for row in below[1:] if len(row.cells) == len(self._names)]
-        if not body or len(below[0].cells) != len(self._names):
-            return 0
-        over_numbers: list[str] = []
-        others: list[str] = []
-        for cell, column in zip(below[0].cells, zip(*body, strict=True), strict=True):
-            filled = [_number(text) is not None for text in column if text.strip()]
-            (over_numbers if filled and all(filled) else others).append(cell.strip())
-        if not any(over_numbers) or not all(map(_UNIT.fullmatch, filter(None, over_numbers))):
-            return 0
-        is_sure = all(_NO_UNIT.fullmatch(cell.lower()) for cell in others) and len(self._names) > 1
-        logger.warning(
-            "%s, line %d: the row %.80r looks like units, and is %s.", label, below[0].line, below[0].raw.strip(),
-            "left out. To keep it, pass names= and header_line=" if is_sure else "kept. If it is no sample, remove it",
-        )  # fmt: skip
-        return below[0].line if is_sure else 0
+        is_same = record.cells == self._header.cells or record.raw.rstrip("\r\n") == self._header.raw.rstrip("\r\n")
+        return is_same and len(self._names) > 1
 
     def _is_totals(self, file: TableFile, record: Record) -> bool:
-        """Whether a row is headed "Total", is the last, and has the sum of a column or only blanks beside it."""
-        if not _TOTAL.fullmatch(next(filter(None, record.cells))):
+        """Whether a row is the last, has the sum of a column, and beside its numbers only a word such as "Total"."""
+        if record.cells[0].strip() and not _TOTAL.fullmatch(record.cells[0]):
             return False
-        numbers = {at: n for at, n in enumerate(map(_number, record.cells)) if n is not None}
-        if sum(bool(cell.strip()) for cell in record.cells) > len(numbers) + 1 or len(record.cells) == 1:
+        if not all(_TOTAL.fullmatch(cell) or _number(cell) is not None for cell in record.cells if cell.strip()):
             return False
-        if not self._totals_line:
-            self._totals_line = self._find_totals(file)
-        if record.line != self._totals_line:
-            self._warn("looks like totals, and is kept. If it is no sample, remove it", file.label, record)
-            return False
-        self._warn("holds totals, and is left out. To keep it, pass names= and header_line=", file.label, record)
-        return True
+        self._totals_line = self._totals_line or self._find_totals(file)
+        return record.line == self._totals_line
 
     def _find_totals(self, file: TableFile) -> int:
-        """The last row's line if it adds up the others, or has nothing but its label. Otherwise -1."""
+        """The last row's line if it adds up the others, and otherwise -1."""
         sums, last, count = [0.0] * len(self._names), Record(-1, "", []), 0
         for record in self._whole(file, bool(self._is_quoted)):
             for at, cell in enumerate(last.cells[: len(sums)]):
@@ -191,7 +155,7 @@ class Delimited(Reader):
             last, count = record, count + 1
         stated = [(n, total) for n, total in zip(map(_number, last.cells), sums, strict=False) if n is not None]
         adds_up = count > 2 and any(n and math.isclose(n, total, abs_tol=0.005) for n, total in stated)
-        return last.line if adds_up or not (stated or self._is_printed) else -1
+        return last.line if adds_up else -1
 
 
 def _number(cell: str) -> float | None:

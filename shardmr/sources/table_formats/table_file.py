@@ -6,7 +6,7 @@ import json
 from collections import Counter
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, count, islice
 from typing import Any, NamedTuple
@@ -39,6 +39,8 @@ class Dialect:
     into: str | None = None
     files: tuple[tuple[str, str], ...] = ()
     """Each field, with the column that has its file."""
+    roots: tuple[str, ...] = field(default=(), compare=False)
+    """The folders that those files may lie in, besides the table's own."""
 
     @property
     def key_columns(self) -> tuple[str, ...]:
@@ -54,7 +56,7 @@ class Row(NamedTuple):
     line: int
     """Where it starts, from 1. For Parquet and a JSON array, its number."""
     cells: dict[str, Any] | None
-    """By column. None for a row that has its number but is no sample."""
+    """By column. None if the row cannot be read."""
     problem: str = ""
     raw: str = ""
 
@@ -103,7 +105,7 @@ def checked_dialect(
         names=listed("names", names),
         columns=listed("columns", columns),
         into=dialect.into and dialect.into.lower(),
-        files=tuple((field.lower(), column_name(column)) for field, column in (files or {}).items()),
+        files=tuple((name.lower(), column_name(column)) for name, column in (files or {}).items()),
     )
 
 

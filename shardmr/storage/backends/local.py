@@ -98,7 +98,7 @@ class LocalUpload:
         for needed in {folder, scratch or folder}:
             if not os.path.isdir(needed):
                 os.makedirs(needed, exist_ok=True)
-        self._path, self._durable = path, durable
+        self.path, self._durable = path, durable
         self._temporary = os.path.join(scratch or folder, temporary_name(name[:200]))
         if scratch is None:  # a job clears its own scratch folder
             cleanup.remove_at_exit(self._temporary)
@@ -122,11 +122,11 @@ class LocalUpload:
         version = _describe(os.fstat(self._file.fileno())).version
         self._file.close()
         try:
-            os.replace(self._temporary, self._path)
+            os.replace(self._temporary, self.path)
         except FileNotFoundError:
             raise OSError(errno.ESTALE, "another run cleaned up its temporary file") from None
         if self._durable:
-            folder = os.open(os.path.dirname(self._path), os.O_RDONLY)
+            folder = os.open(os.path.dirname(self.path), os.O_RDONLY)
             with suppress(OSError):  # some network file systems cannot sync a folder
                 os.fsync(folder)
             os.close(folder)

@@ -66,7 +66,7 @@ class Batch(StreamOp, id="Batch"):
     def _batches(self, stream: Blocks, context: IterationContext) -> Pairs:
         from shardmr.ops.collate import CONVERTERS, BatchWatcher, Collator, deliver
 
-        collate, watcher = Collator(is_ragged=True), BatchWatcher(self.format)
+        collate, watcher = Collator(is_ragged=True), BatchWatcher()
         with closing(flattened(stream)) as pairs:
             for _, rest in groupby(pairs, lambda pair: context.by_epoch and pair[0].epoch):
                 while len(held := list(islice(rest, self.size))) >= (self.size if self.drop_remainder else 1):

@@ -88,9 +88,12 @@ def test_join(tmp_path_factory, values, others, per_shard, how):
     samples, dataset = items(values, per_shard)
     rows = [{"id": value, "txt": b"row %d" % n} for n, value in enumerate(others)]
     other = smr.from_items(rows, samples_per_shard=3)
-    got, report = outcome(
-        dataset.join(other, how, key="cls", other_key="id", rekey=True).map(without_id), tmp_path_factory
-    )
+    joined = dataset.join(other, how, key="cls", other_key="id", rekey=True).map(without_id)
+    if how == "inner" and values and set(values).isdisjoint(others):
+        with pytest.raises(smr.ShardmrError, match="matched none"):
+            outcome(joined, tmp_path_factory)
+        return
+    got, report = outcome(joined, tmp_path_factory)
     expected = [
         (sample["cls"], text)
         for sample in samples
