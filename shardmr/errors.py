@@ -106,6 +106,10 @@ class StaleError(JobError):
     """A job's earlier outputs were made another way."""
 
 
+class LossError(StaleError):
+    """A rerun would replace what it may not be able to make again."""
+
+
 class UnknownLengthError(ShardmrError, TypeError):
     """The length is not known yet. It is a `TypeError` so that `list` and progress bars carry on."""
 

@@ -92,6 +92,16 @@ def test_a_job_that_the_second_release_finished_is_reused(name, stored):
     assert (report.reasons, report.shards_run) == ({}, 0) and report.shards_reused
 
 
+@pytest.mark.parametrize("name", ["fetch", "fetch and resize"])
+def test_the_downloads_of_a_release_outlive_an_edit_of_their_table(name, stored):
+    before = {sample["url"]: sample["jpg"] for sample in smr.read(f"out/{name}")}
+    header, first, *rest = (stored / "urls.csv").read_text().splitlines()
+    (stored / "urls.csv").write_text("\n".join([header, *(row for row in rest if any(url in row for url in before))]))
+    second.run_job(name)
+    after = {sample["url"]: sample["jpg"] for sample in smr.read(f"out/{name}")}
+    assert after == {url: data for url, data in before.items() if url not in first} != {}
+
+
 def test_typed_members_give_the_values_that_went_in(stored):
     expected = [{"__key__": row["key"], **{name: row[name] for name in row if name != "key"}} for row in second.ROWS]
     assert second.values(smr.read("out/JSON Lines").decode()) == expected

@@ -13,6 +13,7 @@ from shardmr.ops.exchange_ops import Join
 from shardmr.ops.fingerprint import digest
 from shardmr.sources.base import Part, Pipeline, Samples, Source
 from shardmr.sources.exchanged import Exchanged
+from shardmr.sources.numbered_keys import check_same_rows
 from shardmr.storage import index
 from shardmr.storage.catalog import OwnOutputs
 from shardmr.storage.commits import Origin, short_hash
@@ -87,6 +88,7 @@ class _Paired(Source):
             raise _not_aligned(self.order, f"these are {len(sides[0]):,} and {len(sides[1]):,} parts, or not shards")
         if any(part.shard and part.shard.producer for side in sides for part in side):
             raise _not_aligned(self.order, "that cannot be known until their job has finished")
+        check_same_rows(sides[0], sides[1], "join")
         left, right = (
             Subset(source).selector(parts).each(range(len(parts)), lambda rows: _keys_digest(rows.keys()))
             for source, parts in zip((self.left, self.right), sides, strict=True)

@@ -21,6 +21,7 @@ from shardmr.ops.base import Op
 from shardmr.ops.columns import KEYS, ColumnSpec, ReadPath
 from shardmr.ops.fingerprint import digest
 from shardmr.sources.base import Part
+from shardmr.sources.evidence import evidence_now
 from shardmr.sources.picked import Pick, Picked, samples_at
 from shardmr.storage import index
 from shardmr.storage.columns import WRITTEN, ColumnFiles, StoredColumns
@@ -109,6 +110,7 @@ class Selector:
             part = self.whole(number)
             if not part.is_repeatable or not (content := part.origin(Location("/")).version):
                 raise UsageError(f"{part.label} can be read only once, so it has no columns. write(folder) it first.")
+            content += (evidence_now(part) or "") if part.names_files else ""
             if shard := part.shard:
                 self._summarise([number])
                 own = self.summaries[number].digest  # of a shard without a record, this covers only some bytes
@@ -124,6 +126,8 @@ class Selector:
     def code(self, definer: Definer, places: Any) -> str:
         """Stands for a definition, and for the samples that it was applied to, unless those are all."""
         if id(definer) not in self._codes:
+            if isinstance(definer, TableColumns):
+                definer.check(self.parts)
             own = definer.version() if isinstance(definer, TableColumns) else digest((definer.ops, definer.reader))
             self._codes[id(definer)] = definer, own
         return self._codes[id(definer)][1] + ("" if places is None else digest(places))
@@ -284,6 +288,11 @@ class Rows:
             stored = self._stored(definer, places)[0] if isinstance(definer, TableColumns) else None
             names += [*stored.arrays, *stored.notes] if stored else [getattr(definer, "name", "")]
         return list(dict.fromkeys(names))
+
+    def table_names(self) -> set[str]:
+        """The columns from tables that have a value for each sample."""
+        tables = [own for own in self._defined if isinstance(own[0], TableColumns)]
+        return {name for table in tables for name in self._stored(*table)[0].arrays}
 
     def computed(self, spec: ColumnSpec, for_all: bool = False) -> Any:
         return self._values(spec, None if for_all else self._narrowed())

@@ -77,6 +77,14 @@ class Subset(Source):
         commit = None if shard.is_once else load_commit(shard.location)
         return bool(commit and ColumnFiles(commit.digest, shard.location).load(WRITTEN))
 
+    def check_names(self, parts: Sequence[Part]) -> None:
+        """Before samples are handed out, refuse a column that differs from the field of its name."""
+        from shardmr.columns.namesakes import check_namesakes, fields_of_first
+
+        numbers = [number for number, part in enumerate(parts) if not (part.shard and part.shard.producer)]
+        if numbers and not all(isinstance(step, Condition) for step in self.steps):
+            check_namesakes(self.selector(parts), numbers, fields_of_first([parts[number] for number in numbers]))
+
     def columns_to_attach(self, rows: Rows) -> dict[str, Any]:
         found = {name: rows.named(name, but_fields=True) for name in self.attached}
         return {name: values for name, values in found.items() if values is not None}
@@ -96,6 +104,7 @@ class Subset(Source):
         return pyarrow.concat_tables([own for own in pieces if len(own)] or pieces[:1], promote_options="permissive")
 
     def _picked(self, parts: Sequence[Part]) -> Sequence[Part]:
+        self.check_names(parts)
         attaches = self.may_attach(parts)
         if not (self.narrows or attaches):
             return parts

@@ -11,6 +11,7 @@ from shardmr.errors import FieldError, UsageError
 from shardmr.formats.cells import number_in
 from shardmr.formats.names import is_meta
 from shardmr.ops.columns import as_array, plain_value
+from shardmr.sources.base import Part
 from shardmr.sources.frames import with_index
 from shardmr.storage.columns import StoredColumns
 
@@ -22,6 +23,8 @@ class TableColumns:
     version: Callable[[], str]
     is_all_text: Callable[[], bool] = bool
     """Whether its format has no types, so that a column of digits stands for numbers."""
+    check: Callable[[Sequence[Part]], None] = lambda parts: None
+    """Raises if its keys are not those of these parts."""
 
     @classmethod
     def of_frame(cls, frame: Any) -> "TableColumns":

@@ -111,7 +111,7 @@ class Fetch(Op, id="Fetch"):
     ) -> tuple[Any, "Future[bytes] | None", int]:
         """The sample, its request, and the bytes that it has already."""
         try:
-            (request := start(self._wanted(sample)[0])).add_done_callback(ended.put)
+            (request := start(self.wanted(sample)[0])).add_done_callback(ended.put)
         except FieldError:  # `function` raises it again
             return sample, None, 0
         return sample, request, sum(len(value) for value in sample.values() if isinstance(value, bytes))
@@ -123,7 +123,7 @@ class Fetch(Op, id="Fetch"):
         downloader = Downloader(Settings(honor_opt_outs=self.honor_opt_outs, **self.limits))
         return self._downloaders.setdefault(os.getpid(), downloader)
 
-    def _wanted(self, sample: Any) -> tuple[str, str | None]:
+    def wanted(self, sample: Any) -> tuple[str, str | None]:
         """The URL, and any checksum."""
         url, expected = _text(sample, self.url, "no URL"), self.checksum and _text(sample, self.checksum, "no checksum")
         if self.to in sample and self.to != self.url.lower():
@@ -135,7 +135,7 @@ class Fetch(Op, id="Fetch"):
         return url, expected
 
     def _fetched(self, downloader: Any, sample: Any) -> Any:
-        (url, expected), sample = self._wanted(sample), {**sample}
+        (url, expected), sample = self.wanted(sample), {**sample}
         if isinstance(data := sample.pop(_REPLY) if _REPLY in sample else downloader.get(url), Exception):
             raise data.with_traceback(None)
         try:

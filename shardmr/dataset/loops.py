@@ -92,19 +92,23 @@ class LoopMethods(DatasetBase):
         *,
         max_bytes: float = KEPT_BYTES,
         storage_options: Mapping[str, Any] | None = None,
+        version: object = None,
     ) -> Self:
         """Keep the samples of the first whole pass, for later ones. A pass that was left early does not count.
 
         Without `path`, `max_bytes` stay in memory and the rest in a temporary file. With one, a job first writes them
-        there as shards, which later programs and loaders use until the input or the code changes.
+        there as shards, which later programs and loaders use until the input or the code changes. A `version` stands
+        for the code and for what a generator gives, as in `write`.
         """
         if path is None:
+            if version is not None or storage_options is not None:
+                raise UsageError("version= and storage_options= are for a cache in a folder. Give it a path.")
             if not isinstance(max_bytes, int | float) or max_bytes < 0:
                 raise UsageError(f"max_bytes={max_bytes!r} must be a number of bytes, such as 4e9.")
             planning.check_ends(self._pipeline(), "cache")
             return self._then(Cache(max_bytes=max_bytes))
         return type(self)(
-            disk_cache.Cached(self._for_tasks("cache"), Location.of(path, storage_options)),
+            disk_cache.Cached(self._for_tasks("cache"), Location.of(path, storage_options), version),
             (disk_cache.LoadFromCache(),),
         )
 

@@ -6,7 +6,7 @@ from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from shardmr.errors import ShardError
 from shardmr.formats.names import numbered_key
@@ -57,6 +57,10 @@ class Part:
     """Whether every reading of this version of it numbers its samples alike."""
     is_nearby = True
     """Whether reading it involves no network."""
+    names_files = False
+    """Whether it reads files that its origin does not cover. `file_versions` does."""
+    program: Literal["function", "command"] | None = None
+    """What gives its samples, if only running that can tell whether they have changed."""
 
     @property
     def draw_name(self) -> str:
@@ -95,6 +99,14 @@ class Part:
 
     def origin(self, folder: Location) -> Origin:
         """What a commit in `folder` records of this part."""
+        raise NotImplementedError
+
+    def lacks_keys(self) -> bool:
+        """Whether it is a table without a column of keys."""
+        return False
+
+    def file_versions(self) -> Sequence[int]:
+        """If it `names_files`, a 64-bit hash of their sizes and versions for each row."""
         raise NotImplementedError
 
     def samples(self, context: ReadContext) -> Samples:

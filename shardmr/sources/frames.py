@@ -8,6 +8,7 @@ from shardmr.errors import TableError, UsageError, import_extra
 from shardmr.formats.names import numbered_key
 from shardmr.ops.fingerprint import digest
 from shardmr.sources.base import Part, Samples, Source, numbered_name
+from shardmr.sources.table_fields import versions_of_files
 from shardmr.sources.table_formats.parquet_rows import Parquet
 from shardmr.sources.table_formats.table_file import Dialect, column_name
 from shardmr.sources.tables import check_columns, sample_of_row
@@ -74,6 +75,7 @@ class _Rows(Part):
     def __init__(self, table: Any, number: int, first: int, dialect: Dialect) -> None:
         self.name, self.label = numbered_name(number), _LABEL
         self._table, self._first, self._dialect = table, first, dialect
+        self.names_files = bool(dialect.files)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_table": self._own_rows()}
@@ -84,6 +86,14 @@ class _Rows(Part):
     def origin(self, folder: Location) -> Origin:
         batches = [memoryview(batch.serialize()) for batch in self._own_rows().combine_chunks().to_batches()]
         return Origin("", digest((self._first, str(self._table.schema), batches, self._dialect)))
+
+    def lacks_keys(self) -> bool:
+        return set(self._dialect.key_columns).isdisjoint(_Columns(self._table.schema, self._dialect).columns or ())
+
+    def file_versions(self) -> Sequence[int]:
+        reader = _Columns(self._table.schema, self._dialect)
+        rows = (row for batch in self._table.to_batches(_BATCH_ROWS) for row in reader.rows_of(batch, 0, _LABEL))
+        return versions_of_files(rows, self._dialect, Location.of(".") / "table")
 
     def samples(self, context: ReadContext) -> Samples:
         reader, number, here = _Columns(self._table.schema, self._dialect), self._first, Location.of(".") / "table"

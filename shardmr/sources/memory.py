@@ -39,6 +39,7 @@ class Generated(Part, Source):
     """Whatever an iterable gives, as one part."""
 
     is_bounded = False
+    program = "function"
 
     def __init__(self, label: str, make: Callable[[], Iterable[Any]]) -> None:
         self.name, self.label, self._make = numbered_name(0), label, make

@@ -2,18 +2,23 @@
 
 import os
 import re
-from collections.abc import Collection, Sequence
+from array import array
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-from shardmr.errors import MissingError, TableError
+import xxhash
+
+from shardmr.errors import MissingError, RefusedError, TableError
 from shardmr.formats import cells, codecs
 from shardmr.formats.kinds import Kind
 from shardmr.formats.names import is_meta, split_path
 from shardmr.sources.named_files import named_file
-from shardmr.sources.table_formats.table_file import Dialect
+from shardmr.sources.table_formats.table_file import Dialect, Row
+from shardmr.storage.job_files import io_threads
 from shardmr.storage.location import Location
+from shardmr.threads import Concurrency, bounded_map
 
 _SIGNATURES = {
     "jpg": rb"\xff\xd8\xff", "png": rb"\x89PNG", "webp": rb"RIFF....WEBP", "gif": rb"GIF8", "tiff": rb"II\*\0|MM\0\*",
@@ -132,4 +137,22 @@ def _file(cell: Any, column: str, table: Location, roots: Sequence[str]) -> byte
             return file.read()
     raise TableError(
         f'the column "{column}" names {name!r:.200}, and there is no such file. Paths start at the table\'s folder.'
+    )
+
+
+def versions_of_files(rows: Iterable[Row], dialect: Dialect, table: Location) -> "array[int]":
+    """As `Part.file_versions`."""
+
+    def version(name: str | None) -> object:
+        with suppress(TableError, MissingError, RefusedError):  # reading the row reports it
+            return name and named_file(name, table, dialect.roots).stat()[:2]
+        return None
+
+    def hashed(row: Row) -> int:
+        versions = [version(name_in(row.cells.get(column))) for _, column in dialect.files if row.cells]
+        return xxhash.xxh3_64_intdigest(str(versions).encode())
+
+    threads = io_threads(table)
+    return array(
+        "Q", map(hashed, rows) if threads == 1 else bounded_map(hashed, rows, Concurrency(threads, 2 * threads))
     )

@@ -14,7 +14,7 @@ from shardmr.formats.names import numbered_key, raw
 from shardmr.ops.fingerprint import digest
 from shardmr.sources.base import Part, Samples, Source, numbered_name
 from shardmr.sources.shards import Shards
-from shardmr.sources.table_fields import fields_of
+from shardmr.sources.table_fields import fields_of, versions_of_files
 from shardmr.sources.table_folders import SUFFIXES, find_tables, is_table
 from shardmr.sources.table_formats.csv_rows import Delimited
 from shardmr.sources.table_formats.json_rows import BLANK, JsonArray, JsonLines
@@ -124,24 +124,37 @@ class TablePart(Part):
         self.name, self.label, self.location = numbered_name(number), file.location.label, file.location
         self.is_repeatable = not file.is_once or file.location.url.startswith("pipe:")
         self.is_portable = self.is_repeatable and file.location.protocol != "memory"
-        self._file, self._dialect, self._partition, self._plan = file, dialect, partition, plan
+        self.names_files = bool(dialect.files) and not file.is_once
+        self.file, self._dialect, self._partition, self._plan = file, dialect, partition, plan
         self.file_number, self._prefix = file_number, "" if file_number is None else f"{file_number:05d}_"
 
     def renumbered(self, number: int, file_number: int | None) -> "TablePart":
-        return TablePart(self._file, number, self._dialect, file_number, self._partition, self._plan)
+        return TablePart(self.file, number, self._dialect, file_number, self._partition, self._plan)
 
     def nbytes(self) -> int:
-        return self._plan.nbytes if self._plan else self._file.stat.size or 0
+        return self._plan.nbytes if self._plan else self.file.stat.size or 0
 
     def origin(self, folder: Location) -> Origin:
-        version = None if self._file.is_once else digest((self._file.stat[:2], self._dialect))
+        version = None if self.file.is_once else digest((self.file.stat[:2], self._dialect))
         if self._plan:
             version = f"{version}:{self._prefix}{self._plan.span.first}:{self._plan.span.rows}"
-        return Origin(self._file.location.relative_to(folder), version)
+        return Origin(self.file.location.relative_to(folder), version)
+
+    def lacks_keys(self) -> bool:
+        with closing(TableFile(self.file, self._dialect.encoding, ReadContext())) as file:
+            reader = self._plan.reader if self._plan else _reader(file, self._dialect)
+            with closing(self._rows(file, reader)) as rows:
+                return next((column is None for _, row, column in rows if _is_sound(row)), False)
+
+    def file_versions(self) -> Sequence[int]:
+        with closing(TableFile(self.file, self._dialect.encoding, ReadContext())) as file:
+            reader = self._plan.reader if self._plan else _reader(file, self._dialect)
+            rows = (row for _, row, _ in self._rows(file, reader))
+            return versions_of_files(rows, self._dialect, self.file.location)
 
     def samples(self, context: ReadContext) -> Samples:
-        location = self._file.location
-        with closing(TableFile(self._file, self._dialect.encoding, context)) as file:
+        location = self.file.location
+        with closing(TableFile(self.file, self._dialect.encoding, context)) as file:
             reader = self._plan.reader if self._plan else _reader(file, self._dialect)
 
             def make(found: tuple[int, Row, str | None]) -> tuple[dict[str, Any], ShardmrError | None]:
@@ -192,7 +205,7 @@ class TablePart(Part):
 
     def named_columns(self) -> Iterator[Iterable[str]]:
         """The columns of the file, or if only its rows can tell, those of each row in turn."""
-        with closing(TableFile(self._file, self._dialect.encoding, ReadContext())) as file:
+        with closing(TableFile(self.file, self._dialect.encoding, ReadContext())) as file:
             reader = self._plan.reader if self._plan else _reader(file, self._dialect)
             yield [*(self._partition or ()), *(reader.columns or ())]
             if reader.columns is None:

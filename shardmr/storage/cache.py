@@ -1,9 +1,11 @@
-"""A local copy of remote shards, shared safely among processes."""
+"""The cache of a host, shared safely among its processes: copies of remote shards, and what was learned of shards."""
 
 import fcntl
+import functools
 import hashlib
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -14,6 +16,9 @@ from shardmr.storage.backends.errors import storage_error
 from shardmr.storage.location import Location
 
 _ENTRY = re.compile(r"[0-9a-f]{40}\.(shard|part)")
+_NOTE = re.compile(r"[0-9a-f]{16,40}\.(json|columns)")
+_DAY = 24 * 3600
+UNUSED_DAYS = 30
 
 
 @contextmanager
@@ -24,9 +29,32 @@ def locked(path: str, wait: bool = True) -> Iterator[None]:
         yield
 
 
-def default_folder() -> str:
-    """Where indexes and columns are cached."""
-    return os.environ.get("SHARDMR_CACHE") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/shardmr"
+def kind_folder(kind: str, root: str | None = None) -> Location:
+    """Where the cache keeps one kind of small file, such as indexes. Those that have long gone unused are removed."""
+    environment = os.environ
+    root = root or environment.get("SHARDMR_CACHE") or f"{environment.get('XDG_CACHE_HOME') or '~/.cache'}/shardmr"
+    folder = Location.of(root) / kind
+    _prune(folder.url)
+    return folder
+
+
+def mark_used(path: str) -> None:
+    with suppress(OSError):
+        if os.stat(path).st_mtime < time.time() - _DAY:
+            os.utime(path)
+
+
+@functools.cache
+def _prune(folder: str) -> None:
+    """One process a day does it."""
+    stamp, now = os.path.join(folder, "pruned"), time.time()
+    with suppress(OSError):
+        if not os.path.exists(stamp) or os.stat(stamp).st_mtime < now - _DAY:
+            open(stamp, "w").close()
+            for entry in os.scandir(folder):
+                with suppress(FileNotFoundError):
+                    if _NOTE.fullmatch(entry.name) and entry.stat().st_mtime < now - UNUSED_DAYS * _DAY:
+                        os.unlink(entry.path)
 
 
 def cache_key(shard: Location, stat: Stat) -> str:

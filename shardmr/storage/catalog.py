@@ -88,6 +88,10 @@ class Catalog:
                         folder.refresh()
 
 
+def _may_have_jobs(shard: Location) -> bool:
+    return shard.can_list or not (shard.is_stream or shard.is_signed)
+
+
 class _FirstHalfError(Exception):
     def __init__(self, folder: Location, state: State) -> None:
         super().__init__(
@@ -116,7 +120,7 @@ class _Search:
             elif stat.is_folder:
                 shards += self._whole(location)
             else:
-                if location.can_list:
+                if _may_have_jobs(location):
                     self._check_first_halves(self._folder(location.parent), location.name.__eq__)
                 shards.append(self._shard(location, stat))
         return shards
@@ -129,7 +133,7 @@ class _Search:
     def _stats(self, locations: list[Location]) -> dict[Location, Stat | None]:
         def stat(location: Location) -> Stat | None:
             if not location.can_list:
-                return location.stat()
+                return location.stat_or_none() if _may_have_jobs(location) else location.stat()
             if (
                 len(locations) > _FEW
                 and not location.is_local
@@ -161,7 +165,7 @@ class _Search:
         self._check_first_halves(self._folder(location.parent), location.name.__eq__)
         if location.name in self._unfinished(location.parent):
             return [] if self.catalog.partial else [self._shard(location, None)]
-        if (
+        if location.can_list and (
             self._folder(location).jobs or self._folder(location).first_halves
         ):  # an object store has no folder until something is in it
             return self._whole(location)
@@ -224,7 +228,7 @@ class _Search:
 
     def _shard(self, location: Location, stat: Stat | None) -> StoredShard:
         catalog = self.catalog
-        job = self._unfinished(location.parent).get(location.name) if location.can_list else None
+        job = self._unfinished(location.parent).get(location.name) if _may_have_jobs(location) else None
         if job is None or catalog.partial:
             return StoredShard(location, stat or location.stat(), catalog.cache)
         if catalog.follow:

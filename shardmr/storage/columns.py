@@ -1,19 +1,23 @@
 """The files that hold a shard's columns. docs/formats.md describes them."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from shardmr.errors import MissingError, RefusedError, ShardmrError, StorageError, UsageError
-from shardmr.storage.cache import default_folder, locked
-from shardmr.storage.commits import OURS, scratch_of, short_hash
+from shardmr.storage.cache import kind_folder, locked, mark_used
+from shardmr.storage.commits import OURS, load_json, save_json, scratch_of, short_hash
 from shardmr.storage.location import Location
 
 FORMAT = 1
 WRITTEN = "written"
 """In place of a code's hash, for the columns that the job which made the shard computed."""
+DOWNLOADS = "downloads"
+"""And for its notes of which URL and row each sample came from."""
+_MOST_COMPUTED = 64
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,8 @@ class ColumnFiles:
             if not file.is_local or os.path.exists(file.url):
                 with suppress(MissingError, RefusedError):
                     if found := StoredColumns.decode(file.read(), file.label):
+                        if not file.parent.parent.url.endswith(OURS):
+                            mark_used(file.url)
                         return found
         return None
 
@@ -77,13 +83,18 @@ class ColumnFiles:
         for file in self._files(code):
             with suppress(StorageError, UsageError):
                 file.write(columns.encode(), durable=False)
+                if self.shard and file.parent == _folder_of(self.shard):
+                    _keep_only(self.shard, self.content, file.name)
                 return True
         return False
 
-    def publish(self, columns: StoredColumns) -> None:
+    def publish(self, columns: StoredColumns, code: str = WRITTEN) -> None:
         """Store written columns, which could not be computed again."""
         assert self.shard
-        self._files(WRITTEN)[0].write(columns.encode(), scratch_of(self.shard.parent))
+        self._files(code)[0].write(columns.encode(), scratch_of(self.shard.parent))
+
+    def published_names(self) -> list[str]:
+        return [self._files(code)[0].name for code in (WRITTEN, DOWNLOADS)]
 
     @contextmanager
     def computing(self, kind: str = "") -> Iterator[None]:
@@ -111,7 +122,38 @@ class ColumnFiles:
 
     def _files(self, code: str) -> list[Location]:
         name = f"{short_hash(self.content, code)}.columns"
-        cached = Location.of(self.cache_folder or default_folder()) / "columns" / name
+        cached = kind_folder("columns", self.cache_folder) / name
         if self.shard is None or self.shard.is_signed:
             return [cached]
-        return [self.shard.parent / OURS / "columns" / name, cached]
+        return [_folder_of(self.shard) / name, cached]
+
+
+def remove_outdated(replaced: Mapping[Location, str], present: Mapping[Location, str]) -> None:
+    """Remove the columns of what a job has replaced or removed. Both mappings have each shard's digest."""
+    in_use = set(present.values())
+    listings = {folder: folder.entries() for folder in set(map(_folder_of, replaced))}
+    for shard, digest in replaced.items():
+        if (listed := listings[folder := _folder_of(shard)]) and digest not in in_use:
+            for name in listed.keys() & ColumnFiles(digest, shard).published_names():
+                (folder / name).remove()
+            if f"{shard.name}.json" in listed:
+                _keep_only(shard, present.get(shard), None)
+
+
+def _folder_of(shard: Location) -> Location:
+    return shard.parent / OURS / "columns"
+
+
+def _keep_only(shard: Location, content: str | None, added: str | None) -> None:
+    """A list names a shard's computed columns. Those of its earlier content go, and the oldest of too many."""
+    listing = _folder_of(shard) / f"{shard.name}.json"
+    earlier = load_json(listing) or {}
+    names = [name for name in earlier.get("files", ()) if re.fullmatch(r"[0-9a-f]{16}\.columns", name)]
+    kept = [name for name in names if name != added and earlier.get("content") == content]
+    kept = [*kept, *filter(None, [added])][-_MOST_COMPUTED:]
+    for name in set(names).difference(kept):
+        (listing.parent / name).remove()
+    if kept:
+        save_json(listing, {"content": content, "files": kept}, durable=False)
+    else:
+        listing.remove()

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import xxhash
@@ -108,10 +109,16 @@ class Commit:
     seconds: float
     failures: tuple[tuple[str, str, str], ...] = ()
     """The key, op and error of the first few quarantined samples."""
+    evidence: str | None = None
+    """A hash of what `origin` does not cover of the input: the files that a table names, or what a program gave."""
 
-    def describes(self, shard: Location, stat: Stat) -> bool:
-        """Whether the file is still the one recorded. A copy has lost its version, so there the size must do."""
-        return stat.size == self.size and (stat.version == self.version or self.home != home_of(shard))
+    def describes(self, stat: Stat) -> bool:
+        """Whether the file has the recorded version. A copy may have lost that, and still have the content."""
+        return stat.size == self.size and stat.version == self.version
+
+    def may_describe(self, shard: Location, stat: Stat) -> bool:
+        """Whether it describes the file, or the file may be a true copy."""
+        return self.describes(stat) or (stat.size == self.size and self.home != home_of(shard))
 
     def compacted(self) -> "Commit":
         """With one copy of what all of a job's commits repeat."""
@@ -122,6 +129,7 @@ class Commit:
             "size": self.size, "digest": self.digest, "version": self.version, "home": self.home,
             "ledger": self.ledger.to_json(), "tar_bytes": self.tar_bytes, "input": self.origin._asdict(),
             "code": self.code, "seconds": round(self.seconds, 3), "failures": self.failures,
+            **({"evidence": self.evidence} if self.evidence else {}),
         }  # fmt: skip
 
     @classmethod
@@ -129,7 +137,7 @@ class Commit:
         return cls(
             data["size"], data["digest"], data["version"], sys.intern(data["home"]), Ledger.from_json(data["ledger"]),
             data["tar_bytes"], Origin(**data["input"]), shared_code(tuple(map(tuple, data["code"]))), data["seconds"],
-            tuple(map(tuple, data["failures"])),
+            tuple(map(tuple, data["failures"])), data.get("evidence"),
         )  # fmt: skip
 
 
@@ -141,6 +149,19 @@ def shared_code(code: Code) -> Code:
 
 def short_hash(*parts: object) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(parts).encode())
+
+
+def code_id(code: Code) -> str:
+    return short_hash([digest for _, digest in code])
+
+
+def code_change(earlier: Code, present: Code) -> str | None:
+    for old, new in zip_longest(earlier, present):
+        if old is None or new is None:
+            return f"{new[0]} is new" if new else f"{old[0]} is gone"
+        if old[1] != new[1]:
+            return f"{new[0]} is different" if old[0] == new[0] else f"{old[0]} is now {new[0]}, and different"
+    return None
 
 
 def home_of(shard: Location) -> str:

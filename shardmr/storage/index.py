@@ -13,8 +13,9 @@ from shardmr.errors import StorageError
 from shardmr.formats import compression
 from shardmr.formats.tar.headers import BLOCK, padded
 from shardmr.formats.tar.reader import plain_sample_ends
-from shardmr.storage.cache import cache_key, default_folder, locked
+from shardmr.storage.cache import cache_key, kind_folder, locked, mark_used
 from shardmr.storage.commits import Commit, load_json, save_json
+from shardmr.storage.copies import is_as_recorded
 from shardmr.storage.job_files import Folder
 from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import ReadContext, StoredShard
@@ -51,7 +52,7 @@ def find_commits(shards: Sequence[StoredShard]) -> list[Commit | None]:
 
 
 def from_commit(shard: StoredShard, commit: Commit | None) -> ShardSummary | None:
-    if commit is None or not commit.describes(shard.location, shard.stat):
+    if commit is None or not is_as_recorded(shard.location, shard.stat, commit):
         return None
     return ShardSummary(
         commit.ledger.written, commit.tar_bytes, commit.digest, not compression.by_name(shard.location.name)
@@ -80,6 +81,7 @@ def cached_index(shard: StoredShard) -> Index | None:
     file = _index_file(shard)
     with suppress(StorageError, KeyError, TypeError):
         if file and (data := load_json(file)):
+            mark_used(file.url)
             return Index(ShardSummary(data["count"], data["bytes"], data["digest"], data["is_direct"]), data["blocks"])
     return None
 
@@ -127,5 +129,7 @@ def _index_from(ends: list[int], descriptor: int, is_direct: bool) -> Index:
 def _index_file(shard: StoredShard) -> Location | None:
     if shard.is_once or shard.stat.size is None or shard.stat.version is None:
         return None  # nothing would tell when the index is out of date
-    root = shard.cache.folder if shard.cache else default_folder()
-    return Location.of(root) / "index" / f"{cache_key(shard.location, shard.stat)}.json"
+    return (
+        kind_folder("index", shard.cache.folder if shard.cache else None)
+        / f"{cache_key(shard.location, shard.stat)}.json"
+    )

@@ -1,7 +1,9 @@
 """Reads and writes the files that describe a job in its output folder: its header, state and manifest."""
 
+import re
 import time
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
@@ -16,6 +18,8 @@ HEARTBEAT_SECONDS = 2.0
 SILENT_SECONDS = 30.0
 _FEW = 16
 _FIRST_HALF = "exchange-"
+_ALL = "all.json"
+_JOB_FILE = re.compile(r"(exchange-)?[0-9a-f]{16}\.(header|state)\.json")
 
 
 def shuffled_place(name: str) -> str:
@@ -144,27 +148,32 @@ class Folder:
     @cached_property
     def jobs(self) -> list[JobFiles]:
         return [
-            JobFiles(self.location, name.split(".")[0])
-            for name in self._job_names or ()
-            if name.endswith(".header.json")
+            JobFiles(self.location, name.split(".")[0]) for name in self._job_names if name.endswith(".header.json")
         ]
 
     @cached_property
     def first_halves(self) -> list[JobFiles]:
         states = (
-            JobFiles(self.location, name.split(".")[0])
-            for name in self._job_names or ()
-            if name.endswith(".state.json")
+            JobFiles(self.location, name.split(".")[0]) for name in self._job_names if name.endswith(".state.json")
         )
         return [job for job in states if job.is_first_half]
 
     @property
     def can_list(self) -> bool:
         """A bucket may grant reading alone. It is then like a web server."""
-        return self._job_names is not None
+        return self._listed_job_names is not None
 
     @cached_property
-    def _job_names(self) -> list[str] | None:
+    def _job_names(self) -> list[str]:
+        if self._listed_job_names is not None:
+            return self._listed_job_names
+        with suppress(RefusedError):
+            names = (load_json(self.location / OURS / "jobs" / _ALL) or {}).get("files", ())
+            return [name for name in names if isinstance(name, str) and _JOB_FILE.fullmatch(name)]
+        return []
+
+    @cached_property
+    def _listed_job_names(self) -> list[str] | None:
         try:
             return sorted((self.location / OURS / "jobs").entries()) if self.location.can_list else None
         except RefusedError:
@@ -186,7 +195,7 @@ class Folder:
                 commit, stat = merged.get(name), self.files.get(name)
                 if name not in self.recorded:
                     self._commits[name] = None
-                elif commit and stat and commit.describes(self.location / name, stat):
+                elif commit and stat and commit.may_describe(self.location / name, stat):
                     self._commits[name] = commit
             wanted = [name for name in wanted if name not in self._commits]
         found = map_io(lambda name: load_commit(self.location / name), wanted, io_threads(self.location))
@@ -195,7 +204,8 @@ class Folder:
 
     def missing(self, job: JobFiles) -> list[str]:
         """A job's outputs that have no commit yet."""
-        return [name for name in job.header.outputs if name not in self.recorded]
+        recorded = self.recorded if self.can_list else self.commits(job.header.outputs)
+        return [name for name in job.header.outputs if name not in recorded]
 
     def is_unfinished(self, job: JobFiles) -> bool:
         """A driver that died after its last commit has finished its job. One that found too many failures has not."""
@@ -214,10 +224,16 @@ class Folder:
         scratch = scratch_of(self.location)
         for temporary in scratch.entries():
             name = final_name(temporary).removesuffix(".json").removesuffix(".failed.tar")
-            if name in names or name.endswith((".header", ".state", ".manifest", ".view")):
+            if name in names or name == "all" or name.endswith((".header", ".state", ".manifest", ".view")):
                 (scratch / temporary).remove()
         quarantines = [f"{OURS}/failed/{name}.failed.tar" for name in names]
         self.location.abort_uploads({*names, *quarantines}, likely)
+
+
+def list_jobs(folder: Location) -> None:
+    """Store the names of the jobs' files, for readers that cannot list the folder, as on a web server."""
+    jobs = folder / OURS / "jobs"
+    save_json(jobs / _ALL, {"files": sorted(filter(_JOB_FILE.fullmatch, jobs.entries()))}, scratch_of(folder), False)
 
 
 def io_threads(location: Location) -> int:

@@ -20,6 +20,7 @@ from shardmr.storage.backends.errors import storage_error
 from shardmr.storage.backends.local import change_check
 from shardmr.storage.cache import ShardCache
 from shardmr.storage.commits import Commit, confirm_commit, load_commit, load_record
+from shardmr.storage.copies import is_as_recorded
 from shardmr.storage.follow import Producer
 from shardmr.storage.location import Location
 from shardmr.threads import read_ahead
@@ -75,9 +76,15 @@ class StoredShard:
             self.stat, self.producer = self.location.stat(), None
 
     def record(self) -> tuple[Commit, list[int]] | None:
-        """The shard's record, if it has one that describes it."""
+        """The shard's record, if it has one that describes it. To know that, a copy may have to be read."""
         record = None if self.is_once else load_record(self.location)
-        return record if record and record[0].describes(self.location, self.stat) else None
+        return record if record and is_as_recorded(self.location, self.stat, record[0]) else None
+
+    def is_known_in_order(self) -> bool:
+        """Whether a job wrote it, so that each sample's members are together. A local copy is not read to prove that."""
+        if not self.location.is_local:
+            return self.record() is not None
+        return (commit := load_commit(self.location)) is not None and commit.describes(self.stat)
 
     def is_unchanged(self, digest: str) -> bool:
         """Whether the file is as it was found, or was only written again with the content that `digest` names."""
@@ -96,7 +103,7 @@ class StoredShard:
         """The shard's samples, whole, whatever the order of its members."""
         context = context or ReadContext()
         self.wait(context.check)
-        if self.is_once or self.record():
+        if self.is_once or self.is_known_in_order():
             return self.stream(context)
         return self.regrouped(context)
 

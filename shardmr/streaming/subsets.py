@@ -1,6 +1,7 @@
 """Turns the ops that only choose samples into the steps of a subset, which reads nothing but what they keep."""
 
 import re
+import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
@@ -21,8 +22,10 @@ from shardmr.ops.columns import ColumnSpec
 from shardmr.ops.exchange_ops import Staged
 from shardmr.ops.fingerprint import digest
 from shardmr.ops.per_sample import Select, Shuffle, ToTuple
-from shardmr.sources.base import Pipeline
-from shardmr.sources.exchanged import Exchanged
+from shardmr.sources.base import Part, Pipeline
+from shardmr.sources.evidence import evidence_now, needs_evidence
+from shardmr.sources.exchanged import Exchanged, keeps_keys
+from shardmr.sources.numbered_keys import check_same_rows
 from shardmr.sources.picked import Pick, Picked
 from shardmr.sources.shards import Shards
 from shardmr.storage.location import Location
@@ -108,12 +111,20 @@ def attaching(pipeline: Pipeline, later: Sequence[Op] = ()) -> Pipeline:
 
 def table_columns(table: Pipeline, rows: Callable[[], Iterable[Any]]) -> TableColumns:
     def version() -> str:
-        return digest(([part.origin(Location("/")) for part in table.source.parts()], table.ops))
+        parts = table.source.parts()
+        origins = [part.origin(Location("/")) for part in parts]
+        unseen = [evidence_now(part) for part in parts if needs_evidence(part)]
+        unseen += [secrets.token_hex() for origin in origins if origin.version is None]
+        return digest((origins, table.ops, *unseen))
 
     def is_all_text() -> bool:
         return all(re.search(r"\.[ct]sv(\.\w+)?$", part.label.lower()) for part in table.source.parts())
 
-    return TableColumns(str(table), rows, version, is_all_text)
+    def check(parts: Sequence[Part]) -> None:
+        if keeps_keys(table.ops):
+            check_same_rows(parts, table.source.parts(), "with_columns")
+
+    return TableColumns(str(table), rows, version, is_all_text, check)
 
 
 def key_list(keys: Any, excludes: bool) -> KeyList:
@@ -142,6 +153,7 @@ def get(pipeline: Pipeline, key: str) -> Any:
     """The sample with that key, with the draws that it has in a loop over all."""
     subset, ops = as_subset(attaching(pipeline), "get")
     selector = subset.then(key_list([key], False)).selector(subset.inner.finished_parts())
+    subset.check_names(selector.parts)
     picks = selector.each(
         range(len(selector.parts)),
         lambda rows: Pick(rows.places, 0, subset.columns_to_attach(rows)) if len(rows.places) else None,

@@ -90,6 +90,10 @@ class _Stream(Part):
         self.name, self.label = numbered_name(0), str(pipeline)
         self.is_portable = all(leaf.is_portable for leaf in leaves)
         self.is_repeatable = all(leaf.is_repeatable for leaf in leaves)
+        wholes = [leaf.unsliced()[0] for leaf in leaves]
+        self._naming = [whole for whole in wholes if whole.names_files]
+        self.names_files = bool(self._naming)
+        self.program = min((whole.program for whole in wholes if whole.program), default=None)
         self._pipeline, self._leaves, self._version = pipeline, leaves, version
 
     def nbytes(self) -> int:
@@ -100,6 +104,9 @@ class _Stream(Part):
 
     def origin(self, folder: Location) -> Origin:
         return Origin("", self._version)
+
+    def file_versions(self) -> Sequence[int]:
+        return [version for whole in self._naming for version in whole.file_versions()]
 
     def samples(self, context: ReadContext) -> Samples:
         """What the loop's ops dropped, and what `take` left unread, counts as filtered."""

@@ -13,6 +13,7 @@ from shardmr.curation.near import DistinctNear
 from shardmr.engine.cluster.runners import TaskCall
 from shardmr.engine.exchange import aligned_join, spills
 from shardmr.engine.exchange.boundaries import by_count, by_size, quantiles
+from shardmr.engine.exchange.leaf_evidence import LeafEvidence
 from shardmr.engine.exchange.offset_table import OffsetTable
 from shardmr.engine.exchange.spills import Bucket, Mapper, Rank, SpillSummary
 from shardmr.engine.processes.pickling import Pickled
@@ -27,6 +28,7 @@ from shardmr.ops.fingerprint import digest, fingerprint
 from shardmr.ops.per_sample import gpus_of
 from shardmr.sources.base import Chosen, Part, Source
 from shardmr.sources.exchanged import Exchanged
+from shardmr.sources.numbered_keys import check_same_rows
 from shardmr.storage.commits import Code, Ledger, short_hash
 from shardmr.storage.job_files import io_threads
 from shardmr.storage.location import Location
@@ -62,6 +64,8 @@ class Node:
             parts = parts_of(source)
             return cls(source, parts, (), (), _version_of(parts, home))
         inputs = tuple(cls.of(branch.source, parts_of, version, home) for branch in source.branches)
+        if source.matches_by_key():
+            check_same_rows(inputs[0].leaves, inputs[1].leaves, "join")
         code: Code = ()
         for node, branch in zip(inputs, source.branches, strict=True):
             code += (*node.code, *fingerprint(branch.ops, version))
@@ -90,8 +94,8 @@ class Ready:
 class Exchange:
     """`home` is the job's output folder, where failed samples are filed. Without one, any failure is an error."""
 
-    def __init__(self, stages: StageRunner, home: Location | None = None) -> None:
-        self._stages, self._home = stages, home
+    def __init__(self, stages: StageRunner, home: Location | None = None, evidence: LeafEvidence | None = None) -> None:
+        self._stages, self._home, self._evidence = stages, home, evidence or LeafEvidence((), stages.options)
         self._spilled = 0
         self.failed = 0
 
@@ -182,7 +186,8 @@ class Exchange:
             lambda file: spills.summary_of(file) if file.name in present else None, files, io_threads(folder)
         )
         for at, summary in enumerate(found):
-            if summary and summary.ledger.failed and options.retry_failed:
+            is_retried = summary and summary.ledger.failed and options.retry_failed
+            if summary and (is_retried or not self._evidence.holds(groups[at][1], summary.evidence)):
                 files[at].remove()
                 found[at] = None
         done = [summary for summary in found if summary]
@@ -220,6 +225,9 @@ class Exchange:
                 self._show_failures(names[to_run[number]], summary)
             done.append(summary)
             self._count(done, ledger := Ledger.total([ledger, summary.ledger]), before, len(groups))
+        for (_, group), summary in zip(groups, found, strict=True):
+            assert summary
+            self._evidence.note(group, summary.evidence)
         return {file: summary for file, summary in zip(files, found, strict=True) if summary}
 
     def _show_failures(self, name: str, summary: SpillSummary) -> None:

@@ -30,6 +30,7 @@ from shardmr.ops.failures import Failure
 from shardmr.ops.fingerprint import digest
 from shardmr.ops.spool import thaw
 from shardmr.sources.base import Part, Samples, numbered_name
+from shardmr.sources.evidence import needs_evidence
 from shardmr.storage.commits import Origin, short_hash
 from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import ReadContext
@@ -105,7 +106,8 @@ def find(
 
 def _file_for(stages: StageRunner, part: Part, ops: Sequence[Op]) -> Location:
     origin = part.origin(stages.scratch.folder)
-    name = short_hash(origin, part.draw_name, origin.version or stages.scratch.nonce, digest(ops))
+    is_known = origin.version and not needs_evidence(part)
+    name = short_hash(origin, part.draw_name, origin.version if is_known else stages.scratch.nonce, digest(ops))
     return stages.scratch.folder / f"{name}.signatures"
 
 

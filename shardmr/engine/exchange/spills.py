@@ -28,6 +28,7 @@ from shardmr.ops.base import Op
 from shardmr.ops.exchange_ops import Entry, ExchangeOp, Rekey, Reshard
 from shardmr.ops.spool import Blobs, freeze
 from shardmr.sources.base import Part, Samples, numbered_name
+from shardmr.sources.evidence import Witness
 from shardmr.storage.commits import Ledger, Origin
 from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import ReadContext
@@ -72,6 +73,8 @@ class SpillSummary(NamedTuple):
     """Where the frames end."""
     has_numbers: bool
     """Whether it is sorted by numbers, which may have been text."""
+    evidence: list[str | None]
+    """Of each of its parts."""
 
 
 @dataclass(frozen=True)
@@ -102,9 +105,10 @@ def _spill(
         quarantine = Quarantine(mapper.quarantine, stack) if mapper.quarantine else None
         blobs = Blobs(_SORT_BYTES, spill.parent.url if spill.is_local else None)
         ranks: list[tuple[Any, int]] = []
-        ledgers = []
+        ledgers, evidence = [], []
         for number, part in enumerate(parts, mapper.first_number):
-            runner = PartRunner(config, part, context, mapper.allowance, quarantine)
+            witness = Witness(part)
+            runner = PartRunner(config, part, context, mapper.allowance, quarantine, _witness=witness)
             values = stack.enter_context(closing(runner.values(in_one_pass)))
             place = number << _PLACE_BITS
             for rank, blob in values:
@@ -112,6 +116,7 @@ def _spill(
                 blobs.append(blob)
                 place, blob = place + 1, b""
             ledgers.append(runner.ledger())
+            evidence.append(witness.evidence())
         if numbers := not mapper.keeps_text and last.order.as_numbers([rank for rank, _ in ranks]):
             ranks = [(number, place) for number, (_, place) in zip(numbers, ranks, strict=True)]
         probes = ranks[:: len(ranks) // mapper.probes + 1]
@@ -135,7 +140,7 @@ def _spill(
             file.write(blob)
             pending, blob = bytearray(), b""
         weighted = [(probe, len(ranks) / len(probes)) for probe in probes]
-        summary = SpillSummary(Ledger.total(ledgers), failures, weighted, ends[-1], bool(numbers))
+        summary = SpillSummary(Ledger.total(ledgers), failures, weighted, ends[-1], bool(numbers), evidence)
         tail = ends.tobytes(), freeze([ranks[at] for at in order]), freeze(summary)
         file.write(b"".join([pending, *tail, _FOOTER.pack(*map(len, tail), _MAGIC)]))
         if earlier := summary_of(spill):  # another run of this task came first, and may be in use

@@ -15,6 +15,7 @@ from shardmr.engine.cluster.scripts import PARENT_VARIABLE
 from shardmr.engine.cluster.security import without_token
 from shardmr.engine.cluster.workers import Requirements
 from shardmr.engine.jobs.added_inputs import Inputs, in_earlier_order
+from shardmr.engine.jobs.earlier_downloads import EarlierDownloads
 from shardmr.engine.jobs.first_half import FirstHalf
 from shardmr.engine.jobs.plan import Pair, input_parts, make_plan, target_of
 from shardmr.engine.jobs.sinks import Sink, TarSink
@@ -41,6 +42,7 @@ from shardmr.ops.per_sample import gpus_of
 from shardmr.sources.base import Pipeline, Source
 from shardmr.sources.exchanged import Exchanged
 from shardmr.storage.catalog import Names
+from shardmr.storage.columns import remove_outdated
 from shardmr.storage.commits import OURS, TOKENS_WRITTEN, Commit, Ledger, quarantine_of, short_hash
 from shardmr.storage.job_files import JobFiles
 from shardmr.storage.location import Location
@@ -81,17 +83,20 @@ class Driver(Listener):
         self._scratch: Scratch | None = None
         folder = target.first_folder()
         self.view.identity |= {"out": folder.label, "failed_in": quarantine_of(folder / "any").parent.label}
+        self._downloads = downloads = EarlierDownloads(source, ops, self._sink, options, folder)
         if isinstance(source, Exchanged):
             from shardmr.engine.jobs.exchange_plan import plan_exchange
 
             self._first_half = FirstHalf(target, self._work)
             with stopping_on_sigterm():
-                self.plan, self._scratch = plan_exchange(source, target, code, options, self._first_half, gpus_of(ops))
+                self.plan, self._scratch = plan_exchange(
+                    source, target, code, options, self._first_half, gpus_of(ops), downloads
+                )
         else:
             inputs = Inputs(input_parts(source, target))
             if options.existing != "overwrite":
                 inputs = in_earlier_order(inputs.parts, target, any(op.downloads for op in ops))
-            self.plan = make_plan(inputs.parts, target, code, options)
+            self.plan = make_plan(inputs.parts, target, code, options, downloads)
             self.plan.was_extended, self.plan.began_with_one = inputs[1:]
         self.to_run = self.plan.to_run()
         self.stop_word: str | None = None
@@ -160,6 +165,7 @@ class Driver(Listener):
 
     def open(self) -> None:
         try:
+            self._downloads.set_aside(self.plan.replaced, bool(self.to_run))
             self._state_writer.open()
         except BaseException as error:
             self._work.end(error)
@@ -193,6 +199,12 @@ class Driver(Listener):
         self._own_ledger = Ledger.total(pair.commit.ledger for pair in self.plan.pairs if pair.commit)
         warn_if_nothing_matched(self._own_ledger.unmatched, self.plan.upstream.written)
         warn_if_empty(self.ledger, self.commits())
+        self._clear_up({pair.output: pair.commit for pair in self.plan.pairs if pair.commit})
+
+    def _clear_up(self, made: dict[Location, Commit]) -> None:
+        self._downloads.finish(made)
+        earlier = {pair.output: pair.earlier for pair in self.to_run if pair.earlier} | self.plan.replaced
+        remove_outdated(*({shard: own.digest for shard, own in each.items()} for each in (earlier, made)))
         if self._scratch:
             self._scratch.clear()
 
@@ -250,6 +262,7 @@ class Driver(Listener):
         return Requirements(self._config.gpus, self.options.worker_timeout, readable, [job.folder])
 
     def _calls(self) -> Iterator[TaskCall]:
+        downloads = Pickled(self._downloads.for_tasks) if self._downloads.for_tasks else None
         for pair in self.to_run:
             allowance = self.options.failure_cap - self.ledger.failed
             job = self._state_writer.jobs[pair.output.parent]
@@ -262,6 +275,8 @@ class Driver(Listener):
                 self._sink,
                 self._state_writer.state.inputs,
                 pair.merges,
+                self.plan.evidence,
+                downloads,
             )
             if self._gpu_stages and self._scratch:
                 spill = self._scratch.folder / f"{short_hash(pair.output.label, self._scratch.nonce)}.spill"

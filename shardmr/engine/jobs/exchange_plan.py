@@ -3,10 +3,12 @@
 from dataclasses import replace
 
 from shardmr.engine.exchange.coordinator import Exchange, Node
+from shardmr.engine.exchange.leaf_evidence import LeafEvidence
 from shardmr.engine.exchange.spills import Bucket
+from shardmr.engine.jobs.earlier_downloads import EarlierDownloads
 from shardmr.engine.jobs.first_half import FirstHalf
 from shardmr.engine.jobs.outputs import Target
-from shardmr.engine.jobs.plan import JobPlan, input_parts, make_plan
+from shardmr.engine.jobs.plan import JobPlan, input_parts, make_plan, warn_of_no_evidence
 from shardmr.engine.tasks.options import Options
 from shardmr.engine.tasks.scratch import Scratch
 from shardmr.engine.tasks.stage_runner import StageRunner
@@ -17,7 +19,13 @@ from shardmr.storage.job_files import Folder
 
 
 def plan_exchange(
-    source: Exchanged, target: Target, code: Code, options: Options, first_half: FirstHalf, gpus: int
+    source: Exchanged,
+    target: Target,
+    code: Code,
+    options: Options,
+    first_half: FirstHalf,
+    gpus: int,
+    downloads: EarlierDownloads,
 ) -> tuple[JobPlan, Scratch]:
     """The plan, and the spills that it needs. `gpus` is what the job needs after the exchange."""
     home = target.first_folder()
@@ -36,7 +44,10 @@ def plan_exchange(
     ]
     for guess, name in zip(guesses, names, strict=False):
         guess.name = name
-    plan = make_plan(guesses, target, code, redo)
+    evidence = LeafEvidence(node.leaves, options)
+    plan = make_plan(guesses, target, code, redo, downloads, evidence.may_be_current)
+    if evidence.is_checked and (old := sum(not own.commit.evidence for own in plan.pairs if own.commit)):
+        warn_of_no_evidence(home, old)
     target.check_apart(node.leaves, [pair.output for pair in plan.pairs])
     plan.upstream = upstream
     if options.dry_run or not plan.to_run():
@@ -46,8 +57,11 @@ def plan_exchange(
         scratch.clear()
     first_half.start()
     stages = StageRunner(first_half.work, options, scratch, gpus=max(node.gpus, gpus))
-    ready = Exchange(stages, home).prepare(node)
-    plan = make_plan(ready.parts, target, code, redo)
+    ready = Exchange(stages, home, evidence).prepare(node)
+    # A commit without any is from a release that may have cut the parts at other places.
+    found = evidence.combined()
+    plan = make_plan(ready.parts, target, code, redo, downloads, lambda commit: commit.evidence == found)
+    plan.evidence = found
     target.check_apart(node.leaves, [pair.output for pair in plan.pairs])
     plan.upstream = ready.ledger
     return plan, scratch

@@ -7,7 +7,7 @@ from dataclasses import replace
 from shardmr.engine.jobs.outputs import Target
 from shardmr.engine.tasks.work import Work
 from shardmr.errors import ShardmrError, StorageError
-from shardmr.storage.job_files import HEARTBEAT_SECONDS, JobFiles, State
+from shardmr.storage.job_files import HEARTBEAT_SECONDS, JobFiles, State, list_jobs
 from shardmr.threads import repeating
 
 
@@ -20,6 +20,7 @@ class FirstHalf:
 
     def start(self) -> None:
         self.files.save_state(self._state)
+        list_jobs(self.files.folder)
         self.work.save_to([self.files])
         self._is_started = True
         self._heartbeat.enter_context(repeating(self._beat, HEARTBEAT_SECONDS))

@@ -49,6 +49,7 @@ def finish(
     part = Bucket(Staged(None, None), 0, [(spill, 0, summary.size)], None, summary.size)
     part.name, part.label, part.duplicate_index, part.is_merged = whole.name, whole.label, whole.duplicate_index, False
     task = replace(task, part=Pickled(part), allowance=task.allowance - summary.ledger.failed)
+    task = replace(task, evidence=task.evidence or summary.evidence[0])
     commit = run_write_task((stages.after, stages.code), task, context, (summary.ledger, summary.failures))
     spill.remove()
     return commit

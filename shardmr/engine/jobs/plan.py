@@ -1,19 +1,23 @@
 """Decide which of a job's shards to make and which to reuse. Planning changes nothing in storage."""
 
+import functools
 import logging
 import os
-from collections.abc import Sequence
+import posixpath
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import zip_longest
 
+from shardmr.engine.jobs.earlier_downloads import EarlierDownloads
 from shardmr.engine.jobs.outputs import Target
 from shardmr.engine.jobs.retry import Retry
 from shardmr.engine.jobs.sinks import Sink
 from shardmr.engine.tasks.options import Options
 from shardmr.errors import JobError, MissingError, ShardmrError, StaleError, UsageError
 from shardmr.sources.base import Part, Source, numbered_name
+from shardmr.sources.evidence import check_not_used_up, still_holds
 from shardmr.storage.catalog import Names
-from shardmr.storage.commits import Code, Commit, Ledger, Origin, confirm_commit, retry_record_of
+from shardmr.storage.commits import Code, Commit, Ledger, Origin, code_change, record_of, retry_record_of
+from shardmr.storage.copies import is_as_recorded
 from shardmr.storage.job_files import Folder, shuffled_place
 from shardmr.storage.location import Location
 from shardmr.threads import map_io
@@ -31,6 +35,8 @@ class Pair:
     """Why the output has to be made. None if it is reused."""
     merges: bool = False
     """Whether only its failed samples have to run."""
+    earlier: Commit | None = None
+    """The commit of the file that is there, whether or not that is reused."""
 
 
 @dataclass
@@ -46,6 +52,10 @@ class JobPlan:
     """The account of the exchanges that come before these pairs."""
     was_extended: bool = False
     began_with_one: bool = False
+    replaced: dict[Location, Commit] = field(default_factory=dict)
+    """The finished shards that the job will make anew or remove."""
+    evidence: str | None = None
+    """Of the inputs of those exchanges."""
 
     def to_run(self) -> list[Pair]:
         return sorted((pair for pair in self.pairs if pair.reason), key=lambda pair: shuffled_place(pair.output.name))
@@ -56,7 +66,15 @@ def target_of(source: Source, out: Names, options: Options, sink: Sink) -> Targe
     return Target(out, source.home().lent_options if given is None else given, sink)
 
 
-def make_plan(parts: Sequence[Part], target: Target, code: Code, options: Options) -> JobPlan:
+def make_plan(
+    parts: Sequence[Part],
+    target: Target,
+    code: Code,
+    options: Options,
+    downloads: EarlierDownloads,
+    is_current: Callable[[Commit], bool] | None = None,
+) -> JobPlan:
+    """After an exchange, `is_current` says whether a commit has the evidence of the exchange's inputs."""
     outputs = target.outputs(parts)
     pairs: list[Pair] = []
     folders: dict[Location, tuple[Folder, list[Pair]]] = {}
@@ -69,11 +87,15 @@ def make_plan(parts: Sequence[Part], target: Target, code: Code, options: Option
     pattern = target.pattern.name if target.pattern else numbered
     plan = JobPlan(pairs, folders, code, pattern, [])
     for folder, its_pairs in folders.values():
-        _ReuseCheck(folder, its_pairs, code, options).decide()
+        _ReuseCheck(folder, its_pairs, code, options, is_current).decide()
+        plan.replaced |= {own.output: own.earlier for own in its_pairs if own.earlier and own.reason and not own.merges}
         if pattern and (is_listed or any(pair.reason not in (None, "it is new") for pair in its_pairs)):
-            plan.leftovers += _leftovers(folder, its_pairs, pattern, options)
-        elif folder.location.is_local:
-            _warn_of_orphans(folder, its_pairs)
+            extra = _leftovers(folder, its_pairs, pattern, options, downloads.reuses)
+        else:
+            extra = _orphans(folder, its_pairs, options)
+        plan.leftovers += extra
+        plan.replaced |= {folder.location / name: own for name, own in folder.commits([e.name for e in extra]).items()}
+    downloads.check(plan.replaced, code)
     return plan
 
 
@@ -94,8 +116,15 @@ def input_parts(source: Source, target: Target) -> Sequence[Part]:
 class _ReuseCheck:
     """Weighs each pair against what one folder holds."""
 
-    def __init__(self, folder: Folder, pairs: list[Pair], code: Code, options: Options) -> None:
-        self.folder, self.pairs, self.code, self.options = folder, pairs, code, options
+    def __init__(
+        self,
+        folder: Folder,
+        pairs: list[Pair],
+        code: Code,
+        options: Options,
+        is_current: Callable[[Commit], bool] | None,
+    ) -> None:
+        self.folder, self.pairs, self.code, self.options, self.is_current = folder, pairs, code, options, is_current
         self.unversioned = 0
         self.inputs = {pair.origin.name for pair in pairs}
 
@@ -113,6 +142,7 @@ class _ReuseCheck:
                 raise UsageError(f"The output {pair.output} is a folder. Move it away, or write elsewhere.")
             if stat is None and commit:
                 stat = pair.output.stat_or_none()
+            pair.earlier = commit if stat else None
             if stat is None:
                 pair.reason = "it is missing" if commit else "it is new"
             elif self.options.existing == "overwrite":
@@ -124,19 +154,47 @@ class _ReuseCheck:
                 )
             elif commit is None:
                 pair.reason, record = "it was never committed", retry_record_of(pair.output)
-                if record.name in retried and (retry := Retry.load(record)) and self._can_merge(pair, retry.commit):
-                    pair.reason, pair.merges = "the retry of its failed samples did not finish", True
+                if record.name in retried and (retry := Retry.load(record)):
+                    pair.earlier = retry.commit if retry.commit.size == stat.size else None
+                    if self._can_merge(pair, retry.commit):
+                        pair.reason, pair.merges = "the retry of its failed samples did not finish", True
             else:
                 pair.reason = self._reason_to_redo(pair, commit)
                 pair.commit = None if pair.reason else commit
-                if pair.commit and not commit.describes(pair.output, stat):
+                if pair.commit and not commit.describes(stat):
                     doubtful.append(pair)
         map_io(_confirm, doubtful)
+        self._weigh_evidence([pair for pair in self.pairs if pair.commit or (pair.merges and pair.earlier)])
         if self.unversioned:
             logging.getLogger("shardmr").warning(
                 "%s has %d shards whose records know only the size of their input on the Hub, so a change there can go "
                 'unseen. existing="overwrite" makes them again, with versions.', self.folder.location, self.unversioned,
             )  # fmt: skip
+
+    def _weigh_evidence(self, pairs: list[Pair]) -> None:
+        """Last, since it may take a pass over the input."""
+
+        def is_current(pair: Pair) -> bool:
+            assert pair.earlier
+            if self.is_current:
+                return self.is_current(pair.earlier)
+            records = (record_of(pair.output), retry_record_of(pair.output)) if pair.merges else ()
+            retry = next(filter(None, map(Retry.load, records)), None)
+            if not (evidence := pair.earlier.evidence) or still_holds(
+                evidence, pair.part, retry.failed_at if retry else ()
+            ):
+                return True
+            if pair.earlier.ledger.read:
+                check_not_used_up(pair.part)
+            return False
+
+        if not self.is_current:
+            pairs = [pair for pair in pairs if self.options.rechecks(pair.part)]
+            if unknown := sum(not (pair.earlier and pair.earlier.evidence) for pair in pairs):
+                warn_of_no_evidence(self.folder.location, unknown)
+        for pair, is_same in zip(pairs, map_io(is_current, pairs, 1 if self.is_current else 8), strict=True):
+            if not is_same:
+                pair.commit, pair.reason, pair.merges = None, _INPUT_CHANGED, False
 
     def _reason_to_redo(self, pair: Pair, commit: Commit) -> str | None:
         if self.options.retry_failed and commit.ledger.failed:
@@ -185,45 +243,60 @@ class _ReuseCheck:
         return os.path.exists(os.path.join(self.folder.location.url, earlier.name))
 
 
+def warn_of_no_evidence(folder: Location, count: int) -> None:
+    logging.getLogger("shardmr").warning(
+        "%s has %d shards from an earlier release, which did not record the files that a table names, or what a "
+        'generator or a command gave. A change there goes unseen until existing="overwrite" makes them again.',
+        folder, count,
+    )  # fmt: skip
+
+
 def _confirm(pair: Pair) -> None:
     assert pair.commit is not None
-    if confirm_commit(pair.output, pair.commit) is None:
+    if not (stat := pair.output.stat_or_none()) or not is_as_recorded(pair.output, stat, pair.commit, proves=True):
         pair.commit, pair.reason = None, "it no longer matches its record"
 
 
-def code_change(earlier: Code, present: Code) -> str | None:
-    for old, new in zip_longest(earlier, present):
-        if old is None or new is None:
-            return f"{new[0]} is new" if new else f"{old[0]} is gone"
-        if old[1] != new[1]:
-            return f"{new[0]} is different" if old[0] == new[0] else f"{old[0]} is now {new[0]}, and different"
-    return None
-
-
-def _warn_of_orphans(folder: Folder, pairs: list[Pair]) -> None:
+def _orphans(folder: Folder, pairs: list[Pair], options: Options) -> list[Location]:
+    """Outputs of an earlier run whose inputs are gone. Other jobs may share the folder, and theirs stay."""
     names = {pair.output.name for pair in pairs}
-    for job in folder.jobs:
-        is_same_job = not names.isdisjoint(job.header.outputs)
-        earlier = dict(zip(job.header.outputs, job.header.inputs, strict=True)) if is_same_job else {}
-        orphans = [
-            name
-            for name in sorted(earlier.keys() & folder.files.keys() - names)
-            if ":" not in earlier[name] and not os.path.exists(os.path.join(folder.location.url, earlier[name]))
-        ]
-        if orphans:
-            logging.getLogger("shardmr").warning(
-                "%s still holds %d shards, such as %s, whose inputs are gone. Reading the folder includes them; "
-                "report.dataset does not.", folder.location, len(orphans), orphans[0],
-            )  # fmt: skip
+    sources = {posixpath.dirname(pair.origin.name): pair.part.location.parent for pair in pairs if pair.part.location}
+    present = functools.cache(lambda source: source.entries())
+
+    def is_gone(name: str, is_same_job: bool) -> bool:
+        parent, last = posixpath.split(name)
+        if parent in sources:
+            source = sources[parent]
+            return last not in present(source) if source.can_list else (source / last).stat_or_none() is None
+        is_path = is_same_job and folder.location.is_local and ":" not in name and name not in ("", "an exchange")
+        return is_path and not os.path.exists(os.path.join(folder.location.url, name)) and not any(
+            source.is_local and last in present(source) for source in sources.values()
+        )  # fmt: skip
+
+    found: dict[str, str] = {}
+    for job in folder.jobs if options.existing != "keep" else ():
+        earlier = dict(zip(job.header.outputs, job.header.inputs, strict=True))
+        is_same_job = not names.isdisjoint(earlier)
+        others = earlier.keys() & folder.files.keys() - names
+        found |= {name: earlier[name] for name in others if earlier[name] and is_gone(earlier[name], is_same_job)}
+    if found and options.existing == "check":
+        first, more = min(found), f", and so are those of {len(found) - 1:,} more" * (len(found) > 1)
+        raise StaleError(
+            f"{folder.location / first} was made from {found[first]}, which is gone{more}. Their samples would read as "
+            'part of this run. Delete those shards, or pass existing="overwrite" to remove them and redo the others, or '
+            'existing="keep" to keep them.'
+        )
+    return [folder.location / name for name in sorted(found)]
 
 
-def _leftovers(folder: Folder, pairs: list[Pair], pattern: str, options: Options) -> list[Location]:
+def _leftovers(folder: Folder, pairs: list[Pair], pattern: str, options: Options, reuses: bool) -> list[Location]:
     earlier = {name for job in folder.jobs if job.header.target == pattern for name in job.header.outputs}
     names = sorted(earlier.intersection(folder.files) - {pair.output.name for pair in pairs})
-    is_exchange = pairs[0].part.is_merged  # then all shards are redone, and the earlier ones have no part in the result
-    if names and options.existing == "check" and not is_exchange:
+    # After an exchange all shards are redone, and the earlier ones have no part in the result. Downloads are set aside.
+    removes = options.existing == "overwrite" or pairs[0].part.is_merged or (reuses and options.existing == "check")
+    if names and options.existing == "check" and not removes:
         raise StaleError(
             f"{folder.location} holds {len(names):,} more shards from an earlier run, from {names[0]} on. They would "
             'read as part of this one. Pass existing="overwrite" to remove them, or write elsewhere.'
         )
-    return [folder.location / name for name in names] if options.existing == "overwrite" or is_exchange else []
+    return [folder.location / name for name in names] if removes else []

@@ -10,17 +10,22 @@ from shardmr.engine.jobs.plan import JobPlan, Pair
 from shardmr.engine.jobs.retry import Retry, set_record_aside
 from shardmr.errors import JobError, StorageError
 from shardmr.storage import commits
-from shardmr.storage.commits import Code, Commit
-from shardmr.storage.job_files import HEARTBEAT_SECONDS, Folder, Header, JobFiles, State, io_threads, shuffled_place
+from shardmr.storage.commits import Commit, code_id
+from shardmr.storage.job_files import (
+    HEARTBEAT_SECONDS,
+    Folder,
+    Header,
+    JobFiles,
+    State,
+    io_threads,
+    list_jobs,
+    shuffled_place,
+)
 from shardmr.storage.location import Location
 from shardmr.threads import map_io
 
 _LIKELY_UPLOADS = 64
 _RECORD_SECONDS = 15.0  # longer than the retries of one write, and shorter than a silence that means "vanished"
-
-
-def code_id(code: Code) -> str:
-    return commits.short_hash([digest for _, digest in code])
 
 
 def check_still_ours(job: JobFiles, code: str, inputs: str | None) -> None:
@@ -52,9 +57,6 @@ class JobStateWriter:
     def open(self) -> None:
         """Claim the outputs. From here on, any record that one of them has is current."""
         self._each(self._open)
-        for leftover in self._plan.leftovers:
-            for file in (commits.record_of(leftover), commits.quarantine_of(leftover), leftover):
-                file.remove()
         self._heartbeat.start()
 
     def close(self, word: str, error: str | None = None) -> None:
@@ -70,9 +72,8 @@ class JobStateWriter:
         names = [pair.output.name for pair in pairs]
         order = sorted(range(len(names)), key=lambda at: shuffled_place(names[at]))
         redone = [names[at] for at in order if pairs[at].reason]
-        others = [
-            other for other in folder.jobs if other.id != job.id and not set(other.header.outputs).isdisjoint(names)
-        ]
+        covered = {*names, *(leftover.name for leftover in self._plan.leftovers)}
+        others = [other for other in folder.jobs if other.id != job.id and not covered.isdisjoint(other.header.outputs)]
         if folder.jobs:
             folder.sweep(set(names), redone[:_LIKELY_UPLOADS])
         is_first = job is next(iter(self.jobs.values())) and any(self._plan.upstream)
@@ -80,12 +81,15 @@ class JobStateWriter:
         job.save_state(self.state)
         plan, inputs = self._plan, [pair.origin.name for pair in pairs]
         job.save_header(Header(plan.pattern, names, inputs, order, upstream, plan.was_extended, plan.began_with_one))
+        list_jobs(folder.location)
         for stale in [job, *others] if redone else []:
             stale.file("manifest").remove()
         map_io(set_record_aside, [pair.output for pair in pairs if pair.merges], io_threads(folder.location))
         recorded = [commits.record_of(folder.location / name) for name in redone if name in folder.recorded]
         map_io(Location.remove, recorded, io_threads(folder.location))
-        covered = {*names, *(leftover.name for leftover in self._plan.leftovers)}
+        for leftover in (own for own in plan.leftovers if own.parent == folder.location):
+            for file in (commits.record_of(leftover), commits.quarantine_of(leftover), leftover):
+                file.remove()
         for other in others:
             # This job replaces an earlier one if it covers all that the other has made.
             is_live = (state := other.state()) is not None and state.word == "running"
@@ -112,6 +116,7 @@ class JobStateWriter:
                 raise
             job.save_manifest({pair.output.name: pair.commit for pair in pairs if pair.commit})
         job.save_state(self.state)
+        list_jobs(job.folder)
 
     def _beat(self) -> None:
         def beat(job: JobFiles, *_: object) -> None:
@@ -142,7 +147,7 @@ def _final_commit(folder: Folder, pair: Pair) -> Commit:
     """The commit of the file that is there now, which a second run of the task may have replaced."""
     assert pair.commit is not None
     stat = folder.files.get(pair.output.name)
-    if stat and pair.commit.describes(pair.output, stat):
+    if stat and pair.commit.describes(stat):
         return pair.commit
     # That run publishes its file first and its record next, so the record may still be on its way.
     deadline = time.monotonic() + (_RECORD_SECONDS if stat else 0)

@@ -8,18 +8,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardmr.engine.cluster.task_context import TaskContext
+from shardmr.engine.jobs.earlier_downloads import load_notes, save_notes
 from shardmr.engine.jobs.retry import Retry
 from shardmr.engine.jobs.sinks import Sink
-from shardmr.engine.jobs.state_writer import check_still_ours, code_id
+from shardmr.engine.jobs.state_writer import check_still_ours
 from shardmr.engine.processes.pickling import Pickled
+from shardmr.engine.tasks.download_reuse import DownloadReuse, Downloads
 from shardmr.engine.tasks.failed_samples import Quarantine
 from shardmr.engine.tasks.part_runner import PartRunner, with_retries
 from shardmr.engine.tasks.stage_config import StageConfig
 from shardmr.errors import ChangedError, ShardError, TableError, TransientError
 from shardmr.formats.tar.headers import BLOCK
 from shardmr.sources.base import Part
+from shardmr.sources.evidence import Witness
 from shardmr.storage import commits
-from shardmr.storage.commits import Code, Commit, Ledger, Origin
+from shardmr.storage.commits import Code, Commit, Ledger, Origin, code_id
 from shardmr.storage.job_files import JobFiles
 from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import StoredShard
@@ -38,6 +41,9 @@ class WriteTask:
     """Tells its job from one with the same code and outputs."""
     merges: bool = False
     """Whether the output is there, and only its failed samples need to run."""
+    evidence: str | None = None
+    """Of the input, if another task has read that."""
+    downloads: Pickled[Downloads] | None = None
 
 
 Earlier = tuple[Ledger, tuple[tuple[str, str, str], ...]]
@@ -76,13 +82,18 @@ def _make(
         file = stack.enter_context(output.create(commits.scratch_of(output.parent)))
         quarantine = Quarantine(output, stack)
         retry = _retry_of(task) if task.merges and config.is_traced and part.has_stable_rows else None
-        runner = PartRunner(config, part, context, task.allowance, quarantine, _only=retry.failed_at if retry else None)
+        witness, only = Witness(part), retry.failed_at if retry else None
+        reuse = DownloadReuse(task.downloads.open(), task.sink.encoder().function()) if task.downloads else None
+        runner = PartRunner(config, part, context, task.allowance, quarantine, None, only, witness, reuse)
         spent = functools.partial(context.spent, "write", where=runner.where)
         values: Iterator[Any] = stack.enter_context(closing(runner.values(in_one_pass)))
         if retry and runner.trace:
             old = stack.enter_context(closing(_kept(task, retry.commit, context)))
             values = retry.merged(old, values, runner.trace)
-        size, digest, blocks = task.sink.write(values, file, part, spent)
+        size, digest, blocks = task.sink.write(reuse.listing(values) if reuse else values, file, part, spent)
+        if reuse:
+            kept = load_notes(output, retry.commit.digest) if retry else {}
+            save_notes(output, digest, kept | reuse.notes, reuse.keys)
         ledger, failed_at = runner.ledger(), runner.trace.failed_at() if runner.trace and part.has_stable_rows else None
         if retry and runner.trace:
             ledger, failed_at = retry.ledger(ledger), retry.still_failed_at(runner.trace)
@@ -98,6 +109,7 @@ def _make(
     commit = Commit(
         size, digest, version, commits.home_of(output), earlier[0].then(ledger), sum(blocks) * BLOCK,
         task.origin, code, time.monotonic() - started, (*earlier[1], *quarantine.summary()),
+        task.evidence or witness.evidence(failed_at or ()),
     )  # fmt: skip
     commit = _record(output, commit, blocks, None if any(earlier[0]) else failed_at)
     if task.merges:

@@ -11,6 +11,8 @@ from typing import Any, Literal, TypedDict, TypeVar
 
 from shardmr.arguments import checked_count, checked_quality
 from shardmr.errors import UsageError
+from shardmr.sources.base import Part
+from shardmr.sources.evidence import needs_evidence
 
 Existing = Literal["check", "keep", "overwrite"]
 
@@ -76,6 +78,11 @@ class Options:
             raise UsageError(f"max_failure_rate={self.max_failure_rate!r} must be a share from 0 to 1, such as 0.01.")
         if self.timeout is not None and not (isinstance(self.timeout, int | float) and self.timeout > 0):
             raise UsageError(f"timeout={self.timeout!r} must be a positive number of seconds, or None.")
+
+    def rechecks(self, part: Part) -> bool:
+        """Whether a rerun looks at the part's evidence. A generator is code, so a `version` vouches for it."""
+        is_vouched = self.version is not None and part.unsliced()[0].program == "function"
+        return needs_evidence(part) and self.existing != "keep" and not is_vouched
 
     @property
     def failure_cap(self) -> float:

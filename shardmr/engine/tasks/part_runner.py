@@ -6,6 +6,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, groupby, islice, zip_longest
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
@@ -14,6 +15,7 @@ from shardmr.engine.cluster.task_context import TaskContext
 from shardmr.engine.processes.autotune import concurrency_of
 from shardmr.engine.processes.chunk_runner import Chunker, CrashIsolatingRunner, one_for_each_thread
 from shardmr.engine.processes.pool import pool_concurrency
+from shardmr.engine.tasks.download_reuse import DownloadReuse
 from shardmr.engine.tasks.failed_samples import ADVICE, HOPELESS_SAMPLES, Quarantine
 from shardmr.engine.tasks.row_trace import RowTrace
 from shardmr.engine.tasks.stage_config import StageConfig
@@ -23,6 +25,7 @@ from shardmr.ops.chain import Chunk, Outcome
 from shardmr.ops.failures import Failure
 from shardmr.settings import limits
 from shardmr.sources.base import Part
+from shardmr.sources.evidence import Witness
 from shardmr.spans import Where
 from shardmr.storage.backends.retry import retrying
 from shardmr.storage.commits import FAILED_BY, PADDED, Ledger, Tallies
@@ -87,6 +90,8 @@ class PartRunner:
     """For a loop: the salt of the draws, and where in the loop the part is."""
     _only: Collection[int] | None = None
     """The rows to run, if not all."""
+    _witness: Witness | None = None
+    _reuse: DownloadReuse | None = None
 
     def __post_init__(self) -> None:
         self._salt, self.where = self._block or ((0, self._part.draw_name), Where(self._part.name, 0, "job"))
@@ -106,6 +111,7 @@ class PartRunner:
         samples: Iterator[Any] = (
             self._part.stream(self._read_context) if in_one_pass else self._part.samples(self._read_context)
         )
+        samples = self._witness.watching(samples) if self._witness else samples
         samples, self._consumer = self.trace.entering(samples) if self.trace else samples, threading.get_ident()
         for shuffle in self._config.early_shuffles:
             samples = shuffle.function()(samples, self._part.name)
@@ -164,12 +170,18 @@ class PartRunner:
                 (_Input(sample, at), sample, self._place(at)) for at, sample in enumerate(samples)
             )
             for at, config in enumerate([*self._config.earlier, self._config]):
+                if config.downloads and self._reuse:
+                    pairs = self._reuse.to_download(pairs, partial(self._count_withheld, is_first=not at))
                 pairs = stack.enter_context(closing(self._stage(config, pairs, is_first=not at)))
                 pairs = self._packed(config.pack, self._of_sound_samples(pairs)) if config.pack else pairs
-            for value in self._of_sound_samples(pairs):
+            for value in self._of_sound_samples(self._reuse.with_reused(pairs) if self._reuse else pairs):
                 self._count_queued()
                 yield value
         self._count_queued()
+
+    def _count_withheld(self, is_first: bool) -> None:
+        self._context.check()
+        self._queued.append(_Counts(int(is_first), 0, 0, 0, []))
 
     def _of_sound_samples(self, pairs: Iterator[_Pair]) -> Iterator[Any]:
         for origin, group in groupby(pairs, itemgetter(0)):
@@ -208,6 +220,8 @@ class PartRunner:
                 }
                 failed = []
                 for failure in outcome.failures:
+                    if config.downloads and self._reuse and (origin := own.get(failure.position)):
+                        self._reuse.check_not_lost(origin.position, failure)
                     if self._quarantine is None or self._allowance < 1:
                         self._set_aside(failure, None)  # which raises
                     if not (origin := own.get(failure.position)):
@@ -350,6 +364,6 @@ class PartRunner:
     def _rule_out_disorder(self) -> None:
         """A sample may have failed only for lack of a field that comes later in the shard."""
         part = self._part
-        if part.shard and part.is_random_access and not part.shard.record():
+        if part.shard and part.is_random_access and not part.shard.is_known_in_order():
             for _ in part.stream(ReadContext(check=self._context.check)):
                 self._context.check()

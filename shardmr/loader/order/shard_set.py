@@ -44,6 +44,7 @@ class ShardSet:
         for branch, (inner, ops) in enumerate(self.mix.branches if self.mix else [Pipeline(source, ())]):
             subset = inner if isinstance(inner, Subset) else Subset(inner)
             listed = subset.inner.parts()[self.only[branch]]
+            subset.check_names(listed)
             attaches = subset.may_attach(listed)
             reader = ColumnReader(subset, (*ops, *pipeline.ops), options, attaches)
             self._selectors.append((subset.selector(listed), reader))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shardmr.engine.tasks.options import Options
-from shardmr.errors import StaleError
+from shardmr.errors import LossError, StaleError
 from shardmr.formats.codecs import lossless
 from shardmr.ops.base import Op, OpKind
 from shardmr.sources.base import Part, Pipeline, Source
@@ -36,6 +36,7 @@ class LoadFromCache(Op, id="Load"):
 class Cached(Source):
     pipeline: Pipeline
     folder: Location
+    version: object = None
     _complete: list[Shards] = field(default_factory=list, init=False, compare=False, repr=False)
 
     def __str__(self) -> str:
@@ -51,12 +52,19 @@ class Cached(Source):
         return self._shards().parts()
 
     def _shards(self) -> Shards:
+        from shardmr.engine.jobs.earlier_downloads import downloads_in
+
         if not self._complete:
             try:
-                self._complete.append(self._write(Options()))
-            except StaleError:
+                self._complete.append(self._write(Options(version=self.version)))
+            except StaleError as error:
+                if isinstance(error, LossError) or downloads_in(*self.pipeline):
+                    raise LossError(
+                        f"The cache in {self.folder} is out of date, and holds what may not be had again. Delete it, "
+                        f"or name another folder. {str(error).partition('. ')[0]}."
+                    ) from error
                 logging.getLogger("shardmr").warning("The cache in %s is out of date, and is made anew.", self.folder)
-                self._complete.append(self._write(Options(existing="overwrite")))
+                self._complete.append(self._write(Options(version=self.version, existing="overwrite")))
         return self._complete[0]
 
     def _write(self, options: Options) -> Shards:

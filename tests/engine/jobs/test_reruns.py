@@ -145,13 +145,6 @@ def test_a_job_without_its_bad_input_finishes_the_folder(source, out):
     assert smr.read(out).count() == 4
 
 
-def test_the_output_of_a_removed_input_is_pointed_out(source, out, caplog):
-    smr.read(source).write(out, **INLINE)
-    (source / "in-001.tar").unlink()
-    assert smr.read(source).write(out, **INLINE).dataset.count() == 4
-    assert "in-001.tar, whose inputs are gone" in caplog.text
-
-
 def test_fewer_items_than_before_leave_no_stale_shard(out):
     smr.from_items(captions(range(6)), samples_per_shard=2).write(out, **INLINE)
     fewer = smr.from_items(captions(range(3)), samples_per_shard=2)

@@ -1,0 +1,99 @@
+"""Keys that are row numbers name other samples once the rows change. This refuses to match such keys wrongly."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from typing import Any
+
+from shardmr.errors import StaleError, TableError
+from shardmr.formats.compression import shard_suffix
+from shardmr.sources.base import Part
+from shardmr.sources.tables import TablePart
+from shardmr.storage.commits import Commit, home_of
+from shardmr.storage.index import find_commits
+from shardmr.storage.location import Location
+from shardmr.storage.shard_reader import ReadContext, StoredShard
+
+_NUMBERED = re.compile(r"(\d{5,}_)?\d{9,}")
+_MOST_STEPS = 8
+
+Versions = dict[str, tuple[set[str], Location]]
+"""For each shard that some files are or come from: the ways to spell its version then, and one of those files."""
+
+
+def check_same_rows(samples: Sequence[Part], side: Sequence[Part], what: str) -> None:
+    """Refuse a `side`, to be matched with the samples by key, whose numbers are not theirs."""
+    samples, side = ([part.unsliced()[0] for part in parts] for parts in (samples, side))
+    if not (side and side[0].is_repeatable):
+        return
+    ours, inputs = _history(samples)
+    if side[0].lacks_keys() and not all(_is_among(part, samples, inputs) for part in side):
+        raise TableError(
+            f"{side[0].label} has no column of keys, so {what} cannot know which sample each row belongs to. Name that "
+            'column "key", or pass from_table(..., key="its name").'
+        )
+    for shard, (versions, made) in _history(side)[0].items() if ours else ():
+        if shard in ours and not _agree(versions, ours[shard][0]):
+            if _has_numbered_keys(side[0]):
+                raise StaleError(
+                    f"{made} was made from another version of {shard} than these samples. Its keys are row numbers, "
+                    f"so {what} could give a sample another's values. Run the jobs that made the two again."
+                )
+            return
+
+
+def _history(parts: Sequence[Part]) -> tuple[Versions, set[str]]:
+    """The shards that these files are or come from, as far as records tell; and the versions of the first inputs."""
+    files = [StoredShard(part.location, stat) for part in parts if part.location and (stat := _stat_of(part))]
+    found: Versions = {}
+    inputs = set()
+    for step in range(_MOST_STEPS):
+        earlier: dict[str, Location] = {}
+        for file, commit in zip(files, find_commits(files), strict=True):
+            commit = commit if commit and commit.may_describe(file.location, file.stat) else None
+            own = {_spelled(file.stat.size, version) for version in (file.stat.version, commit and commit.version)}
+            if not step:
+                found[file.location.label] = own, file.location
+            if commit and commit.origin.version and _agree(own, found[file.location.label][0]):
+                inputs.add(commit.origin.version)
+                if (source := _input_of(file.location, commit)) not in found and shard_suffix(source):
+                    size, version, *_ = *commit.origin.version.split(":"), None
+                    is_copy = commit.home != home_of(file.location)  # then its input may be one, with a new version
+                    found[source] = {_spelled(size, "*" if is_copy else version)}, found[file.location.label][1]
+                    earlier |= {source: Location(source)} if source.startswith("/") else {}  # no other is opened
+        files = [StoredShard(each, stat) for each in earlier.values() if (stat := each.stat_or_none())]
+    return found, inputs
+
+
+def _stat_of(part: Part) -> Any:
+    file = part.file if isinstance(part, TablePart) else part.shard
+    return file.stat if file and not (file.is_once or file.producer) else None
+
+
+def _input_of(output: Location, commit: Commit) -> str:
+    name = commit.origin.name
+    return os.path.normpath(os.path.join(output.parent.url, name)) if output.is_local and ":" not in name else name
+
+
+def _spelled(size: object, version: object) -> str:
+    return f"{size}:{str(version).partition(':')[0]}"
+
+
+def _agree(ours: Iterable[str], theirs: Iterable[str]) -> bool:
+    pairs = [(one.partition(":"), other.partition(":")) for one in ours for other in theirs]
+    return any(one[0] == other[0] and (one[2] == other[2] or "*" in (one[2], other[2])) for one, other in pairs)
+
+
+def _is_among(table: Part, samples: Sequence[Part], inputs: set[str]) -> bool:
+    """Whether the samples are the rows of this table as it is now, or were made from them."""
+    if table.location and any(part.location == table.location for part in samples):
+        return True
+    version = (table.origin(Location("/")).version or "-").partition(":")[0]
+    return any(own.partition(":")[0] == version for own in inputs)
+
+
+def _has_numbered_keys(part: Part) -> bool:
+    with closing(part.samples(ReadContext(set_aside=lambda sample, error: None))) as samples:
+        first = next(samples, None)
+    return first is not None and bool(_NUMBERED.fullmatch(first["__key__"]))
