@@ -17,7 +17,7 @@ from support import INLINE, ROOT, encoded, photo
 
 import shardmr as smr
 
-PAGES = [ROOT / "README.md", ROOT / "cluster/README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "cluster/README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import released_cases_2 as second
+import stored_cases_3 as third
 from released_cases import DRAWS, JOBS, JOBS_OF_PYTHON_3_11, ORDERS, digest, run_job
 
 import shardmr as smr
@@ -112,6 +113,21 @@ def test_typed_members_give_the_values_that_went_in(stored):
 
 def test_a_checkpoint_restores_its_model_and_finishes_its_epoch(stored):
     assert second.run_training() == ({"best": 2}, 0.5, RESULTS["training"])
+
+
+def test_the_formats_of_version_3_open(tmp_path, monkeypatch):
+    with tarfile.open(FIXTURES.with_name("v3") / "stored.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SHARDMR_CLUSTER", "inline")
+    assert third.named_files().shards_run == third.generated().shards_run == 0
+    (tmp_path / "a.txt").write_text("b")
+    assert third.named_files().shards_run == 1
+    assert third.downloads(5).dataset.to_table()["n"].to_pylist() == list("01234")  # its server is gone
+    before = files_in(tmp_path / "cache", "*.tar")
+    with pytest.raises(smr.ShardmrError, match="more than 8 bits"), smr.TarWriter("cut.tar") as writer:
+        writer.write(third.deep_image())
+    assert files_in(tmp_path / "cache", "*.tar") == before
 
 
 def other_seed(*parts):

@@ -20,6 +20,7 @@ import aiohttp
 from yarl import URL
 
 from shardmr.curation.addresses import is_public
+from shardmr.curation.headers import Headers
 from shardmr.errors import JobError, SampleError, ShardmrError, with_cause
 from shardmr.settings import VERSION
 from shardmr.storage.backends.errors import retry_after, scrub
@@ -42,7 +43,7 @@ class Settings(NamedTuple):
     max_redirects: int
     allow_private: bool
     honor_opt_outs: bool
-    headers: Mapping[str, str]
+    headers: Headers
 
 
 class _Failed(Exception):
@@ -153,13 +154,13 @@ class Downloader:
             tries += 1
 
     async def _following_redirects(self, session: aiohttp.ClientSession, text: str) -> bytes:
-        url, headers, left = _checked_url(text), self.settings.headers, self.settings.timeout
+        url, left = _checked_url(text), self.settings.timeout
+        first = str(url)
         for _ in range(self.settings.max_redirects + 1):
+            headers = self.settings.headers.of(str(url), first)
             reply, seconds = await self._in_turn(session, url, headers, left)
             if isinstance(reply, bytes):
                 return reply
-            if (reply.scheme, reply.host, reply.port) != (url.scheme, url.host, url.port):
-                headers = {name: value for name, value in headers.items() if name.lower() in ("user-agent", "accept")}
             url, left = reply, left - seconds
         raise _Failed("too many redirects", "To follow more, raise max_redirects.")
 

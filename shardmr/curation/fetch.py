@@ -8,10 +8,12 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import field
+from itertools import islice
 from queue import Empty, SimpleQueue
 from typing import Any
 
 from shardmr.arguments import checked_count, checked_positive
+from shardmr.curation.headers import Headers, check_headers
 from shardmr.errors import FieldError, JobError, UsageError, import_extra, with_cause
 from shardmr.formats import codecs
 from shardmr.formats.kinds import Kind
@@ -23,6 +25,7 @@ from shardmr.threads import is_abandoned
 
 _MOST_CONCURRENCY = 4096
 _HELD_A_CALL, _HELD_BYTES = 64, 128 * 2**20  # how far others may go on while one download is slow
+_CHECKED_AHEAD = 10_000
 _REPLY = "__reply__"
 _END: Any = object()
 _HASHES = {32: "md5", 40: "sha1", 64: "sha256", 128: "sha512"}
@@ -58,11 +61,7 @@ class Fetch(Op, id="Fetch"):
             checked_count(name, limits[name], least)
         for name in ("timeout", "max_bytes"):
             checked_positive(name, limits[name])
-        headers = limits["headers"]
-        if not isinstance(headers, Mapping) or not all(
-            isinstance(text, str) and text.isprintable() for pair in headers.items() for text in pair
-        ):
-            raise UsageError('headers takes one line of text for each name, as in {"User-Agent": "my-crawler"}.')
+        check_headers(limits["headers"])
         import_extra("aiohttp", "http", "fetch")
         return cls(url, to.lower(), checksum, bool(honor_opt_outs), Parallel(concurrency, has_stragglers=True), limits)
 
@@ -78,6 +77,7 @@ class Fetch(Op, id="Fetch"):
         sizes: dict[Future[bytes] | None, int] = {}  # of the downloads that have ended
         ended: SimpleQueue[Future[bytes]] = SimpleQueue()
         calls, running, size, is_waiting = self.parallel.calls, 0, 0, False
+        samples = self._of_one_origin(samples)
         with self._downloader().opened() as start:
             try:
                 while not is_abandoned():
@@ -106,6 +106,16 @@ class Fetch(Op, id="Fetch"):
                     if request:
                         request.cancel()
 
+    def _of_one_origin(self, samples: Iterator[Any]) -> Iterator[Any]:
+        """If the headers need that, many rows are checked before the first request."""
+        headers = self._downloader().settings.headers
+        while headers.credential and (ahead := list(islice(samples, _CHECKED_AHEAD))):
+            for sample in ahead:
+                with suppress(FieldError):
+                    headers.check(self.wanted(sample)[0])
+            yield from ahead
+        yield from samples
+
     def _started(
         self, sample: Any, start: Callable[[str], "Future[bytes]"], ended: "SimpleQueue[Future[bytes]]"
     ) -> tuple[Any, "Future[bytes] | None", int]:
@@ -120,7 +130,8 @@ class Fetch(Op, id="Fetch"):
         import_extra("aiohttp", "http", "fetch")
         from shardmr.curation.downloader import Downloader, Settings
 
-        downloader = Downloader(Settings(honor_opt_outs=self.honor_opt_outs, **self.limits))
+        limits = {**self.limits, "headers": Headers(self.limits["headers"])}
+        downloader = Downloader(Settings(honor_opt_outs=self.honor_opt_outs, **limits))
         return self._downloaders.setdefault(os.getpid(), downloader)
 
     def wanted(self, sample: Any) -> tuple[str, str | None]:
@@ -136,6 +147,7 @@ class Fetch(Op, id="Fetch"):
 
     def _fetched(self, downloader: Any, sample: Any) -> Any:
         (url, expected), sample = self.wanted(sample), {**sample}
+        downloader.settings.headers.check(url)
         if isinstance(data := sample.pop(_REPLY) if _REPLY in sample else downloader.get(url), Exception):
             raise data.with_traceback(None)
         try:

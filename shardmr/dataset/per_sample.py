@@ -162,7 +162,7 @@ class PerSampleMethods(DatasetBase):
         max_bytes: float = 50e6,
         max_redirects: int = 5,
         checksum: str | None = None,
-        headers: Mapping[str, str] | None = None,
+        headers: Mapping[str, Any] | None = None,
         honor_opt_outs: bool = True,
         allow_private: bool = False,
     ) -> Self:
@@ -179,7 +179,8 @@ class PerSampleMethods(DatasetBase):
             retries: Further tries after a timeout, a broken connection, or a status such as 429 or 503.
             per_host: Requests at once to one host, from each process.
             checksum: A field with the file's MD5, SHA-1, SHA-256 or SHA-512 in hex, to verify.
-            headers: Sent to every URL. After a redirect to another host, only User-Agent and Accept are.
+            headers: For every URL, or by origin, as in `{"https://host": {"Authorization": ...}}`. Credentials need
+                their origin, unless all URLs have the same.
             honor_opt_outs: Fail a file whose `X-Robots-Tag` has noai, noimageai, noindex or noimageindex.
             allow_private: Also fetch from private, loopback and link-local addresses. Only for a list that you trust.
         """

@@ -60,7 +60,8 @@ class Part:
     names_files = False
     """Whether it reads files that its origin does not cover. `file_versions` does."""
     program: Literal["function", "command"] | None = None
-    """What gives its samples, if only running that can tell whether they have changed."""
+    """What gives its samples, if only running that can tell whether they have changed. A server that tells no
+    version counts as a command."""
 
     @property
     def draw_name(self) -> str:

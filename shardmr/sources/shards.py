@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from shardmr.formats.compression import shard_suffix
 from shardmr.sources.base import Part, Samples, Source, numbered_name
@@ -24,8 +25,11 @@ class ShardPart(Part):
         self.name = numbered_name(number) if is_nameless else name[: len(name) - len(suffix)] + ".tar"
         self.is_nearby = shard.location.is_local
         self.is_repeatable = not shard.is_once or shard.location.url.startswith("pipe:")
-        self.program = "command" if shard.location.url.startswith("pipe:") else None
         self.is_portable = self.is_repeatable and shard.location.protocol != "memory"
+
+    @property
+    def program(self) -> Literal["command"] | None:  # type: ignore[override]
+        return "command" if self.shard.lacks_version else None
 
     def nbytes(self) -> int:
         return self.shard.stat.size or 0

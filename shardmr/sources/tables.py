@@ -124,6 +124,7 @@ class TablePart(Part):
         self.name, self.label, self.location = numbered_name(number), file.location.label, file.location
         self.is_repeatable = not file.is_once or file.location.url.startswith("pipe:")
         self.is_portable = self.is_repeatable and file.location.protocol != "memory"
+        self.program = "command" if file.lacks_version and not file.is_once else None
         self.names_files = bool(dialect.files) and not file.is_once
         self.file, self._dialect, self._partition, self._plan = file, dialect, partition, plan
         self.file_number, self._prefix = file_number, "" if file_number is None else f"{file_number:05d}_"

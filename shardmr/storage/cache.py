@@ -31,11 +31,20 @@ def locked(path: str, wait: bool = True) -> Iterator[None]:
 
 def kind_folder(kind: str, root: str | None = None) -> Location:
     """Where the cache keeps one kind of small file, such as indexes. Those that have long gone unused are removed."""
-    environment = os.environ
-    root = root or environment.get("SHARDMR_CACHE") or f"{environment.get('XDG_CACHE_HOME') or '~/.cache'}/shardmr"
-    folder = Location.of(root) / kind
+    folder = (
+        Location.of(root or os.environ.get("SHARDMR_CACHE") or _default_root(os.environ.get("XDG_CACHE_HOME"))) / kind
+    )
     _prune(folder.url)
     return folder
+
+
+@functools.cache
+def _default_root(caches: str | None) -> str:
+    """It is private, since columns hold values of the data."""
+    root = os.path.expanduser(f"{caches or '~/.cache'}/shardmr")
+    with suppress(OSError):
+        os.makedirs(root, 0o700)
+    return root
 
 
 def mark_used(path: str) -> None:

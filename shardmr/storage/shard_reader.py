@@ -69,6 +69,12 @@ class StoredShard:
         """Whether the shard can be read only once: a pipe, named or not."""
         return self.location.is_stream or (self.location.is_local and not self.stat.ranges)
 
+    @property
+    def lacks_version(self) -> bool:
+        """Whether only its content can show a change: a command's output, or a file of a server that tells nothing."""
+        is_silent = self.stat.version is None and not (self.is_once or self.producer)
+        return is_silent or self.location.url.startswith("pipe:")
+
     def wait(self, check: Callable[[], None] = lambda: None) -> None:
         """Return once the shard is there."""
         if producer := self.producer:

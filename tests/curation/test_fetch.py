@@ -100,6 +100,17 @@ def test_a_redirect_is_guarded_too_and_takes_no_secret_to_another_host(server, m
     assert [path for path, _ in server.requests[2:]] == ["/away"]
 
 
+def test_credentials_in_headers_go_to_one_origin(server, tmp_path):
+    paths, secret = [f"http://localhost:{server.server_port}/0.jpg", "/1.jpg"], {"X-Api-Key": "secret"}
+    with pytest.raises(smr.ShardmrError, match="looks like a credential"):
+        fetching(server, paths, headers=secret).write(tmp_path, max_failures=9, **INLINE)
+    assert not server.requests
+    with pytest.raises(smr.ShardmrError, match="looks like a credential"):
+        list(fetching(server, paths, headers=secret))
+    list(fetching(server, paths, headers={server.url: secret}))
+    assert [server.headers[path].get("X-Api-Key") for path in ("/0.jpg", "/1.jpg")] == [None, "secret"]
+
+
 def test_which_addresses_are_public():
     private = (
         "10.0.0.1 172.16.0.1 192.168.1.1 127.0.0.2 169.254.169.254 100.100.100.200 0.0.0.0 224.0.0.1 255.255.255.255 "

@@ -12,7 +12,7 @@ from shardmr.formats.kinds import Kind, Tag, list_tags, restore_tags
 from shardmr.formats.names import is_meta
 from shardmr.formats.tar.writer import pack
 
-FORMAT = 3
+FORMAT = 4
 NOTE = "shardmr.json"
 
 _WIDENED = ".float32.npy"
@@ -40,7 +40,8 @@ def to_sample(value: Any, spare_key: str) -> dict[str, Any]:
         if (not path or tag != codecs.tag_by_name(path[-1])) and all(type(step) in (str, int) for step in path)
     ]
     if kinds or any(name.endswith(_WIDENED) or type(data) is not bytes for name, data in fields.items()):
-        note |= {"format": 3 if any(own[1] in ("AUDIO", "VIDEO") for own in kinds) else 2, "kinds": kinds}
+        formats = (4 if own[6:] else 3 if own[1] in ("AUDIO", "VIDEO") else 2 for own in kinds)
+        note |= {"format": max(formats, default=2), "kinds": kinds}
     return {"__key__": value["__key__"] if is_sample else spare_key, **fields, NOTE: json.dumps(note).encode()}
 
 

@@ -6,7 +6,8 @@ import time
 
 import pandas as pd
 import pytest
-from support import INLINE, captions, make_shards, read_tars, shard_bytes, upper, write_tar
+from servers import UrlServer, serving
+from support import INLINE, captions, make_shards, read_tars, shard_bytes, tar_bytes, upper, write_tar
 
 import shardmr as smr
 
@@ -60,6 +61,16 @@ def test_a_change_behind_the_input_is_noticed(kind, shape, tmp_path, monkeypatch
     run(["one", "ten", "six"], "fresh/")
     assert shard_bytes(tmp_path / "out") == shard_bytes(tmp_path / "fresh")
     assert run(["one", "ten", "six"]).shards_run == 0
+
+
+@pytest.mark.parametrize("name", ["in.tar", "in.csv"])
+def test_a_change_on_a_server_that_tells_no_version_is_noticed(name, tmp_path):
+    with serving(UrlServer({})) as server:
+        for word, runs in (("old", 1), ("old", 0), ("new", 1)):
+            server.replies |= {"/in.tar": tar_bytes([("k.txt", word.encode())]), "/in.csv": f"txt,n\n{word},1".encode()}
+            dataset = (smr.read if name == "in.tar" else smr.from_table)(f"{server.url}/{name}")
+            assert dataset.write(tmp_path, **INLINE).shards_run == runs
+            assert read_tars(tmp_path)[0]["txt"] == word.encode()
 
 
 def test_only_the_shard_with_the_changed_file_is_made_again(tmp_path, client):
