@@ -74,17 +74,17 @@ def main(arguments: list[Any], descriptor: int) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     die_with(parent, signal.SIGTERM)
     gc.disable()
-    import distributed.worker  # noqa: F401 - imported before forking, so that it is done once
-    import psutil
-
-    importlib.import_module("shardmr.engine.jobs.write_task")  # what the workers will run
-
-    gc.freeze()
-    gc.enable()
-    cleanup.remove_abandoned()
     folder = tempfile.mkdtemp(prefix=cleanup.owner_prefix())
     children: dict[int, int | None] = {}  # each worker's GPUs
     try:
+        children[key_maker := _fork(lambda: _make_key(folder), descriptor)] = None
+        import distributed.worker  # noqa: F401 - imported before forking, so that it is done once
+
+        importlib.import_module("shardmr.engine.jobs.write_task")  # what the workers will run
+        gc.freeze()
+        gc.enable()
+        cleanup.remove_abandoned()
+        del children[os.waitpid(key_maker, 0)[0]]
         ours, theirs = os.pipe()
         children[scheduler := _fork(lambda: _scheduler(theirs, folder), descriptor)] = None
         os.close(theirs)
@@ -97,6 +97,8 @@ def main(arguments: list[Any], descriptor: int) -> None:
             children.pop(os.wait()[0], None)
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        import psutil
+
         for descendant in psutil.Process().children(recursive=True):  # shell commands too
             with suppress(psutil.Error):
                 descendant.kill()
@@ -123,13 +125,18 @@ def _fork(serve: Callable[[], Coroutine[Any, Any, None]], unwanted: int | None) 
         os._exit(1)
 
 
+async def _make_key(folder: str) -> None:
+    """In a process of its own, so that importing Dask goes on meanwhile."""
+    security.write_key(f"{folder}/key.pem")
+
+
 async def _scheduler(descriptor: int, folder: str) -> None:
     from distributed import Scheduler
     from distributed.diagnostics.task_stream import TaskStreamPlugin
 
     from shardmr.engine.cluster import scheduler_plugin
 
-    security.write_key(key := f"{folder}/key.pem")
+    key = f"{folder}/key.pem"
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that the usual port is taken; the link that we print has the real one
         scheduler = Scheduler(

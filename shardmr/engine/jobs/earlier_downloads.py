@@ -105,10 +105,10 @@ class EarlierDownloads:
 
     def set_aside(self, replaced: Mapping[Location, Commit], needs_index: bool) -> None:
         """Call this while the shards still have their records. What an unfinished run set aside counts too."""
-        import numpy as np
-
         if not (self.for_tasks and self.reuses):
             return
+        import numpy as np
+
         map_io(lambda pair: self._keep(*pair), [pair for pair in replaced.items() if pair[1].ledger.written], 8)
         if needs_index and (kept := self._kept()):
             index = np.concatenate([own.arrays["index"] for own in kept.values()], axis=1)
@@ -118,10 +118,10 @@ class EarlierDownloads:
 
     def finish(self, made: Mapping[Location, Commit]) -> None:
         """Remove what was set aside, unless most of it is in no shard now, as after a mistake with the table."""
-        import numpy as np
-
         if not self.has_any:
             return
+        import numpy as np
+
         folder, names = Folder(self._root.parent.parent), {shard.name for shard in made}
         claimed = {name for job in folder.jobs if folder.is_unfinished(job) for name in job.header.outputs} - names
         for code in self._root.entries() if self._overwrites else [self._folder.name]:
