@@ -11,6 +11,7 @@
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@60
 set -euo pipefail
+chmod go-r "/proc/$$/fd/1" || true # the log will have the dashboard's token
 
 host=${SHARDMR_HOST:-$(hostname)}
 export SHARDMR_CLUSTER=$PWD/scheduler-$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}.json
