@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import functools
 import logging
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from shardmr.errors import ShardmrError, UsageError
+from shardmr.formats.cells import number_in
 from shardmr.ops.base import Op, describe
 from shardmr.ops.columns import ColumnSpec, HashKey
 from shardmr.ops.failures import Caught
 
 if TYPE_CHECKING:
     from shardmr.columns.selector import Rows
+
+
+_ON_NUMBERS = re.compile(
+    r"(less|greater)(_equal)?|add|subtract|multiply|.*divide|remainder|power|m..imum|absolute|sqrt|log.*"
+)
 
 
 class Condition:
@@ -89,15 +96,35 @@ def _strict_array() -> type:
     import numpy as np
 
     class Column(np.ndarray):  # type: ignore[type-arg, unused-ignore]
-        """NumPy finds text unequal to every number, where the user has surely mistaken the column's type."""
+        """Text that spells numbers, as from a CSV, counts as numbers unless it meets text that does not."""
+
+        def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+            plain = [np.asarray(own) if isinstance(own, Column) else own for own in inputs]
+            if _ON_NUMBERS.fullmatch(ufunc.__name__):
+                numbers = list(map(_as_numbers, inputs))
+                plain = plain if any(own is None for own in numbers) else numbers
+            if "out" in options:
+                options["out"] = tuple(map(np.asarray, options["out"]))
+            return getattr(ufunc, method)(*plain, **options)
 
         def __eq__(self, other: object) -> Any:
-            if (self.dtype.kind == "U") != (np.asarray(other).dtype.kind == "U"):
-                raise TypeError(f"It compares text with what is not text: {other!r:.40}")
-            return np.asarray(self) == np.asarray(other)
+            """NumPy finds text unequal to every number, where the user has surely mistaken the column's type."""
+            sides = [np.asarray(self), np.asarray(other)]
+            if (sides[0].dtype.kind == "U") != (sides[1].dtype.kind == "U"):
+                sides = [_as_numbers(self), _as_numbers(other)]
+                if any(side is None for side in sides):
+                    raise TypeError(f"It compares text with what is not text: {other!r:.40}")
+            return sides[0] == sides[1]
 
         def __ne__(self, other: object) -> Any:
             return ~(self == other)
+
+    def _as_numbers(value: Any) -> Any:
+        """None for text, unless it is a column of numbers."""
+        if (array := np.asarray(value)).dtype.kind != "U":
+            return array if isinstance(value, Column) else value
+        numbers = [number_in(text) for text in array.tolist()] if isinstance(value, Column) else [None]
+        return None if None in numbers else np.array(numbers)
 
     return Column
 

@@ -44,6 +44,8 @@ class Tag(NamedTuple):
     """For audio, its frames a second. None if a function may have changed that."""
     stored_bits: int | None = None
     """The depth of the file that it came from, if that is more than usual: 8 bits for an image, and 16 for audio."""
+    source: tuple[bytes, str, str] | None = None
+    """For a grey or palette PNG that a decoder converted, since it may be a mask: its bytes, the form and the mode."""
 
 
 ARRAY, IMAGE = Tag(Kind.ARRAY), Tag(Kind.IMAGE)

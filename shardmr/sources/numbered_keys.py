@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import closing
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardmr.errors import StaleError, TableError
 from shardmr.formats.compression import shard_suffix
@@ -18,8 +18,13 @@ from shardmr.storage.shard_reader import ReadContext, StoredShard
 _NUMBERED = re.compile(r"(\d{5,}_)?\d{9,}")
 _MOST_STEPS = 8
 
-Versions = dict[str, tuple[set[str], Location]]
-"""For each shard that some files are or come from: the ways to spell its version then, and one of those files."""
+
+class _Version(NamedTuple):
+    """Of a shard, at the time when a file was made from it."""
+
+    spellings: set[str]
+    shard: str
+    made: Location
 
 
 def check_same_rows(samples: Sequence[Part], side: Sequence[Part], what: str) -> None:
@@ -33,8 +38,8 @@ def check_same_rows(samples: Sequence[Part], side: Sequence[Part], what: str) ->
             f"{side[0].label} has no column of keys, so {what} cannot know which sample each row belongs to. Name that "
             'column "key", or pass from_table(..., key="its name").'
         )
-    for shard, (versions, made) in _history(side)[0].items() if ours else ():
-        if shard in ours and not _agree(versions, ours[shard][0]):
+    for name, (spellings, shard, made) in _history(side)[0].items() if ours else ():
+        if name in ours and not _agree(spellings, ours[name].spellings):
             if _has_numbered_keys(side[0]):
                 raise StaleError(
                     f"{made} was made from another version of {shard} than these samples. Its keys are row numbers, "
@@ -43,26 +48,29 @@ def check_same_rows(samples: Sequence[Part], side: Sequence[Part], what: str) ->
             return
 
 
-def _history(parts: Sequence[Part]) -> tuple[Versions, set[str]]:
-    """The shards that these files are or come from, as far as records tell; and the versions of the first inputs."""
+def _history(parts: Sequence[Part]) -> tuple[dict[str, _Version], set[str]]:
+    """The shards that these files are, are copies of, or come from, as far as records tell; and their inputs' versions."""
     files = [StoredShard(part.location, stat) for part in parts if part.location and (stat := _stat_of(part))]
-    found: Versions = {}
+    found: dict[str, _Version] = {}
     inputs = set()
-    for step in range(_MOST_STEPS):
-        earlier: dict[str, Location] = {}
+    for _ in range(_MOST_STEPS):
+        earlier = []
         for file, commit in zip(files, find_commits(files), strict=True):
-            commit = commit if commit and commit.may_describe(file.location, file.stat) else None
+            shard = file.location
+            commit = commit if commit and commit.may_describe(shard, file.stat) else None
             own = {_spelled(file.stat.size, version) for version in (file.stat.version, commit and commit.version)}
-            if not step:
-                found[file.location.label] = own, file.location
-            if commit and commit.origin.version and _agree(own, found[file.location.label][0]):
-                inputs.add(commit.origin.version)
-                if (source := _input_of(file.location, commit)) not in found and shard_suffix(source):
-                    size, version, *_ = *commit.origin.version.split(":"), None
-                    is_copy = commit.home != home_of(file.location)  # then its input may be one, with a new version
-                    found[source] = {_spelled(size, "*" if is_copy else version)}, found[file.location.label][1]
-                    earlier |= {source: Location(source)} if source.startswith("/") else {}  # no other is opened
-        files = [StoredShard(each, stat) for each in earlier.values() if (stat := each.stat_or_none())]
+            known = found.setdefault(f"{home_of(shard)}/{shard.name}", _Version(own, shard.label, shard))
+            if not (commit and commit.origin.version and _agree(own, known.spellings)):
+                continue
+            found.setdefault(f"{commit.home}/{shard.name}", known)
+            inputs.add(commit.origin.version)
+            source = Location(_input_of(shard, commit))
+            if shard_suffix(source.url) and (name := f"{home_of(source)}/{source.name}") not in found:
+                size, version, *_ = *commit.origin.version.split(":"), None
+                is_copy = commit.home != home_of(shard)  # then its input may be one, with a new version
+                found[name] = _Version({_spelled(size, "*" if is_copy else version)}, source.label, known.made)
+                earlier += [source] if source.is_local else []  # a recorded name is never opened otherwise
+        files = [StoredShard(each, stat) for each in earlier if (stat := each.stat_or_none())]
     return found, inputs
 
 

@@ -3,7 +3,6 @@
 import colorsys
 import io
 import json
-import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -18,11 +17,10 @@ from shardmr.formats.codecs import images
 from shardmr.formats.codecs.arrays import Array, as_array
 from shardmr.formats.codecs.media import measure
 from shardmr.formats.kinds import Kind, Tag, is_array, tag_of, tagged
-from shardmr.formats.names import is_meta
+from shardmr.formats.names import BOXES_NAME, MASK_NAME, is_meta
 from shardmr.monitor.progress import size
 from shardmr.video import Clip
 
-_MASK_NAME, _BOXES_NAME = re.compile(r"(mask|seg)\w*\.\w+"), re.compile(r"boxes(\.npy|\.json)?")
 _PLAYED = {
     "wav": "audio/wav", "flac": "audio/flac", "mp3": "audio/mpeg", "ogg": "audio/ogg", "oga": "audio/ogg",
     "opus": "audio/ogg", "m4a": "audio/mp4", "mp4": "video/mp4", "m4v": "video/mp4", "webm": "video/webm",
@@ -120,9 +118,9 @@ def as_text(value: Any, letters: int) -> str:
 
 def _kind(name: str, value: Any, masks: Collection[str], boxes: Collection[str]) -> Kind | None:
     tag, extension = tag_of(value), codecs.extension(name)
-    if name in boxes or (not boxes and _BOXES_NAME.fullmatch(name)):
+    if name in boxes or (not boxes and BOXES_NAME.fullmatch(name)):
         return Kind.BOXES
-    if name in masks or (not masks and _MASK_NAME.fullmatch(name) and (codecs.is_image(name) or extension == "npy")):
+    if name in masks or (not masks and MASK_NAME.fullmatch(name) and (codecs.is_image(name) or extension == "npy")):
         return Kind.MASK
     if tag and tag.kind:
         return None if tag.layout else tag.kind

@@ -56,6 +56,28 @@ def test_row_numbers_of_earlier_shards_are_refused(use, source):
     assert is_right(USES[use](source))
 
 
+def test_a_table_of_newer_shards_is_refused_for_a_copy_of_the_older():
+    pack(range(9))
+    shutil.copytree("raw", "older")
+    pack([*range(1, 9), 0])
+    describe()
+    with pytest.raises(smr.ShardmrError, match="row numbers"):
+        is_right(USES["with_columns"]("older/"))
+
+
+def test_a_stored_csvs_numbers_are_numbers_in_where():
+    pd.DataFrame({"w": [10, 9, 100], "h": [9, 10, 20], "zip": ["1", "2", "3"]}).to_csv("sizes.csv", index=False)
+    stored = smr.from_table("sizes.csv").write("sizes/", **INLINE).dataset
+    for condition, widths in (
+        (lambda columns: columns["w"] > 9, ["10", "100"]),
+        (lambda columns: columns["w"] < columns["h"], ["9"]),
+        (lambda columns: columns["w"] * columns["h"] == 90, ["10", "9"]),
+        (lambda columns: columns["h"] == 20, ["100"]),
+        (lambda columns: columns["zip"] == "2", ["9"]),
+    ):
+        assert [sample["w"] for sample in stored.where(condition)] == widths
+
+
 def test_real_keys_and_copies_need_no_proof(tmp_path, monkeypatch):
     pack(range(9), has_keys=True)
     describe()

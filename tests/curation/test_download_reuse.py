@@ -96,6 +96,29 @@ def test_a_table_that_was_cut_by_mistake_can_be_put_back(server, tmp_path, caplo
     assert shard_bytes(tmp_path / "out") == before and not (tmp_path / "out/.shardmr/earlier").exists()
 
 
+@pytest.mark.parametrize("typo", [("picture 3", "picture 3, nice"), ("picture 3", "\udce9"), ("http", " ,")])
+def test_a_row_that_is_broken_for_a_while_keeps_its_download(typo, server, tmp_path):
+    dataset = fetched(server, range(9), has_keys=True)
+    dataset.write("out/", **INLINE)
+    before, table, server.replies = shard_bytes(tmp_path / "out"), tmp_path / "urls.csv", {}
+    table.write_text(table.read_text().replace(*typo, 1), errors="surrogateescape")
+    assert dataset.write("out/", max_failures=1, **INLINE).failed == 1
+    fetched(server, range(9), has_keys=True).write("out/", **INLINE)
+    assert shard_bytes(tmp_path / "out") == before
+
+
+def test_an_overwrite_that_fails_keeps_the_downloads(server, tmp_path):
+    dataset = fetched(server, range(9))
+    dataset.write("out/", **INLINE)
+    before, server.replies = shard_bytes(tmp_path / "out"), {}
+    with pytest.raises(smr.ShardmrError, match="loses those that have died"):
+        LATER["resize"](dataset).write("out/", **INLINE)
+    with pytest.raises(smr.ShardmrError, match="HTTP 404"):
+        LATER["resize"](dataset).write("out/", existing="overwrite", **INLINE)
+    dataset.write("out/", **INLINE)
+    assert shard_bytes(tmp_path / "out") == before
+
+
 def test_downloads_of_a_retry_and_written_columns_are_reused_in_a_bucket(server, bucket):
     def run(numbers, **options):
         dataset = LATER["resize"](fetched(server, numbers))

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from support import INLINE, encoded, photo
+from support import INLINE, cli, encoded, photo
 
 import shardmr as smr
 from shardmr import device
@@ -248,3 +248,38 @@ def test_masks_stay_only_if_asked_and_cannot_be_left_behind_in_a_dict():
     assert next(iter(named.select("png").map(FLIP)))["png"][0, -1, 0] == 200
     with pytest.raises(smr.ShardmrError, match='boxes inside "target" would not move'):
         list(named.map(lambda s: {"png": s["png"], "target": {"boxes": s["boxes.npy"]}}).map(FLIP))
+
+
+def annotated(folder, mode):
+    mask = Image.fromarray(np.eye(8, dtype=np.uint8) * 3).convert(mode)
+    if mode == "P":
+        mask.putpalette([0, 0, 0] * 3 + [200, 10, 0])
+    sample = {"jpg": photo(8, 8), "seg.png": encoded(mask, "PNG"), "boxes.npy": np.array([[0.0, 0, 8, 4]])}
+    return smr.from_items([sample]).write(folder / "in", **INLINE).dataset, sample["seg.png"]
+
+
+@pytest.mark.parametrize("mode", ["P", "L"])
+@pytest.mark.parametrize("kind", ["rgb8", "pil", "torchrgb"])
+def test_a_mask_that_only_passes_through_decode_keeps_its_classes(kind, mode, tmp_path):
+    dataset, stored = annotated(tmp_path, mode)
+    assert [own["seg.png"] for own in dataset.decode(kind).map(dict).write(tmp_path / "out", **INLINE).dataset] == [
+        stored
+    ]
+
+
+def test_a_palette_mask_that_was_changed_as_colours_is_refused(tmp_path):
+    def paint(sample):
+        sample["seg.png"][0] = 7
+        return sample
+
+    with pytest.raises(smr.ShardmrError, match=r'decode\("raw"\)'):
+        annotated(tmp_path, "P")[0].decode().map(paint).write(tmp_path / "out", **INLINE)
+
+
+def test_the_resize_command_moves_masks_and_boxes_or_refuses(tmp_path):
+    annotated(tmp_path, "P")
+    words = "resize", tmp_path / "in", "-o", tmp_path / "out", "--size", "4", "--scheduler", "inline", "-f", "jpg"
+    assert "--masks seg.png" in cli(*words, status=1).stderr
+    cli(*words, "--masks", "seg.png", "--boxes", "boxes.npy")
+    (sample,) = smr.read(tmp_path / "out").decode("raw")
+    assert (sample["seg.png"].tolist(), sample["boxes.npy"].tolist()) == ((3 * np.eye(4)).tolist(), [[0, 0, 4, 2]])

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, cast
 import xxhash
 
 from shardmr.engine.jobs.sinks import Sink, TarSink
-from shardmr.engine.tasks.download_reuse import Downloads, Hashes, hashes_of
+from shardmr.engine.tasks.download_reuse import UNCLAIMED, Downloads, Hashes, hashes_of
 from shardmr.engine.tasks.options import Options
-from shardmr.errors import LossError
+from shardmr.errors import LossError, StaleError
 from shardmr.formats import compression
 from shardmr.formats.tar.headers import BLOCK
 from shardmr.ops.base import Op, OpKind
@@ -103,13 +103,25 @@ class EarlierDownloads:
                 continue
             raise LossError(f"{shard} holds downloads, which this job would replace, and {why}. {_ANEW}")
 
+    def explained(self, error: StaleError) -> StaleError:
+        """An error that offers existing="overwrite", with what that would cost."""
+        more = (
+            ' This job downloads, and existing="overwrite" asks for every URL again, so it loses those that have died.'
+        )
+        advice = " To change what was downloaded, read this folder in a second job."
+        return LossError(f"{error}{more}{advice}") if self.has_any else error
+
     def set_aside(self, replaced: Mapping[Location, Commit], needs_index: bool) -> None:
         """Call this while the shards still have their records. What an unfinished run set aside counts too."""
+        if self.for_tasks and self._overwrites and self._root.is_local:  # there it costs nothing, and the job may fail
+            for shard, commit in replaced.items():
+                with suppress(LossError):
+                    self._keep(shard, commit)
         if not (self.for_tasks and self.reuses):
             return
         import numpy as np
 
-        map_io(lambda pair: self._keep(*pair), [pair for pair in replaced.items() if pair[1].ledger.written], 8)
+        map_io(lambda pair: self._keep(*pair), replaced.items(), 8)
         if needs_index and (kept := self._kept()):
             index = np.concatenate([own.arrays["index"] for own in kept.values()], axis=1)
             data = index[:, index[0].argsort(kind="stable")].tobytes()
@@ -117,7 +129,7 @@ class EarlierDownloads:
             self.for_tasks = replace(self.for_tasks, index=file)
 
     def finish(self, made: Mapping[Location, Commit]) -> None:
-        """Remove what was set aside, unless most of it is in no shard now, as after a mistake with the table."""
+        """Remove what was set aside, unless some of it is in no shard now, and that may be a mistake in the table."""
         if not self.has_any:
             return
         import numpy as np
@@ -129,10 +141,11 @@ class EarlierDownloads:
             if kept and not self._overwrites:
                 earlier = np.unique(np.concatenate([own.arrays["index"][0] for own in kept.values()]))
                 unused = np.setdiff1d(earlier, _urls_in(made.items()))
-                if 2 * len(unused) > len(earlier):
+                is_doubtful = any(own.ledger.failed and UNCLAIMED in own.ledger.tallies for own in made.values())
+                if len(unused) > (0 if is_doubtful else len(earlier) / 2):
                     logging.getLogger("shardmr").warning(
-                        "%s of %s earlier downloads are in no shard now. In case that is a mistake, a rerun can take "
-                        "them from %s. Delete that folder to be rid of them.",
+                        "%s of %s earlier downloads are in no shard now, since their rows are gone or have failed. Once "
+                        "those are back, a rerun takes them from %s. Delete that folder to be rid of them.",
                         f"{len(unused):,}", f"{len(earlier):,}", self._folder,
                     )  # fmt: skip
                     continue
@@ -142,25 +155,25 @@ class EarlierDownloads:
         import numpy as np
 
         assert self.for_tasks
-        name = commits.short_hash(shard.name, commit.digest)
+        name, folder = commits.short_hash(shard.name, commit.digest), self._root / code_id(commit.code)
         record = commits.load_json(commits.record_of(shard)) or commits.load_json(commits.retry_record_of(shard))
-        if (self._folder / f"{name}.rows").stat_or_none():
+        if not commit.ledger.written or (folder / f"{name}.rows").stat_or_none():
             return
         if not (record and record["digest"] == commit.digest and commits.confirm_commit(shard, commit)):
             raise LossError(
                 f"{shard} holds downloads, and no longer matches its record. Restore it, or move it away so that its "
                 "URLs are asked for again."
             )
-        _copy_unpacked(shard, self._folder / f"{name}.tar")
+        _copy_unpacked(shard, folder / f"{name}.tar")
         if self.for_tasks.has_columns:
             if (written := ColumnFiles(commit.digest, shard).load(WRITTEN)) is None:
                 raise LossError(f"{shard} holds downloads, and has lost its columns. {_ANEW}")
-            (self._folder / f"{name}.columns").write(written.encode())
+            (folder / f"{name}.columns").write(written.encode())
         hashes = np.array(list(load_notes(shard, commit.digest).values()) or self._hashes_in(shard), "<u8").T
         ends = BLOCK * np.cumsum([0, *record["blocks"]], dtype="<u8")
         numbers = np.arange(len(ends) - 1, dtype="<u8")
         index = np.stack([*hashes, np.full_like(numbers, int(name, 16)), numbers, ends[:-1], ends[1:]])
-        (self._folder / f"{name}.rows").write(StoredColumns({"index": index}, {"shard": shard.name}).encode())
+        (folder / f"{name}.rows").write(StoredColumns({"index": index}, {"shard": shard.name}).encode())
 
     def _hashes_in(self, shard: Location) -> list[Hashes]:
         """For a shard without notes, the samples' other fields are the rows."""

@@ -87,12 +87,15 @@ def make_plan(
     pattern = target.pattern.name if target.pattern else numbered
     plan = JobPlan(pairs, folders, code, pattern, [])
     for folder, its_pairs in folders.values():
-        _ReuseCheck(folder, its_pairs, code, options, is_current).decide()
+        try:
+            _ReuseCheck(folder, its_pairs, code, options, is_current).decide()
+            if pattern and (is_listed or any(pair.reason not in (None, "it is new") for pair in its_pairs)):
+                extra = _leftovers(folder, its_pairs, pattern, options, downloads.reuses)
+            else:
+                extra = _orphans(folder, its_pairs, options)
+        except StaleError as error:
+            raise downloads.explained(error) from error.__cause__
         plan.replaced |= {own.output: own.earlier for own in its_pairs if own.earlier and own.reason and not own.merges}
-        if pattern and (is_listed or any(pair.reason not in (None, "it is new") for pair in its_pairs)):
-            extra = _leftovers(folder, its_pairs, pattern, options, downloads.reuses)
-        else:
-            extra = _orphans(folder, its_pairs, options)
         plan.leftovers += extra
         plan.replaced |= {folder.location / name: own for name, own in folder.commits([e.name for e in extra]).items()}
     downloads.check(plan.replaced, code)

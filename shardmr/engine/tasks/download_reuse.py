@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 Hashes = tuple[int, int, int]
 INDEX_ROWS = 7
 """An index is this many rows of 64-bit numbers: the hashes, the shard, and the sample's number, start and end in it."""
+UNCLAIMED = "rows failed that may have had a download"
+"""The tally of the failures in a rerun that are not those of new URLs, as of a row that cannot be read."""
 _MOST_AHEAD = 8 * 2**20
 
 
@@ -92,6 +94,7 @@ class DownloadReuse:
     def __init__(self, downloads: Downloads, encode: Callable[[Any], Any]) -> None:
         self.notes: dict[str, Hashes] = {}
         """For the key of each result."""
+        self.failed_new_urls = 0
         self.keys: list[str] = []
         self._downloads, self._encode = downloads, encode
         self._rows: dict[int, tuple[Hashes, Any]] = {}
@@ -116,15 +119,23 @@ class DownloadReuse:
                     self._known.add(origin.position)
             yield pair
 
-    def check_not_lost(self, position: int, failure: Failure) -> None:
-        """Call this for a download that has failed."""
-        if position in self._known and (index := self._downloads.index):
+    def note_failure(self, position: int, failure: Failure, is_download: bool) -> None:
+        """Raises if the row had a download, and its URL is dead now."""
+        self.failed_new_urls += position in self._rows and position not in self._known
+        if is_download and position in self._known and (index := self._downloads.index):
             raise JobError(
                 f"{str(failure.error()).splitlines()[0]}\nAn earlier run downloaded that URL, but its row or its key "
                 "has changed, and the ops after fetch need the original. The job stops so as not to lose the sample, "
                 f"which is kept in {index.parent}. Put the row back as it was, or take it out; or pass "
                 'existing="overwrite" to download everything anew.'
             )
+
+    def unclaimed(self, failed: int) -> dict[str, int]:
+        return (
+            {UNCLAIMED: failed - self.failed_new_urls}
+            if self._downloads.index and failed > self.failed_new_urls
+            else {}
+        )
 
     def with_reused(self, pairs: Iterator[Any]) -> Iterator[Any]:
         """The encoded results, with those of the withheld rows in their places."""

@@ -131,10 +131,11 @@ class PartRunner:
     def ledger(self) -> Ledger:
         """The account so far, with what the part itself dropped or added as it was read."""
         context = self._read_context if self._only is None else ReadContext()
+        unclaimed = self._reuse.unclaimed(self._failed) if self._reuse else {}
         return Ledger(
             self._read + context.filtered - context.added, self._added + context.added,
             self._read + self._added - self._filtered - self._failed, self._filtered + context.filtered, self._failed,
-            context.skipped, context.unmatched, context.unmatched_other, Tallies(self._tallies) + context.tallies,
+            context.skipped, context.unmatched, context.unmatched_other, Tallies(self._tallies) + context.tallies + unclaimed,
         )  # fmt: skip
 
     def _in_one_stage(self, samples: Iterator[Any]) -> Generator[Any, None, None]:
@@ -220,8 +221,8 @@ class PartRunner:
                 }
                 failed = []
                 for failure in outcome.failures:
-                    if config.downloads and self._reuse and (origin := own.get(failure.position)):
-                        self._reuse.check_not_lost(origin.position, failure)
+                    if self._reuse and (origin := own.get(failure.position)):
+                        self._reuse.note_failure(origin.position, failure, config.downloads)
                     if self._quarantine is None or self._allowance < 1:
                         self._set_aside(failure, None)  # which raises
                     if not (origin := own.get(failure.position)):

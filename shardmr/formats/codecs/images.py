@@ -32,6 +32,8 @@ def decode_image(data: bytes, form: str, mode: str) -> Any:
         check_can_keep_depth(image)
         return tagged(stored_values(image), Tag(Kind.IMAGE, palette=palette_of(image)))
     tag = Tag(Kind.IMAGE, is_converted=image.mode != mode or form.endswith("float"), stored_bits=stored_bits(image))
+    if image.format == "PNG" and image.mode in ("P", "L", "1") and tag.is_converted:
+        tag = tag._replace(source=(data, form, mode))
     image = convert_mode(image, mode)
     return tagged(image if form == "pil" else _in_form(np.atleast_3d(np.array(image)), form, mode), tag)
 
@@ -71,6 +73,15 @@ def decode_mask(value: Any, field: str) -> Any:
         value, tag = stored_values(value), tag._replace(palette=palette_of(value))
     array = alias(value) if is_array(value) else np.asarray(value)
     return tagged(array, Tag(Kind.MASK, tag.view, tag.palette, made_from="bytes"))
+
+
+def mask_as_stored(value: Any, source: tuple[bytes, str, str]) -> bytes | None:
+    """The bytes that a converted mask came from, if it is unchanged. Colours cannot be turned back into classes."""
+    if np.array_equal(np.asarray(value), np.asarray(decode_image(*source))):
+        return source[0]
+    if open_header(source[0]).mode == "P":
+        raise FieldError('decode has turned its classes into colours. To change a mask, use decode("raw") for it.')
+    return None
 
 
 def as_decoded(value: Any, tag: Tag, form: str, mode: str) -> Any:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from shardmr.errors import FieldError, ShardmrError, UsageError, with_cause
 from shardmr.formats import cells, compression
-from shardmr.formats.kinds import ARRAY, IMAGE, Kind, Tag, alias, is_array, tagged
-from shardmr.formats.names import is_meta
+from shardmr.formats.kinds import ARRAY, IMAGE, Kind, Tag, alias, is_array, tag_of, tagged
+from shardmr.formats.names import MASK_NAME, is_meta
 from shardmr.settings import limits, past_limit
 
 DECODERS: dict[str, tuple[str, str]] = {
@@ -150,6 +150,8 @@ def encode_marked(field: str, value: Any, quality: int, key: str) -> cells.Marke
             raise FieldError("it is None. Leave the field out, or filter the sample.")
         if keeps_type(field) and cells.can_mark(value):
             data, mark = (cells.marked_class if name in _CLASSES else cells.marked)(value)
+        elif name == "png" and MASK_NAME.fullmatch(field) and (tag := tag_of(value)) and tag.source and codec:
+            data = _module("images").mask_as_stored(value, tag.source) or codec.encode(value, name, quality)
         elif codec:
             data = codec.encode(value, name, quality)
         elif name in AUDIO_EXTENSIONS and is_array(value):

@@ -165,6 +165,8 @@ def _check_is_header(header: Header, label: str) -> None:
         raise TableError(
             f"{label} has no header row: line {header.record.line} holds data, such as {(data or names)[-1]!r:.80}. Name "
             f'the columns, as in names=["txt", "url"], or pass header_line={header.record.line} if it is the header.'
+            + " If line 1 is, quote the cells that hold the delimiter, since the rows are wider."
+            * (header.record.line > 1)
         )
     body = [row.cells for row in islice(header.below, 100) if row.cells != header.record.cells]
     columns = [list(map(column_name, column)) for column in zip(*body, strict=False)]
