@@ -103,7 +103,9 @@ def test_the_page_moves_during_a_job_and_can_be_saved_after(tmp_path, client, pa
 
 def test_ranks_appear_under_train_and_under_the_job_that_they_follow(tmp_path, client):
     def views():
-        return json.load(urlopen(job.dashboard_link.replace("/status", "/shardmr.json")))
+        """Other tests may have left cards on this cluster."""
+        found = json.load(urlopen(job.dashboard_link.replace("/status", "/shardmr.json")))
+        return [view for view in found if str(tmp_path) in json.dumps(view)]
 
     def hold(sample):
         while sample["cls"] == b"0" and not (tmp_path / "gate").exists():
