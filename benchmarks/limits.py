@@ -17,7 +17,7 @@ JOBS = {
     "copy": "data.write(out, client='inline', pool=0, progress=False)",
     "map in a pool": "data.map(lambda sample: sample).write(out, client='inline', pool=2, progress=False)",
     "shuffle": "data.shuffle_all(0).write(out, client='inline', pool=0, progress=False)",
-    "a mapper a shard": "import shardmr.engine.exchange.coordinator as c; c._MAPPERS = 10**6; "
+    "a mapper a shard": "import shardmr.run.exchange.coordinator as c; c._MAPPERS = 10**6; "
     "data.shuffle_all(0).write(out, client='inline', pool=0, progress=False)",
     "sort": "data.sort().write(out, client='inline', pool=0, progress=False)",
     "loop": "for sample in data: pass",

@@ -8,7 +8,7 @@ Every other module is internal.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from shardmr import audio, image, settings, text, video
+from shardmr import audio, image, text, video
 from shardmr.api import (
     WebDataset,
     attach,
@@ -24,20 +24,21 @@ from shardmr.api import (
     read,
 )
 from shardmr.api import range as range
+from shardmr.common import settings
+from shardmr.common.errors import ShardmrError
+from shardmr.common.settings import limits
 from shardmr.dataset import Dataset
-from shardmr.errors import ShardmrError
 from shardmr.ops.base import AUTOTUNE
 from shardmr.ops.reductions import ChannelStats
-from shardmr.settings import limits
 from shardmr.storage.writers import ShardWriter, TarWriter
 
 if TYPE_CHECKING:
     from shardmr import device as device
-    from shardmr.engine.jobs.handle import Job, Report
     from shardmr.loader.loader import Loader
     from shardmr.monitor.profiles import Profile, profile
     from shardmr.monitor.status import Status
     from shardmr.ops.padding import Pad
+    from shardmr.run.jobs.handle import Job, Report
     from shardmr.training.context import TrainContext as TrainContext
     from shardmr.training.trainer import TrainReport, train
     from shardmr.viewing.description import Description
@@ -86,12 +87,12 @@ __all__ = [
 _LAZY = {
     "Description": "viewing.description",
     "Grid": "viewing.grid",
-    "Job": "engine.jobs.handle",
+    "Job": "run.jobs.handle",
     "Loader": "loader.loader",
     "Pad": "ops.padding",
     "Profile": "monitor.profiles",
     "profile": "monitor.profiles",
-    "Report": "engine.jobs.handle",
+    "Report": "run.jobs.handle",
     "Status": "monitor.status",
     "TrainContext": "training.context",
     "TrainReport": "training.trainer",

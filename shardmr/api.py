@@ -12,12 +12,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal
 
-from shardmr.arguments import Fields, checked_count, checked_fields
+from shardmr.common.arguments import Fields, checked_count, checked_fields
+from shardmr.common.errors import UsageError
 from shardmr.dataset import Dataset
-from shardmr.engine.tasks.options import JobOptions, lists_job_options
-from shardmr.errors import UsageError
 from shardmr.loader.torch_dataset import TorchDataset
 from shardmr.ops.base import describe
+from shardmr.run.loops.iterate import map_in_pool
+from shardmr.run.loops.mix import Mixed
+from shardmr.run.tasks.options import JobOptions, lists_job_options
 from shardmr.sources.files import Classes, Files, checked_classes
 from shardmr.sources.frames import Frame, is_frame
 from shardmr.sources.memory import Generated, Items
@@ -31,13 +33,11 @@ from shardmr.storage.commits import OURS
 from shardmr.storage.job_files import SILENT_SECONDS, JobFiles
 from shardmr.storage.location import Location, PathLike
 from shardmr.storage.origins import assigned
-from shardmr.streaming.iterate import map_in_pool
-from shardmr.streaming.ops.mix import Mixed
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from shardmr.engine.jobs.handle import Job, Report
+    from shardmr.run.jobs.handle import Job, Report
 
 _MOST_RANGE_SHARDS = 100_000
 
@@ -249,9 +249,9 @@ def attach(job: PathLike, *, client: Any = None, storage_options: Mapping[str, A
 
         report = shardmr.attach("s3://bucket/small/").result()
     """
-    from shardmr.engine.cluster.scheduler_client import scheduler_client
-    from shardmr.engine.jobs.handle import Job
+    from shardmr.cluster.scheduler_client import scheduler_client
     from shardmr.monitor.status import jobs_in
+    from shardmr.run.jobs.handle import Job
 
     run = None
     if is_id(job, client):
@@ -276,7 +276,7 @@ def distributed_map_unordered(
 
     The first exception stops the rest. A call may run twice if its worker dies, and nothing is remembered between runs.
     """
-    from shardmr.engine.gather import maps
+    from shardmr.run.gather import maps
 
     calls = [tuple(pair) if isinstance(pair, tuple | list) else (pair,) for pair in pairs]
     return maps.distributed(fn, calls, client, progress is not False)
@@ -288,8 +288,8 @@ def imap_unordered(fn: Callable[[Any], Any], items: Iterable[Any], pool: int | N
     Only a few items are taken ahead of the consumer. A dead child is an error, not a hang, and it works inside a Dask
     worker. Given a dataset, the children do its decoding too.
     """
-    from shardmr.engine.cluster import task_context
-    from shardmr.engine.gather import maps
+    from shardmr.cluster import task_context
+    from shardmr.run.gather import maps
 
     size = task_context.default_pool_size() if pool is None else checked_count("pool", pool, 0)
     if size and isinstance(items, Dataset | TorchDataset):

@@ -14,8 +14,8 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
-from shardmr.arguments import checked_count, checked_positive
-from shardmr.errors import UsageError
+from shardmr.common.arguments import checked_count, checked_positive
+from shardmr.common.errors import UsageError
 from shardmr.formats.kinds import ARRAY, Kind, Tag, alias, is_array, tag_of, tagged
 from shardmr.transform import Transform, media_field, reading
 

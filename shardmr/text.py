@@ -16,10 +16,10 @@ from typing import Any
 import xxhash
 from isal import isal_zlib
 
-from shardmr.errors import FieldError, UsageError, import_extra
+from shardmr.common.errors import FieldError, UsageError, import_extra
+from shardmr.common.threads import own_threads
 from shardmr.formats import codecs
 from shardmr.storage.location import Location
-from shardmr.threads import own_threads
 from shardmr.transform import Transform
 
 __all__ = ["Tokenize"]

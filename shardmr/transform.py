@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
-from shardmr.errors import FieldError
+from shardmr.common.errors import FieldError
 from shardmr.formats import codecs
 from shardmr.formats.kinds import Kind, tag_of
 from shardmr.formats.names import is_meta

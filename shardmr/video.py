@@ -13,10 +13,10 @@ from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Literal
 
-from shardmr.arguments import checked_count, checked_positive
-from shardmr.errors import FieldError, UsageError
+from shardmr.common.arguments import checked_count, checked_positive
+from shardmr.common.errors import FieldError, UsageError
+from shardmr.common.settings import limits, past_limit
 from shardmr.formats.kinds import Kind, Tag, tagged
-from shardmr.settings import limits, past_limit
 from shardmr.transform import Transform, media_field, reading
 
 __all__ = ["Clip", "RandomClip", "duration", "frame_count", "frame_rate", "size"]

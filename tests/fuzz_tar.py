@@ -13,7 +13,7 @@ import atheris
 from support import entry, tar_bytes, with_checksums
 
 with atheris.instrument_imports(include=["shardmr.formats"]):
-    from shardmr.errors import ShardmrError
+    from shardmr.common.errors import ShardmrError
     from shardmr.formats import compression
     from shardmr.formats.tar.grouping import MemberTable, stream_samples
     from shardmr.formats.tar.reader import Scanner

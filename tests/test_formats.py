@@ -10,8 +10,8 @@ import pytest
 from support import INLINE, captions, cli, plain
 
 import shardmr as smr
-from shardmr.curation.signatures import of_text, of_vector
-from shardmr.formats.codecs.lossless import from_sample
+from shardmr.formats.lossless import from_sample
+from shardmr.ops.near.signatures import of_text, of_vector
 
 FIXTURES = Path(__file__).with_name("fixtures")
 

@@ -15,7 +15,7 @@ from support import INLINE, captions, cli, plain, start_script, until, write_tar
 
 import shardmr as smr
 from shardmr.cli.shell_lines import filled
-from shardmr.engine.exchange.offset_table import OffsetTable
+from shardmr.run.exchange.offset_table import OffsetTable
 
 JOB = {**INLINE, "pool": 0}
 
@@ -38,7 +38,7 @@ def test_large_samples_cost_at_most_three_copies_of_one(tmp_path, op):
 
 
 def test_a_reducer_does_not_hold_a_sample_of_each_spill(tmp_path, monkeypatch):
-    monkeypatch.setattr("shardmr.engine.exchange.spills._MERGE_BYTES", 2**20)
+    monkeypatch.setattr("shardmr.run.exchange.spills._MERGE_BYTES", 2**20)
     for shard in range(20):
         small = [{"__key__": f"{n:02d}_{shard:02d}", "bin": b"x"} for n in range(1, 40)]
         write_tar(tmp_path / f"in/{shard}.tar", [{"__key__": f"00_{shard:02d}", "bin": bytes(2 * 10**6)}, *small])

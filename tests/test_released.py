@@ -12,7 +12,7 @@ import stored_cases_3 as third
 from released_cases import DRAWS, JOBS, JOBS_OF_PYTHON_3_11, ORDERS, digest, run_job
 
 import shardmr as smr
-from shardmr import seeds
+from shardmr.common import seeds
 from shardmr.loader import batch_builder
 from shardmr.loader.device import ops as device_ops
 from shardmr.loader.order import schedule

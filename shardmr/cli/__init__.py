@@ -15,9 +15,10 @@ import click
 from click.shell_completion import CompletionItem
 
 import shardmr
-from shardmr import native, settings
-from shardmr.engine.processes.spawn import stopping_on_sigterm
+from shardmr import native
+from shardmr.common import settings
 from shardmr.ops.failures import Caught
+from shardmr.processes.spawn import stopping_on_sigterm
 from shardmr.storage.origins import assigned
 
 _COMMANDS = {

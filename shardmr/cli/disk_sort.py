@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from typing import Any
 
-from shardmr.errors import StorageError
+from shardmr.common.errors import StorageError
 from shardmr.ops.spool import Blobs, freeze
 
 _MEMORY_BYTES = 8 * 2**20

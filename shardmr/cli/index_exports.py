@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from itertools import groupby
 from operator import itemgetter
 
-from shardmr.errors import UsageError
+from shardmr.common.errors import UsageError
+from shardmr.common.threads import map_io
 from shardmr.formats.names import raw
 from shardmr.storage.index import ShardSummary
 from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import ReadContext, StoredShard
-from shardmr.threads import map_io
 
 
 def check_direct(shards: Sequence[StoredShard], summaries: Sequence[ShardSummary]) -> None:

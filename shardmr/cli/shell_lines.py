@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from shardmr.errors import UsageError
+from shardmr.common.errors import UsageError
 from shardmr.ops.shell import SHELL
 
 _TOKEN = re.compile(r"""\\.|\$\(\(|\$\(|\$'|\)\)|['"`()\n]|(?<![^\s;])\#|(?<!\$)\{(\w*)\}""", re.DOTALL)

@@ -13,7 +13,7 @@ import click
 import shardmr
 from shardmr.cli import options
 from shardmr.cli.options import option
-from shardmr.errors import UsageError
+from shardmr.common.errors import UsageError
 from shardmr.monitor.progress import StatusLine, counted
 from shardmr.sources.base import Chosen, Part
 from shardmr.sources.tables import check_not_a_table

@@ -2,32 +2,34 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from shardmr.arguments import Fields, FieldsOrSlots
+from shardmr.common.arguments import Fields, FieldsOrSlots
+from shardmr.common.other_apis import METHODS, NoLengthError
 from shardmr.dataset.across import AcrossMethods
 from shardmr.dataset.columns import ColumnMethods
 from shardmr.dataset.loops import LoopMethods
 from shardmr.dataset.per_sample import PerSampleMethods
 from shardmr.dataset.reductions import ReductionMethods
-from shardmr.engine.tasks.options import JobOptions, Options, lists_job_options
 from shardmr.formats.kinds import Kind
 from shardmr.loader import rank_discovery
 from shardmr.loader.torch_dataset import TorchDataset
 from shardmr.ops.columns import Definition
-from shardmr.other_apis import METHODS, NoLengthError
+from shardmr.plan import subsets
+from shardmr.plan.planner import Needs
+from shardmr.plan.stages import explain
+from shardmr.run.tasks.options import JobOptions, Options, lists_job_options
 from shardmr.sources import tables
 from shardmr.sources.shards import Shards
 from shardmr.storage.catalog import Names
-from shardmr.streaming import planning, subsets
-from shardmr.streaming.planning import explain
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from shardmr.engine.jobs.handle import Job, Report
     from shardmr.loader.loader import Loader
+    from shardmr.run.jobs.handle import Job, Report
     from shardmr.viewing.description import Description
     from shardmr.viewing.grid import Grid
 
@@ -131,12 +133,12 @@ class Dataset(PerSampleMethods, ColumnMethods, AcrossMethods, LoopMethods, Reduc
 
         After an op across shards, this returns only when the first half of its exchange is done.
         """
-        from shardmr.engine.jobs.driver import Driver
-        from shardmr.engine.jobs.handle import OwnJob
+        from shardmr.run.jobs.driver import Driver
+        from shardmr.run.jobs.handle import OwnJob
 
-        return OwnJob(
-            Driver(*self._for_tasks("write"), out, Options(**options)), lambda catalog: Dataset(Shards(catalog))
-        )
+        tasks, as_one_task = self._plan(Needs("write", "shards"))
+        driver = Driver(*tasks, out, Options(**options), as_one_task=as_one_task)
+        return OwnJob(driver, lambda catalog: Dataset(Shards(catalog)))
 
     @lists_job_options
     def write_table(self, out: Names, **options: Unpack[JobOptions]) -> Report[Dataset]:
@@ -146,11 +148,12 @@ class Dataset(PerSampleMethods, ColumnMethods, AcrossMethods, LoopMethods, Reduc
 
             dataset.select("txt score emb.npy").write_table("meta/")
         """
-        from shardmr.engine.jobs.driver import Driver
-        from shardmr.engine.jobs.handle import OwnJob
-        from shardmr.engine.jobs.table_sink import TableSink
+        from shardmr.run.jobs.driver import Driver
+        from shardmr.run.jobs.handle import OwnJob
+        from shardmr.run.jobs.table_sink import TableSink
 
-        driver = Driver(*self._for_tasks("write"), out, checked := Options(**options), TableSink.of(checked))
+        tasks, as_one_task = self._plan(Needs("write", "shards"))
+        driver = Driver(*tasks, out, checked := Options(**options), TableSink.of(checked), as_one_task)
         return OwnJob(driver, lambda catalog: Dataset(tables.stored_source(catalog))).result()
 
     def loader(
@@ -214,16 +217,18 @@ class Dataset(PerSampleMethods, ColumnMethods, AcrossMethods, LoopMethods, Reduc
         from shardmr.loader.delivery import Delivery
         from shardmr.loader.loader import Loader
         from shardmr.loader.order.options import OrderOptions
+        from shardmr.loader.planning import planned_for_loader
 
-        pipeline = subsets.attaching(planning.plan(self._pipeline(), "loader", shuffle=bool(shuffle)).pipeline)
+        allowed = 0 if on_error != "replace" else math.inf if max_failures is None else max_failures
+        pipeline = planned_for_loader(self._pipeline(), Needs("loader", "any order", bool(shuffle), allowed))
         pack: Any = next((op for op in pipeline.ops if op.packs), None)
         order = OrderOptions(
             batch_size, shuffle, drop_last, pad_last, weights, balance, bucket_by, length, max_total, pack
         )
         named = {Kind.IMAGE: images, Kind.MASK: masks, Kind.BOXES: boxes}
-        check_together(order, named, on_device, collate, on_batch, on_error, max_failures)
+        check_together(named, on_device, collate, on_batch, on_error, max_failures)
         return Loader(
-            pipeline, order, builder=BatchBuilder.of(pipeline, named, collate, on_error == "replace"),
+            pipeline, order, builder=BatchBuilder.of(pipeline, named, collate, on_error == "replace" and not pack),
             delivery=Delivery(format, device, on_device, [kind for kind in named if named[kind] is not None]),
             seed=seed, workers=workers, rank=rank, world_size=world_size,
             on_batch=on_batch, max_failures=max_failures,

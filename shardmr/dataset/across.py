@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
-from shardmr.arguments import checked_count
-from shardmr.columns.near import clusters_of
-from shardmr.curation.near import DistinctNear
+from shardmr.common.arguments import checked_count
+from shardmr.common.errors import UsageError
 from shardmr.dataset.base import DatasetBase
-from shardmr.errors import UsageError
 from shardmr.ops import exchange_ops
+from shardmr.ops.dataset_ops import Across
 from shardmr.ops.exchange_ops import Rekey
 from shardmr.ops.keys import ByFileName, Key, checked_key
+from shardmr.ops.near.op import DistinctNear
+from shardmr.plan import subsets
+from shardmr.run.views.near import clusters_of
 from shardmr.sources import frames, tables
-from shardmr.sources.exchanged import Exchanged
 from shardmr.sources.files import Files
 from shardmr.sources.shards import Shards
 from shardmr.storage.catalog import Catalog, locate
-from shardmr.streaming import near, subsets
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -62,10 +62,8 @@ class AcrossMethods(DatasetBase):
 
             dataset.distinct_near("jpg", against=shardmr.read("eval/"))
         """
-        other = None if against is None else self._other(against)._for_tasks("distinct_near")
-        return type(self)(
-            *near.distinct_near(self._for_tasks("distinct_near"), DistinctNear(key, threshold), other, rekey)
-        )
+        other = None if against is None else self._other(against)._pipeline()
+        return self._then(Across(DistinctNear(key, threshold), other, rekey))
 
     def near_clusters(
         self, key: Key = "txt", threshold: float | None = None, *, against: Any = None
@@ -107,7 +105,7 @@ class AcrossMethods(DatasetBase):
         if (key, other_key) == ("__key__", "file_name") and isinstance(self._source, Files | Shards):
             key, other_key = ByFileName(key), ByFileName(other_key)  # "a.jpg" names the sample "a"
         order = exchange_ops.Join(how, checked_key(key), checked_key(other_key or key))
-        return type(self)(Exchanged((self._for_tasks("join"), other._for_tasks("join")), order, rekey, ordered))
+        return self._then(Across(order, other._pipeline(), rekey, ordered))
 
     def _other(self, other: Any) -> DatasetBase:
         if isinstance(other, DatasetBase):
@@ -117,4 +115,4 @@ class AcrossMethods(DatasetBase):
         return type(self)(tables.stored_source(Catalog(tuple(locate(other, self._source.home().lent_options)))))
 
     def _across(self, order: exchange_ops.ExchangeOp, rekey: Rekey, ordered: bool = True) -> Self:
-        return type(self)(Exchanged((self._for_tasks(str(order)),), order, rekey, ordered))
+        return self._then(Across(order, None, rekey, ordered))

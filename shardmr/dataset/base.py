@@ -6,14 +6,15 @@ import inspect
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from shardmr.arguments import checked_count
-from shardmr.errors import UsageError
+from shardmr.common.arguments import checked_count
+from shardmr.common.errors import UsageError
+from shardmr.common.settings import check_environment
 from shardmr.ops.base import AUTOTUNE, Op, Parallel
-from shardmr.ops.rewriting import appended
-from shardmr.settings import check_environment
+from shardmr.plan.planner import Needs, Plan, plan
+from shardmr.plan.sources import followed_by
+from shardmr.plan.subsets import attaching
+from shardmr.run.loops.iterate import iterate
 from shardmr.sources.base import Pipeline, Source
-from shardmr.streaming import planning, subsets
-from shardmr.streaming.iterate import iterate
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -33,13 +34,15 @@ class DatasetBase:
                 fn.__module__, fn.__qualname__ = "shardmr.dataset", f"Dataset.{name}"
 
     def _then(self, op: Op) -> Self:
-        return type(self)(self._source, appended(self._ops, op))
+        """The dataset with one more op. Planning reads no data, so it is done at once, and a mistake is raised here."""
+        return type(self)(*followed_by(Pipeline(self._source, self._ops), op))
 
     def _pipeline(self) -> Pipeline:
-        return subsets.attaching(Pipeline(self._source, self._ops))
+        """The form that a loop runs."""
+        return attaching(Pipeline(self._source, self._ops))
 
-    def _for_tasks(self, terminal: str) -> Pipeline:
-        return planning.plan(self._pipeline(), terminal).pipeline
+    def _plan(self, needs: Needs) -> Plan:
+        return plan(self._pipeline(), needs)
 
     def __iter__(self) -> Iterator[Any]:
         """The samples, in order. Leaving the loop ends every thread, process and task that it started."""

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from shardmr.arguments import checked_count
-from shardmr.columns.steps import Where
-from shardmr.columns.tables import TableColumns
+from shardmr.common.arguments import checked_count
+from shardmr.common.errors import UsageError
+from shardmr.dataset import lookup
 from shardmr.dataset.base import DatasetBase
-from shardmr.errors import UsageError
-from shardmr.ops.base import Op
-from shardmr.ops.columns import ColumnSpec, Definition, checked_name
+from shardmr.ops.columns import Definition
+from shardmr.ops.dataset_ops import KeepKeys, KeepShare, KeepWhere, WithColumns
+from shardmr.plan import subsets
+from shardmr.run.views.tables import TableColumns, table_columns
 from shardmr.sources import tables
 from shardmr.storage.catalog import locate
-from shardmr.streaming import subsets
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -24,27 +24,25 @@ if TYPE_CHECKING:
 class ColumnMethods(DatasetBase):
     """None copies a sample, and keys are those that the samples are stored with."""
 
-    def with_columns(self, table: Any = None, /, **columns: Definition) -> Self:
+    def with_columns(self, table: Any = None, /, *, version: Any = None, **columns: Definition) -> Self:
         """Add columns, which are computed once and stored: each a field, a path into a JSON field, or a function.
 
-        `table` gives more, matched on its column `key`: a path, a DataFrame, or a dataset from `from_table`.
+        `table` gives more, matched on its column `key`: a path, a DataFrame, or a dataset from `from_table`. A stored
+        column is reused until its code changes, or if you give a `version` beside a function, until that does.
 
             dataset.with_columns(score="json.score", size=lambda sample: len(sample["txt"]))
         """
+        if version is not None and not any(map(callable, columns.values())):  # then it is a column's name
+            version, columns = None, {**columns, "version": version}
         if table is None and not columns:
             raise UsageError('with_columns needs a table, or columns such as score="json.score".')
-        tables = [] if table is None else [self._table_columns(table)]
-
-        def steps(ops: Sequence[Op]) -> list[Any]:
-            return [*tables, *(ColumnSpec.of(checked_name(name), own, ops) for name, own in columns.items())]
-
-        return type(self)(*subsets.with_steps(self._pipeline(), "with_columns", steps))
+        return self._then(WithColumns(None if table is None else self._table_columns(table), columns, version))
 
     def _table_columns(self, table: Any) -> TableColumns:
         if isinstance(table, str | os.PathLike):
             table = type(self)(tables.Tables(tuple(locate(table, self._source.home().lent_options)), tables.Dialect()))
         return (
-            subsets.table_columns(table._pipeline(), table.__iter__)
+            table_columns(table._pipeline(), table.__iter__)
             if isinstance(table, DatasetBase)
             else TableColumns.of_frame(table)
         )
@@ -56,24 +54,34 @@ class ColumnMethods(DatasetBase):
         """
         if not callable(fn):
             raise UsageError(f'where needs a function, such as lambda columns: columns["cls"] < 10, and got {fn!r}.')
-        return type(self)(*subsets.with_steps(self._pipeline(), "where", lambda ops: [Where(fn, tuple(ops))]))
+        return self._then(KeepWhere(fn))
 
     def subset(self, keys: Iterable[str], exclude: bool = False) -> Self:
         """Keep the samples with these keys, in their stored order, or with `exclude` all the others."""
-        return type(self)(*subsets.with_steps(self._pipeline(), "subset", lambda _: [subsets.key_list(keys, exclude)]))
+        given = keys.to_pylist() if hasattr(keys, "to_pylist") else keys
+        listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [None]
+        if not all(isinstance(key, str) for key in listed):
+            raise UsageError(f'subset takes a list of keys, as text, such as ["0050"]; got {keys!r:.60}.')
+        return self._then(KeepKeys(frozenset(map(str, listed)), bool(exclude)))
 
     def split_by_hash(self, shares: Mapping[str, float], seed: int = 0) -> dict[str, Self]:
         """Disjoint subsets with about these shares. A sample's depends on its key alone, so it stays as shards are added.
 
         parts = dataset.split_by_hash({"train": 0.95, "val": 0.05})
         """
-        subset, ops = subsets.as_subset(self._pipeline(), "split_by_hash")
-        ranges = subsets.hash_ranges(shares, checked_count("seed", seed, 0), subset)
-        return {name: type(self)(subset.then(step), subsets.with_own_caches(ops)) for name, step in ranges.items()}
+        are_shares = isinstance(shares, Mapping) and all(isinstance(n, int | float) and n >= 0 for n in shares.values())
+        if not are_shares or abs(sum(shares.values()) - 1) > 1e-6:
+            raise UsageError(
+                f'split_by_hash takes shares that add up to 1, as in {{"train": 0.9, "val": 0.1}}: {shares}'
+            )
+        whole = self._then(WithColumns(None, {}))  # so that the parts share what has to be computed or stored
+        return {name: whole._then(KeepShare(shares, checked_count("seed", seed, 0), name)) for name in shares}
 
     def get(self, key: str) -> Any:
         """The sample with this key, after the ops. No other is read, once the keys are stored."""
-        return subsets.get(self._pipeline(), key)
+        if not isinstance(key, str):
+            raise UsageError(f'get takes a key, as text, such as "0050"; got {key!r:.60}.')
+        return lookup.get(self._pipeline(), key)
 
     def to_table(self) -> Any:
         """A pyarrow Table of `__key__` and the columns. It needs the `parquet` extra."""

@@ -6,22 +6,21 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, Literal
 
-from shardmr.arguments import checked_count
+from shardmr.common.arguments import checked_count
+from shardmr.common.errors import UsageError
 from shardmr.dataset.base import DatasetBase, parallel_of, tunable
-from shardmr.errors import UsageError
+from shardmr.dataset.split import split
 from shardmr.ops.base import AUTOTUNE
+from shardmr.ops.dataset_ops import CacheAt
+from shardmr.ops.loop_ops import KEPT_BYTES, Batch, Cache, Interleave, Prefetch, Repeat, Skip, Take, Unbatch, Window
 from shardmr.ops.per_sample import (
     Shuffle,
 )
+from shardmr.plan.epochs import check_ends
+from shardmr.run.loops.epochs import LoopSamples, epochs_or_windows, executed
+from shardmr.run.loops.windows import log_windows
 from shardmr.sources.base import Chosen
 from shardmr.storage.location import Location, PathLike
-from shardmr.streaming import planning
-from shardmr.streaming.epochs import LoopSamples, epochs_or_windows, executed
-from shardmr.streaming.ops import basic, disk_cache
-from shardmr.streaming.ops.interleave import Interleave
-from shardmr.streaming.ops.memory_cache import KEPT_BYTES, Cache
-from shardmr.streaming.ops.windows import Window
-from shardmr.streaming.split import split
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -46,19 +45,19 @@ class LoopMethods(DatasetBase):
         """
         if format not in ("numpy", "torch"):
             raise UsageError(f'format={format!r} must be "numpy" or "torch".')
-        return self._then(basic.Batch(checked_count("n", n), drop_remainder, format))
+        return self._then(Batch(checked_count("n", n), drop_remainder, format))
 
     def unbatch(self) -> Self:
         """Take batches apart into samples."""
-        return self._then(basic.Unbatch())
+        return self._then(Unbatch())
 
     def take(self, n: int) -> Self:
         """The first `n` samples."""
-        return self._then(basic.Take(checked_count("n", n, 0)))
+        return self._then(Take(checked_count("n", n, 0)))
 
     def skip(self, n: int) -> Self:
         """All but the first `n` samples."""
-        return self._then(basic.Skip(checked_count("n", n, 0)))
+        return self._then(Skip(checked_count("n", n, 0)))
 
     def interleave(
         self,
@@ -84,7 +83,7 @@ class LoopMethods(DatasetBase):
 
     def prefetch(self, n: int = AUTOTUNE) -> Self:
         """Run all that comes before on a thread, up to `n` samples or batches ahead of the consumer."""
-        return self._then(basic.Prefetch(tunable("n", n)))
+        return self._then(Prefetch(tunable("n", n)))
 
     def cache(
         self,
@@ -105,12 +104,8 @@ class LoopMethods(DatasetBase):
                 raise UsageError("version= and storage_options= are for a cache in a folder. Give it a path.")
             if not isinstance(max_bytes, int | float) or max_bytes < 0:
                 raise UsageError(f"max_bytes={max_bytes!r} must be a number of bytes, such as 4e9.")
-            planning.check_ends(self._pipeline(), "cache")
             return self._then(Cache(max_bytes=max_bytes))
-        return type(self)(
-            disk_cache.Cached(self._for_tasks("cache"), Location.of(path, storage_options), version),
-            (disk_cache.LoadFromCache(),),
-        )
+        return self._then(CacheAt(Location.of(path, storage_options), version))
 
     def repeat(self, n: int | None = None) -> Self:
         """`n` epochs, or endlessly many. Each has new draws and orders.
@@ -118,11 +113,11 @@ class LoopMethods(DatasetBase):
         The ops before this run once and are cached, up to the first random op, `shuffle` or `mix`. A bare read
         is read again, unless `fully_executed()` precedes this.
         """
-        return type(self)(*planning.repeated(self._pipeline(), None if n is None else checked_count("n", n, 0)))
+        return self._then(Repeat(None if n is None else checked_count("n", n, 0), keeps=False))
 
     def fully_executed(self) -> Self:
         """Compute all the samples now, and keep them as `cache()` does."""
-        planning.check_ends(self._pipeline(), "fully_executed")
+        check_ends(self._pipeline(), "fully_executed")
         return type(self)(Chosen(f"{self}.fully_executed()", executed(self._pipeline())))
 
     def window(
@@ -145,8 +140,8 @@ class LoopMethods(DatasetBase):
         client: Any = None,
     ) -> Self:
         """Cut new windows. With `preserve_epoch=False`, one may hold the end of an epoch and the start of the next."""
-        from shardmr.engine.cluster.config_file import load_early
-        from shardmr.engine.cluster.connect import default_client
+        from shardmr.cluster.config_file import load_early
+        from shardmr.cluster.connect import default_client
 
         load_early(client or default_client())
         if bytes_per_window is None:
@@ -155,9 +150,10 @@ class LoopMethods(DatasetBase):
             )
         elif blocks_per_window is not None or not (isinstance(bytes_per_window, int | float) and bytes_per_window >= 1):
             raise UsageError("Give either blocks_per_window, or bytes_per_window as a number such as 1e9.")
-        return type(self)(
-            *planning.windowed(self._pipeline(), Window(blocks_per_window, bytes_per_window, preserve_epoch, client))
-        )
+        windowed = self._then(Window(blocks_per_window, bytes_per_window, preserve_epoch, client))
+        if (window := [op for op in windowed._ops if isinstance(op, Window)][-1]).known_epochs:
+            log_windows(window, windowed._source.parts())
+        return windowed
 
     def split(self, n: int, equal: bool = False) -> list[Self]:
         """`n` disjoint pieces, to send to Dask tasks or ranks. No op runs on a sample twice.

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
-from shardmr.arguments import Fields, checked_count, checked_fields
+from shardmr.common.arguments import Fields, checked_count, checked_fields
+from shardmr.common.errors import UsageError
+from shardmr.common.other_apis import explains_keywords
 from shardmr.dataset.base import DatasetBase, parallel_of
-from shardmr.engine.tasks.options import Options
-from shardmr.errors import UsageError
 from shardmr.formats.codecs.registry import check_decoder
 from shardmr.ops.media import map_op
 from shardmr.ops.per_sample import (
@@ -22,7 +22,7 @@ from shardmr.ops.per_sample import (
     Select,
     ToTuple,
 )
-from shardmr.other_apis import explains_keywords
+from shardmr.run.tasks.options import Options
 from shardmr.storage.commits import FILTERED_BY
 
 if TYPE_CHECKING:
@@ -184,7 +184,7 @@ class PerSampleMethods(DatasetBase):
             honor_opt_outs: Fail a file whose `X-Robots-Tag` has noai, noimageai, noindex or noimageindex.
             allow_private: Also fetch from private, loopback and link-local addresses. Only for a list that you trust.
         """
-        from shardmr.curation.fetch import Fetch
+        from shardmr.ops.fetch.op import Fetch
 
         return self._then(Fetch.of(
             url, to, checksum, honor_opt_outs, concurrency, timeout=timeout, retries=retries, per_host=per_host,

@@ -8,19 +8,20 @@ from collections.abc import Callable
 from typing import Any
 
 from shardmr.dataset.base import DatasetBase
-from shardmr.engine.tasks.options import Options, planning_with
 from shardmr.ops import reductions
 from shardmr.ops.keys import Key, checked_key
+from shardmr.ops.loop_ops import keeps_count
+from shardmr.plan.planner import Needs
+from shardmr.run.tasks.options import Options, planning_with
 from shardmr.storage.location import PathLike
-from shardmr.streaming import planning
 
 
 class ReductionMethods(DatasetBase):
     def count(self, *, client: Any = None, scratch: PathLike | None = None, progress: bool | None = None) -> int:
         """The number of samples. If no op changes it, this comes from records and indexes, and no op runs."""
-        source, its_ops = self._for_tasks("count")
+        source, its_ops = self._plan(Needs("count")).pipeline
         with planning_with(options := Options(client, scratch=scratch, progress=progress)):
-            known = source.count() if all(map(planning.keeps_count, its_ops)) else None
+            known = source.count() if all(map(keeps_count, its_ops)) else None
         fold = reductions.Fold(int, reductions.add_one, operator.add, "count")
         return self._reduce(fold, options, is_light=True) if known is None else known
 
@@ -87,6 +88,6 @@ class ReductionMethods(DatasetBase):
         ).stats()
 
     def _reduce(self, fold: reductions.Fold, options: Options, is_light: bool = False) -> Any:
-        from shardmr.engine.gather.reduce import reduce
+        from shardmr.run.gather.reduce import reduce
 
-        return reduce(*self._for_tasks(str(fold)), fold, options, is_light)
+        return reduce(*self._plan(Needs(str(fold))).pipeline, fold, options, is_light)

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from shardmr.errors import FieldError, import_extra
+from shardmr.common.errors import FieldError, import_extra
 from shardmr.formats import cells, codecs
 from shardmr.formats.kinds import Kind, is_array
 from shardmr.formats.names import is_meta

@@ -11,7 +11,7 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from shardmr.errors import FieldError
+from shardmr.common.errors import FieldError
 
 TEXT, JSON, DECIMAL, MSGPACK = b"shardmr:text", b"shardmr:json", b"shardmr:decimal", b"shardmr:msgpack"
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from isal import igzip_lib, isal_zlib
 
-from shardmr.errors import ShardError, TruncatedError
-from shardmr.formats.tar import headers
+from shardmr.common.errors import ShardError, TruncatedError
+from shardmr.formats import tar_headers as headers
 
 _PIECE = 2**20
 _MAGIC = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"P*M\x18": "zstd", b"BZh": "bz2", b"\xfd7zXZ\0": "xz"}

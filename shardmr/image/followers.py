@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from shardmr.errors import FieldError
+from shardmr.common.errors import FieldError
 from shardmr.formats.kinds import Kind, list_tags
 
 

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardmr.errors import FieldError, ShardmrError
+from shardmr.common.errors import FieldError, ShardmrError
+from shardmr.common.settings import limits, past_limit
 from shardmr.formats import codecs
 from shardmr.formats.codecs.arrays import Array, as_array
 from shardmr.formats.codecs.images import decode_mask, to_uint8
 from shardmr.formats.codecs.registry import tag_by_name
 from shardmr.formats.kinds import ARRAY, IMAGE, Kind, Tag, is_tensor, tag_of, tagged
 from shardmr.image.lazy_image import SMOOTH_FILTERS, Axis, LazyImage
-from shardmr.settings import limits, past_limit
 
 
 class Geometry(NamedTuple):

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from shardmr.arguments import checked_fields
-from shardmr.errors import FieldError
+from shardmr.common.arguments import checked_fields
+from shardmr.common.errors import FieldError
 from shardmr.formats import codecs
 from shardmr.formats.kinds import Kind
 from shardmr.transform import Transform, reading

@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, ClassVar, NamedTuple
 
-from shardmr.arguments import checked_count, checked_fields
-from shardmr.errors import FieldError, UsageError
+from shardmr.common.arguments import checked_count, checked_fields
+from shardmr.common.errors import FieldError, UsageError
+from shardmr.common.seeds import seed_of
 from shardmr.formats import codecs
 from shardmr.formats.codecs.registry import tag_by_name
 from shardmr.formats.kinds import IMAGE, Kind, tag_of, tagged
 from shardmr.formats.names import is_meta
 from shardmr.image.followers import Followers, found_in
-from shardmr.seeds import seed_of
 
 Size = int | tuple[int, int]
 

@@ -3,15 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from shardmr.arguments import checked_count
-from shardmr.errors import UsageError
+from shardmr.common.arguments import checked_count
+from shardmr.common.errors import UsageError
 from shardmr.formats.kinds import Kind
-from shardmr.loader.order.options import OrderOptions
 from shardmr.ops.padding import Pad
 
 
 def check_together(
-    options: OrderOptions,
     named: Mapping[Kind, Any],
     on_device: Any,
     collate: Any,
@@ -28,14 +26,9 @@ def check_together(
             raise UsageError('max_failures counts replaced samples. Pass on_error="replace" too.')
     if not all(fn is None or callable(fn) for fn in (collate, on_batch)):
         raise UsageError("collate takes a function of a list of samples, and on_batch one of a batch.")
-    if collate and not isinstance(collate, Pad) and (on_device or any(own is not None for own in named.values())):
+    if collate and not isinstance(collate, Pad) and any(names is not None for names in named.values()):
         raise UsageError(
-            "Only you know what your collate makes, so it cannot go with on_device, images, masks or boxes. Use on_batch."
-        )
-    if on_error == "replace" and options.pack:
-        raise UsageError(
-            f"{options.pack} measures every sample first, so none can be replaced later. Set bad ones aside with "
-            "write(folder, max_failures=...)."
+            "A custom collate cannot be combined with images, masks or boxes. Leave them out, or use on_batch."
         )
     first = on_device[0] if isinstance(on_device, list | tuple) and on_device else on_device
     if on_error == "replace" and type(first).__name__ == "DecodeJpeg":

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardmr import spans
-from shardmr.engine.processes.pool import weigh
-from shardmr.engine.processes.shared_memory import arena
-from shardmr.errors import SampleError, ShardError
+from shardmr.common import spans
+from shardmr.common.errors import SampleError, ShardError, UsageError
+from shardmr.common.seeds import seed_of
+from shardmr.common.spans import Where
 from shardmr.formats.kinds import Kind
 from shardmr.formats.names import COLUMNS
 from shardmr.formats.tar.single_sample import SampleParser
@@ -30,15 +30,14 @@ from shardmr.ops.packing import Pack
 from shardmr.ops.padding import Pad
 from shardmr.ops.per_sample import FunctionOp, ToTuple
 from shardmr.ops.rewriting import fields_used, keeping_masks
-from shardmr.seeds import seed_of
+from shardmr.processes.pool import weigh
+from shardmr.processes.shared_memory import arena
 from shardmr.sources.base import Pipeline
-from shardmr.spans import Where
 from shardmr.storage.backends.base import Stat
 from shardmr.storage.backends.errors import storage_error
 from shardmr.storage.location import Location
 from shardmr.storage.ranges import check_unchanged, shard_changed_error
 from shardmr.storage.shard_reader import StoredShard
-from shardmr.streaming.planning import not_one_to_one
 
 
 @dataclass(frozen=True)
@@ -222,7 +221,10 @@ def _values(chain: Chain, outcome: Outcome, count: int) -> list[Any]:
             "samples instead, or set bad ones aside first, with write(folder, max_failures=...)."
         )
     if len(outcome.values) != count:
-        raise not_one_to_one(next(op for op in chain.ops if op.kind is OpKind.BATCH))
+        op = next(op for op in chain.ops if op.kind is OpKind.BATCH)
+        raise UsageError(
+            f"{op} changes the number of samples, which a loader must know beforehand. Put cache(path) after it."
+        )
     return outcome.values
 
 

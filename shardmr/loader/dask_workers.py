@@ -16,17 +16,17 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from shardmr.engine.cluster.cluster_map import cluster_map
-from shardmr.engine.cluster.runners import TaskCall, open_runner
-from shardmr.engine.cluster.task_context import TaskContext
-from shardmr.engine.processes.pickling import Pickled
-from shardmr.engine.processes.pool import Pool
-from shardmr.errors import ChildError
+from shardmr.cluster.cluster_map import cluster_map
+from shardmr.cluster.runners import TaskCall, open_runner
+from shardmr.cluster.task_context import TaskContext
+from shardmr.common.errors import ChildError
 from shardmr.loader.batch_builder import BadSamples, BatchBuilder, BuiltBatch
 from shardmr.loader.local_workers import EpochRest, InProcessWorkers, build_in, call_in
 from shardmr.loader.order.schedule import FetchGroup, Places
 from shardmr.loader.range_reader import BatchRequest, RangeReader, Salt, columns_of
 from shardmr.ops.chain import Outcome
+from shardmr.processes.pickling import Pickled
+from shardmr.processes.pool import Pool
 from shardmr.sources.base import Part
 
 _TASK_SAMPLES = 128

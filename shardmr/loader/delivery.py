@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from shardmr.errors import UsageError
+from shardmr.common.errors import UsageError
 from shardmr.formats.kinds import Kind
 from shardmr.loader.batch_builder import BuiltBatch, Collated
 from shardmr.ops.collate import CONVERTERS, BatchWatcher, deliver

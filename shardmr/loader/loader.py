@@ -14,10 +14,11 @@ from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
-from shardmr import spans
-from shardmr.arguments import checked_count
-from shardmr.engine.processes.spawn import cpu_count
-from shardmr.errors import UnknownLengthError, UsageError
+from shardmr.common import spans
+from shardmr.common.arguments import checked_count
+from shardmr.common.errors import SampleError, UnknownLengthError, UsageError, printable
+from shardmr.common.seeds import seed_of
+from shardmr.common.threads import StopFlag
 from shardmr.loader import frameworks, rank_discovery
 from shardmr.loader.batch_builder import BatchBuilder, BuiltBatch, restoring_generators, seed_globals
 from shardmr.loader.dask_workers import DaskWorkers
@@ -31,9 +32,8 @@ from shardmr.loader.replacement import FailedSample, Replacer
 from shardmr.loader.reporting import reporting
 from shardmr.loader.state import LoaderState
 from shardmr.ops.failures import Failure
-from shardmr.seeds import seed_of
+from shardmr.processes.spawn import cpu_count
 from shardmr.sources.base import Pipeline
-from shardmr.threads import StopFlag
 
 _MOST_DEFAULT_WORKERS = 16
 
@@ -314,23 +314,34 @@ class Loader:
             self._shards, groups(position.step, position.world_size), (position.seed, position.epoch), check,
             self._delivery.will_import_torch, Replacer(plan) if self._replaces else None,
         )  # fmt: skip
+        left_out = 0
         built = noting(self._workers.batches(rest))
         with closing(self._delivery.stream(built, self._workers.runs_apart, check)) as batches:
             for batch in batches:
                 size, failures, padding = notes.popleft()
                 for failure in failures:
-                    self._count(failure)
+                    self._count(failure.url, failure.key, failure.caught.summary, failure)
+                for number, (name, error) in enumerate(self._shards.left_out(beyond=left_out).items(), 1):
+                    left_out = number
+                    self._count(*name, error)
                 yield batch, size, real.get(position.step), padding
 
-    def _count(self, failure: Failure) -> None:
-        if (failure.url, failure.key) not in self._failures:
-            if self._max_failures is not None and len(self._failures) >= self._max_failures:
-                raise failure.error(
-                    f"That is bad sample {len(self._failures) + 1:,} on this rank, and more than max_failures allows. "
-                    "loader.failures lists the others. Fix the op, or raise max_failures."
-                )
-            self._failures[failure.url, failure.key] = FailedSample(failure.key, failure.url, failure.caught.summary)
-            logging.getLogger("shardmr").warning("%s. Another sample takes its place.", str(failure).rstrip("."))
+    def _count(self, url: str, key: str, error: str, failure: Failure | None = None) -> None:
+        """Without a `failure`, the sample was left out before the epoch began."""
+        if (url, key) in self._failures:
+            return
+        what = (
+            str(failure).rstrip(".") if failure else printable(f'Sample "{key}" of {url} failed: {error}').rstrip(".")
+        )
+        if self._max_failures is not None and len(self._failures) >= self._max_failures:
+            advice = (
+                f"That is bad sample {len(self._failures) + 1:,} on this rank, and more than max_failures allows. "
+                "loader.failures lists the others. Fix the op, or raise max_failures."
+            )
+            raise failure.error(advice) if failure else SampleError(f"{what}.\n{advice}")
+        self._failures[url, key] = FailedSample(key, url, error)
+        fate = "Another sample takes its place" if failure else "It is left out"
+        logging.getLogger("shardmr").warning("%s. %s.", what, fate)
 
     def _after_on_batch(self, batch: Any) -> Any:
         assert self._on_batch

@@ -6,16 +6,16 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, nullcontext
 from typing import Any, NamedTuple
 
-from shardmr.engine.processes.pickling import Pickled
-from shardmr.engine.processes.pool import Pool, weigh
-from shardmr.engine.processes.shared_memory import Segments
-from shardmr.errors import ChildError, SampleError
+from shardmr.common.errors import ChildError, SampleError
+from shardmr.common.threads import Concurrency, bounded_map, read_ahead
 from shardmr.loader.batch_builder import BatchBuilder, BuiltBatch, restoring_generators
 from shardmr.loader.order.schedule import FetchGroup
 from shardmr.loader.order.shard_set import ShardSet
 from shardmr.loader.range_reader import BatchRequest, RangeReader, Salt
 from shardmr.loader.replacement import Replacer
-from shardmr.threads import Concurrency, bounded_map, read_ahead
+from shardmr.processes.pickling import Pickled
+from shardmr.processes.pool import Pool, weigh
+from shardmr.processes.shared_memory import Segments
 
 
 class EpochRest(NamedTuple):

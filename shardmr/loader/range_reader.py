@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardmr import spans
-from shardmr.columns.paired import pair_of
-from shardmr.errors import ShardError
-from shardmr.formats.tar.headers import BLOCK
+from shardmr.common import spans
+from shardmr.common.errors import ShardError
+from shardmr.common.spans import Where
+from shardmr.common.threads import map_io
 from shardmr.formats.tar.single_sample import SampleParser
+from shardmr.formats.tar_headers import BLOCK
 from shardmr.loader.order.schedule import FetchGroup, Places
+from shardmr.run.views.paired import pair_of
 from shardmr.sources.base import Part
-from shardmr.spans import Where
 from shardmr.storage import index
 from shardmr.storage.ranges import check_unchanged, cut_run, read_range, runs_of, shard_changed_error
 from shardmr.storage.shard_reader import StoredShard
 from shardmr.storage.unpacked import UnpackedShard
-from shardmr.threads import map_io
 
 Salt = tuple[int, int]
 """The seed and the epoch."""

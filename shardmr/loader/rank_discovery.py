@@ -4,7 +4,7 @@ import os
 import re
 import sys
 
-from shardmr.errors import UsageError
+from shardmr.common.errors import UsageError
 
 
 def from_process_group() -> tuple[int, int] | None:

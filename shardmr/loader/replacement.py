@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from shardmr.errors import ChildError, SampleError
+from shardmr.common.errors import ChildError, SampleError
+from shardmr.common.seeds import seed_of
 from shardmr.formats.tar.single_sample import SampleParser
 from shardmr.loader.batch_builder import BadSamples, BuiltBatch, read_samples
 from shardmr.loader.order.plan import EpochPlan
 from shardmr.loader.order.schedule import FetchGroup, Places
 from shardmr.loader.range_reader import BatchRequest, RangeReader
 from shardmr.ops.failures import Failure
-from shardmr.seeds import seed_of
 
 _MOST_TRIES, _TRIES_A_SHARD = 48, 8
 _SHARDS_FOR_A_SHORTER = 8

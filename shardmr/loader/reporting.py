@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from shardmr.engine.cluster.connect import default_client, is_running_apart
-from shardmr.engine.cluster.session import is_on_worker
-from shardmr.errors import ShardmrError
+from shardmr.cluster.connect import default_client, is_running_apart
+from shardmr.cluster.session import is_on_worker
+from shardmr.common.errors import ShardmrError
+from shardmr.common.threads import repeating
 from shardmr.monitor import rank_speed
 from shardmr.storage.commits import short_hash
 from shardmr.storage.job_files import JobFiles
-from shardmr.threads import repeating
 
 _SECONDS = 1.0
 _IDLE_SECONDS, _EXIT_SECONDS = 2.0, 3.0
@@ -91,7 +91,7 @@ class _Sender:
                 self._thread.start()
 
     def _serve(self) -> None:
-        from shardmr.engine.cluster.scheduler_client import scheduler_client
+        from shardmr.cluster.scheduler_client import scheduler_client
 
         entry = self._take()
         while entry:

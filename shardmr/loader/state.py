@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from shardmr.errors import UsageError
+from shardmr.common.errors import UsageError
 from shardmr.loader.order.plan import Earlier, EpochPlan
 from shardmr.loader.order.shard_set import ShardSet
 

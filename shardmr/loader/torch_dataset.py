@@ -6,16 +6,16 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
+from shardmr.common.seeds import seed_of
 from shardmr.loader import frameworks, rank_discovery
 from shardmr.ops.base import Op, after_last
+from shardmr.ops.loop_ops import Skip, Take
 from shardmr.ops.per_sample import Shuffle
-from shardmr.seeds import seed_of
+from shardmr.plan.epochs import mixes_slices
+from shardmr.run.loops.epochs import LoopSamples
+from shardmr.run.loops.iterate import iterate
+from shardmr.run.loops.whole_stream import with_parts
 from shardmr.sources.base import Part, Pipeline, Source
-from shardmr.streaming import planning
-from shardmr.streaming.epochs import LoopSamples
-from shardmr.streaming.iterate import iterate
-from shardmr.streaming.ops.basic import Skip, Take
-from shardmr.streaming.whole_stream import with_parts
 
 
 class TorchDataset:
@@ -82,7 +82,7 @@ class TorchDataset:
         whole = Pipeline(self._source, tuple(self._ops))
         cut = after_last(whole.ops, lambda op: isinstance(op, Take | Skip))
         pipeline = whole if cut else with_parts(whole, own_parts)
-        if cut or (len(sizes) > 1 and min(sizes) < shares) or planning.mixes_slices(whole):
+        if cut or (len(sizes) > 1 and min(sizes) < shares) or mixes_slices(whole):
             # Dividing the shards would change the samples. Every reader goes through them all, and keeps its share.
             first, seed = rank + world_size * (worker.id if worker else 0), 0 if cut else self._epoch
             shared = Pipeline(whole.source, whole.ops[:cut])

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
-from shardmr import spans
-from shardmr.errors import UsageError
-from shardmr.spans import Span, Where
+from shardmr.common import spans
+from shardmr.common.errors import UsageError
+from shardmr.common.spans import Span, Where
 from shardmr.storage.location import Location, PathLike
 
 SUFFIXES = (".svg", ".png", ".json", ".txt")

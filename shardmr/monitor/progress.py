@@ -1,6 +1,7 @@
 """A job's progress on stderr: a bar on a terminal, and a plain line now and then elsewhere."""
 
 import functools
+import logging
 import shutil
 import sys
 import threading
@@ -9,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from shardmr.errors import printable
+from shardmr.common.errors import printable
 
 _RATE_SECONDS = 20.0
 
@@ -30,6 +31,15 @@ def size(count: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def say(line: str) -> None:
+    """Tell the user what was decided: through their logging if that shows INFO, and else on stderr."""
+    logger = logging.getLogger("shardmr")
+    if logger.isEnabledFor(logging.INFO) and logger.hasHandlers():
+        logger.info("%s", line)
+    elif logger.level <= logging.INFO:
+        print(f"shardmr: {line}", file=sys.stderr)
 
 
 class StatusLine:

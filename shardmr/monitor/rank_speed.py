@@ -4,10 +4,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from shardmr.errors import ShardmrError
+from shardmr.common.errors import ShardmrError
+from shardmr.common.threads import map_io
 from shardmr.storage.commits import load_json
 from shardmr.storage.job_files import JobFiles, io_threads
-from shardmr.threads import map_io
 
 listeners: list[Callable[[dict[str, Any]], None]] = []
 """These get every report of this process. `train` adds one."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardmr.errors import MissingError, printable
+from shardmr.common.errors import MissingError, printable
 from shardmr.monitor import pages
 from shardmr.monitor.progress import Progress, counted, duration, size
 from shardmr.monitor.view import StageView, WorkView

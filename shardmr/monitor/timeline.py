@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from html import escape
 
-from shardmr.spans import Span
+from shardmr.common.spans import Span
 
 _WIDTH, _MARGIN, _LANE, _ROW = 900, 12, 26, 48
 _FONT, _LETTER = 13, 7.0

@@ -81,6 +81,10 @@ AUTOTUNE = -1
 """In place of a number of calls or a buffer's depth: choose it while running."""
 
 
+def shown(number: int) -> str:
+    return "AUTOTUNE" if number == AUTOTUNE else str(number)
+
+
 class Parallel(NamedTuple):
     """How a loop or a task runs an op. It has no bearing on the results, but for their order."""
 

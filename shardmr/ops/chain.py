@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from itertools import chain, count, islice, pairwise, repeat
 from typing import Any
 
-from shardmr import spans
-from shardmr.errors import FieldError, SampleError, StorageError, Terminated, UsageError
+from shardmr.common import spans
+from shardmr.common.errors import FieldError, SampleError, StorageError, Terminated, UsageError
+from shardmr.common.seeds import seed_of
+from shardmr.common.spans import Where
 from shardmr.formats.codecs.registry import tag_by_name
 from shardmr.formats.kinds import keeping_rates, keeping_tags, list_tags, naming_tags, restore_tags
 from shardmr.formats.names import COLUMNS
@@ -16,8 +18,6 @@ from shardmr.ops.base import Op, OpKind, after_last
 from shardmr.ops.failures import Caught, Failure
 from shardmr.ops.per_sample import batch_size_of
 from shardmr.ops.rewriting import fused
-from shardmr.seeds import seed_of
-from shardmr.spans import Where
 
 _MAP, _SEEDED, _FILTER, _COUNT = OpKind.MAP, OpKind.SEEDED, OpKind.FILTER, OpKind.COUNT
 _QUICK_SECONDS, _QUICK_CHUNKS = 1e-4, 16  # where a sample takes under this, ops are timed in one chunk of so many

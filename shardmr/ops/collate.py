@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from shardmr.errors import FieldError, UsageError, nested_error
+from shardmr.common.errors import FieldError, UsageError, nested_error
 from shardmr.formats.codecs.arrays import Array, as_array, is_torch_only
 from shardmr.formats.codecs.images import is_picture, to_uint8
 from shardmr.formats.codecs.registry import tag_by_name

@@ -1,17 +1,20 @@
 """What a column is: one small value for each sample, from a field, a JSON path or a function."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from shardmr.errors import FieldError, StorageError, UsageError
+from shardmr.common.errors import FieldError, StorageError, UsageError
+from shardmr.common.seeds import seed_of
 from shardmr.formats import codecs
 from shardmr.formats.kinds import Kind
 from shardmr.formats.names import is_meta
 from shardmr.ops.base import Op, OpKind, after_last
 from shardmr.ops.failures import Caught
+from shardmr.ops.fingerprint import digest, has_user_code
 from shardmr.ops.per_sample import Decode, Map, MapImage, Select, ToTuple
-from shardmr.seeds import seed_of
+from shardmr.storage.columns import text_array
+from shardmr.storage.run_folders import RunFolder
 
 Definition = str | Callable[[Any], Any]
 """A field's name, a path into a JSON field, or a function of the sample."""
@@ -35,6 +38,16 @@ class ReadLength(ReadPath, id="ReadLength"):
         return lambda sample: len(value) if hasattr(value := _scalar(value_at(sample, self.path)), "__len__") else value
 
 
+class IsReadable(Op, id="IsReadable"):
+    """A filter that keeps every sample that gets as far as it."""
+
+    kind = OpKind.FILTER
+    label = "finding bad samples"
+
+    def function(self) -> Callable[..., Any]:
+        return lambda sample: True
+
+
 class HashKey(Op, id="HashKey"):
     """A number from 0 up to 1."""
 
@@ -53,6 +66,24 @@ class ColumnSpec:
     """Its function takes a sample, and gives the value."""
     ops: tuple[Op, ...] = ()
     """What is done to a stored sample first."""
+    is_named: bool = False
+    """Whether the user asked for it by `with_columns`."""
+    version: object = None
+    """Stands for its code, if the user gave one."""
+    may_fail: bool = False
+    """Whether a sample that fails gets False, and is noted."""
+    run: RunFolder = field(default_factory=RunFolder, init=False, compare=False, repr=False)
+
+    @property
+    def is_lasting(self) -> bool:
+        """Whether a later run may reuse it. The user's code may read files that no hash sees."""
+        return self.is_named or not (self.may_fail or any(map(has_user_code, (*self.ops, self.reader))))
+
+    def named(self, version: object) -> "ColumnSpec":
+        return replace(self, is_named=True, version=version)
+
+    def code(self) -> str:
+        return digest((self.ops, self.reader) if self.version is None else (self.name, str(self.version)))
 
     @classmethod
     def of(cls, name: str, definition: Any, earlier: Sequence[Op], path: type[ReadPath] = ReadPath) -> "ColumnSpec":
@@ -227,7 +258,7 @@ def as_array(name: str, values: Sequence[Any], keys: Sequence[Any], label: str) 
             f'The column "{name}" of {label} is {kinds[0]} for sample "{keys[0]}" ({values[0]!r:.40}), and {kinds[at]} '
             f'for "{keys[at]}" ({values[at]!r:.40}). Give a function that makes them alike.'
         )
-    array = np.array(values)
+    array = text_array(values) if kinds[:1] == ["text"] else np.array(values)
     if array.dtype.kind in "fO" and values and all(type(value) is int for value in values):
         if not 0 <= min(values) <= max(values) < 2**64:
             key = keys[values.index(max(values, key=abs))]

@@ -8,18 +8,19 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby, islice
 from typing import Any, ClassVar
 
-from shardmr.errors import FieldError, SampleError
+from shardmr.common.errors import FieldError, SampleError, with_cause
+from shardmr.common.seeds import seed_of
 from shardmr.formats import codecs
 from shardmr.formats.names import is_meta
 from shardmr.ops import keys
 from shardmr.ops.base import Op, describe
 from shardmr.ops.failures import Failure
 from shardmr.ops.keys import Key
+from shardmr.ops.loop_ops import Skip, Take
 from shardmr.ops.spool import Spool, thaw
-from shardmr.seeds import seed_of
 from shardmr.storage.shard_reader import ReadContext
 
 Entry = tuple[Any, int, bytes]
@@ -27,6 +28,7 @@ Entry = tuple[Any, int, bytes]
 Rekey = bool | Callable[[Any], str]
 
 _GROUP_BYTES = 64 * 2**20
+_HELD_RESULTS = 10_000  # of one group, so that a function that fails midway has given nothing
 
 
 class ExchangeOp(Op, id="Order"):
@@ -34,6 +36,8 @@ class ExchangeOp(Op, id="Order"):
 
     groups: ClassVar[bool] = False
     """Whether ranks are (identity, side), and a part must hold all of an identity or none."""
+    sorts: ClassVar[bool] = True
+    """False if ranks do not decide the order."""
 
     def rank(self, sample: Any, side: int) -> tuple[Any, Any]:
         """A sample's rank, and what to keep of it. This runs in the pool."""
@@ -58,6 +62,8 @@ class Reshard(ExchangeOp, id="Reshard"):
     samples: int | None
     size: int | None
 
+    sorts = False
+
     def __str__(self) -> str:
         return f"reshard(samples={self.samples})" if self.size is None else f"reshard(size={self.size})"
 
@@ -73,6 +79,31 @@ class Staged(Reshard, id="Staged"):
 
     def __str__(self) -> str:
         return "keeping the samples"
+
+
+class InOrder(ExchangeOp, id="InOrder"):
+    """The samples from `start` to `stop`: of one input, or with `weights` of a mix of several."""
+
+    start: int = 0
+    stop: int | None = None
+    weights: tuple[float, ...] = ()
+    seed: int = 0
+    until_all: bool = False
+
+    sorts = False
+
+    @classmethod
+    def of(cls, slices: Iterable[Take | Skip]) -> "InOrder":
+        start, stop = 0, None
+        for op in slices:
+            end = start + op.count if stop is None else min(start + op.count, stop)
+            start, stop = (start, end) if isinstance(op, Take) else (end, stop)
+        return cls(start, stop)
+
+    def __str__(self) -> str:
+        take = None if self.stop is None else f"take({self.stop - self.start})"
+        names = ["mix()" if self.weights else None, f"skip({self.start})" if self.start else None, take]
+        return ".".join(filter(None, names)) or "skip(0)"
 
 
 class ShuffleAll(ExchangeOp, id="ShuffleAll"):
@@ -177,14 +208,21 @@ class GroupBy(ExchangeOp, id="GroupBy"):
             try:
                 result = self.fn(value, samples) if wants_key else self.fn(samples)
                 several = isinstance(result, list | Iterator | Spool)
-                for sample in result if several else [] if result is None else [result]:
+                results = iter(result if several else [] if result is None else [result])
+                for sample in chain(list(islice(results, _HELD_RESULTS)), results):
                     if isinstance(sample, dict) and "__key__" not in sample and isinstance(first, Mapping):
                         sample = {"__key__": f"{first.get('__key__')}{f'_{made}' if several else ''}", **sample}
                     made += 1
                     yield first_place, sample
             except Exception as error:
                 op = f"{self}, on the {len(spool):,} samples with the key {value!r:.200},"
-                raise Failure.of(0, first, op, error).error("Fix the function, and run again.") from error
+                failure = Failure.of(0, first, op, error).error("Fix the function, and run again.")
+                failure.__cause__ = error
+                if made:
+                    raise failure from error
+                for sample in spool:  # a group fails as a whole
+                    context.reject(sample, with_cause(failure, type(error).__name__))
+                continue
             context.added += max(made - len(spool), 0)
             context.filtered += max(len(spool) - made, 0)
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from shardmr.errors import SampleError, ShardmrError, StorageError, Terminated, printable
+from shardmr.common.errors import SampleError, ShardmrError, StorageError, Terminated, printable
 from shardmr.storage.backends.errors import FULL_ERRNOS, scrub, storage_error
 
 _IO_ERRNOS = {*FULL_ERRNOS, errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENFILE}

@@ -4,6 +4,7 @@ This is a guard, not a proof: it sees neither installed libraries' code nor file
 """
 
 import bisect
+import dataclasses
 import dis
 import functools
 import os
@@ -24,6 +25,7 @@ _INSTALLED = tuple(
 )
 _CLASS_NOISE = {"__dict__", "__weakref__", "__doc__", "__module__", "__firstlineno__", "__slotnames__", "_abc_impl"}
 _MAX_DEPTH = 100
+_OUR_TRANSFORMS = ("shardmr.image", "shardmr.text", "shardmr.audio", "shardmr.video")
 # Our own code is hashed by name. An op states its id, and whatever else was renamed keeps its released name here.
 _RELEASED_NAMES = {
     "Pipeline": "Branch",
@@ -44,6 +46,12 @@ def is_users(module_name: str | None) -> bool:
         return module_name not in sys.stdlib_module_names
     file = vars(module).get("__file__") if isinstance(module, types.ModuleType) else None
     return isinstance(file, str) and file.endswith(".py") and not is_installed(file)
+
+
+def has_user_code(op: Op) -> bool:
+    """Whether it calls anything but shardmr's own functions and transforms."""
+    fn = getattr(op, "fn", None)
+    return op.runs_user_code and not str(getattr(fn, "__module__", "")).startswith(_OUR_TRANSFORMS)
 
 
 def is_installed(path: str) -> bool:
@@ -140,9 +148,10 @@ def _parts(value: Any) -> Iterator[Any]:
     elif kind.__module__.startswith("shardmr.") and hasattr(value, "__dataclass_fields__"):
         # Arguments left at their defaults do not count, so a release can add one without disturbing reruns.
         yield _stable_id(kind, kind.__name__)
-        for name, spec in value.__dataclass_fields__.items():
-            if spec.compare and name in vars(value) and vars(value)[name] is not spec.default:
-                yield from () if _equal(vars(value)[name], spec.default) else (name, vars(value)[name])
+        for spec in dataclasses.fields(value):
+            given = getattr(value, spec.name, spec.default)
+            if spec.compare and given is not spec.default and not _equal(given, spec.default):
+                yield from (spec.name, given)
     else:
         yield kind
         yield from _object_parts(value)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from numbers import Number
 from typing import Any
 
-from shardmr.errors import FieldError, UsageError
+from shardmr.common.errors import FieldError, UsageError
 from shardmr.formats import codecs
 from shardmr.formats.cells import number_in
 from shardmr.formats.codecs.registry import keeps_type

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from shardmr.common.seeds import seed_of
 from shardmr.image.transforms import ImageOp, RandomImageOp
 from shardmr.ops.base import Op, OpKind, Parallel
 from shardmr.ops.per_sample import Map, MapBatches, MapImage, MapRandomImage, Rename
-from shardmr.seeds import seed_of
 from shardmr.storage.commits import TOKENIZED
 from shardmr.text import Tokenize
 from shardmr.transform import Transform

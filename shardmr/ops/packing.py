@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shardmr.errors import FieldError, UsageError
+from shardmr.common.errors import FieldError, UsageError
 from shardmr.formats.codecs.arrays import Array, as_array, npy_view
 from shardmr.formats.kinds import ARRAY, tagged
 from shardmr.ops.base import Op, OpKind

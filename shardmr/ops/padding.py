@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from shardmr.arguments import checked_count
-from shardmr.errors import FieldError, UsageError
+from shardmr.common.arguments import checked_count
+from shardmr.common.errors import FieldError, UsageError
 from shardmr.formats.codecs.arrays import as_array
 from shardmr.formats.kinds import ARRAY, tag_of, tagged
 from shardmr.ops.collate import Collator, deliver, to_numpy

@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import field
 from typing import Any, ClassVar
 
-from shardmr.errors import FieldError, UsageError
+from shardmr.common.errors import FieldError, UsageError
+from shardmr.common.seeds import seed_of
 from shardmr.formats import codecs
 from shardmr.formats.kinds import Kind, tag_of
 from shardmr.formats.names import COLUMNS, is_meta
 from shardmr.image.followers import Followers
 from shardmr.image.transforms import Context, ImageOp
 from shardmr.ops.base import Op, OpKind, Parallel, describe
-from shardmr.seeds import seed_of
 
 _BUILDING = threading.RLock()
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from shardmr.errors import FieldError, SampleError, UsageError
+from shardmr.common.errors import FieldError, SampleError, UsageError
 from shardmr.image.transforms import image_fields
 from shardmr.ops import keys
 from shardmr.ops.base import Op, describe

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from shardmr.arguments import checked_fields
+from shardmr.common.arguments import checked_fields
 from shardmr.formats import codecs
 from shardmr.formats.codecs.registry import tag_by_name
 from shardmr.image.followers import Followers

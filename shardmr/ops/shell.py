@@ -14,12 +14,12 @@ from contextlib import suppress
 from dataclasses import field
 from typing import IO, Any
 
-from shardmr import cleanup
-from shardmr.errors import FieldError, JobError, SampleError
+from shardmr.common import cleanup
+from shardmr.common.errors import FieldError, JobError, SampleError
+from shardmr.common.threads import is_abandoned
 from shardmr.formats.codecs.registry import encode_marked
 from shardmr.formats.names import is_meta, numbered_key, raw, text
 from shardmr.ops.base import Op, OpKind, Parallel
-from shardmr.threads import is_abandoned
 
 DROP_STATUS = 77
 """The exit status by which a command drops its sample."""

@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from shardmr.errors import FieldError, nested_error
+from shardmr.common.errors import FieldError, nested_error
 from shardmr.formats.kinds import list_tags, restore_tags
 from shardmr.storage.backends.errors import storage_error
 

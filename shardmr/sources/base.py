@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, Literal, NamedTuple
 
-from shardmr.errors import ShardError
+from shardmr.common.errors import ShardError
 from shardmr.formats.names import numbered_key
 from shardmr.ops.base import Op
 from shardmr.ops.fingerprint import digest
@@ -53,6 +53,12 @@ class Part:
     is_repeatable = True
     is_merged = False
     """Whether its samples come from several shards, whose keys may clash."""
+    may_repeat_keys = False
+    """Whether such a clash is as the user asked, as in a mix."""
+    drawn_as: str | None = None
+    """The `draw_name` of the part that it is a piece of, if it is to have the same draws."""
+    run_folder: object = None
+    """Keeps a temporary file that it reads from being removed."""
     has_stable_rows = True
     """Whether every reading of this version of it numbers its samples alike."""
     is_nearby = True
@@ -66,6 +72,8 @@ class Part:
     @property
     def draw_name(self) -> str:
         """Seeds the random draws of the part's samples, wherever it is stored."""
+        if self.drawn_as:
+            return self.drawn_as
         name = f"{self.name}/{self.duplicate_index}" if self.duplicate_index else self.name
         return f"{self.branch}:{name}" if self.branch else name
 
@@ -136,6 +144,10 @@ class Source:
     def earlier_ops(self) -> list[Op]:
         """The ops that its samples have been through."""
         return [*self.branches[0].source.earlier_ops(), *self.branches[0].ops] if self.branches else []
+
+    def earlier_draws(self) -> int:
+        """The number that the first random op after it gets."""
+        return 0
 
     def can_seek(self) -> bool:
         """Whether its samples can be fetched in any order, as far as can be told without asking storage."""

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Mapping
 
-from shardmr.errors import UsageError
+from shardmr.common.errors import UsageError
 from shardmr.storage.location import Location
 
 Labeller = Callable[[str], int | None]

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
-from shardmr.errors import UsageError
+from shardmr.common.errors import UsageError
 from shardmr.formats.names import split_path
 from shardmr.storage.location import Location
 

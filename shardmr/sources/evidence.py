@@ -11,7 +11,7 @@ from typing import Any
 
 import xxhash
 
-from shardmr.errors import LossError, ShardmrError
+from shardmr.common.errors import LossError, ShardmrError
 from shardmr.ops.fingerprint import content_hash
 from shardmr.sources.base import Part
 from shardmr.storage.commits import short_hash

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from shardmr.errors import UsageError
-from shardmr.ops.base import Op, OpKind
-from shardmr.ops.exchange_ops import ExchangeOp, Join, Rekey
+from shardmr.common.errors import UsageError
+from shardmr.ops.base import Op, OpKind, count_draws
+from shardmr.ops.exchange_ops import ExchangeOp, InOrder, Join, Rekey
 from shardmr.ops.per_sample import Decode, Rename, Select
 from shardmr.sources.base import Part, Pipeline, Source
 from shardmr.storage.catalog import OwnOutputs
@@ -31,8 +31,15 @@ class Exchanged(Source):
     ordered: bool = True
 
     def __str__(self) -> str:
+        if isinstance(self.order, InOrder) and self.order.weights:
+            return str(self.order).replace("()", f"({', '.join(map(str, self.branches))})", 1)
         others = "".join(f" with {branch}" for branch in self.branches[1:])
         return f"{self.branches[0]}.{self.order}{others}"
+
+    def earlier_draws(self) -> int:
+        """The number of the next random op. It goes on from the earlier ones where samples keep their seeds."""
+        first = self.branches[0]
+        return first.source.earlier_draws() + count_draws(first.ops) if isinstance(self.order, InOrder) else 0
 
     def parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
         raise self.not_stored()

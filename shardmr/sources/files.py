@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from shardmr.arguments import checked_count
-from shardmr.errors import MissingError, TableError, UsageError
+from shardmr.common.arguments import checked_count
+from shardmr.common.errors import MissingError, TableError, UsageError
+from shardmr.common.threads import Concurrency, bounded_map
 from shardmr.formats import codecs
 from shardmr.formats.names import NAME_FIELD, is_meta, raw, split_path
 from shardmr.ops.fingerprint import digest
@@ -23,7 +24,6 @@ from shardmr.storage.commits import Origin
 from shardmr.storage.job_files import Folder, io_threads
 from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import ReadContext, StoredShard
-from shardmr.threads import Concurrency, bounded_map
 
 Classes = Iterable[str] | Mapping[str, int] | Literal[False]
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shardmr.errors import TableError, UsageError, import_extra
+from shardmr.common.errors import TableError, UsageError, import_extra
 from shardmr.formats.names import numbered_key
 from shardmr.ops.fingerprint import digest
 from shardmr.sources.base import Part, Samples, Source, numbered_name

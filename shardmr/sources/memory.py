@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shardmr.errors import SampleError, ShardmrError
+from shardmr.common.errors import SampleError, ShardmrError
 from shardmr.ops.failures import Caught
 from shardmr.ops.fingerprint import digest
 from shardmr.ops.spool import Blobs, thaw, without_tags

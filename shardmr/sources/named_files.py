@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from urllib.parse import quote, unquote
 
-from shardmr.errors import TableError, with_cause
+from shardmr.common.errors import TableError, with_cause
 from shardmr.storage.location import Location
 
 _OUTSIDE = "file outside the folder"

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
-from shardmr.errors import StaleError, TableError
+from shardmr.common.errors import StaleError, TableError
 from shardmr.formats.compression import shard_suffix
 from shardmr.sources.base import Part
 from shardmr.sources.tables import TablePart

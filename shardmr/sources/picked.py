@@ -4,17 +4,17 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
-from shardmr.errors import ShardError
+from shardmr.common.errors import ShardError
+from shardmr.common.threads import Concurrency, bounded_map
 from shardmr.formats.names import COLUMNS
-from shardmr.formats.tar.headers import BLOCK
 from shardmr.formats.tar.single_sample import SampleParser
+from shardmr.formats.tar_headers import BLOCK
 from shardmr.ops.fingerprint import digest
 from shardmr.sources.base import Part, RandomAccessPart, Samples
 from shardmr.storage import index, ranges
 from shardmr.storage.commits import Origin
 from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import ReadContext, StoredShard
-from shardmr.threads import Concurrency, bounded_map
 
 _STREAMED_SHARE = 0.8  # of a shard's samples, from which reading all of it is quicker
 

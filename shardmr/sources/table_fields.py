@@ -10,7 +10,8 @@ from typing import Any
 
 import xxhash
 
-from shardmr.errors import MissingError, RefusedError, TableError
+from shardmr.common.errors import MissingError, RefusedError, TableError
+from shardmr.common.threads import Concurrency, bounded_map
 from shardmr.formats import cells, codecs
 from shardmr.formats.kinds import Kind
 from shardmr.formats.names import is_meta, split_path
@@ -18,7 +19,6 @@ from shardmr.sources.named_files import named_file
 from shardmr.sources.table_formats.table_file import Dialect, Row
 from shardmr.storage.job_files import io_threads
 from shardmr.storage.location import Location
-from shardmr.threads import Concurrency, bounded_map
 
 _SIGNATURES = {
     "jpg": rb"\xff\xd8\xff", "png": rb"\x89PNG", "webp": rb"RIFF....WEBP", "gif": rb"GIF8", "tiff": rb"II\*\0|MM\0\*",

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import unquote
 
-from shardmr.errors import JobError, MissingError, UsageError
+from shardmr.common.errors import JobError, MissingError, UsageError
+from shardmr.common.threads import map_io
 from shardmr.storage.job_files import Folder, io_threads
 from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import StoredShard
-from shardmr.threads import map_io
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".parquet", ".pq")
 _MAX_DEPTH = 40

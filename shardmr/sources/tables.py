@@ -7,7 +7,8 @@ from functools import lru_cache
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from shardmr.errors import ShardmrError, TableError, UsageError, with_cause
+from shardmr.common.errors import ShardmrError, TableError, UsageError, with_cause
+from shardmr.common.threads import Concurrency, bounded_map, map_io
 from shardmr.formats import cells
 from shardmr.formats.compression import shard_suffix
 from shardmr.formats.names import numbered_key, raw
@@ -26,7 +27,6 @@ from shardmr.storage.commits import Origin
 from shardmr.storage.job_files import io_threads
 from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import ReadContext, StoredShard
-from shardmr.threads import Concurrency, bounded_map, map_io
 
 
 def check_not_a_table(output: Location, suffix: str = ".tar") -> None:

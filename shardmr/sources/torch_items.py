@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from shardmr.errors import FieldError
+from shardmr.common.errors import FieldError
 from shardmr.formats import codecs
 from shardmr.formats.names import is_meta, numbered_key
 

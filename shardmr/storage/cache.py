@@ -3,8 +3,10 @@
 import fcntl
 import functools
 import hashlib
+import logging
 import os
 import re
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,15 +19,22 @@ from shardmr.storage.location import Location
 
 _ENTRY = re.compile(r"[0-9a-f]{40}\.(shard|part)")
 _NOTE = re.compile(r"[0-9a-f]{16,40}\.(json|columns)")
+_QUIET_SECONDS = 5
 _DAY = 24 * 3600
 UNUSED_DAYS = 30
 
 
 @contextmanager
-def locked(path: str, wait: bool = True) -> Iterator[None]:
+def locked(path: str, wait: bool = True, waiting_for: str | None = None) -> Iterator[None]:
     """Hold a lock among this host's processes and threads. The system releases it if the holder dies."""
     with open(path, "a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        notice = threading.Timer(_QUIET_SECONDS, logging.getLogger("shardmr").warning, ["Waiting for %s.", waiting_for])
+        if waiting_for:
+            notice.start()
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        finally:
+            notice.cancel()
         yield
 
 

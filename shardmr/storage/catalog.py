@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardmr.errors import JobError, MissingError, UsageError
+from shardmr.common.errors import JobError, MissingError, UsageError
+from shardmr.common.threads import map_io
 from shardmr.formats.compression import shard_suffix
 from shardmr.storage import patterns
 from shardmr.storage.backends.base import Stat
@@ -18,7 +19,6 @@ from shardmr.storage.follow import Producer
 from shardmr.storage.job_files import HEARTBEAT_SECONDS, SILENT_SECONDS, Folder, JobFiles, State, io_threads
 from shardmr.storage.location import Location, PathLike
 from shardmr.storage.shard_reader import StoredShard
-from shardmr.threads import map_io
 
 Names = PathLike | Iterable[PathLike | Location]
 OwnOutputs = Callable[[Folder], set[str]]

@@ -2,12 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardmr.errors import MissingError, RefusedError, ShardmrError, StorageError, UsageError
+from shardmr.common.errors import MissingError, RefusedError, ShardmrError, StorageError, UsageError
 from shardmr.storage.cache import kind_folder, locked, mark_used
 from shardmr.storage.commits import OURS, load_json, save_json, scratch_of, short_hash
 from shardmr.storage.location import Location
@@ -18,6 +18,19 @@ WRITTEN = "written"
 DOWNLOADS = "downloads"
 """And for its notes of which URL and row each sample came from."""
 _MOST_COMPUTED = 64
+
+
+def text_array(texts: Sequence[str]) -> Any:
+    """NumPy's usual text has one width for all values. Where one long value would make that large, widths vary."""
+    import numpy as np
+
+    lengths = list(map(len, texts))
+    is_compact = max(lengths, default=0) * len(lengths) <= max(4 * sum(lengths), 2**20)
+    return np.array(texts, str if is_compact else getattr(np.dtypes, "StringDType", object))
+
+
+def is_text(array: Any) -> bool:
+    return array.dtype.kind in "UTO"
 
 
 @dataclass(frozen=True)
@@ -31,7 +44,7 @@ class StoredColumns:
 
         columns = {
             name: array.tolist()
-            if array.dtype.kind == "U"
+            if is_text(array)
             else {"dtype": array.dtype.str, "shape": array.shape, "data": array.tobytes()}
             for name, array in self.arrays.items()
         }
@@ -50,7 +63,7 @@ class StoredColumns:
             if found["format"] > FORMAT:
                 raise ShardmrError(f"{label} has format {found['format']}, from a newer shardmr. Upgrade shardmr.")
             arrays = {
-                name: np.array(own, str)
+                name: text_array(own)
                 if isinstance(own, list)
                 else np.frombuffer(own["data"], own["dtype"]).reshape(own["shape"])
                 for name, own in found["columns"].items()
@@ -97,16 +110,17 @@ class ColumnFiles:
         return [self._files(code)[0].name for code in (WRITTEN, DOWNLOADS)]
 
     @contextmanager
-    def computing(self, kind: str = "") -> Iterator[None]:
+    def computing(self, code: str, what: str) -> Iterator[None]:
         """Keeps the other ranks of a host, or of a shared file system, from computing the same."""
         with ExitStack() as stack:
-            for file in self._files(""):
+            for file in self._files(code):
                 with suppress(OSError):
                     if file.is_local:
                         os.makedirs(file.parent.url, exist_ok=True)
                         stack.enter_context(
-                            locked(f"{file.parent.url}/{short_hash(self.shard and self.shard.parent.name)}{kind}.lock")
+                            locked(f"{file.url}.lock", waiting_for=f"another process to compute {what}")
                         )
+                        stack.callback(Location(f"{file.url}.lock").remove)  # whoever waits looks again, once it is in
                         break
             yield
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from shardmr.errors import MissingError, RefusedError, ShardmrError
+from shardmr.common.errors import MissingError, RefusedError, ShardmrError
 from shardmr.formats.tar.writer import digest_of
 from shardmr.storage.backends.base import Stat
 from shardmr.storage.location import Location

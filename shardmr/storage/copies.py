@@ -4,7 +4,7 @@ import hashlib
 import os
 from contextlib import ExitStack, suppress
 
-from shardmr.errors import StorageError
+from shardmr.common.errors import StorageError
 from shardmr.formats.tar.writer import digest_of
 from shardmr.storage import cache
 from shardmr.storage.backends.base import Stat

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from shardmr.errors import JobError
+from shardmr.common.errors import JobError
 from shardmr.storage.commits import OURS, Commit, load_commit
 from shardmr.storage.job_files import HEARTBEAT_SECONDS, Folder, JobFiles, State
 from shardmr.storage.location import Location

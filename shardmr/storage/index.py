@@ -9,17 +9,17 @@ from typing import NamedTuple
 
 import xxhash
 
-from shardmr.errors import StorageError
+from shardmr.common.errors import StorageError
+from shardmr.common.threads import map_io
 from shardmr.formats import compression
-from shardmr.formats.tar.headers import BLOCK, padded
 from shardmr.formats.tar.reader import plain_sample_ends
+from shardmr.formats.tar_headers import BLOCK, padded
 from shardmr.storage.cache import cache_key, kind_folder, locked, mark_used
 from shardmr.storage.commits import Commit, load_json, save_json
 from shardmr.storage.copies import is_as_recorded
 from shardmr.storage.job_files import Folder
 from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import ReadContext, StoredShard
-from shardmr.threads import map_io
 
 _PROBES, _PROBE_BYTES = 16, 4096
 

@@ -8,11 +8,11 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
-from shardmr.errors import RefusedError
+from shardmr.common.errors import RefusedError
+from shardmr.common.threads import map_io
 from shardmr.storage.backends.base import Stat, final_name
 from shardmr.storage.commits import OURS, Commit, load_commit, load_json, save_json, scratch_of, short_hash
 from shardmr.storage.location import Location
-from shardmr.threads import map_io
 
 HEARTBEAT_SECONDS = 2.0
 SILENT_SECONDS = 30.0

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
-from shardmr.errors import MissingError, StorageError, TransientError, UsageError
+from shardmr.common.errors import MissingError, StorageError, TransientError, UsageError
 from shardmr.formats.compression import joined
 from shardmr.storage.backends.base import Backend, Stat, Upload
 from shardmr.storage.backends.errors import scrub

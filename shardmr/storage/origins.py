@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from shardmr.errors import UsageError
+from shardmr.common.errors import UsageError
 
 StorageOptions = Mapping[str, Any]
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 from itertools import product
 
-from shardmr.errors import UsageError
-from shardmr.settings import limits, past_limit
+from shardmr.common.errors import UsageError
+from shardmr.common.settings import limits, past_limit
 from shardmr.storage.backends.errors import scrub
 
 _RANGE = re.compile(r"(\d+)\.\.(\d+)(?:\.\.(\d+))?|([a-zA-Z])\.\.([a-zA-Z])")

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from shardmr.errors import ChangedError, ShardError
+from shardmr.common.errors import ChangedError, ShardError
 from shardmr.storage.shard_reader import StoredShard
 
 _RANGE_BYTES = 16 * 2**20

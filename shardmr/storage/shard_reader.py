@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, BinaryIO
 
-from shardmr.errors import DisorderError, ShardError, ShardmrError, TruncatedError, changed_error
+from shardmr.common.errors import DisorderError, ShardError, ShardmrError, TruncatedError, changed_error
+from shardmr.common.threads import read_ahead
 from shardmr.formats import compression
 from shardmr.formats.compression import ChunkReader
 from shardmr.formats.tar.grouping import MemberTable, Sample, stream_samples
-from shardmr.formats.tar.headers import BLOCK
 from shardmr.formats.tar.reader import Scanner
+from shardmr.formats.tar_headers import BLOCK
 from shardmr.storage.backends.base import CHUNK, Stat
 from shardmr.storage.backends.errors import storage_error
 from shardmr.storage.backends.local import change_check
@@ -23,7 +24,6 @@ from shardmr.storage.commits import Commit, confirm_commit, load_commit, load_re
 from shardmr.storage.copies import is_as_recorded
 from shardmr.storage.follow import Producer
 from shardmr.storage.location import Location
-from shardmr.threads import read_ahead
 
 _CHUNKS_AHEAD = 8
 

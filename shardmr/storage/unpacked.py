@@ -16,8 +16,8 @@ from contextlib import suppress
 from itertools import accumulate
 from typing import BinaryIO
 
-from shardmr import cleanup
-from shardmr.access import private_folder
+from shardmr.common import cleanup
+from shardmr.common.access import private_folder
 from shardmr.storage.backends.errors import storage_error
 from shardmr.storage.cache import cache_key, locked
 from shardmr.storage.commits import short_hash

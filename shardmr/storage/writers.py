@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import IO, Any
 
-from shardmr.arguments import checked_quality
-from shardmr.errors import ShardmrError, UsageError
+from shardmr.common.arguments import checked_quality
+from shardmr.common.errors import ShardmrError, UsageError
+from shardmr.common.other_apis import explains_keywords
 from shardmr.formats import compression
 from shardmr.formats.tar.writer import Archive, Packed, pack
-from shardmr.other_apis import explains_keywords
 from shardmr.storage import patterns
 from shardmr.storage.backends.pipes import StreamUpload
 from shardmr.storage.location import Location, PathLike, PendingFile

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardmr.errors import MissingError, ShardmrError, UsageError
+from shardmr.common.errors import MissingError, ShardmrError, UsageError
 from shardmr.storage.backends.retry import retrying
 from shardmr.storage.commits import scratch_of
 from shardmr.storage.job_files import Folder

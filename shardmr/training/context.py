@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shardmr.arguments import checked_count
+from shardmr.common.arguments import checked_count
+from shardmr.common.errors import UsageError
 from shardmr.dataset import Dataset
-from shardmr.errors import UsageError
 from shardmr.loader.loader import Loader
 from shardmr.storage.location import Location
 from shardmr.training import checkpoints, states

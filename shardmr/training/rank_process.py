@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from shardmr.cluster.process_group import Member
+from shardmr.cluster.workers import host_of
+from shardmr.common.errors import UsageError
 from shardmr.dataset import Dataset
-from shardmr.engine.cluster.process_group import Member
-from shardmr.engine.cluster.workers import host_of
-from shardmr.engine.processes import child
-from shardmr.engine.processes.pickling import pickle_by_value
-from shardmr.errors import UsageError
 from shardmr.monitor import rank_speed
+from shardmr.processes import child
+from shardmr.processes.pickling import pickle_by_value
 from shardmr.storage.location import Location
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shardmr.errors import UsageError
+from shardmr.common.errors import UsageError
 from shardmr.ops.fingerprint import content_hash
 
 

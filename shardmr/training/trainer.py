@@ -8,20 +8,20 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from shardmr import cleanup
-from shardmr.arguments import checked_count
+from shardmr.cluster.connect import default_client, is_inline
+from shardmr.cluster.process_group import MemberFailedError, Slots, run_process_group
+from shardmr.cluster.runners import DaskRunner
+from shardmr.cluster.workers import Requirements, is_fixed, worker_wait_seconds
+from shardmr.common import cleanup
+from shardmr.common.arguments import checked_count
+from shardmr.common.errors import JobError, SampleError, UsageError
 from shardmr.dataset import Dataset
-from shardmr.engine.cluster.connect import default_client, is_inline
-from shardmr.engine.cluster.process_group import MemberFailedError, Slots, run_process_group
-from shardmr.engine.cluster.runners import DaskRunner
-from shardmr.engine.cluster.workers import Requirements, is_fixed, worker_wait_seconds
-from shardmr.engine.processes.pickling import Pickled
-from shardmr.engine.processes.spawn import stopping_on_sigterm
-from shardmr.engine.tasks.work import Work
-from shardmr.errors import JobError, SampleError, UsageError
 from shardmr.monitor.progress import StatusLine, counted, duration
 from shardmr.ops.base import describe
 from shardmr.ops.failures import Caught
+from shardmr.processes.pickling import Pickled
+from shardmr.processes.spawn import stopping_on_sigterm
+from shardmr.run.tasks.work import Work
 from shardmr.storage.location import Location, PathLike
 from shardmr.training.rank_process import RankProgram
 

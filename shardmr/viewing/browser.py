@@ -11,12 +11,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
-from shardmr.access import PageGuard
-from shardmr.columns.selector import Selector
-from shardmr.engine.tasks.failed_samples import ERROR_FIELD
-from shardmr.engine.tasks.options import Options, planning_with
-from shardmr.errors import ShardmrError, UsageError
+from shardmr.common.access import PageGuard
+from shardmr.common.errors import ShardmrError, UsageError
 from shardmr.monitor.progress import counted
+from shardmr.run.tasks.failed_samples import ERROR_FIELD
+from shardmr.run.tasks.options import Options, planning_with
+from shardmr.run.views.selector import Selector
 from shardmr.viewing.description import numbers_in, plots_html
 from shardmr.viewing.grid import Tile, document, grid_html, text_html, tile_html
 from shardmr.viewing.previews import LARGE, SMALL, Detail, Part, as_text, parts_of

@@ -9,7 +9,7 @@ from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
-from shardmr.errors import printable
+from shardmr.common.errors import printable
 from shardmr.viewing.previews import Part
 
 _SIDE, _GAP, _LINE, _COLUMNS = 160, 10, 15, 8

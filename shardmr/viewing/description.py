@@ -14,8 +14,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from shardmr.columns.selector import Rows, Selector
-from shardmr.errors import FieldError, SampleError, UsageError, printable
+from shardmr.common.errors import FieldError, SampleError, UsageError, printable
 from shardmr.formats import cells, codecs
 from shardmr.formats.kinds import Kind
 from shardmr.formats.names import is_meta
@@ -23,6 +22,8 @@ from shardmr.monitor.progress import counted
 from shardmr.ops.base import Op
 from shardmr.ops.columns import ReadPath, value_at
 from shardmr.ops.keys import may_spell_numbers
+from shardmr.run.views.selector import Rows, Selector
+from shardmr.storage.columns import is_text
 from shardmr.viewing import grid
 from shardmr.viewing.numbers import Numbers
 
@@ -82,7 +83,7 @@ def reading_of(selector: Selector, name: str, is_column: bool, ops: Sequence[Op]
     def has_numbers(rows: Rows) -> bool | None:
         """None if there are only empty cells."""
         values = rows.column(name, ops, path) if len(rows.places) else np.array([], str)
-        if values.dtype.kind != "U" or (numbers := _spelled_numbers(values)) is None:
+        if not is_text(values) or (numbers := _spelled_numbers(values)) is None:
             return False
         return bool((numbers == numbers).any()) or None
 
@@ -108,7 +109,7 @@ def _spelled_numbers(texts: Any) -> Any:
 def _path_for_gaps(selector: Selector, name: str, ops: Sequence[Op]) -> type[ReadPath]:
     def has_values(reader: type[ReadPath], rows: Rows) -> bool:
         values = rows.column(name, ops, reader) if len(rows.places) else None
-        return values is not None and bool((values != "" if values.dtype.kind == "U" else values == values).any())
+        return values is not None and bool((values != "" if is_text(values) else values == values).any())
 
     numbers = range(len(selector.parts))
     try:
@@ -134,7 +135,7 @@ def describe(selector: Selector, names: Sequence[str], ops: Sequence[Op] = ()) -
         columns = {name: readers[name].values(rows, name, ops) for name in names if len(rows.places)}
         with lock:
             for name, values in columns.items():
-                if values.dtype.kind in "Ub" and values.ndim == 1:
+                if (is_text(values) or values.dtype == bool) and values.ndim == 1:
                     found.setdefault(name, Counter()).update(values.tolist())
                     continue
                 is_short = values.ndim == 2 and values.shape[1] <= _MOST_COMPONENTS

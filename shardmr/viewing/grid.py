@@ -12,19 +12,19 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from shardmr.arguments import Fields, checked_count
-from shardmr.columns.subset import Subset
-from shardmr.errors import FieldError, UsageError, printable
+from shardmr.common.arguments import Fields, checked_count
+from shardmr.common.errors import FieldError, UsageError, printable
 from shardmr.formats.names import COLUMNS
 from shardmr.monitor import pages
 from shardmr.monitor.progress import counted
 from shardmr.ops.base import after_last
 from shardmr.ops.columns import value_at
+from shardmr.ops.loop_ops import Batch, Unbatch
+from shardmr.run.loops.iterate import iterate
+from shardmr.run.views.subset import Subset
 from shardmr.sources.base import Pipeline
 from shardmr.sources.shards import Shards
 from shardmr.storage.location import Location, PathLike
-from shardmr.streaming.iterate import iterate
-from shardmr.streaming.ops.basic import Batch, Unbatch
 from shardmr.viewing import contact_sheet
 from shardmr.viewing.previews import SMALL, Part, as_text, fields_of, parts_of
 

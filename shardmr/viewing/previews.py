@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from shardmr.audio import Decode
-from shardmr.errors import FieldError, MissingExtraError, ShardmrError
+from shardmr.common.errors import FieldError, MissingExtraError, ShardmrError
 from shardmr.formats import codecs
 from shardmr.formats.codecs import images
 from shardmr.formats.codecs.arrays import Array, as_array

@@ -12,22 +12,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardmr.columns.selector import Rows, Selector
-from shardmr.errors import FieldError, ShardmrError, UsageError
+from shardmr.common.errors import FieldError, ShardmrError, UsageError
+from shardmr.common.threads import map_io
 from shardmr.formats.codecs.arrays import Array
+from shardmr.run.views.selector import Rows, Selector
 from shardmr.sources.base import Part
 from shardmr.sources.picked import samples_at
 from shardmr.sources.shards import Shards
 from shardmr.storage import index
 from shardmr.storage.catalog import Catalog
+from shardmr.storage.columns import is_text
 from shardmr.storage.commits import quarantine_of
 from shardmr.storage.shard_reader import ReadContext
-from shardmr.threads import map_io
 from shardmr.viewing.description import Description, Reading, column_names, describe, reading_of
 
 _COMPARISONS = {
     "<=": operator.le, ">=": operator.ge, "!=": operator.ne, "==": operator.eq, "=": operator.eq, "<": operator.lt,
-    ">": operator.gt, "contains": lambda values, text: np.char.find(np.char.lower(values), text.lower()) >= 0,
+    ">": operator.gt, "contains": lambda values, text: np.array([text.lower() in each.lower() for each in values.tolist()], bool),
 }  # fmt: skip
 _CONDITION = re.compile(
     r"""\s*([^\s<>=!]+)\s*(<=|>=|!=|==|=|<|>|\bcontains\b)\s*("(?:[^"\\]|\\.)*"|'[^']*'|[^\s"']+)\s*(?:\band\b|$)""",
@@ -155,7 +156,11 @@ class Samples:
                 values = _flat(rows, name, readers[name])
                 kept &= _COMPARISONS[comparison](values, _like(values, name, comparison, text))
             keys = _flat(rows, sort, readers[sort])[kept] if sort and kept.any() else None
-            if keys is not None and keys.dtype.kind == "U" and keys.itemsize > 4 * _SORTED_LETTERS:
+            if (
+                keys is not None
+                and is_text(keys)
+                and not (keys.dtype.kind == "U" and keys.itemsize < 4 * _SORTED_LETTERS)
+            ):
                 keys = keys.astype(f"U{_SORTED_LETTERS}")
             return np.stack([np.full_like(rows.places, rows.number), rows.places], 1)[kept], keys
 
@@ -199,7 +204,7 @@ def _flat(rows: Rows, name: str, reading: Reading) -> Array:
 
 def _like(values: Array, name: str, comparison: str, text: str) -> Any:
     """What the text means beside these values."""
-    if values.dtype.kind == "U":
+    if is_text(values):
         return text
     if comparison != "contains":
         with suppress(ValueError):

@@ -140,7 +140,7 @@ def test_downloads_of_a_retry_and_written_columns_are_reused_in_a_bucket(server,
     [
         (LATER["nothing"], LATER["resize"]),
         (lambda dataset: dataset.shuffle_all(seed=1),) * 2,
-        (lambda dataset: dataset.skip(1),) * 2,
+        (lambda dataset: dataset.repeat(1),) * 2,
         (lambda dataset: dataset.flat_map(lambda own: [own]),) * 2,
         (LATER["nothing"], lambda dataset: smr.from_table("urls.csv", samples_per_shard=7)),
     ],

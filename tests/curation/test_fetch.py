@@ -8,8 +8,8 @@ from servers import UrlServer, serving
 from support import INLINE, cli, encoded, keys, photo, read_tars, shard_bytes, until
 
 import shardmr as smr
-from shardmr.curation.addresses import is_public
-from shardmr.curation.downloader import is_opted_out
+from shardmr.ops.fetch.addresses import is_public
+from shardmr.ops.fetch.downloader import is_opted_out
 
 IMAGES = {f"/{n}.jpg": encoded(photo(40, 50, n)) for n in range(60)}
 JPEG = IMAGES["/0.jpg"]
@@ -94,7 +94,7 @@ def test_a_redirect_is_guarded_too_and_takes_no_secret_to_another_host(server, m
     list(fetching(server, ["/away"], headers={"Authorization": "secret"}))
     assert [server.headers[path].get("Authorization") for path in ("/away", "/0.jpg")] == ["secret", None]
     answers = [True]  # only the first address counts as public
-    monkeypatch.setattr("shardmr.curation.downloader.is_public", lambda _: bool(answers and answers.pop()))
+    monkeypatch.setattr("shardmr.ops.fetch.downloader.is_public", lambda _: bool(answers and answers.pop()))
     with pytest.raises(smr.ShardmrError, match=r"private address.*allow_private"):
         list(fetching(server, ["/away"], allow_private=False))
     assert [path for path, _ in server.requests[2:]] == ["/away"]

@@ -10,7 +10,7 @@ from PIL import Image
 from support import INLINE, cli, encoded, keys, photo, read_tars, shard_bytes
 
 import shardmr as smr
-from shardmr.curation import clusters
+from shardmr.ops.near import clusters
 
 
 def documents(count, seed=0):

@@ -7,7 +7,7 @@ import pytest
 from support import INLINE, captions, is_gone, make_shards, run_script, start_script, until
 
 import shardmr as smr
-from shardmr import cleanup
+from shardmr.common import cleanup
 
 SLEEPER = "(sleep 300 & echo $! > {0}/pid.new; mv {0}/pid.new {0}/pid); sleep 300"
 WORK = {

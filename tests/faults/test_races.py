@@ -8,7 +8,7 @@ import pytest
 from support import INLINE, cli, first_time, start_script, until
 
 import shardmr as smr
-from shardmr.engine.jobs import state_writer
+from shardmr.run.jobs import state_writer
 from shardmr.storage import commits
 from shardmr.storage.location import Location, PendingFile
 

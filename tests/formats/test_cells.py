@@ -12,7 +12,7 @@ from support import INLINE, plain, read_tars, shard_bytes, write_tar
 
 import shardmr as smr
 from shardmr.cli import main
-from shardmr.streaming.subsets import as_subset
+from shardmr.plan.subsets import as_subset
 from shardmr.viewing.queries import Samples
 
 JOB = {**INLINE, "pool": 0}

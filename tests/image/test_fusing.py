@@ -11,7 +11,7 @@ from support import cli, encoded, photo, psnr
 
 import shardmr as smr
 from shardmr import native
-from shardmr.errors import SampleError
+from shardmr.common.errors import SampleError
 from shardmr.image import CenterCrop, RandomCrop, RandomHorizontalFlip, RandomResizedCrop, Resize
 
 OPS = [

@@ -222,8 +222,6 @@ def test_numpy_batches_do_not_import_torch(tmp_path):
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (lambda d: d.flat_map(list).loader(2), r"flat_map.*write\(folder\) or cache\(path\)"),
-        (lambda d: d.flat_map(list).loader(2), "flat_map"),
         (lambda d: d.loader(2, rank=2, world_size=2), "from 0 to 1"),
         (lambda d: d.loader(0), "batch_size"),
         (lambda d: d.loader(2, device="cuda:99"), "CUDA GPUs"),

@@ -7,7 +7,7 @@ import pytest
 from support import first_time, run_script, until, write_tar
 
 import shardmr as smr
-from shardmr.errors import SampleError
+from shardmr.common.errors import SampleError
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs Linux")
 

@@ -8,7 +8,7 @@ from media_files import WORDS, word_tokenizer
 from support import INLINE, cli
 
 import shardmr as smr
-from shardmr.errors import UsageError
+from shardmr.common.errors import UsageError
 
 TOKENIZER = word_tokenizer()
 TOKENIZE = smr.text.Tokenize(TOKENIZER)

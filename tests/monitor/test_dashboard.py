@@ -13,10 +13,10 @@ from servers import LOOPBACK, running
 from support import INLINE, cli, fits_a_phone, make_shards, tar_bytes, until
 
 import shardmr as smr
-from shardmr.engine.cluster.scheduler_client import SchedulerClient
-from shardmr.engine.tasks.work import Work
+from shardmr.cluster.scheduler_client import SchedulerClient
 from shardmr.monitor.progress import Progress
 from shardmr.monitor.view import StageView
+from shardmr.run.tasks.work import Work
 from shardmr.storage.job_files import shuffled_place
 
 HOSTILE = "</script><img src=x onerror=document.title='ran'>"

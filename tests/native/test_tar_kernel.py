@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support import entry, mutated, tar_bytes, with_checksums
 
 from shardmr import native
-from shardmr.errors import ShardmrError
+from shardmr.common.errors import ShardmrError
 from shardmr.formats.tar import writer
 from shardmr.formats.tar.grouping import stream_samples
 from shardmr.formats.tar.reader import Scanner

@@ -10,7 +10,7 @@ from stores import Store
 from support import INLINE, captions, keys, members_of, plain, tar_bytes, upper
 
 import shardmr as smr
-from shardmr.errors import ChangedError, MissingError
+from shardmr.common.errors import ChangedError, MissingError
 from shardmr.storage.backends import object_store
 
 WRITABLE = ["local", "moto", "webdav", "minio", "azurite", "gcs_emulator"]

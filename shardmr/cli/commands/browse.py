@@ -5,9 +5,9 @@ import click
 
 from shardmr.cli import options
 from shardmr.cli.options import option
-from shardmr.engine.tasks.options import Options
-from shardmr.errors import UsageError
-from shardmr.streaming.subsets import as_subset
+from shardmr.common.errors import UsageError
+from shardmr.plan.subsets import as_subset
+from shardmr.run.tasks.options import Options
 
 
 @click.command("browse")

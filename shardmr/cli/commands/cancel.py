@@ -4,7 +4,7 @@ import click
 
 import shardmr
 from shardmr.cli import options
-from shardmr.engine.cluster.scheduler_client import scheduler_client
+from shardmr.cluster.scheduler_client import scheduler_client
 
 
 @click.command("cancel")

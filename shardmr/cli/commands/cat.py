@@ -6,7 +6,7 @@ import click
 import shardmr
 from shardmr.cli import options, streams
 from shardmr.cli.options import option
-from shardmr.errors import ShardError
+from shardmr.common.errors import ShardError
 from shardmr.monitor.progress import counted
 from shardmr.sources.shards import ShardPart
 

@@ -5,8 +5,8 @@ import click
 
 from shardmr.cli import options
 from shardmr.cli.options import option
-from shardmr.engine.gather.verify import verify
 from shardmr.monitor.progress import counted
+from shardmr.run.gather.verify import verify
 from shardmr.storage.catalog import Catalog, locate
 
 

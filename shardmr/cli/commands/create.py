@@ -9,7 +9,7 @@ import click
 import shardmr
 from shardmr.cli import options, streams
 from shardmr.cli.options import option
-from shardmr.errors import FieldError, StorageError, TableError, UsageError
+from shardmr.common.errors import FieldError, StorageError, TableError, UsageError
 from shardmr.formats import codecs
 from shardmr.formats.tar.writer import pack
 from shardmr.monitor.progress import counted

@@ -5,7 +5,7 @@ import click
 
 from shardmr.cli import options
 from shardmr.cli.options import option
-from shardmr.engine.tasks.options import Options, planning_with
+from shardmr.run.tasks.options import Options, planning_with
 from shardmr.storage.location import Location
 
 

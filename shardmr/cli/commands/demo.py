@@ -11,7 +11,7 @@ import click
 import shardmr
 from shardmr.cli import options
 from shardmr.cli.options import option
-from shardmr.errors import UsageError
+from shardmr.common.errors import UsageError
 
 _SHAPES = ("disc", "ring", "square", "triangle")
 _PICTURES = 6000

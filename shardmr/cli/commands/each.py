@@ -9,9 +9,9 @@ import click
 from shardmr.cli import options
 from shardmr.cli.options import option
 from shardmr.cli.shell_lines import filled
-from shardmr.engine.gather.shell_tasks import CommandOptions, run_commands
-from shardmr.errors import JobError, printable
+from shardmr.common.errors import JobError, printable
 from shardmr.monitor.progress import StatusLine, counted
+from shardmr.run.gather.shell_tasks import CommandOptions, run_commands
 from shardmr.storage import patterns
 from shardmr.storage.commits import short_hash
 from shardmr.storage.location import Location

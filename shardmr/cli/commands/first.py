@@ -8,7 +8,7 @@ import click
 
 from shardmr.cli import streams
 from shardmr.cli.options import option
-from shardmr.errors import ShardmrError, UsageError
+from shardmr.common.errors import ShardmrError, UsageError
 from shardmr.formats import codecs
 from shardmr.formats.names import is_meta, raw
 from shardmr.ops.failures import Failure

@@ -4,7 +4,7 @@ import click
 
 from shardmr.cli import index_exports, options
 from shardmr.cli.options import option
-from shardmr.errors import UsageError
+from shardmr.common.errors import UsageError
 from shardmr.monitor.progress import counted
 from shardmr.storage import index
 from shardmr.storage.location import Location

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from shardmr.cli import options
-from shardmr.errors import printable
+from shardmr.common.errors import printable
 from shardmr.formats.names import is_meta
 from shardmr.monitor.progress import counted, size
 from shardmr.storage import index

@@ -5,8 +5,8 @@ from typing import Any
 import click
 
 from shardmr.cli import options
-from shardmr.engine.cluster.scheduler_client import scheduler_client
-from shardmr.errors import printable
+from shardmr.cluster.scheduler_client import scheduler_client
+from shardmr.common.errors import printable
 from shardmr.monitor.progress import duration
 
 _FOR_DRAWING = ("cells", "per_cell", "history", "names", "files", "tasks", "gpus", "as_of", "failed_earlier")

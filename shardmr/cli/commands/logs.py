@@ -4,8 +4,8 @@ import click
 
 from shardmr.cli import options
 from shardmr.cli.options import option
-from shardmr.engine.cluster.scheduler_client import scheduler_client
-from shardmr.errors import UsageError
+from shardmr.cluster.scheduler_client import scheduler_client
+from shardmr.common.errors import UsageError
 
 
 @click.command("logs")

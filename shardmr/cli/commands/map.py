@@ -10,7 +10,7 @@ import click
 
 from shardmr.cli import options
 from shardmr.cli.options import option
-from shardmr.errors import UsageError
+from shardmr.common.errors import UsageError
 
 
 @click.command("map")

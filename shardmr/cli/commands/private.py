@@ -2,7 +2,7 @@ import os
 
 import click
 
-from shardmr.engine.cluster import security
+from shardmr.cluster import security
 
 
 @click.command("private", context_settings={"allow_interspersed_args": False})

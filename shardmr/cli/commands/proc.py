@@ -7,11 +7,11 @@ import xxhash
 
 from shardmr.cli import options, streams
 from shardmr.cli.options import option
-from shardmr.engine.jobs.outputs import Target
-from shardmr.engine.jobs.sinks import TarSink
-from shardmr.engine.processes.spawn import cpu_count
-from shardmr.errors import UsageError
+from shardmr.common.errors import UsageError
 from shardmr.ops.shell import DROP_STATUS, SHELL
+from shardmr.processes.spawn import cpu_count
+from shardmr.run.jobs.outputs import Target
+from shardmr.run.jobs.sinks import TarSink
 
 _FOR_STREAMS = "sources partial cache_dir storage_options out pool ordered timeout profile quiet"
 

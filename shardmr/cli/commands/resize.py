@@ -4,7 +4,7 @@ import click
 
 from shardmr.cli import options
 from shardmr.cli.options import option
-from shardmr.errors import UsageError
+from shardmr.common.errors import UsageError
 from shardmr.formats.names import BOXES_NAME, MASK_NAME
 from shardmr.image.transforms import INTERPOLATIONS, Resize
 

@@ -4,7 +4,7 @@ import click
 
 from shardmr.cli import streams
 from shardmr.cli.options import option
-from shardmr.errors import FieldError, printable
+from shardmr.common.errors import FieldError, printable
 from shardmr.formats import codecs
 from shardmr.formats.codecs.media import measure
 from shardmr.formats.names import is_meta

@@ -9,12 +9,12 @@ import click
 
 from shardmr.cli import disk_sort, options, streams
 from shardmr.cli.options import option
-from shardmr.errors import FieldError, SampleError
+from shardmr.common.errors import FieldError, SampleError
+from shardmr.common.seeds import seed_of
 from shardmr.formats import codecs
 from shardmr.formats.names import is_meta, raw
 from shardmr.ops import keys
 from shardmr.ops.failures import Failure
-from shardmr.seeds import seed_of
 
 
 @click.command("sort")

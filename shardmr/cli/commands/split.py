@@ -8,7 +8,7 @@ import click
 from shardmr.cli import options, streams
 from shardmr.cli.options import option
 from shardmr.cli.shell_lines import filled
-from shardmr.errors import DisorderError, ShardmrError, UsageError
+from shardmr.common.errors import DisorderError, ShardmrError, UsageError
 from shardmr.formats.compression import by_name, shard_suffix
 from shardmr.monitor.progress import counted
 from shardmr.ops.shell import kill_command, outcome

@@ -9,14 +9,14 @@ import click
 import shardmr
 from shardmr.cli import options
 from shardmr.cli.options import option
-from shardmr.columns.subset import Subset
-from shardmr.errors import FieldError, printable
+from shardmr.common.errors import FieldError, printable
 from shardmr.formats.codecs.media import amounts_in_words, measure
 from shardmr.formats.codecs.registry import encode, is_image
 from shardmr.formats.names import is_meta
 from shardmr.monitor.progress import counted, size
 from shardmr.ops import keys
 from shardmr.ops.reductions import ChannelSums
+from shardmr.run.views.subset import Subset
 from shardmr.storage import index
 from shardmr.viewing.description import MOST_PATHS, Description, column_names, describe, numbers_in
 from shardmr.viewing.numbers import Numbers

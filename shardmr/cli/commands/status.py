@@ -7,7 +7,7 @@ import click
 import shardmr
 from shardmr.cli import options
 from shardmr.cli.options import option
-from shardmr.errors import printable
+from shardmr.common.errors import printable
 from shardmr.monitor import pages
 from shardmr.monitor.status import (
     Counts,
@@ -72,7 +72,7 @@ def _show(found: list[Status], shards: bool, as_json: bool) -> Status:
 def _on_cluster(id: str, client: str | None, wait: bool, as_json: bool) -> list[dict[str, Any]]:
     """The job or script, and then a script's jobs."""
     from shardmr.cli.commands.jobs import plain
-    from shardmr.engine.cluster.scheduler_client import scheduler_client
+    from shardmr.cluster.scheduler_client import scheduler_client
 
     with scheduler_client(client) as scheduler:
         own = scheduler.wait(id) if wait else scheduler.find(id)

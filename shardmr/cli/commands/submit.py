@@ -6,11 +6,11 @@ import click
 
 from shardmr.cli import options
 from shardmr.cli.options import option
-from shardmr.engine.cluster.config_file import would_start
-from shardmr.engine.cluster.connect import CLUSTER_VARIABLE, dask_client, default_client, is_local
-from shardmr.engine.cluster.scheduler_client import SchedulerClient, scheduler_client
-from shardmr.engine.processes.spawn import cpu_count
-from shardmr.errors import UsageError
+from shardmr.cluster.config_file import would_start
+from shardmr.cluster.connect import CLUSTER_VARIABLE, dask_client, default_client, is_local
+from shardmr.cluster.scheduler_client import SchedulerClient, scheduler_client
+from shardmr.common.errors import UsageError
+from shardmr.processes.spawn import cpu_count
 
 
 class _Submit(click.Command):

@@ -10,7 +10,7 @@ import click
 
 from shardmr.cli import streams
 from shardmr.cli.options import option
-from shardmr.errors import FieldError, printable
+from shardmr.common.errors import FieldError, printable
 from shardmr.formats import codecs, printed
 from shardmr.formats.names import is_meta, raw
 from shardmr.monitor.progress import counted

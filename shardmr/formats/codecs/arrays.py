@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmr.errors import FieldError
+from shardmr.common.errors import FieldError
+from shardmr.common.settings import limits, past_limit
 from shardmr.formats.kinds import ARRAY, tagged
-from shardmr.settings import limits, past_limit
 
 Array = NDArray[Any]
 

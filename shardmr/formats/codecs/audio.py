@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardmr.errors import FieldError, import_extra
+from shardmr.common.errors import FieldError, import_extra
 from shardmr.formats.codecs import video
 from shardmr.formats.codecs.arrays import Array, as_array
 from shardmr.formats.kinds import ARRAY, tag_of

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 
-from shardmr.errors import FieldError, with_cause
+from shardmr.common.errors import FieldError, with_cause
+from shardmr.common.settings import limits, past_limit
 from shardmr.formats.codecs import jpeg, registry
 from shardmr.formats.codecs.arrays import Array, as_array
 from shardmr.formats.codecs.registry import IMAGE_FORMATS, codec_of
 from shardmr.formats.kinds import IMAGE, Kind, Tag, alias, is_array, is_tensor, tag_of, tagged
-from shardmr.settings import limits, past_limit
 
 DEEP_MODES = ("I;16", "I;16L", "I;16B", "I;16N", "I", "F")
 _CHANNELS = (1, 2, 3, 4)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import simplejpeg
 
+from shardmr.common.settings import limits
 from shardmr.formats.codecs.arrays import Array
-from shardmr.settings import limits
 
 _BASELINE, _EXTENDED, _PROGRESSIVE, _APP1, _SCAN = 0xC0, 0xC1, 0xC2, 0xE1, 0xDA
 _ORIENTATION = 0x0112

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from shardmr.errors import FieldError, MissingExtraError
+from shardmr.common.errors import FieldError, MissingExtraError
 from shardmr.formats import codecs
 from shardmr.formats.kinds import Kind
 

@@ -9,11 +9,11 @@ import pickle
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from shardmr.errors import FieldError, ShardmrError, UsageError, with_cause
+from shardmr.common.errors import FieldError, ShardmrError, UsageError, with_cause
+from shardmr.common.settings import limits, past_limit
 from shardmr.formats import cells, compression
 from shardmr.formats.kinds import ARRAY, IMAGE, Kind, Tag, alias, is_array, tag_of, tagged
 from shardmr.formats.names import MASK_NAME, is_meta
-from shardmr.settings import limits, past_limit
 
 DECODERS: dict[str, tuple[str, str]] = {
     "raw": ("uint8", "raw"),

@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from shardmr.errors import FieldError, import_extra
+from shardmr.common.errors import FieldError, import_extra
+from shardmr.common.settings import limits, past_limit
+from shardmr.common.threads import own_threads
 from shardmr.formats.codecs.arrays import Array
-from shardmr.settings import limits, past_limit
-from shardmr.threads import own_threads
 
 # Other formats, such as playlists, would have FFmpeg open the files and URLs that they name.
 _OPEN_OPTIONS = {"format_whitelist": "mov,matroska,avi,aac,flac,mpegts,ogg", "protocol_whitelist": "none"}

@@ -10,7 +10,7 @@ from itertools import accumulate, chain, groupby
 from operator import itemgetter
 from typing import Any
 
-from shardmr.errors import DisorderError, ShardError
+from shardmr.common.errors import DisorderError, ShardError
 from shardmr.formats.names import drop_dot_slash, split_name, text
 from shardmr.formats.tar.reader import COMING, LINK, Member, Scanner, marked_value
 

@@ -11,13 +11,13 @@ from typing import Any
 from isal.isal_zlib import adler32
 
 from shardmr import native
-from shardmr.errors import ShardError, TruncatedError
+from shardmr.common.errors import ShardError, TruncatedError
+from shardmr.common.settings import limits, past_limit
+from shardmr.formats import tar_headers as headers
 from shardmr.formats.codecs.registry import BY_MARK
 from shardmr.formats.compression import joined
 from shardmr.formats.names import drop_dot_slash, split_name, text
-from shardmr.formats.tar import headers
-from shardmr.formats.tar.headers import BLOCK, ZERO_BLOCK, padded
-from shardmr.settings import limits, past_limit
+from shardmr.formats.tar_headers import BLOCK, ZERO_BLOCK, padded
 
 Member = tuple[bytes, str, int, int, Any]
 """Key, field, offset of the payload, its size, and the payload. If that was not asked for, a typed member has its mark."""

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from shardmr import native
+from shardmr.common.settings import limits
 from shardmr.formats.codecs.registry import BY_MARK
 from shardmr.formats.names import is_meta
 from shardmr.formats.tar.grouping import stream_samples
 from shardmr.formats.tar.reader import Memo, Scanner, plain_field
-from shardmr.settings import limits
 
 
 class SampleParser:

@@ -8,12 +8,12 @@ import xxhash
 from isal.isal_zlib import adler32
 
 from shardmr import native
-from shardmr.errors import FieldError
+from shardmr.common.errors import FieldError
 from shardmr.formats import compression
+from shardmr.formats import tar_headers as headers
 from shardmr.formats.cells import FileHolder
 from shardmr.formats.codecs.registry import encode_marked
 from shardmr.formats.names import is_meta, raw, split_name
-from shardmr.formats.tar import headers
 from shardmr.formats.tar.grouping import KeyTable
 
 Packed = tuple[str, tuple[str, ...], bytes]

@@ -12,11 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardmr.errors import FieldError, UsageError, needs_extra
+from shardmr.common.errors import FieldError, UsageError, needs_extra
+from shardmr.common.seeds import seed_of, split_mix
 from shardmr.formats.codecs import jpeg
 from shardmr.formats.codecs.images import decode_array
 from shardmr.image.transforms import RandomResizedCrop, Size, checked_size, pair, random_box
-from shardmr.seeds import seed_of, split_mix
 
 _LUMA = (0.299, 0.587, 0.114)
 _RGB_TO_YIQ = np.array([_LUMA, (0.596, -0.274, -0.322), (0.211, -0.523, 0.312)])

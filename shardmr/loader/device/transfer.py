@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardmr.errors import SampleError, ShardmrError, UsageError
+from shardmr.common.errors import SampleError, ShardmrError, UsageError
+from shardmr.common.threads import read_ahead
 from shardmr.formats.kinds import Kind
 from shardmr.image.transforms import ImageOp
 from shardmr.loader.batch_builder import BuiltBatch, Collated
 from shardmr.loader.device.ops import BadImageError, DecodeJpeg, DeviceOp, Draws, GeometricOp
 from shardmr.ops.collate import Column, EncodedImages, deliver, to_tensor
-from shardmr.threads import read_ahead
 
 _BATCHES_AHEAD = 2
 
@@ -68,7 +68,7 @@ class DeviceTransfer:
     def _move(self, item: BuiltBatch) -> tuple[Any, list[torch.Tensor]]:
         tensors: list[torch.Tensor] = []
         if isinstance(item.batch, Collated):
-            return self._move_all(item.batch.value, tensors), tensors
+            return self._move_collated(item, tensors), tensors
         parts: list[Any] = []
         deliver(item.batch, parts.append)
         images = [part for part in parts if isinstance(part, Column) and part.is_images]
@@ -104,18 +104,33 @@ class DeviceTransfer:
         has_followers = any(isinstance(part, Column) and part.tag.kind in (Kind.MASK, Kind.BOXES) for part in parts)
         return deliver(item.batch, move), tensors
 
-    def _move_all(self, value: Any, tensors: list[torch.Tensor]) -> Any:
-        """What the user collated, with every array and tensor in its dicts, lists and tuples on the device."""
-        if isinstance(value, np.ndarray):
-            value = to_tensor(np.require(value, requirements=["C", "W"]))
-        if isinstance(value, torch.Tensor):
-            tensors.append(self._sent(value))
+    def _move_collated(self, item: BuiltBatch, tensors: list[torch.Tensor]) -> Any:
+        """What the user collated, on the device. Its images are its uint8 batches with 1, 3 or 4 channels."""
+        images: list[torch.Tensor] = []
+        others: list[torch.Tensor] = []
+
+        def move(tensor: torch.Tensor) -> torch.Tensor:
+            is_batch = (
+                bool(self._ops) and tensor.dtype == torch.uint8 and tensor.ndim == 4 and len(tensor) == len(item.places)
+            )
+            if is_batch and tensor.shape[1] not in (1, 3, 4) and tensor.shape[3] in (1, 3, 4):
+                tensor = tensor.permute(0, 3, 1, 2)
+            is_images = is_batch and tensor.shape[1] in (1, 3, 4)
+            (images if is_images else others).append(tensor)
+            tensor = self._sent(tensor)
+            tensors.append(self._run_ops(tensor, item, 0, 1, False) if is_images else tensor)
             return tensors[-1]
-        if isinstance(value, MutableMapping):
-            value.update({name: self._move_all(part, tensors) for name, part in value.items()})
-        elif isinstance(value, list | tuple):
-            return getattr(value, "_make", type(value))([self._move_all(part, tensors) for part in value])
-        return value
+
+        batch = _with_tensors(item.batch.value, move)
+        if self._ops and len(images) != 1:
+            raise UsageError(
+                f"on_device needs one batch of uint8 images, NCHW or NHWC, and collate gave {len(images)}. Use on_batch."
+            )
+        if self._moves_pixels and any(_may_follow(tensor, images[0]) for tensor in others):
+            raise UsageError(
+                "on_device would move the images without the masks or boxes that collate gave. Use on_batch."
+            )
+        return batch
 
     def _sent(self, tensor: torch.Tensor) -> torch.Tensor:
         return (tensor.pin_memory() if self._is_cuda else tensor).to(self._device, non_blocking=self._is_cuda)
@@ -210,3 +225,20 @@ def _checked_device(name: Any) -> torch.device:
         raise UsageError(f'device={name!r}, but PyTorch sees {torch.cuda.device_count()} CUDA GPUs. Use device="cpu".')
     # The current device belongs to a thread, and the stage has a thread of its own.
     return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+
+
+def _may_follow(tensor: torch.Tensor, images: torch.Tensor) -> bool:
+    return tensor.shape[-2:] == images.shape[-2:] or (tensor.ndim > 1 and tensor.shape[-1] == 4)
+
+
+def _with_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """The value with each array and tensor in its dicts, lists and tuples changed."""
+    if isinstance(value, np.ndarray):
+        value = to_tensor(np.require(value, requirements=["C", "W"]))
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, MutableMapping):
+        value.update({name: _with_tensors(part, change) for name, part in value.items()})
+    elif isinstance(value, list | tuple):
+        return getattr(value, "_make", type(value))([_with_tensors(part, change) for part in value])
+    return value

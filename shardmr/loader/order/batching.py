@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardmr.errors import UsageError
+from shardmr.common.errors import UsageError
+from shardmr.common.seeds import seed_of
 from shardmr.loader.order.options import OrderOptions
 from shardmr.loader.order.schedule import Places, permutation
 from shardmr.ops.packing import Pack, best_fit
-from shardmr.seeds import seed_of
 
 STRETCH_SAMPLES = 2**19
 _STRETCH_ROWS = 2**19

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from numbers import Real
 
-from shardmr.arguments import checked_count
-from shardmr.errors import UsageError
+from shardmr.common.arguments import checked_count
+from shardmr.common.errors import UsageError
 from shardmr.ops.columns import Definition
 from shardmr.ops.packing import Pack
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardmr.common.seeds import seed_of
 from shardmr.loader.order.batching import STRETCH_SAMPLES, Batcher, Items, Steps, too_few_for_ranks
 from shardmr.loader.order.schedule import FetchGroup, Places, RankSlice, Run, Schedule, permutation
 from shardmr.loader.order.selection import ShardColumns, Weighting, by_shard, virtual_places
 from shardmr.loader.order.shard_set import ShardSet
-from shardmr.seeds import seed_of
 
 _LEAST_WIDTH = 64  # of the schedule that feeds a batcher
 _LEAST_STRETCH_STEPS = 32  # without shuffling, a window is only one shard

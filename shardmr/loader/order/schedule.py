@@ -18,7 +18,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmr.seeds import seed_of, split_mix
+from shardmr.common.seeds import seed_of, split_mix
 
 Places = NDArray[np.int64]
 """Samples, each as a shard's number and a place in that shard, along the last axis.

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from shardmr.columns.selector import Rows
-from shardmr.columns.subset import Subset
-from shardmr.errors import FieldError
+from shardmr.common.errors import FieldError
+from shardmr.common.seeds import seed_of
 from shardmr.loader.order.options import OrderOptions
 from shardmr.loader.order.schedule import Places, permutation
 from shardmr.ops.base import Op, after_last
 from shardmr.ops.columns import ColumnSpec, ReadLength, ReadPath
 from shardmr.ops.keys import identity
-from shardmr.seeds import seed_of
+from shardmr.run.views.selector import Rows
+from shardmr.run.views.subset import Subset
 
 _AFTER_A_CHANGE = 4099  # repeats come in any order, so after a change of course they need numbers that are new
 
@@ -104,7 +104,7 @@ class ColumnReader:
         bad = np.flatnonzero(~(np.isfinite(values) & (values >= 0))) if are_numbers else np.arange(len(values))
         if len(bad):
             raise FieldError(
-                f"{option} needs numbers of 0 or more, and {self._named(option)} is {values[bad[0]].tolist()!r:.40} for "
+                f"{option} needs numbers of 0 or more, and {self._named(option)} is {values[bad[:1]].tolist()[0]!r:.40} for "
                 f'sample "{rows.key(int(bad[0]))}" of {rows.part.label}. Correct it, or leave it out with where.'
             )
         return values.astype(np.float64)

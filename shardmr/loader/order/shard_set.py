@@ -6,21 +6,20 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import TypeVar
 
-from shardmr.columns.selector import Selector
-from shardmr.columns.subset import Subset
-from shardmr.errors import UnknownLengthError, UsageError
+from shardmr.common.errors import UnknownLengthError, UsageError
+from shardmr.common.seeds import seed_of
 from shardmr.loader.order.options import OrderOptions
 from shardmr.loader.order.schedule import MixSchedule, Run, Schedule
 from shardmr.loader.order.selection import ColumnReader, ShardColumns, ShardTotals
-from shardmr.seeds import seed_of
+from shardmr.run.loops.mix import Mixed
+from shardmr.run.views.selector import Selector
+from shardmr.run.views.subset import Subset
 from shardmr.sources.base import Part, Pipeline
 from shardmr.storage import index
 from shardmr.storage.commits import load_commit, short_hash
 from shardmr.storage.index import ShardSummary
 from shardmr.storage.job_files import JobFiles, shuffled_place
 from shardmr.storage.location import Location
-from shardmr.streaming.ops.mix import Mixed
-from shardmr.streaming.planning import check_can_seek
 
 T = TypeVar("T")
 
@@ -52,7 +51,8 @@ class ShardSet:
             self.sizes.append(len(listed))
             for at, part in enumerate(listed):
                 part, places = part.unsliced()
-                check_can_seek(part.is_random_access, part.label)  # only now is a named pipe known for one
+                if not part.is_random_access:  # only now is a named pipe known for one
+                    raise UsageError(f"{part.label} can be read only once. Put cache(path) before the loader.")
                 if isinstance(places, range):
                     self._places[len(self.parts)] = places
                 self.selects |= not (places is None or isinstance(places, range))
@@ -182,6 +182,12 @@ class ShardSet:
                     f"The loader has no length yet: {part.label} has not been made. Iterate it, or let its job finish."
                 )
             self.summary(number)
+
+    def left_out(self, beyond: int) -> dict[tuple[str, str], str]:
+        """The bad samples that a filter has met so far, by URL and key, each with its error, if there are more than `beyond`."""
+        if sum(len(selector.failures) for selector, _ in self._selectors) <= beyond:
+            return {}
+        return {name: error for selector, _ in self._selectors for name, error in list(selector.failures.items())}
 
     def jobs(self) -> list[JobFiles]:
         """The jobs that are being followed."""

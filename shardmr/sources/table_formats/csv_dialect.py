@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-from shardmr.errors import TableError
+from shardmr.common.errors import TableError
 from shardmr.formats import codecs
 from shardmr.sources.table_formats.table_file import Dialect, column_name, repeated
 

@@ -7,9 +7,9 @@ from collections.abc import Generator, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from shardmr.errors import TableError
+from shardmr.common.errors import TableError
+from shardmr.common.settings import limits
 from shardmr.formats import printed
-from shardmr.settings import limits
 from shardmr.sources.table_formats.csv_dialect import Record, find_header, records
 from shardmr.sources.table_formats.table_file import Dialect, Reader, Row, Span, TableFile, column_name
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any
 
-from shardmr.errors import TableError
+from shardmr.common.errors import TableError
 from shardmr.sources.table_formats.table_file import Reader, Row, Span, TableFile, column_name, repeated
 
 BLANK = " \t\r\n\f\v\xa0\ufeff\x1a"

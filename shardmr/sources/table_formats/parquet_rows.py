@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from itertools import islice
 from typing import Any
 
-from shardmr.errors import TableError, needs_extra
+from shardmr.common.errors import TableError, needs_extra
 from shardmr.formats import arrow_columns
 from shardmr.sources.table_formats.table_file import Dialect, Reader, Row, Span, TableFile, column_name, repeated
 from shardmr.storage.backends.base import Stat

@@ -11,8 +11,8 @@ from functools import cached_property
 from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
-from shardmr.arguments import Fields, checked_count, checked_fields
-from shardmr.errors import TableError, UsageError, changed_error
+from shardmr.common.arguments import Fields, checked_count, checked_fields
+from shardmr.common.errors import TableError, UsageError, changed_error
 from shardmr.formats import compression
 from shardmr.formats.codecs import kind_of
 from shardmr.formats.kinds import Kind

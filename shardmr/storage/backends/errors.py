@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
-from shardmr.errors import MissingError, RefusedError, StorageError, TransientError
+from shardmr.common.errors import MissingError, RefusedError, StorageError, TransientError
 
 _URL = re.compile(r"(?P<scheme>\b[a-z][a-z0-9+]*://)(?P<user>[^/\s?#]*@)?(?P<rest>[^\s?'\"]*)(?P<query>\?[^\s'\"]*)?")
 

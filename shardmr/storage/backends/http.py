@@ -14,7 +14,7 @@ from urllib.parse import quote, unquote, urlsplit
 import fsspec
 from fsspec.asyn import sync
 
-from shardmr.errors import StorageError, UsageError, changed_error, needs_extra
+from shardmr.common.errors import StorageError, UsageError, changed_error, needs_extra
 from shardmr.storage.backends.base import CHUNK, Backend, Stat, Upload
 from shardmr.storage.backends.errors import StatusError, scrub
 from shardmr.storage.backends.object_store import FsspecBackend

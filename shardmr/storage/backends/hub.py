@@ -9,7 +9,7 @@ import time
 from collections.abc import Generator, Mapping
 from typing import Any
 
-from shardmr.errors import changed_error
+from shardmr.common.errors import changed_error
 from shardmr.storage.backends.base import Stat
 from shardmr.storage.backends.errors import StatusError, scrub
 from shardmr.storage.backends.http import HttpBackend, bare_etag, stat_from_reply

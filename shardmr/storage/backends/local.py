@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Generator
 from contextlib import suppress
 
-from shardmr import cleanup
-from shardmr.errors import changed_error
+from shardmr.common import cleanup
+from shardmr.common.errors import changed_error
 from shardmr.storage.backends.base import CHUNK, Backend, Stat, Upload, temporary_name
 from shardmr.storage.backends.pipes import StreamUpload
 

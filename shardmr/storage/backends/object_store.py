@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 
 import fsspec
 
-from shardmr.errors import UsageError, changed_error, needs_extra
+from shardmr.common.errors import UsageError, changed_error, needs_extra
+from shardmr.common.threads import Concurrency, bounded_map
 from shardmr.storage.backends.base import Backend, Stat, Upload, temporary_name
 from shardmr.storage.backends.errors import scrub, status_code
 from shardmr.storage.backends.retry import explained, retrying
-from shardmr.threads import Concurrency, bounded_map
 
 _VERSION_KEYS = ("generation", "ETag", "etag", "mtime", "LastModified", "last_modified", "modified", "created")
 _BLOCK = 4 * 2**20

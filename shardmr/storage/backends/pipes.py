@@ -11,8 +11,8 @@ from collections.abc import Generator
 from contextlib import suppress
 from typing import IO, Any
 
-from shardmr import cleanup
-from shardmr.errors import StorageError
+from shardmr.common import cleanup
+from shardmr.common.errors import StorageError
 from shardmr.formats.compression import shard_suffix
 from shardmr.storage.backends.base import CHUNK, Backend, Stat
 from shardmr.storage.backends.errors import scrub
@@ -102,7 +102,7 @@ class StreamUpload:
 
     def discard(self) -> None:
         # tarfile takes a cut between members for the end, so the stream ends in a header that promises more.
-        from shardmr.formats.tar.headers import build
+        from shardmr.formats.tar_headers import build
 
         with suppress(OSError, ValueError):
             self._stream.write(build(b"shardmr-failed.incomplete", 2**20))

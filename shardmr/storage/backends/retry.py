@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
-from shardmr.errors import ShardmrError, StorageError, TransientError
-from shardmr.settings import limits
+from shardmr.common.errors import ShardmrError, StorageError, TransientError
+from shardmr.common.settings import limits
 from shardmr.storage.backends.errors import storage_error
 
 T = TypeVar("T")

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 
 from fsspec.asyn import sync
 
+from shardmr.common.threads import map_io
 from shardmr.storage.backends.base import Upload
 from shardmr.storage.backends.object_store import FsspecBackend, PartUpload
-from shardmr.threads import map_io
 
 
 class S3Backend(FsspecBackend):

@@ -1,0 +1,299 @@
+"""Submits the tasks that share one function to a cluster, collects their results, and stops them."""
+
+import asyncio
+import itertools
+import logging
+import pickle
+import sys
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple
+
+from isal import isal_zlib
+
+from shardmr.cluster import dask_internals, task_context
+from shardmr.cluster.task_context import ClusterLoad, TaskContext
+from shardmr.cluster.workers import check_connection, host_of, is_paused, scheduler_request
+from shardmr.common import spans
+from shardmr.common.errors import JobError
+from shardmr.common.threads import repeating
+from shardmr.monitor.progress import Listener
+from shardmr.ops.failures import Caught
+from shardmr.storage.backends.errors import scrub
+
+TaskFunction = Callable[[Any, Any, TaskContext], Any]
+"""Takes what the tasks share, the task's own argument, and its context. The user's code is inside, as `Pickled`."""
+
+_Reply = tuple[Any, Caught | None, list[spans.Span], dict[str, float], float]
+"""A task's result or error, its spans, its seconds by step, and its whole time."""
+
+_WORKER_DEATHS = 8
+_LARGE_BYTES = 100_000
+_STOP_SECONDS = 3.0
+_PAUSE_CHECK_SECONDS = 2.0
+
+
+class WorkerDiedError(JobError):
+    """A task's worker died, perhaps for another task's sake."""
+
+
+class NotReadyError(JobError):
+    """A task has no result yet."""
+
+
+class Prerequisite(NamedTuple):
+    """A task that comes before another, with the same argument, on one of `workers` if it can."""
+
+    fn: TaskFunction
+    title: str
+    workers: list[str]
+
+
+class Session:
+    def __init__(
+        self,
+        client: Any,
+        fn: TaskFunction,
+        shared: Any,
+        title: str,
+        is_our_cluster: bool = False,
+        id: str | None = None,
+    ) -> None:
+        self._title, self._reminder = title, ExitStack()
+        self._fetched: dict[Any, bytes] = {}
+        self.seconds: dict[str, float] = {}
+        self.listener = Listener()
+        self.client, self._fn, self._is_our_cluster = client, fn, is_our_cluster
+        self.id = id or uuid.uuid4().hex[:12]
+        self.load = ClusterLoad()
+        self._serial = itertools.count()
+        self._in_flight: dict[Any, tuple[str, list[Any], int]] = {}
+        self._deaths: Counter[object] = Counter()
+        self._is_listening = self._says_start = False
+        self._next_pause_check = time.monotonic() + _PAUSE_CHECK_SECONDS
+        # As bytes, which the scheduler passes on. If it saw "__main__" in them, it would pickle each task twice.
+        self._shared: Any = isal_zlib.compress(data := pickle.dumps(shared), 1)
+        if len(data) > _LARGE_BYTES:  # a task's result travels once to each worker
+            self._shared = client.submit(bytes, self._shared, key=f"shardmr-code-{self.id}")
+
+    def listen(self, hear: Callable[..., None], starts: bool = False) -> None:
+        """Have `hear(tag, *values)` called, on another thread, with what the tasks send.
+
+        With `starts`, it also gets the tag alone as each worker's first task begins.
+        """
+        self._is_listening, self._says_start = True, starts
+        self.client.subscribe_topic(self.id, lambda event: hear(*event[1]))
+
+    def announce(self, load: ClusterLoad) -> None:
+        self.load = load._replace(serial=self.load.serial + 1)
+        if self._in_flight:
+            self._tell_workers()
+
+    def _tell_workers(self) -> None:
+        """Without waiting, since a worker that is cut off would take minutes to fail."""
+
+        async def tell() -> None:
+            with suppress(Exception):
+                await self.client.run(task_context.update, self.id, self.load, on_error="ignore")
+
+        self.client.loop.add_callback(tell)
+
+    def allow_retry(self, task: object, death: WorkerDiedError) -> None:
+        """Count a death of a task's worker, and raise after too many. From now on the user's code runs in children."""
+        self._deaths[task] += 1
+        if self._deaths[task] == _WORKER_DEATHS:
+            raise death
+        if not self.load.isolate:
+            self.announce(self.load._replace(isolate=True))
+
+    def keep_warm(self) -> None:
+        """Tell the workers now and then that more tasks will come, so that they keep their children and models."""
+        self._reminder.enter_context(repeating(self._tell_workers, task_context.IDLE_SECONDS / 3))
+
+    def submit(
+        self, calls: Sequence[tuple[str, Any, int]], first: Prerequisite | None = None, **placement: Any
+    ) -> list[Any]:
+        """Start a delayed task for each name, argument and number. With `first`, it gets (argument, that task's result)."""
+        with scheduler_request(self.client):
+            return self._submit(calls, first, placement)
+
+    def _submit(
+        self, calls: Sequence[tuple[str, Any, int]], first: Prerequisite | None, placement: dict[str, Any]
+    ) -> list[Any]:
+        earlier: list[list[Any]] = [[] for _ in calls]
+        if first:
+            where = {"workers": first.workers or None, "allow_other_workers": bool(first.workers)}
+            tasks = [self._task(first.fn, first.title, *call) for call in calls]
+            earlier = [
+                [each]
+                for each in self.client.compute(tasks, optimize_graph=False, priority=placement["priority"], **where)
+            ]
+        tasks = [self._task(self._fn, self._title, *call, *own) for call, own in zip(calls, earlier, strict=True)]
+        if len(tasks) == 1:
+            futures = self.client.compute(tasks, optimize_graph=False, **placement)
+        else:  # as one graph: compute would keep one for each task, which costs as much as a quick task does
+            graph = {task.key: task.dask[task.key] for task in tasks}
+            futures = self.client.get(graph, list(graph), sync=False, **placement)
+        self._in_flight.update(
+            (future, (call[0], own, call[2])) for future, call, own in zip(futures, calls, earlier, strict=True)
+        )
+        return futures
+
+    def _task(self, fn: TaskFunction, title: str, name: str, argument: Any, number: int, *earlier: Any) -> Any:
+        from dask.delayed import Delayed
+        from dask.task_spec import DataNode, Task, TaskRef
+
+        order = (fn, argument, self.id, number, self.load, self._is_our_cluster, spans.recording(), self._says_start)
+        # Dask calls a task by what precedes the first number. The plugin finds a job's tasks by that number and the id.
+        key = f"shardmr:{title.replace('-', '_')}-{number}-{name}-{self.id}-{next(self._serial)}"
+        shared = DataNode(None, self._shared) if isinstance(self._shared, bytes) else TaskRef(self._shared.key)
+        inputs = shared, DataNode(None, pickle.dumps(order)), *(TaskRef(future.key) for future in earlier)
+        return Delayed(key, {key: Task(key, _on_worker, *inputs)})
+
+    def fetch(self, futures: list[Any], timeout: float) -> None:
+        """Get several results in one request, for `take`. Whatever goes wrong, `take` finds out for each."""
+        futures = [future for future in futures if future.status == "finished"]
+        if len(futures) > 1:
+            with suppress(Exception, asyncio.CancelledError):
+                replies = self.client.sync(
+                    lambda: self.client.gather(futures, asynchronous=True), callback_timeout=timeout
+                )
+                self._fetched.update(zip(futures, replies, strict=True))
+
+    def take(self, future: Any, timeout: float) -> Any:
+        """A task's result, or its error."""
+        from distributed import KilledWorker
+
+        try:
+            reply = self._fetched.pop(future, None) or future.result(timeout=timeout)
+        except (TimeoutError, asyncio.TimeoutError):
+            check_connection(self.client)
+            raise NotReadyError from None
+        except KilledWorker:
+            raise WorkerDiedError(
+                f"The workers of {self._release(future)} keep dying. Look in their logs for the cause, often a "
+                "memory limit, and run again."
+            ) from None
+        except (Exception, asyncio.CancelledError) as error:
+            check_connection(self.client)
+            raise JobError(
+                f"Dask could not run {self._in_flight.get(future, ['a task'])[0]}: {type(error).__name__}: "
+                f"{scrub(str(error))}. Check the cluster and that its workers have shardmr, and run again; a job resumes."
+            ) from error
+        number, name = self._in_flight[future][2], self._release(future)
+        result, caught, recorded, seconds, elapsed = pickle.loads(reply)
+        spans.adopt(recorded)
+        add_seconds(self.seconds, seconds)
+        if caught:
+            self.listener.fail(number)
+            caught.reraise(name)
+        self.listener.took(number, elapsed)
+        return result
+
+    def _release(self, future: Any) -> str:
+        """Have the scheduler forget a task, whose name is returned. It would run a held one again if its worker died."""
+        name, earlier, _ = self._in_flight.pop(future)
+        for each in (future, *earlier):
+            each.release()
+        return name
+
+    def call(self, name: str, argument: Any, check: Callable[[], None], **placement: Any) -> Any:
+        """Run one task to its end, on another worker if its own dies. Any thread may call this."""
+        task = object()
+        while True:
+            check()
+            (future,) = self.submit([(name, argument, 0)], **placement)
+            try:
+                while not future.done():
+                    check()
+                    with suppress(NotReadyError):
+                        return self.take(future, 1.0)
+                    self.warn_if_paused()
+                return self.take(future, 600.0)
+            except WorkerDiedError as death:
+                self.allow_retry(task, death)
+
+    def warn_if_paused(self) -> None:
+        """Call this while no result comes. It warns once."""
+        if self._is_our_cluster or time.monotonic() < self._next_pause_check:
+            return
+        self._next_pause_check = time.monotonic() + _PAUSE_CHECK_SECONDS
+        if is_paused(self.client):
+            self._next_pause_check = float("inf")
+            logging.getLogger("shardmr").warning(
+                "Dask has paused every worker, since each is near its memory limit. The work waits until one has "
+                "room. If that lasts, start workers with a higher --memory-limit."
+            )
+
+    def close(self) -> None:
+        """Stop what still runs, and free what the tasks keep on the workers."""
+        self._reminder.close()
+        if self._is_our_cluster or self.client.status != "running":  # ours is about to end, with all that runs on it
+            return
+        with suppress(Exception):  # the cluster may be what failed
+            if self._is_listening:
+                self.client.unsubscribe_topic(self.id)
+            if self._in_flight:
+                self.client.cancel(
+                    [each for last, (_, earlier, _) in list(self._in_flight.items()) for each in (last, *earlier)]
+                )
+            self._shared = None
+            deadline = time.monotonic() + _STOP_SECONDS
+            while time.monotonic() < deadline:
+                busy = self.client.run(task_context.release, self.id, on_error="ignore", callback_timeout=_STOP_SECONDS)
+                if not any(busy.values()):
+                    break
+                time.sleep(0.05)
+
+
+def add_seconds(total: dict[str, float], more: Mapping[str, float]) -> None:
+    total.update({stage: total.get(stage, 0) + seconds for stage, seconds in more.items()})
+
+
+def _on_worker(shared: bytes, order: bytes, *earlier: bytes) -> bytes:
+    """Errors come back as values: Dask would log a failed task's arguments, and those can hold credentials."""
+    return pickle.dumps(_serve(shared, pickle.loads(order), *map(pickle.loads, earlier)))
+
+
+def _serve(shared: bytes, order: tuple[Any, ...], earlier: _Reply | None = None) -> _Reply:
+    from distributed import get_worker
+    from distributed.metrics import context_meter
+
+    fn, argument, session, tag, load, is_our_cluster, is_profiled, says_start = order
+    if earlier and earlier[1]:
+        return earlier
+    worker = get_worker()
+    is_cancelled, memory, gpus = dask_internals.current_task(worker)
+
+    def send(*values: Any) -> None:
+        worker.log_event(session, (tag, *values))
+
+    def interrupt() -> None:
+        if is_cancelled():
+            raise JobError("The task was cancelled.")
+
+    try:
+        with task_context.job_state(session, load) as job, spans.collecting(is_profiled) as recorded:
+            recorded += earlier[2] if earlier else []
+            if says_start and not job.is_warm:
+                send()
+            # On the user's cluster, threads share an interpreter, and a crash should not cost them a worker.
+            least_pool = 0 if is_our_cluster else 1
+            context = TaskContext(job, interrupt, send, host_of(worker.address), memory, gpus, least_pool)
+            opened = context.keep("shared", lambda: pickle.loads(isal_zlib.decompress(shared)))
+            result = fn(opened, (argument, earlier[0]) if earlier else argument, context)
+    except (Exception, SystemExit) as error:
+        return None, Caught.of(error), [], {}, 0
+    for stage, seconds in context.seconds.items():
+        context_meter.digest_metric(f"shardmr-{stage}", seconds, "seconds")
+    add_seconds(context.seconds, earlier[3] if earlier else {})
+    return result, None, recorded, dict(context.seconds), context.elapsed
+
+
+def is_on_worker() -> bool:
+    """Whether this is a task on a Dask worker, or a DataLoader's worker. Neither should start a cluster."""
+    data = sys.modules.get("torch.utils.data")
+    return bool(data and data.get_worker_info()) or dask_internals.is_in_task()

@@ -1,1 +1,0 @@
-"""The ops that build a dataset from the web: downloading, and finding near duplicates."""

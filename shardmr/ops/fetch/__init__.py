@@ -1,0 +1,1 @@
+"""The op that downloads URLs."""

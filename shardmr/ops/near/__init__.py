@@ -1,0 +1,1 @@
+"""The op that finds near duplicates."""

@@ -1,0 +1,52 @@
+"""The ops behind `Dataset.distinct_near`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from shardmr.common.errors import UsageError
+from shardmr.formats import codecs
+from shardmr.ops import keys
+from shardmr.ops.base import Op
+from shardmr.ops.columns import value_at
+from shardmr.ops.exchange_ops import ExchangeOp
+from shardmr.ops.keys import Key
+
+
+class DistinctNear(ExchangeOp, id="DistinctNear"):
+    key: Key
+    threshold: float | None = None
+
+    def __post_init__(self) -> None:
+        keys.checked_key(self.key)
+        if self.threshold is not None and not (isinstance(self.threshold, int | float) and 0 < self.threshold <= 1):
+            raise UsageError(f"threshold={self.threshold!r} must be a similarity above 0 and up to 1, such as 0.8.")
+
+    def __str__(self) -> str:
+        return f"distinct_near({keys.name_of(self.key)}{f', threshold={self.threshold}' * bool(self.threshold)})"
+
+
+class Sign(Op, id="Sign"):
+    """Makes a tuple of each sample: its key, and its signature's kind and bytes."""
+
+    key: Key
+
+    span_name = "signatures"
+    runs_user_code = ends_samples = reads_kinds = True
+
+    def __str__(self) -> str:
+        return f"distinct_near({keys.name_of(self.key)})"
+
+    def function(self) -> Callable[..., Any]:
+        from shardmr.ops.near.signatures import signature_of
+
+        def sign(sample: Any) -> tuple[str, str, bytes]:
+            key = str(sample.get("__key__")) if isinstance(sample, Mapping) else ""
+            return key, *signature_of(*self._value(sample))
+
+        return sign
+
+    def _value(self, sample: Any) -> tuple[str, Any]:
+        if not isinstance(self.key, str):
+            return "", self.key(sample)
+        name = codecs.find_field(sample, self.key) if ";" in self.key else self.key
+        return name, value_at(sample, name)

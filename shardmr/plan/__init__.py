@@ -1,0 +1,1 @@
+"""Turns a dataset's ops and a terminal's needs into stages. Nothing here reads or writes data."""

@@ -1,0 +1,134 @@
+"""Plans a pipeline for a loader: samples that can be fetched in any order, and ops that make one sample of each."""
+
+from dataclasses import dataclass, replace
+
+from shardmr.common.errors import UsageError
+from shardmr.ops.base import Op, OpKind, after_last, count_draws
+from shardmr.ops.columns import IsReadable
+from shardmr.ops.loop_ops import Batch, Cache, Repeat, Skip, StreamOp, Take
+from shardmr.ops.per_sample import Shuffle
+from shardmr.plan import subsets
+from shardmr.plan.for_tasks import stored
+from shardmr.run.loops.mix import Mixed
+from shardmr.sources.base import Pipeline
+from shardmr.sources.exchanged import Exchanged
+
+
+def for_loader(pipeline: Pipeline, shuffles: bool, max_failures: float) -> Pipeline:
+    return _Planner(shuffles, max_failures).planned(_packed_after_mixing(_flattened(pipeline)))
+
+
+@dataclass(frozen=True)
+class _Planner:
+    shuffles: bool
+    max_failures: float
+
+    def planned(self, pipeline: Pipeline, is_branch: bool = False) -> Pipeline:
+        source, ops = self._with_stored_start(pipeline, is_branch)
+        kept = self._without_loop_ops(ops)
+        cut = after_last(kept, subsets.chooses)
+        if isinstance(source, Mixed):
+            return Pipeline(self._mix(source, kept[:cut]), kept[cut:])
+        if isinstance(source, Exchanged) or cut:
+            what = str(kept[cut - 1]) if cut else "loader"
+            subset, first = subsets.as_subset(Pipeline(source, kept[:cut]), what, bool(self.max_failures))
+            return Pipeline(subset, (*first, *kept[cut:]))
+        return Pipeline(source, kept)
+
+    def _with_stored_start(self, pipeline: Pipeline, is_branch: bool) -> Pipeline:
+        """The stage ends after the last op that a loader cannot do, or else after a source that it cannot read."""
+        source, ops = pipeline
+        reasons = [(at + 1, why) for at in range(len(ops)) if (why := _obstacle(pipeline, at, is_branch))]
+        if not reasons and not self._can_fetch(pipeline, is_branch):
+            reasons = [(0, "a loader fetches samples in any order, and these can only be read from start to end")]
+        if not reasons:
+            return pipeline
+        cut, why = reasons[-1]
+        source, first = stored(subsets.attaching(Pipeline(source, ops[:cut]), ops[cut:]), why, self.max_failures)
+        return Pipeline(source, (*first, *ops[cut:]))
+
+    def _can_fetch(self, pipeline: Pipeline, is_branch: bool) -> bool:
+        source = pipeline.source
+        if isinstance(source, Exchanged):
+            in_place = subsets.in_place(pipeline)
+            return in_place is not None and in_place.source.can_seek()
+        return not is_branch if source.is_mix else source.can_seek()
+
+    def _without_loop_ops(self, ops: tuple[Op, ...]) -> tuple[Op, ...]:
+        """The loader has its own ways to repeat, batch, shuffle, cache and run ahead."""
+        kept: list[Op] = []
+        for op in ops:
+            if isinstance(op, Repeat):
+                raise UsageError(f"A loader counts the epochs itself: loop over it once for each. Leave {op} out.")
+            if isinstance(op, Batch):
+                raise UsageError(f"A loader makes the batches itself. Leave {op} out, or use to_torch().")
+            if isinstance(op, Shuffle) and not self.shuffles:
+                raise UsageError(f"A loader does the shuffling itself. Leave {op} out, or leave shuffle=False out.")
+            if op.packs and count_draws(kept):
+                raise UsageError(f"A loader measures the samples for {op} once, so put it before random ops.")
+            if op.packs and self.max_failures:  # no sample can be replaced within a row, so bad ones are found first
+                kept.append(IsReadable())
+            if not (isinstance(op, Shuffle) or (isinstance(op, StreamOp) and op.is_hint)):
+                kept.append(op)
+        return tuple(kept)
+
+    def _mix(self, mix: Mixed, first: tuple[Op, ...]) -> Mixed:
+        """`first` are the ops after the mix, up to its last filter. Each dataset gets them, and loses weight by them."""
+        whole = tuple(self.planned(_flattened(branch), True) for branch in mix.branches)
+        if not first:
+            return replace(mix, branches=whole)
+        branches = tuple(self.planned(Pipeline(source, (*ops, *first)), True) for source, ops in whole)
+        return replace(mix, branches=branches, unfiltered=tuple(branch.source for branch in whole))
+
+
+def _obstacle(pipeline: Pipeline, at: int, is_branch: bool) -> str | None:
+    """Why a loader cannot do an op by itself, if it cannot."""
+    op, earlier = pipeline.ops[at], pipeline.ops[:at]
+    is_packed, is_slice = any(each.packs for each in earlier), isinstance(op, Take | Skip)
+    if type(op) is Cache and count_draws(earlier):
+        return "cache() keeps random draws"
+    if op.packs and (is_branch or is_packed):
+        return f"a loader packs only once, and in a mix only if every dataset ends with the same {op}"
+    if subsets.chooses(op) and is_packed:
+        return f"{op} chooses among packed rows"
+    if is_slice and (pipeline.source.is_mix or any(isinstance(each, Shuffle | Repeat) for each in earlier)):
+        return f"{op} depends on the order of a mix, a shuffle or a repeat"
+    is_stream = isinstance(op, StreamOp) and not (op.is_hint or is_slice or isinstance(op, Repeat | Batch))
+    return f"{op} changes the number of samples" if op.kind is OpKind.FLAT or is_stream else None
+
+
+def _flattened(pipeline: Pipeline) -> Pipeline:
+    """A mix of mixes as one mix, where only ops that make one sample of each lie between them."""
+    source = pipeline.source
+    if not isinstance(source, Mixed):
+        return pipeline
+    weighted: list[tuple[Pipeline, float]] = []
+    for branch, weight in zip(map(_flattened, source.branches), source.weights, strict=True):
+        inner = branch.source
+        is_plain = all(op.kind in (OpKind.MAP, OpKind.SEEDED) for op in branch.ops)
+        if isinstance(inner, Mixed) and inner.until_all == source.until_all and is_plain:
+            pairs = zip(inner.branches, inner.weights, strict=True)
+            weighted += [(Pipeline(each.source, (*each.ops, *branch.ops)), weight * share) for each, share in pairs]
+        else:
+            weighted.append((branch, weight))
+    branches, weights = zip(*weighted, strict=True)
+    return Pipeline(replace(source, branches=branches, weights=weights), pipeline.ops)
+
+
+def _packed_after_mixing(pipeline: Pipeline) -> Pipeline:
+    """A mix of datasets that are packed alike, as one packed mix whose weights count items."""
+    source, ops = pipeline
+    if not isinstance(source, Mixed):
+        return pipeline
+    cuts = [after_last(branch.ops, lambda op: op.packs) - 2 for branch in source.branches]
+    tails = [branch.ops[cut:] for branch, cut in zip(source.branches, cuts, strict=True)]
+    if (
+        min(cuts) < 0
+        or any(tail != tails[0] for tail in tails)
+        or any(count_draws(own.ops[:cut]) for own, cut in zip(source.branches, cuts, strict=True))
+    ):
+        return pipeline
+    branches = tuple(
+        Pipeline(branch.source, branch.ops[:cut]) for branch, cut in zip(source.branches, cuts, strict=True)
+    )
+    return Pipeline(replace(source, branches=branches, by_length=True), (*tails[0], *ops))

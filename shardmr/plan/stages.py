@@ -1,0 +1,114 @@
+"""Lists the stages of a plan in words, for `explain`."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from shardmr.common.errors import UsageError
+from shardmr.ops.base import Op, OpKind, shown
+from shardmr.ops.columns import ColumnSpec
+from shardmr.ops.exchange_ops import InOrder
+from shardmr.ops.loop_ops import Repeat, Window
+from shardmr.ops.per_sample import Shuffle, gpus_of
+from shardmr.ops.rewriting import fused
+from shardmr.plan.planner import Needs, plan
+from shardmr.run.loops.whole_stream import Streamed
+from shardmr.run.stored import Cached, Stored
+from shardmr.run.views.near import Near
+from shardmr.run.views.steps import Filtered
+from shardmr.run.views.subset import Subset
+from shardmr.sources.base import Pipeline, Source
+from shardmr.sources.exchanged import Exchanged
+
+_NOTES = {
+    OpKind.SEEDED: "random draws repeat",
+    OpKind.FILTER: "drops samples",
+    OpKind.FLAT: "changes the number of samples",
+    OpKind.BATCH: "runs on batches within a shard",
+}
+
+
+class Stage(NamedTuple):
+    runs: str
+    stores: str
+    why: str
+    """Why it ends there."""
+
+
+def stages_before(source: Source) -> Iterator[Stage]:
+    """The stages that make a source, in the order in which they run."""
+    for branch in source.branches:
+        yield from stages_before(branch.source)
+    match source:
+        case Exchanged(order=InOrder()):
+            for branch in source.branches:
+                if branch.ops or not branch.source.can_seek():
+                    yield Stage(str(branch), "spills", f"{source.order} has to count its samples")
+        case Exchanged():
+            for branch in source.branches:
+                yield Stage(str(branch), "spills", f"{source.order} moves samples between shards")
+        case Stored():
+            yield from stages_before(source.pipeline.source)
+            yield Stage(str(source), "shards, for this run", source.why)
+        case Cached():
+            yield from stages_before(source.pipeline.source)
+            yield Stage(str(source.pipeline), f"shards, in {source.folder}", "cache(path) asks for it")
+        case Streamed():
+            yield from stages_before(source.pipeline.source)
+        case Subset():
+            yield from stages_before(source.inner)
+            for step in source.steps:
+                definer = step.column if isinstance(step, Filtered) else step
+                if isinstance(definer, ColumnSpec | Near):
+                    stores = "a column, beside the shards" if definer.is_lasting else "a column, for this run"
+                    yield Stage(
+                        getattr(definer, "name", str(definer)), stores, "samples are chosen before they are read"
+                    )
+
+
+class _Text(str):
+    """Shows as itself in a notebook or at a prompt."""
+
+    __repr__ = str.__str__
+
+
+def explain(pipeline: Pipeline) -> str:
+    lines = [str(pipeline.source)]
+    lines += [
+        f"  {n}. {op}" + (f"  [{note}]" if (note := _note(op)) else "") for n, op in enumerate(fused(pipeline.ops), 1)
+    ]
+    for needs in (Needs("write", "shards"), Needs("loader", "any order")):
+        try:
+            last = plan(pipeline, needs).pipeline
+        except UsageError as error:
+            lines.append(f"{needs.terminal}: refused. {error}")
+            continue
+        lines.append(f"{needs.terminal}: {_job(pipeline, last) if needs.reads == 'shards' else 'exact and resumable'}")
+        for n, stage in enumerate(stages_before(last.source), 1):
+            lines.append(
+                f"  stage {n}, before that, runs {stage.runs}\n    It stores {stage.stores}, since {stage.why}."
+            )
+    return _Text("\n".join(lines))
+
+
+def _job(pipeline: Pipeline, last: Pipeline) -> str:
+    if gpus_of(last.ops):
+        return "two Dask tasks a shard: one prepares the samples, and one on a GPU worker runs map_batches and writes"
+    in_task = {id(op) for op in last.ops if op.kind is not OpKind.STREAM}
+    numbers = ", ".join(str(n) for n, op in enumerate(pipeline.ops, 1) if id(op) in in_task)
+    tasks = "one Dask task for the whole stream" if isinstance(last.source, Streamed) else "one Dask task a shard"
+    work = f"runs {numbers} and the encoding together in its pool" if numbers else "copies the fields untouched"
+    shuffles = any(isinstance(op, Shuffle) for op in last.ops)
+    return f"{tasks}, which {work}{', then shuffles the shard' if shuffles else ''}"
+
+
+def _note(op: Op) -> str | None:
+    if parallel := getattr(op, "parallel", None):
+        where = "in a loop or a job" if op.runs_user_code or op.downloads or parallel.processes else "in a loop"
+        return f"{where}, on {shown(parallel.calls)} {'processes' if parallel.processes else 'threads'}"
+    if getattr(op, "defers", False):
+        return "fused with the next op, so that a JPEG is decoded and scaled once"
+    if isinstance(op, Repeat) and op.keeps:
+        return "what comes before runs once, and is kept"
+    if op.packs:
+        return "makes rows of each shard, or before a loader, anew each epoch"
+    return "in a loop, later per-sample ops run on Dask" if isinstance(op, Window) else _NOTES.get(op.kind)

@@ -1,0 +1,307 @@
+"""Decide which of a job's shards to make and which to reuse. Planning changes nothing in storage."""
+
+import functools
+import logging
+import os
+import posixpath
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from shardmr.common.errors import JobError, MissingError, ShardmrError, StaleError, UsageError
+from shardmr.common.threads import map_io
+from shardmr.run.jobs.earlier_downloads import EarlierDownloads
+from shardmr.run.jobs.outputs import Target
+from shardmr.run.jobs.retry import Retry
+from shardmr.run.jobs.sinks import Sink
+from shardmr.run.tasks.options import Options
+from shardmr.sources.base import Part, Source, numbered_name
+from shardmr.sources.evidence import check_not_used_up, still_holds
+from shardmr.storage.catalog import Names
+from shardmr.storage.commits import Code, Commit, Ledger, Origin, code_change, record_of, retry_record_of
+from shardmr.storage.copies import is_as_recorded
+from shardmr.storage.job_files import Folder, shuffled_place
+from shardmr.storage.location import Location
+
+_INPUT_CHANGED = "its input changed"
+
+
+@dataclass(slots=True)
+class Pair:
+    part: Part
+    output: Location
+    origin: Origin
+    commit: Commit | None = None
+    reason: str | None = None
+    """Why the output has to be made. None if it is reused."""
+    merges: bool = False
+    """Whether only its failed samples have to run."""
+    earlier: Commit | None = None
+    """The commit of the file that is there, whether or not that is reused."""
+
+
+@dataclass
+class JobPlan:
+    pairs: list[Pair]
+    folders: dict[Location, tuple[Folder, list[Pair]]]
+    code: Code
+    pattern: str
+    leftovers: list[Location]
+    """Outputs of an earlier, longer run, which would read as part of this one."""
+
+    upstream: Ledger = field(default_factory=Ledger)
+    """The account of the exchanges that come before these pairs."""
+    was_extended: bool = False
+    began_with_one: bool = False
+    replaced: dict[Location, Commit] = field(default_factory=dict)
+    """The finished shards that the job will make anew or remove."""
+    evidence: str | None = None
+    """Of the inputs of those exchanges."""
+
+    def to_run(self) -> list[Pair]:
+        return sorted((pair for pair in self.pairs if pair.reason), key=lambda pair: shuffled_place(pair.output.name))
+
+
+def target_of(source: Source, out: Names, options: Options, sink: Sink) -> Target:
+    given = options.storage_options
+    return Target(out, source.home().lent_options if given is None else given, sink)
+
+
+def make_plan(
+    parts: Sequence[Part],
+    target: Target,
+    code: Code,
+    options: Options,
+    downloads: EarlierDownloads,
+    is_current: Callable[[Commit], bool] | None = None,
+) -> JobPlan:
+    """After an exchange, `is_current` says whether a commit has the evidence of the exchange's inputs."""
+    outputs = target.outputs(parts)
+    pairs: list[Pair] = []
+    folders: dict[Location, tuple[Folder, list[Pair]]] = {}
+    for part, output in zip(parts, outputs, strict=True):
+        parent = output.parent
+        pairs.append(pair := Pair(part, output, part.origin(parent)))
+        (folders.get(parent) or folders.setdefault(parent, (Folder(parent), [])))[1].append(pair)
+    is_listed = parts[0].name == numbered_name(0) and not parts[0].shard
+    numbered = f"shard-%06d{target.sink.suffix}" if is_listed and target.folder else ""
+    pattern = target.pattern.name if target.pattern else numbered
+    plan = JobPlan(pairs, folders, code, pattern, [])
+    for folder, its_pairs in folders.values():
+        try:
+            _ReuseCheck(folder, its_pairs, code, options, is_current).decide()
+            if pattern and (is_listed or any(pair.reason not in (None, "it is new") for pair in its_pairs)):
+                extra = _leftovers(folder, its_pairs, pattern, options, downloads.reuses)
+            else:
+                extra = _orphans(folder, its_pairs, options)
+        except StaleError as error:
+            raise downloads.explained(error) from error.__cause__
+        plan.replaced |= {own.output: own.earlier for own in its_pairs if own.earlier and own.reason and not own.merges}
+        plan.leftovers += extra
+        plan.replaced |= {folder.location / name: own for name, own in folder.commits([e.name for e in extra]).items()}
+    downloads.check(plan.replaced, code)
+    return plan
+
+
+def input_parts(source: Source, target: Target) -> Sequence[Part]:
+    try:
+        parts = source.finished_parts(target.own)
+    except MissingError as error:
+        try:
+            source.parts()
+        except ShardmrError:
+            raise error from None
+        raise UsageError(f"Every shard of {source} is also an output of this job. Write elsewhere.") from None
+    if not parts:
+        raise UsageError(f"{source} has no shards to process yet.")
+    return parts
+
+
+class _ReuseCheck:
+    """Weighs each pair against what one folder holds."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        pairs: list[Pair],
+        code: Code,
+        options: Options,
+        is_current: Callable[[Commit], bool] | None,
+    ) -> None:
+        self.folder, self.pairs, self.code, self.options, self.is_current = folder, pairs, code, options, is_current
+        self.unversioned = 0
+        self.inputs = {pair.origin.name for pair in pairs}
+
+    def decide(self) -> None:
+        # Files are listed before records and headers, since another driver writes them in the opposite order.
+        files = self.folder.files
+        commits = self.folder.commits(
+            [pair.output.name for pair in self.pairs if pair.output.name in self.folder.recorded]
+        )
+        named = {name for job in self.folder.jobs for name in job.header.outputs}
+        doubtful, retried = [], retry_record_of(self.pairs[0].output).parent.entries() if named else {}
+        for pair in self.pairs:
+            stat, commit = files.get(pair.output.name), commits.get(pair.output.name)
+            if stat and stat.is_folder:
+                raise UsageError(f"The output {pair.output} is a folder. Move it away, or write elsewhere.")
+            if stat is None and commit:
+                stat = pair.output.stat_or_none()
+            pair.earlier = commit if stat else None
+            if stat is None:
+                pair.reason = "it is missing" if commit else "it is new"
+            elif self.options.existing == "overwrite":
+                pair.reason = 'existing="overwrite"'
+            elif commit is None and pair.output.name not in named:
+                raise JobError(
+                    f"{pair.output} exists, and no shardmr job wrote it. Move it away, write elsewhere, or pass "
+                    'existing="overwrite" to replace it.'
+                )
+            elif commit is None:
+                pair.reason, record = "it was never committed", retry_record_of(pair.output)
+                if record.name in retried and (retry := Retry.load(record)):
+                    pair.earlier = retry.commit if retry.commit.size == stat.size else None
+                    if self._can_merge(pair, retry.commit):
+                        pair.reason, pair.merges = "the retry of its failed samples did not finish", True
+            else:
+                pair.reason = self._reason_to_redo(pair, commit)
+                pair.commit = None if pair.reason else commit
+                if pair.commit and not commit.describes(stat):
+                    doubtful.append(pair)
+        map_io(_confirm, doubtful)
+        self._weigh_evidence([pair for pair in self.pairs if pair.commit or (pair.merges and pair.earlier)])
+        if self.unversioned:
+            logging.getLogger("shardmr").warning(
+                "%s has %d shards whose records know only the size of their input on the Hub, so a change there can go "
+                'unseen. existing="overwrite" makes them again, with versions.', self.folder.location, self.unversioned,
+            )  # fmt: skip
+
+    def _weigh_evidence(self, pairs: list[Pair]) -> None:
+        """Last, since it may take a pass over the input."""
+
+        def is_current(pair: Pair) -> bool:
+            assert pair.earlier
+            if self.is_current:
+                return self.is_current(pair.earlier)
+            records = (record_of(pair.output), retry_record_of(pair.output)) if pair.merges else ()
+            retry = next(filter(None, map(Retry.load, records)), None)
+            if not (evidence := pair.earlier.evidence) or still_holds(
+                evidence, pair.part, retry.failed_at if retry else ()
+            ):
+                return True
+            if pair.earlier.ledger.read:
+                check_not_used_up(pair.part)
+            return False
+
+        if not self.is_current:
+            pairs = [pair for pair in pairs if self.options.rechecks(pair.part)]
+            if unknown := sum(not (pair.earlier and pair.earlier.evidence) for pair in pairs):
+                warn_of_no_evidence(self.folder.location, unknown)
+        for pair, is_same in zip(pairs, map_io(is_current, pairs, 1 if self.is_current else 8), strict=True):
+            if not is_same:
+                pair.commit, pair.reason, pair.merges = None, _INPUT_CHANGED, False
+
+    def _reason_to_redo(self, pair: Pair, commit: Commit) -> str | None:
+        if self.options.retry_failed and commit.ledger.failed:
+            pair.merges = self._can_merge(pair, commit)
+            return f"{commit.ledger.failed:,} of its samples failed"
+        if pair.part.is_merged and commit.origin.name == pair.origin.name:
+            # One exchange's shards and another's do not add up, so not even existing="keep" can mix them.
+            self._check_code(pair, commit)
+            return None if commit.origin == pair.origin and pair.origin.version else _INPUT_CHANGED
+        if self.options.existing == "keep" and not pair.part.is_merged:
+            return None
+        if commit.origin.name != pair.origin.name and self._is_anothers(commit.origin, pair):
+            raise JobError(
+                f"Output names collide: {pair.output} was made from {commit.origin.name or 'items or loose files'}, and "
+                f'this job would make it from {pair.part.label}. Write elsewhere; or pass existing="keep" if that is '
+                'the same data, or existing="overwrite" to replace it.'
+            )
+        if commit.origin.version == f"{pair.part.nbytes()}:None" and pair.origin.name.startswith("hf://"):
+            self.unversioned += 1
+            pair.origin = commit.origin
+        is_shifted = commit.origin.name != pair.origin.name and commit.origin.name in self.inputs
+        if pair.origin.version is None or commit.origin.version != pair.origin.version or is_shifted:
+            return _INPUT_CHANGED if pair.origin.version else "its input is a stream"
+        self._check_code(pair, commit)
+        return None
+
+    def _can_merge(self, pair: Pair, commit: Commit) -> bool:
+        """With existing="keep", what the earlier code made is trusted, unless it was encoded another way."""
+        compared = slice(-1 if self.options.existing == "keep" else 0, None)
+        is_same_input = pair.origin.version is not None and commit.origin == pair.origin
+        return is_same_input and not code_change(commit.code[compared], self.code[compared])
+
+    def _check_code(self, pair: Pair, commit: Commit) -> None:
+        if self.options.existing == "check" and (change := code_change(commit.code, self.code)):
+            raise StaleError(
+                f'The code has changed since {pair.output} was made: {change}. Pass existing="overwrite" to redo every '
+                'shard, or existing="keep" to keep the finished ones. To say yourself when the code changes, give version=.'
+            )
+
+    def _is_anothers(self, earlier: Origin, pair: Pair) -> bool:
+        """Whether the output's earlier input is a different one, and not this one under its old name."""
+        if earlier.name in self.inputs:
+            return False
+        if earlier.name.startswith("pipe:") or "://" in earlier.name or not self.folder.location.is_local:
+            return earlier.version != pair.origin.version  # a recorded name is never opened, unless it is a local file
+        return os.path.exists(os.path.join(self.folder.location.url, earlier.name))
+
+
+def warn_of_no_evidence(folder: Location, count: int) -> None:
+    logging.getLogger("shardmr").warning(
+        "%s has %d shards from an earlier release, which did not record the files that a table names, or what a "
+        'generator or a command gave. A change there goes unseen until existing="overwrite" makes them again.',
+        folder, count,
+    )  # fmt: skip
+
+
+def _confirm(pair: Pair) -> None:
+    assert pair.commit is not None
+    if not (stat := pair.output.stat_or_none()) or not is_as_recorded(pair.output, stat, pair.commit, proves=True):
+        pair.commit, pair.reason = None, "it no longer matches its record"
+
+
+def _orphans(folder: Folder, pairs: list[Pair], options: Options) -> list[Location]:
+    """Outputs of an earlier run whose inputs are gone. Other jobs may share the folder, and theirs stay."""
+    names = {pair.output.name for pair in pairs}
+    sources = {posixpath.dirname(pair.origin.name): pair.part.location.parent for pair in pairs if pair.part.location}
+    present = functools.cache(lambda source: source.entries())
+
+    def is_gone(name: str, is_same_job: bool) -> bool:
+        if name == "an exchange":
+            return is_same_job and pairs[0].part.is_merged
+        parent, last = posixpath.split(name)
+        if parent in sources:
+            source = sources[parent]
+            return last not in present(source) if source.can_list else (source / last).stat_or_none() is None
+        is_path = is_same_job and folder.location.is_local and ":" not in name
+        return is_path and not os.path.exists(os.path.join(folder.location.url, name)) and not any(
+            source.is_local and last in present(source) for source in sources.values()
+        )  # fmt: skip
+
+    found: dict[str, str] = {}
+    for job in folder.jobs if options.existing != "keep" else ():
+        earlier = dict(zip(job.header.outputs, job.header.inputs, strict=True))
+        is_same_job = not names.isdisjoint(earlier)
+        others = earlier.keys() & folder.files.keys() - names
+        found |= {name: earlier[name] for name in others if earlier[name] and is_gone(earlier[name], is_same_job)}
+    if found and options.existing == "check" and not pairs[0].part.is_merged:
+        first, more = min(found), f", and so are those of {len(found) - 1:,} more" * (len(found) > 1)
+        raise StaleError(
+            f"{folder.location / first} was made from {found[first]}, which is gone{more}. Their samples would read as "
+            'part of this run. Delete those shards, or pass existing="overwrite" to remove them and redo the others, or '
+            'existing="keep" to keep them.'
+        )
+    return [folder.location / name for name in sorted(found)]
+
+
+def _leftovers(folder: Folder, pairs: list[Pair], pattern: str, options: Options, reuses: bool) -> list[Location]:
+    earlier = {name for job in folder.jobs if job.header.target == pattern for name in job.header.outputs}
+    names = sorted(earlier.intersection(folder.files) - {pair.output.name for pair in pairs})
+    # After an exchange all shards are redone, and the earlier ones have no part in the result. Downloads are set aside.
+    removes = options.existing == "overwrite" or pairs[0].part.is_merged or (reuses and options.existing == "check")
+    if names and options.existing == "check" and not removes:
+        raise StaleError(
+            f"{folder.location} holds {len(names):,} more shards from an earlier run, from {names[0]} on. They would "
+            'read as part of this one. Pass existing="overwrite" to remove them, or write elsewhere.'
+        )
+    return [folder.location / name for name in names] if removes else []

@@ -1,0 +1,162 @@
+"""Parquet as a job's output. All of a job's files end up with one schema, so that any reader takes their folder."""
+
+import io
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import xxhash
+
+from shardmr.common.errors import FieldError, SampleError
+from shardmr.common.threads import map_io
+from shardmr.formats import arrow_columns
+from shardmr.formats.tar.writer import format_digest
+from shardmr.ops.base import Op
+from shardmr.ops.columns import EvaluateColumns
+from shardmr.ops.spool import Spool, freeze
+from shardmr.processes.pickling import Pickled
+from shardmr.processes.pool import weigh
+from shardmr.run.jobs.retry import Retry
+from shardmr.run.jobs.sinks import Written, columns_of
+from shardmr.run.tasks.options import Options
+from shardmr.sources.base import Part, Samples
+from shardmr.sources.table_fields import field_of
+from shardmr.sources.table_formats import parquet_rows
+from shardmr.sources.table_formats.table_file import Dialect, Span, TableFile
+from shardmr.sources.tables import TablePart
+from shardmr.storage import commits
+from shardmr.storage.commits import Commit
+from shardmr.storage.job_files import io_threads
+from shardmr.storage.location import Location, PendingFile
+from shardmr.storage.shard_reader import ReadContext, StoredShard
+
+_GROUP_ROWS, _GROUP_BYTES = 2**15, 32 * 2**20
+
+
+class EncodeRow(Op, id="EncodeRow"):
+    quality: int
+    columns: EvaluateColumns | None = None
+
+    span_name = "encode"
+    label = "write_table"
+    ends_samples = encodes = True
+
+    def function(self) -> Callable[..., Any]:
+        evaluate, names = (self.columns.function(), dict(self.columns.readers)) if self.columns else (None, {})
+
+        def encode(sample: Any) -> dict[str, Any]:
+            if evaluate and isinstance(sample, Mapping):
+                sample = {**sample, **dict(zip(names, evaluate(sample)[1:], strict=True))}
+            return arrow_columns.row_of(sample, self.quality)
+
+        return encode
+
+
+@dataclass(frozen=True)
+class TableSink:
+    quality: int = 90
+    columns: Pickled[EvaluateColumns] | None = None
+    suffix: ClassVar[str] = ".parquet"
+
+    @classmethod
+    def of(cls, options: Options) -> "TableSink":
+        arrow_columns.pyarrow()
+        return cls(options.quality, columns_of(options))
+
+    def is_file(self, name: str) -> bool:
+        return name.lower().endswith(self.suffix)
+
+    def encoder(self) -> Op:
+        return EncodeRow(self.quality, self.columns.open() if self.columns else None)
+
+    def write(self, encoded: Iterable[Any], file: PendingFile, part: Part, spent: Callable[..., None]) -> Written:
+        """The last row may widen a column's type, so the groups of rows wait in a spool."""
+        groups, schemas = Spool(_GROUP_BYTES), {}
+        try:
+            for rows in _grouped(encoded):
+                since, table = time.time(), arrow_columns.table_of(rows)
+                schemas[f'the rows from "{rows[0]["__key__"]}" on' if rows else ""] = table.schema
+                groups.blobs.append(freeze(table))
+                spent(since, items=len(rows))
+            return _written(groups, arrow_columns.common_schema(schemas), file)
+        except FieldError as error:
+            raise SampleError(f"Cannot write {file.location} from {part.label}. {error}") from None
+
+    def read_back(self, shard: StoredShard, context: ReadContext, is_ours: bool) -> Samples:
+        with shard.chunks(context) as chunks:
+            deque(chunks if is_ours else (), 0)
+        yield from TablePart(shard, 0, Dialect()).samples(ReadContext(check=context.check))
+
+    def reread(self, shard: StoredShard, commit: Commit, check: Callable[[], None]) -> Iterator[Any]:
+        with closing(TableFile(shard, None, ReadContext(check=check))) as file:
+            for row in parquet_rows.Parquet(file, Dialect()).rows(file, Span()):
+                values = {name: cell for name, cell in (row.cells or {}).items() if cell is not None}
+                values |= {name: field_of(name, cell) for name, cell in values.items() if type(cell) is str}
+                yield arrow_columns.row_of(values, self.quality)
+
+    def finish(self, made: Mapping[Location, Commit]) -> dict[Location, Commit]:
+        """Write those files again that lack a column, or have a narrower type for one than others do."""
+        threads = io_threads(next(iter(made)))
+        schemas = dict(zip(made, map_io(_schema_of, made, threads), strict=True))
+        schema = arrow_columns.common_schema({output.label: own for output, own in schemas.items()})
+        unlike = [output for output, own in schemas.items() if not own.equals(schema, check_metadata=True)]
+        return dict(zip(unlike, map_io(lambda own: _rewritten(own, made[own], schema), unlike, threads), strict=True))
+
+
+def _grouped(rows: Iterable[Any]) -> Iterator[Sequence[Any]]:
+    """At least one group, which may be empty."""
+    held, size, is_first = [], 0, True
+    for row in rows:
+        held.append(row)
+        if len(held) == _GROUP_ROWS or (size := size + weigh(row)) >= _GROUP_BYTES:
+            yield held
+            held, size, is_first = [], 0, False
+    if held or is_first:
+        yield held
+
+
+class _Hashing(io.RawIOBase):
+    def __init__(self, file: PendingFile) -> None:
+        self._file, self.state, self.size = file, xxhash.xxh3_128(), 0
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._file.write(data := bytes(data))
+        self.state.update(data)
+        self.size += len(data)
+        return len(data)
+
+
+def _written(tables: Iterable[Any], schema: Any, file: PendingFile) -> Written:
+    import pyarrow.parquet as pq
+
+    with pq.ParquetWriter(out := _Hashing(file), schema, compression="zstd", write_page_checksum=True) as writer:
+        for table in tables:
+            writer.write_table(arrow_columns.conformed(table, schema))
+    return Written(out.size, format_digest(out.state), [])
+
+
+def _schema_of(output: Location) -> Any:
+    with (
+        closing(TableFile(StoredShard(output, output.stat()), None, ReadContext())) as file,
+        parquet_rows.opened(file) as parquet,
+    ):
+        return parquet.schema_arrow.remove_metadata()
+
+
+def _rewritten(output: Location, commit: Commit, schema: Any) -> Commit:
+    retry = Retry.load(commits.record_of(output))
+    with (
+        closing(TableFile(StoredShard(output, output.stat()), None, ReadContext())) as old,
+        parquet_rows.opened(old) as parquet,
+        output.create(commits.scratch_of(output.parent)) as file,
+    ):
+        size, digest, _ = _written(map(parquet.read_row_group, range(parquet.num_row_groups)), schema, file)
+        commit = replace(commit, size=size, digest=digest, version=file.publish() or output.stat().version)
+    commits.save_record(output, commit, [], retry.failed_at if retry else None)
+    return commit

@@ -1,1 +1,0 @@
-"""Iterates a dataset in this process, with threads, children or Dask tasks working ahead."""

@@ -1,1 +1,0 @@
-"""The ops that act on the stream of samples, and not on each sample by itself."""
