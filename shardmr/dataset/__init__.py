@@ -219,8 +219,9 @@ class Dataset(PerSampleMethods, ColumnMethods, AcrossMethods, LoopMethods, Reduc
         from shardmr.loader.order.options import OrderOptions
         from shardmr.loader.planning import planned_for_loader
 
+        columns = tuple(name for name in (weights, balance, bucket_by, length) if isinstance(name, str))
         allowed = 0 if on_error != "replace" else math.inf if max_failures is None else max_failures
-        pipeline = planned_for_loader(self._pipeline(), Needs("loader", "any order", bool(shuffle), allowed))
+        pipeline = planned_for_loader(self._pipeline(), Needs("loader", "any order", bool(shuffle), allowed, columns))
         pack: Any = next((op for op in pipeline.ops if op.packs), None)
         order = OrderOptions(
             batch_size, shuffle, drop_last, pad_last, weights, balance, bucket_by, length, max_total, pack

@@ -1,5 +1,6 @@
 """What a column is: one small value for each sample, from a field, a JSON path or a function."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 from shardmr.common.errors import FieldError, StorageError, UsageError
 from shardmr.common.seeds import seed_of
 from shardmr.formats import codecs
+from shardmr.formats.cells import number_in
 from shardmr.formats.kinds import Kind
-from shardmr.formats.names import is_meta
+from shardmr.formats.names import COLUMNS, is_meta
 from shardmr.ops.base import Op, OpKind, after_last
 from shardmr.ops.failures import Caught
 from shardmr.ops.fingerprint import digest, has_user_code
@@ -36,6 +38,28 @@ class ReadLength(ReadPath, id="ReadLength"):
 
     def function(self) -> Callable[..., Any]:
         return lambda sample: len(value) if hasattr(value := _scalar(value_at(sample, self.path)), "__len__") else value
+
+
+class ReadNumber(ReadPath, id="ReadNumber"):
+    """The number that a text spells, and NaN for anything else."""
+
+    def function(self) -> Callable[..., Any]:
+        def read(sample: Any) -> float:
+            number = number_in(value) if isinstance(value := value_at(sample, self.path), str) else None
+            return math.nan if number is None else float(number)
+
+        return read
+
+
+class DropColumns(Op, id="DropColumns"):
+    """Takes away the columns that were stored with the samples for a loader's options."""
+
+    label = "dropping the columns"
+
+    def function(self) -> Callable[..., Any]:
+        return lambda sample: (
+            {name: sample[name] for name in sample if name != COLUMNS} if type(sample) is dict else sample
+        )
 
 
 class IsReadable(Op, id="IsReadable"):
@@ -116,7 +140,11 @@ def _ops_that_make_fields(ops: tuple[Op, ...]) -> tuple[Op, ...]:
     ops = ops[: next((at for at, op in enumerate(ops) if op.kind is OpKind.SEEDED or isinstance(op, ToTuple)), None)]
 
     def may_change_fields(op: Op) -> bool:
-        return op.runs_user_code or getattr(op, "allow_pickle", False) or not isinstance(op, Decode | MapImage | Select)
+        return (
+            op.runs_user_code
+            or getattr(op, "allow_pickle", False)
+            or not isinstance(op, Decode | MapImage | Select | DropColumns)
+        )
 
     return ops[: after_last(ops, may_change_fields)]
 
@@ -131,6 +159,8 @@ def value_at(sample: Any, path: str) -> Any:
     """A field, decoded by its extension, or a value within it."""
     if not isinstance(sample, Mapping):
         raise FieldError(f'The sample is a {type(sample).__name__}, not a dict, so it has no "{path}".')
+    if COLUMNS in sample and path in sample[COLUMNS]:
+        return sample[COLUMNS][path]
     field, rest = _longest_name(sample, path, True)
     if field is None:
         have = ", ".join(name for name in map(str, sample) if not is_meta(name))

@@ -9,19 +9,30 @@ from shardmr.ops.base import Op, OpKind
 
 
 class StoreInCache(Op, id="Store"):
+    extends_keys: bool = False
+    """Whether each key is made unique, since a shard cannot hold every run of keys that a loop can give."""
+
     kind = OpKind.SEEDED  # for a key, where a value has none
     reads_kinds = True
     label = "storing the cache"
 
     def function(self) -> Callable[..., Any]:
-        return lambda value, seed: lossless.to_sample(value, f"{seed:016x}")
+        def store(value: Any, seed: int) -> Any:
+            sample = lossless.to_sample(value, f"{seed:016x}")
+            return {**sample, "__key__": f"{sample['__key__']}_{seed:016x}"} if self.extends_keys else sample
+
+        return store
 
 
 class LoadFromCache(Op, id="Load"):
+    extends_keys: bool = False
+
     passes_key = False
     label = "loading the cache"
 
     def function(self) -> Callable[..., Any]:
+        if self.extends_keys:
+            return lambda sample: loaded({**sample, "__key__": sample["__key__"].rpartition("_")[0]})
         return loaded
 
 

@@ -4,24 +4,26 @@ from dataclasses import dataclass, replace
 
 from shardmr.common.errors import UsageError
 from shardmr.ops.base import Op, OpKind, after_last, count_draws
-from shardmr.ops.columns import IsReadable
+from shardmr.ops.columns import DropColumns, IsReadable
 from shardmr.ops.loop_ops import Batch, Cache, Repeat, Skip, StreamOp, Take
 from shardmr.ops.per_sample import Shuffle
 from shardmr.plan import subsets
 from shardmr.plan.for_tasks import stored
 from shardmr.run.loops.mix import Mixed
+from shardmr.run.views.subset import Subset
 from shardmr.sources.base import Pipeline
 from shardmr.sources.exchanged import Exchanged
 
 
-def for_loader(pipeline: Pipeline, shuffles: bool, max_failures: float) -> Pipeline:
-    return _Planner(shuffles, max_failures).planned(_packed_after_mixing(_flattened(pipeline)))
+def for_loader(pipeline: Pipeline, shuffles: bool, max_failures: float, columns: tuple[str, ...]) -> Pipeline:
+    return _Planner(shuffles, max_failures, columns).planned(_packed_after_mixing(_flattened(pipeline)))
 
 
 @dataclass(frozen=True)
 class _Planner:
     shuffles: bool
     max_failures: float
+    columns: tuple[str, ...]
 
     def planned(self, pipeline: Pipeline, is_branch: bool = False) -> Pipeline:
         source, ops = self._with_stored_start(pipeline, is_branch)
@@ -44,8 +46,12 @@ class _Planner:
         if not reasons:
             return pipeline
         cut, why = reasons[-1]
-        source, first = stored(subsets.attaching(Pipeline(source, ops[:cut]), ops[cut:]), why, self.max_failures)
-        return Pipeline(source, (*first, *ops[cut:]))
+        source, before = subsets.attaching(Pipeline(source, ops[:cut]), ops[cut:])
+        last: tuple[Op, ...] = ()
+        if isinstance(source, Subset) and self.columns:  # they would not outlast the stage otherwise
+            source, last = replace(source, attached=(*source.attached, *self.columns)), (DropColumns(),)
+        source, first = stored(Pipeline(source, before), why, self.max_failures, needs_keys=False)
+        return Pipeline(source, (*first, *ops[cut:], *last))
 
     def _can_fetch(self, pipeline: Pipeline, is_branch: bool) -> bool:
         source = pipeline.source

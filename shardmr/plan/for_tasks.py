@@ -9,7 +9,7 @@ from shardmr.ops.loop_ops import Cache, Skip, StreamOp, Take, keeps_count
 from shardmr.ops.media import counting_tokens
 from shardmr.ops.near.op import DistinctNear
 from shardmr.ops.per_sample import Shuffle
-from shardmr.ops.storing import LoadFromCache
+from shardmr.ops.storing import LoadFromCache, StoreInCache
 from shardmr.plan.epochs import check_ends, is_endless
 from shardmr.run.loops.mix import Mixed
 from shardmr.run.loops.whole_stream import Streamed
@@ -35,15 +35,16 @@ def in_parallel(pipeline: Pipeline) -> tuple[Pipeline, Pipeline | None]:
     return spread, None if spread is pipeline else pipeline
 
 
-def stored(pipeline: Pipeline, why: str, max_failures: float = 0) -> Pipeline:
-    """The same samples, from a stage that stores them for this run."""
+def stored(pipeline: Pipeline, why: str, max_failures: float = 0, needs_keys: bool = True) -> Pipeline:
+    """The same samples, from a stage that stores them for this run. If it `needs_keys`, they are stored under theirs."""
     if random := _random_op(pipeline):
         raise UsageError(
             f"The samples have to be stored first, since {why}. That would keep the draws of {random} for every epoch. "
             "Move it further on, or to keep its draws, put cache() after it."
         )
     tasks = as_one_task(pipeline, f"a stage that stores the samples, as it must since {why},")
-    return Pipeline(Stored(_spread(tasks), why, max_failures), (LoadFromCache(),))
+    source = Stored(_spread(tasks), why, max_failures, StoreInCache(not needs_keys))
+    return Pipeline(source, (LoadFromCache(not needs_keys),))
 
 
 def _random_op(pipeline: Pipeline) -> Op | None:

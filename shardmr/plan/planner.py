@@ -23,6 +23,8 @@ class Needs:
     shuffles: bool = True
     max_failures: float = 0
     """For a loader, how many bad samples it may go on without."""
+    columns: tuple[str, ...] = ()
+    """And the names in its options, which may be columns."""
 
 
 class Plan(NamedTuple):
@@ -35,7 +37,7 @@ class Plan(NamedTuple):
 
 def plan(pipeline: Pipeline, needs: Needs) -> Plan:
     if needs.reads == "any order":
-        return Plan(attaching(for_loader(pipeline, needs.shuffles, needs.max_failures)))
+        return Plan(attaching(for_loader(pipeline, needs.shuffles, needs.max_failures, needs.columns)))
     if needs.reads == "parts":
         return Plan(as_one_task(pipeline, needs.terminal))
     last = after_last(pipeline.ops, lambda op: isinstance(op, Batch | Unbatch) or op.runs_user_code)

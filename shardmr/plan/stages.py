@@ -46,6 +46,8 @@ def stages_before(source: Source) -> Iterator[Stage]:
         case Exchanged():
             for branch in source.branches:
                 yield Stage(str(branch), "spills", f"{source.order} moves samples between shards")
+            if source.order.groups and source.ordered:
+                yield Stage(str(source.order), "spills", "its results go back into the input's order")
         case Stored():
             yield from stages_before(source.pipeline.source)
             yield Stage(str(source), "shards, for this run", source.why)
@@ -59,9 +61,11 @@ def stages_before(source: Source) -> Iterator[Stage]:
             for step in source.steps:
                 definer = step.column if isinstance(step, Filtered) else step
                 if isinstance(definer, ColumnSpec | Near):
-                    stores = "a column, beside the shards" if definer.is_lasting else "a column, for this run"
+                    stores = "a column, for later runs too" if definer.is_lasting else "a column, for this run"
                     yield Stage(
-                        getattr(definer, "name", str(definer)), stores, "samples are chosen before they are read"
+                        f"{getattr(definer, 'name', definer)} on {source.inner}",
+                        stores,
+                        "samples are chosen before they are read",
                     )
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from shardmr.common.errors import LossError, StaleError
 from shardmr.monitor.progress import say, size
 from shardmr.ops.base import Op
+from shardmr.ops.fingerprint import digest
 from shardmr.ops.storing import StoreInCache
 from shardmr.run.loops.whole_stream import Streamed
 from shardmr.run.tasks.options import Options, current_options
@@ -69,6 +70,7 @@ class Stored(Source):
     """In the form that a job runs."""
     why: str
     max_failures: float = 0
+    store: StoreInCache = StoreInCache()  # noqa: RUF009 - immutable
     _run: RunFolder = field(default_factory=RunFolder, compare=False, repr=False)
 
     def __str__(self) -> str:
@@ -90,7 +92,9 @@ class Stored(Source):
 
     def _made(self) -> Shards:
         version = Streamed(self.pipeline).parts()[0].origin(Location("/")).version
-        folder = Location(self._run.path(version or os.urandom(8).hex()))
+        folder = Location(
+            self._run.path(digest((version, self.store, self.max_failures)) if version else os.urandom(8).hex())
+        )
         with locked(f"{folder.url}/writing.lock", waiting_for=f"another process to store {self}"):
             jobs = Folder(folder).jobs
             if not any((state := job.state()) and state.state == "done" for job in jobs):
@@ -100,19 +104,21 @@ class Stored(Source):
                     if math.isinf(self.max_failures)
                     else Options(max_failures=int(self.max_failures))
                 )
-                _write(self.pipeline, folder, budget)
+                _write(self.pipeline, folder, budget, store=self.store)
                 say(f"Stored {size(sum(stat.size or 0 for stat in folder.entries().values()))}.")
         return Shards(Catalog(((folder, False),)))
 
 
-def _write(pipeline: Pipeline, folder: Location, options: Options, as_one_task: Pipeline | None = None) -> Shards:
+def _write(
+    pipeline: Pipeline, folder: Location, options: Options, as_one_task: Pipeline | None = None, store: Op | None = None
+) -> Shards:
     from shardmr.cluster.connect import default_client, inline_if_small, is_inline
     from shardmr.cluster.session import is_on_worker
     from shardmr.processes.spawn import stopping_on_sigterm
     from shardmr.run.jobs.driver import Driver
 
     def storing(source: Source, ops: Sequence[Op]) -> Pipeline:
-        return Pipeline(source, (*ops, StoreInCache()))
+        return Pipeline(source, (*ops, store or StoreInCache()))
 
     def input_bytes(source: Source) -> int:
         if source.branches:

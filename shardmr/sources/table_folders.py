@@ -8,11 +8,11 @@ from urllib.parse import unquote
 
 from shardmr.common.errors import JobError, MissingError, UsageError
 from shardmr.common.threads import map_io
+from shardmr.sources.table_formats.choice import SUFFIXES
 from shardmr.storage.job_files import Folder, io_threads
 from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import StoredShard
 
-SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".parquet", ".pq")
 _MAX_DEPTH = 40
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 

@@ -16,10 +16,8 @@ from shardmr.ops.fingerprint import digest
 from shardmr.sources.base import Part, Samples, Source, numbered_name
 from shardmr.sources.shards import Shards
 from shardmr.sources.table_fields import fields_of, versions_of_files
-from shardmr.sources.table_folders import SUFFIXES, find_tables, is_table
-from shardmr.sources.table_formats.csv_rows import Delimited
-from shardmr.sources.table_formats.json_rows import BLANK, JsonArray, JsonLines
-from shardmr.sources.table_formats.parquet_rows import Parquet
+from shardmr.sources.table_folders import find_tables, is_table
+from shardmr.sources.table_formats.choice import reader_for
 from shardmr.sources.table_formats.table_file import Dialect, Reader, Row, Span, TableFile
 from shardmr.storage.backends.base import Stat
 from shardmr.storage.catalog import Catalog, OwnOutputs
@@ -38,40 +36,6 @@ def check_not_a_table(output: Location, suffix: str = ".tar") -> None:
             f"{output} is named as a table, but would be written as {suffix}. Name a folder, ending in /, or use "
             f"{suffix}. For a table, use write_table or `shardmr tsv`."
         )
-
-
-def _suffix(location: Location) -> str:
-    """The last part of a file's name that says what kind of table it is, or ""."""
-    return next((f".{part}" for part in location.name.lower().split(".")[:0:-1] if f".{part}" in SUFFIXES), "")
-
-
-def _reader(file: TableFile, dialect: Dialect) -> Reader:
-    """The reader for a file's extension. Only a name that says nothing leaves it to the content."""
-    if file.start.startswith(b"PAR1") and (b"\0" in file.start or b"\x15" in file.start):
-        _check_unused(file, dialect, "Parquet", "delimiter", "header_line", "encoding")
-        return Parquet(file, dialect)
-    if file.start.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
-        raise TableError(f"{file.label} is a spreadsheet or a zip archive. Save it as CSV.")
-    suffix = _suffix(file.stored.location)
-    start = file.start.decode(file.encoding, "ignore").lstrip(BLANK)
-    if not start:
-        with file.lines() as lines:
-            start = next(filter(None, (line.lstrip(BLANK) for line in lines)), "")
-    if not start:
-        raise TableError(f"{file.label} is empty. Fetch or save it again.")
-    looks_like_json = start.replace(" ", "").startswith(('{"', "[{", "[\n", "[\r"))
-    if "json" in suffix or (looks_like_json and suffix not in (".csv", ".tsv", ".tab")):
-        _check_unused(file, dialect, "JSON", "delimiter", "header_line")
-        return JsonArray() if start.startswith("[") else JsonLines()
-    if suffix in (".parquet", ".pq"):
-        raise TableError(f"{file.label} is not a Parquet file: it starts with {start!r:.40}. Fetch it again.")
-    return Delimited(file, dialect, "\t" if suffix in (".tsv", ".tab") else ",", suffix == ".csv")
-
-
-def _check_unused(file: TableFile, dialect: Dialect, kind: str, *idle: str) -> None:
-    for option in ("names", "quoting", *idle):
-        if getattr(dialect, option) is not None:
-            raise UsageError(f"{option}= is for CSV and TSV, and {file.label} is {kind}. Leave it out.")
 
 
 class _Plan(NamedTuple):
@@ -97,7 +61,7 @@ def _is_sound(row: Row) -> bool:
 def _plans(location: Location, stat: Stat, dialect: Dialect, size: int) -> Sequence[_Plan | None]:
     """The spans of a file. Text is read through for them, once in a process."""
     with closing(TableFile(StoredShard(location, stat), dialect.encoding, ReadContext())) as file:
-        reader = _reader(file, dialect)
+        reader = reader_for(file, dialect)
         spans = reader.spans(file, size)
         if len(spans) < 2:
             return [None]
@@ -143,20 +107,20 @@ class TablePart(Part):
 
     def lacks_keys(self) -> bool:
         with closing(TableFile(self.file, self._dialect.encoding, ReadContext())) as file:
-            reader = self._plan.reader if self._plan else _reader(file, self._dialect)
+            reader = self._plan.reader if self._plan else reader_for(file, self._dialect)
             with closing(self._rows(file, reader)) as rows:
                 return next((column is None for _, row, column in rows if _is_sound(row)), False)
 
     def file_versions(self) -> Sequence[int]:
         with closing(TableFile(self.file, self._dialect.encoding, ReadContext())) as file:
-            reader = self._plan.reader if self._plan else _reader(file, self._dialect)
+            reader = self._plan.reader if self._plan else reader_for(file, self._dialect)
             rows = (row for _, row, _ in self._rows(file, reader))
             return versions_of_files(rows, self._dialect, self.file.location)
 
     def samples(self, context: ReadContext) -> Samples:
         location = self.file.location
         with closing(TableFile(self.file, self._dialect.encoding, context)) as file:
-            reader = self._plan.reader if self._plan else _reader(file, self._dialect)
+            reader = self._plan.reader if self._plan else reader_for(file, self._dialect)
 
             def make(found: tuple[int, Row, str | None]) -> tuple[dict[str, Any], ShardmrError | None]:
                 key = self._prefix + numbered_key(found[0])
@@ -197,7 +161,7 @@ class TablePart(Part):
                         seen = list(row.cells)
                 yield number, row, column
                 file.context.consumed += plan.nbytes // (span.rows or 1) if plan else 0
-            if isinstance(reader, Delimited):
+            if reader.counts_skipped:
                 next(rows, None)  # to count a repeated header that lies between two spans
         if plan:
             file.check_unchanged()
@@ -207,7 +171,7 @@ class TablePart(Part):
     def named_columns(self) -> Iterator[Iterable[str]]:
         """The columns of the file, or if only its rows can tell, those of each row in turn."""
         with closing(TableFile(self.file, self._dialect.encoding, ReadContext())) as file:
-            reader = self._plan.reader if self._plan else _reader(file, self._dialect)
+            reader = self._plan.reader if self._plan else reader_for(file, self._dialect)
             yield [*(self._partition or ()), *(reader.columns or ())]
             if reader.columns is None:
                 yield from (row.cells or () for row in reader.rows(file, Span()))

@@ -8,7 +8,12 @@ from shardmr.plan.stages import stages_before
 
 A, B, ROWS = smr.read("/nowhere/a/"), smr.read("/nowhere/b/"), smr.from_table("/nowhere/rows.csv")
 CROP = smr.image.RandomCrop(8)
-SPILLS, SHARDS, COLUMN, KEPT = "spills", "shards, for this run", "a column, for this run", "a column, beside the shards"
+SPILLS, SHARDS, COLUMN, KEPT = (
+    "spills",
+    "shards, for this run",
+    "a column, for this run",
+    "a column, for later runs too",
+)
 
 # What each stage before the last stores: for a job, and for a loader. Text is part of a refusal.
 PLANS = {
@@ -28,7 +33,7 @@ PLANS = {
     "a table": (ROWS.map(CROP), [], [SHARDS]),
     "a table in a mix": (smr.mix([ROWS, A]), [SPILLS], [SHARDS]),
     "an exchange": (A.shuffle_all(), [SPILLS], [SPILLS, SHARDS]),
-    "a join by key": (A.join(B), [SPILLS, SPILLS], []),
+    "a join by key": (A.join(B), [SPILLS] * 3, []),
     "flat_map": (A.flat_map(list).map(CROP), [], [SHARDS]),
     "where after flat_map": (A.flat_map(list).where(bool), [SHARDS], [SHARDS]),
     "kept draws": (A.map(CROP).cache(), [], [SHARDS]),

@@ -222,3 +222,25 @@ def test_a_job_leaves_a_workers_limits_and_path_as_they_were(data, tmp_path, cli
     monkeypatch.syspath_prepend(tmp_path)
     data.map(dict).write(tmp_path / "out", client=client)
     until(lambda: set(client.run(settings).values()) == {(False, False)})
+
+
+@pytest.mark.parametrize("kind", ["a CSV", "its shards", "a column of it"])
+def test_a_tables_numbers_steer_a_loader(kind, tmp_path):
+    (tmp_path / "rows.csv").write_text("n,w,word\n" + "20,1,7\n90,0,a\n" * 8)
+    rows, length, weights = smr.from_table(tmp_path / "rows.csv"), "n", "w"
+    if kind == "its shards":
+        rows = rows.write(tmp_path / "out", **INLINE).dataset
+    if kind == "a column of it":
+        rows, length, weights = rows.with_columns(size=lambda own: int(own["n"]), share="w"), "size", "share"
+    batches = list(rows.loader(None, length=length, max_total=200, **HERE))
+    assert sorted(batch["n"] for batch in batches) == [["20"] * 8, *[["90"] * 2] * 4]
+    assert set(batches[0]) == {"__key__", "__url__", "n", "w", "word"}
+    assert [n for batch in rows.loader(4, weights=weights, **HERE) for n in batch["n"]] == ["20"] * 16
+    assert len(rows.loader(None, length="word", max_total=16, **HERE)) == 1
+
+
+def test_a_loader_takes_samples_with_the_same_key(data):
+    twice = data.flat_map(lambda own: [own, own])
+    items = smr.mix([smr.from_items([{"cls": n} for n in range(20)])] * 2).take(20)
+    for dataset in (twice, twice.sort(), items):
+        assert loaded(dataset.loader(4, **HERE)) == sorted(keys(dataset))

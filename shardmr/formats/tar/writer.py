@@ -23,6 +23,7 @@ _AFTER_CHECKSUM = b"0" + headers.AFTER_KIND
 _FIXED_SUM = 8 * ord(" ") + sum(_AFTER_CHECKSUM)
 
 _BLANK = headers.build(b"", 0)
+_UNIQUE = "Make keys unique, as with a map that sets __key__."
 _COMPRESS_BLOCK = 2**20
 RECORD = 20 * headers.BLOCK
 
@@ -126,12 +127,10 @@ class Archive:
         """Admit a sample as the next one, or say why a reader would merge it into an earlier one."""
         key, fields, _ = packed
         if key == self._last_key:
-            return FieldError(
-                f'Two samples in a row have the key "{key}", so they would read as one. Make keys unique.'
-            )
+            return FieldError(f'Two samples in a row have the key "{key}", so they would read as one. {_UNIQUE}')
         if self._keys.continues(key, fields):
             return FieldError(
-                f'The key "{key}" returns with other fields, so a reader would merge the two samples. Make keys unique.'
+                f'The key "{key}" returns with other fields, so a reader would merge the two samples. {_UNIQUE}'
             )
         self._last_key = key
         return None

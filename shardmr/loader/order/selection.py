@@ -12,15 +12,20 @@ import xxhash
 
 from shardmr.common.errors import FieldError
 from shardmr.common.seeds import seed_of
+from shardmr.formats.cells import number_in
 from shardmr.loader.order.options import OrderOptions
 from shardmr.loader.order.schedule import Places, permutation
 from shardmr.ops.base import Op, after_last
-from shardmr.ops.columns import ColumnSpec, ReadLength, ReadPath
-from shardmr.ops.keys import identity
+from shardmr.ops.columns import ColumnSpec, ReadLength, ReadNumber, ReadPath
+from shardmr.ops.keys import identity, may_spell_numbers
 from shardmr.run.views.selector import Rows
 from shardmr.run.views.subset import Subset
+from shardmr.storage.columns import is_text
 
 _AFTER_A_CHANGE = 4099  # repeats come in any order, so after a change of course they need numbers that are new
+
+
+_LONGEST_NUMBER = 32
 
 
 class ShardColumns(NamedTuple):
@@ -72,6 +77,7 @@ class ColumnReader:
             option: column if isinstance(column, str) else ColumnSpec.of(option, column, self._ops)
             for option, column in options.columns.items()
         }
+        self._numbers: dict[str, ColumnSpec] = {}
         if options.pack:
             self._columns["length"] = ColumnSpec.of(
                 options.pack.fields[0], options.pack.fields[0], self._ops, ReadLength
@@ -82,6 +88,11 @@ class ColumnReader:
         for option, column in self._columns.items():
             path = ReadLength if option == "length" else ReadPath
             values = rows.column(column, self._ops, path) if isinstance(column, str) else rows.computed(column)
+            if option == "length" and self._may_be_digits(rows, column, values):
+                spelled = rows.computed(
+                    self._numbers.setdefault(column, ColumnSpec.of(column, column, self._ops, ReadNumber))
+                )
+                values = values if np.isnan(spelled).any() else spelled
             found[option] = self._amounts(rows, option, values) if option in ("weights", "length") else _hashed(values)
         if (most := self._options.max_total) and (lengths := found["length"]).max(initial=0) > most:
             raise FieldError(
@@ -99,7 +110,14 @@ class ColumnReader:
             rows.places, **found, attached=self.subset.columns_to_attach(rows) if self._attaches else {}
         )
 
+    def _may_be_digits(self, rows: Rows, column: Any, lengths: Any) -> bool:
+        """Whether a field's lengths may be those of numbers that are stored as text, as a CSV's are."""
+        is_field = isinstance(column, str) and may_spell_numbers(column) and rows.named(column) is None
+        return is_field and lengths.dtype.kind == "i" and len(lengths) > 0 and lengths.max() <= _LONGEST_NUMBER
+
     def _amounts(self, rows: Rows, option: str, values: Any) -> Any:
+        if is_text(values) and None not in (numbers := list(map(number_in, values.tolist()))):
+            values = np.array(numbers)
         are_numbers = values.ndim == 1 and values.dtype.kind in "biuf"
         bad = np.flatnonzero(~(np.isfinite(values) & (values >= 0))) if are_numbers else np.arange(len(values))
         if len(bad):

@@ -22,6 +22,18 @@ _TOTALS = (
 
 
 class Delimited(Reader):
+    name, suffixes = "CSV", (".csv", ".tsv", ".tab")
+    options = "names", "quoting", "delimiter", "header_line", "encoding"
+    counts_skipped = True
+
+    @classmethod
+    def reads(cls, file: TableFile, suffix: str) -> bool:
+        return True
+
+    @classmethod
+    def open(cls, file: TableFile, dialect: Dialect, suffix: str) -> Reader:
+        return cls(file, dialect, "\t" if suffix in (".tsv", ".tab") else ",", suffix == ".csv")
+
     def __init__(self, file: TableFile, dialect: Dialect, own: str, is_named_csv: bool) -> None:
         _allow_long_cells()
         with file.lines() as lines:

@@ -7,12 +7,17 @@ from itertools import islice
 from typing import Any
 
 from shardmr.common.errors import TableError
-from shardmr.sources.table_formats.table_file import Reader, Row, Span, TableFile, column_name, repeated
-
-BLANK = " \t\r\n\f\v\xa0\ufeff\x1a"
+from shardmr.sources.table_formats.table_file import BLANK, Reader, Row, Span, TableFile, column_name, repeated
 
 
 class JsonLines(Reader):
+    name, suffixes, options = "JSON", (".jsonl", ".ndjson", ".json"), ("encoding",)
+
+    @classmethod
+    def reads(cls, file: TableFile, suffix: str) -> bool:
+        looks_like_json = file.first_text().replace(" ", "").startswith(('{"', "[{", "[\n", "[\r"))
+        return suffix in cls.suffixes or (looks_like_json and not suffix)
+
     def rows(self, file: TableFile, span: Span) -> Generator[Row, None, None]:
         file.will_reread = False
         for number, line in _filled(file, span):
@@ -33,7 +38,12 @@ class JsonLines(Reader):
 class JsonArray(Reader):
     """It has to be parsed whole."""
 
+    name, suffixes, options = JsonLines.name, JsonLines.suffixes, JsonLines.options
     unit = "item"
+
+    @classmethod
+    def reads(cls, file: TableFile, suffix: str) -> bool:
+        return JsonLines.reads(file, suffix) and file.first_text().startswith("[")
 
     def rows(self, file: TableFile, span: Span) -> Generator[Row, None, None]:
         file.will_reread = False

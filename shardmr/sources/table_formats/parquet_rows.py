@@ -18,7 +18,20 @@ _LOCAL_READ, _REMOTE_READ = 2**18, 4 * 2**20
 
 
 class Parquet(Reader):
+    name, suffixes = "Parquet", (".parquet", ".pq")
     unit = "row"
+
+    @classmethod
+    def reads(cls, file: TableFile, suffix: str) -> bool:
+        is_parquet = file.start.startswith(b"PAR1") and (b"\0" in file.start or b"\x15" in file.start)
+        if suffix in cls.suffixes and not is_parquet:
+            start = file.first_text()
+            raise TableError(f"{file.label} is not a Parquet file: it starts with {start!r:.40}. Fetch it again.")
+        return is_parquet
+
+    @classmethod
+    def open(cls, file: TableFile, dialect: Dialect, suffix: str) -> Reader:
+        return cls(file, dialect)
 
     def __init__(self, file: TableFile, dialect: Dialect) -> None:
         with opened(file) as parquet:

@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, count, islice
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from shardmr.common.arguments import Fields, checked_count, checked_fields
 from shardmr.common.errors import TableError, UsageError, changed_error
@@ -19,6 +19,7 @@ from shardmr.formats.kinds import Kind
 from shardmr.ops.spool import Blobs
 from shardmr.storage.shard_reader import ReadContext, StoredShard
 
+BLANK = " \t\r\n\f\v\xa0\ufeff\x1a"
 KEY_COLUMNS = ("__key__", "key")
 _START = 4096
 _KEPT_IN_MEMORY = 16 * 2**20
@@ -217,6 +218,15 @@ class TableFile:
             )
         return ""
 
+    def first_text(self) -> str:
+        """Its start, after any blank lines."""
+        if not (start := self.start.decode(self.encoding, "ignore").lstrip(BLANK)):
+            with self.lines() as lines:
+                start = next(filter(None, (line.lstrip(BLANK) for line in lines)), "")
+        if not start:
+            raise TableError(f"{self.label} is empty. Fetch or save it again.")
+        return start
+
     def check_unchanged(self) -> None:
         if not self.stored.is_once and self.stored.location.stat()[:2] != self.stored.stat[:2]:
             raise changed_error(self.label)
@@ -248,12 +258,27 @@ class _Stream(io.RawIOBase):
 class Reader:
     """Reads one format. What it has worked out about a file holds for all its spans, and travels to their tasks."""
 
+    name: ClassVar[str]
+    suffixes: ClassVar[tuple[str, ...]]
+    options: ClassVar[tuple[str, ...]] = ()
+    """Those for text that it takes, such as "encoding". Any other is an error."""
+    counts_skipped = False
+    """Whether it passes over lines that a job counts."""
     unit = "line"
     """What a row's place is called."""
     columns: Sequence[str] | None = None
     """None if only the rows can tell."""
     binary: Collection[str] = ()
     """The columns that may have bytes in them."""
+
+    @classmethod
+    def reads(cls, file: TableFile, suffix: str) -> bool:
+        """Whether a file has this format. `suffix` is that of any format, or "". Only then should the content decide."""
+        return suffix in cls.suffixes
+
+    @classmethod
+    def open(cls, file: TableFile, dialect: Dialect, suffix: str) -> "Reader":
+        return cls()
 
     def rows(self, file: TableFile, span: Span) -> Generator[Row, None, None]:
         """The rows from the span's first on. It may go on past the span's last."""
