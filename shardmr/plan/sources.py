@@ -56,5 +56,8 @@ def _across(pipeline: Pipeline, op: Across) -> Pipeline:
 
 
 def _definitions(op: WithColumns, earlier: Sequence[Op]) -> list[object]:
-    specs = (ColumnSpec.of(checked_name(name), definition, earlier) for name, definition in op.definitions.items())
-    return [*filter(None, [op.table]), *(spec.named(op.version) for spec in specs)]
+    specs = (
+        ColumnSpec.of(checked_name(name), definition, earlier).named(op.version if callable(definition) else None)
+        for name, definition in op.definitions.items()
+    )
+    return [*filter(None, [op.table]), *specs]

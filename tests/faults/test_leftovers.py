@@ -42,7 +42,8 @@ def test_a_timeout_ends_what_a_command_left_in_the_background(tmp_path):
 
 def test_a_later_run_removes_the_spills_of_a_process_that_is_gone(tmp_path):
     run_script(
-        tmp_path, "import os; from shardmr import cleanup; os.makedirs('scratch/' + cleanup.owner_prefix() + 'a')"
+        tmp_path,
+        "import os; from shardmr.common import cleanup; os.makedirs('scratch/' + cleanup.owner_prefix() + 'a')",
     )
     (alive := tmp_path / "scratch" / f"{cleanup.owner_prefix()}b").mkdir()
     with pytest.MonkeyPatch.context() as patch:
