@@ -33,7 +33,7 @@ def as_subset(pipeline: Pipeline, what: str, may_fail: bool = False) -> tuple[Su
 
     `what` is the caller. With `may_fail`, a filter leaves out the samples that it fails on.
     """
-    if cut := max((at + 1 for at in range(len(pipeline.ops)) if not _leaves_places(pipeline.ops, at)), default=0):
+    if cut := _ops_to_store(pipeline.ops):
         why = f"{what} works on stored samples, and {pipeline.ops[cut - 1]} changes which there are"
     else:
         why = f"{what} works on stored samples"
@@ -55,8 +55,12 @@ def as_subset(pipeline: Pipeline, what: str, may_fail: bool = False) -> tuple[Su
 
 def is_direct(pipeline: Pipeline) -> bool:
     """Whether `as_subset` has nothing to store."""
-    leaves_places = all(_leaves_places(pipeline.ops, at) for at in range(len(pipeline.ops)))
-    return leaves_places and not pipeline.source.is_mix and in_place(pipeline) is not None
+    return not _ops_to_store(pipeline.ops) and not pipeline.source.is_mix and in_place(pipeline) is not None
+
+
+def _ops_to_store(ops: Sequence[Op]) -> int:
+    """How many of the first ops have to run before a subset can be taken."""
+    return max((at + 1 for at in range(len(ops)) if not _leaves_places(ops, at)), default=0)
 
 
 def _leaves_places(ops: Sequence[Op], at: int) -> bool:

@@ -42,10 +42,7 @@ class Exchanged(Source):
         return first.source.earlier_draws() + count_draws(first.ops) if isinstance(self.order, InOrder) else 0
 
     def parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
-        raise self.not_stored()
-
-    def not_stored(self) -> UsageError:
-        return UsageError(
+        raise UsageError(
             f"{self.order} moves samples between shards, so its result has to be stored first: write(folder)."
         )
 

@@ -9,7 +9,7 @@ import re
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -35,6 +35,16 @@ def locked(path: str, wait: bool = True, waiting_for: str | None = None) -> Iter
             fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         finally:
             notice.cancel()
+        yield
+
+
+@contextmanager
+def making(file: Location) -> Iterator[None]:
+    """Keeps the other ranks of a host from making the same small file. A cache that cannot be written is no error."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            os.makedirs(file.parent.url, exist_ok=True)
+            stack.enter_context(locked(f"{file.parent.url}/{file.name[:3]}.lock"))
         yield
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardmr.common.errors import MissingError, RefusedError, ShardmrError, StorageError, UsageError
+from shardmr.formats.cells import number_in
 from shardmr.storage.cache import kind_folder, locked, mark_used
 from shardmr.storage.commits import OURS, load_json, save_json, scratch_of, short_hash
 from shardmr.storage.location import Location
@@ -31,6 +32,14 @@ def text_array(texts: Sequence[str]) -> Any:
 
 def is_text(array: Any) -> bool:
     return array.dtype.kind in "UTO"
+
+
+def spelled_numbers(texts: Any) -> Any:
+    """An array of text as numbers, or None unless every value spells one."""
+    import numpy as np
+
+    numbers = list(map(number_in, texts.tolist()))
+    return None if None in numbers else np.array(numbers)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Decides whether a commit record describes a shard that was copied, and so has lost its recorded version."""
 
 import hashlib
-import os
 from contextlib import ExitStack, suppress
 
 from shardmr.common.errors import StorageError
@@ -26,9 +25,7 @@ def is_as_recorded(shard: Location, stat: Stat, commit: Commit, proves: bool = F
     with ExitStack() as stack:
         known = _load(note)
         if reads and (not known or known[0] != stat.version):
-            with suppress(OSError):  # so that the ranks of a host share the work
-                os.makedirs(note.parent.url, exist_ok=True)
-                stack.enter_context(cache.locked(f"{note.parent.url}/{name[:3]}.lock"))
+            stack.enter_context(cache.making(note))
             known = _load(note)
         if known and known[0] == stat.version:
             return known[1]

@@ -3,7 +3,7 @@
 import operator
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from shardmr.common.threads import map_io
 from shardmr.formats import compression
 from shardmr.formats.tar.reader import plain_sample_ends
 from shardmr.formats.tar_headers import BLOCK, padded
-from shardmr.storage.cache import cache_key, kind_folder, locked, mark_used
+from shardmr.storage.cache import cache_key, kind_folder, making, mark_used
 from shardmr.storage.commits import Commit, load_json, save_json
 from shardmr.storage.copies import is_as_recorded
 from shardmr.storage.job_files import Folder
@@ -89,11 +89,7 @@ def cached_index(shard: StoredShard) -> Index | None:
 def _scan_once(shard: StoredShard) -> Index:
     """Scan under a lock, so that the ranks of a host share the work. A cache that cannot be written is no error."""
     file = _index_file(shard)
-    with ExitStack() as stack:
-        if file:
-            with suppress(OSError):
-                os.makedirs(file.parent.url, exist_ok=True)
-                stack.enter_context(locked(f"{file.parent.url}/{file.name[:3]}.lock"))
+    with making(file) if file else nullcontext():
         index = cached_index(shard)
         if index is None:
             index = _scan(shard)

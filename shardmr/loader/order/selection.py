@@ -12,7 +12,6 @@ import xxhash
 
 from shardmr.common.errors import FieldError
 from shardmr.common.seeds import seed_of
-from shardmr.formats.cells import number_in
 from shardmr.loader.order.options import OrderOptions
 from shardmr.loader.order.schedule import Places, permutation
 from shardmr.ops.base import Op, after_last
@@ -20,11 +19,9 @@ from shardmr.ops.columns import ColumnSpec, ReadLength, ReadNumber, ReadPath
 from shardmr.ops.keys import identity, may_spell_numbers
 from shardmr.run.views.selector import Rows
 from shardmr.run.views.subset import Subset
-from shardmr.storage.columns import is_text
+from shardmr.storage.columns import is_text, spelled_numbers
 
 _AFTER_A_CHANGE = 4099  # repeats come in any order, so after a change of course they need numbers that are new
-
-
 _LONGEST_NUMBER = 32
 
 
@@ -77,7 +74,6 @@ class ColumnReader:
             option: column if isinstance(column, str) else ColumnSpec.of(option, column, self._ops)
             for option, column in options.columns.items()
         }
-        self._numbers: dict[str, ColumnSpec] = {}
         if options.pack:
             self._columns["length"] = ColumnSpec.of(
                 options.pack.fields[0], options.pack.fields[0], self._ops, ReadLength
@@ -89,9 +85,7 @@ class ColumnReader:
             path = ReadLength if option == "length" else ReadPath
             values = rows.column(column, self._ops, path) if isinstance(column, str) else rows.computed(column)
             if option == "length" and self._may_be_digits(rows, column, values):
-                spelled = rows.computed(
-                    self._numbers.setdefault(column, ColumnSpec.of(column, column, self._ops, ReadNumber))
-                )
+                spelled = rows.column(column, self._ops, ReadNumber)
                 values = values if np.isnan(spelled).any() else spelled
             found[option] = self._amounts(rows, option, values) if option in ("weights", "length") else _hashed(values)
         if (most := self._options.max_total) and (lengths := found["length"]).max(initial=0) > most:
@@ -116,8 +110,8 @@ class ColumnReader:
         return is_field and lengths.dtype.kind == "i" and len(lengths) > 0 and lengths.max() <= _LONGEST_NUMBER
 
     def _amounts(self, rows: Rows, option: str, values: Any) -> Any:
-        if is_text(values) and None not in (numbers := list(map(number_in, values.tolist()))):
-            values = np.array(numbers)
+        if is_text(values) and (numbers := spelled_numbers(values)) is not None:
+            values = numbers
         are_numbers = values.ndim == 1 and values.dtype.kind in "biuf"
         bad = np.flatnonzero(~(np.isfinite(values) & (values >= 0))) if are_numbers else np.arange(len(values))
         if len(bad):

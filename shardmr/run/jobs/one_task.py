@@ -4,6 +4,7 @@ from shardmr.run.exchange.coordinator import Node
 from shardmr.run.jobs.outputs import Target
 from shardmr.run.tasks.options import Options
 from shardmr.sources.base import Pipeline
+from shardmr.storage.commits import code_change
 from shardmr.storage.job_files import Folder
 
 
@@ -20,9 +21,5 @@ def wants_one_task(pipeline: Pipeline, target: Target, options: Options) -> bool
             return True
         if source.branches and (commits := folder.commits(job.header.outputs)):
             node = Node.of(source, lambda leaf: leaf.finished_parts(target.own), options.version, folder.location)
-            return any(_has_code(commit.code, node.code) for commit in commits.values())
+            return any(not code_change(commit.code[: len(node.code)], node.code) for commit in commits.values())
     return False
-
-
-def _has_code(recorded: tuple[tuple[str, str], ...], first: tuple[tuple[str, str], ...]) -> bool:
-    return [digest for _, digest in recorded[: len(first)]] == [digest for _, digest in first]

@@ -11,12 +11,11 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from shardmr.common.errors import ShardmrError, UsageError
-from shardmr.formats.cells import number_in
 from shardmr.ops.base import Op, describe
 from shardmr.ops.columns import ColumnSpec, HashKey
 from shardmr.ops.failures import Caught
 from shardmr.sources.base import Part
-from shardmr.storage.columns import StoredColumns, is_text
+from shardmr.storage.columns import StoredColumns, is_text, spelled_numbers
 from shardmr.storage.run_folders import RunFolder
 
 _ON_NUMBERS = re.compile(
@@ -159,8 +158,7 @@ def _strict_array() -> type:
         """None for text, unless it is a column of numbers."""
         if not is_text(array := np.asarray(value)):
             return array if isinstance(value, Column) else value
-        numbers = [number_in(text) for text in array.tolist()] if isinstance(value, Column) else [None]
-        return None if None in numbers else np.array(numbers)
+        return spelled_numbers(array) if isinstance(value, Column) else None
 
     return Column
 
