@@ -11,7 +11,7 @@ from typing import Any
 
 from shardmr.cluster.session import NotReadyError, Session, WorkerDiedError
 from shardmr.cluster.task_context import TaskContext
-from shardmr.cluster.workers import host_of, threads_of, worker_resources
+from shardmr.cluster.workers import host_of, task_counts, threads_of, worker_resources
 from shardmr.common.errors import ChildError, JobError, ShardmrError
 from shardmr.ops.failures import Caught
 from shardmr.processes.pickling import Pickled
@@ -53,8 +53,11 @@ class Slots:
         self._per_thread = 0
 
     def now(self) -> list[str]:
-        """The worker of each place, spread over as many workers as there are."""
-        workers = worker_resources(self._client)
+        """The worker of each place, spread over as many workers as there are.
+
+        A member starts only when its worker has a free thread, so the least busy workers come first.
+        """
+        workers, tasks = worker_resources(self._client), task_counts(self._client)
         if not self._gpus and not self._per_thread and workers:
             # More members than threads may share them, but later losses are not made up by crowding further.
             self._per_thread = math.ceil(self._wanted / sum(threads for threads, _ in workers.values()))
@@ -62,7 +65,9 @@ class Slots:
             address: int(gpus // self._gpus) if self._gpus else threads * self._per_thread
             for address, (threads, gpus) in workers.items()
         }
-        return [address for _, address in sorted((n, address) for address, count in room.items() for n in range(count))]
+        load = {address: tasks.get(address, 0) / threads for address, (threads, _) in workers.items()}
+        places = sorted((n, load[address], address) for address, count in room.items() for n in range(count))
+        return [address for *_, address in places]
 
     def wait(self, count: int, seconds: float) -> list[str]:
         deadline = time.monotonic() + seconds

@@ -193,6 +193,12 @@ def worker_resources(client: Any) -> dict[str, tuple[int, float]]:
     return {address: (info["nthreads"], info["resources"].get("GPU", 0)) for address, info in _workers(client).items()}
 
 
+def task_counts(client: Any) -> dict[str, int]:
+    """How many tasks each worker has been given and has not finished."""
+    with scheduler_request(client):
+        return {address: len(keys) for address, keys in client.processing().items()}
+
+
 def is_paused(client: Any) -> bool:
     """Whether there are workers, and Dask has paused them all for their memory."""
     return {info["status"] for info in _workers(client).values()} == {"paused"}

@@ -118,8 +118,9 @@ def test_ranks_appear_under_train_and_under_the_job_that_they_follow(tmp_path, c
 
     job = smr.read(make_shards(tmp_path / "in", [4] * 4)).map(hold).submit(tmp_path / "out", client=client)
     with ThreadPoolExecutor() as thread:
-        trained = thread.submit(smr.train, fit, job.dataset, client=client)
         try:
+            until(lambda: sum(map(len, client.processing().values())) == 1 and any(tmp_path.glob("out/*.tar")))
+            trained = thread.submit(smr.train, fit, job.dataset, client=client)
             until(
                 lambda: (
                     sum(

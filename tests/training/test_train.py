@@ -89,6 +89,21 @@ def test_training_goes_on_with_fewer_ranks_when_a_worker_is_gone(tmp_path):
     assert (len(report.results), report.restarts) == (1, 1) and report.result[0] == expected_steps(dataset)
 
 
+@pytest.mark.parametrize("busy", [0, 1])
+def test_a_rank_goes_to_an_idle_worker(client, busy):
+    from distributed import Event
+
+    gate = Event(f"busy-{busy}", client)
+    held = client.submit(gate.wait, 120, workers=[sorted(client.nthreads())[busy]], pure=False)
+    try:
+        until(lambda: any(client.processing().values()))
+        assert smr.train(lambda context: context.rank, smr.range(1), client=client).results == [0]
+        assert not held.done()
+    finally:
+        gate.set()
+        held.result()
+
+
 def test_ranks_do_not_starve_the_job_that_feeds_them(tmp_path, client):
     def gated(sample):
         time.sleep(0 if (tmp_path / "training").exists() else 0.3)
