@@ -12,6 +12,7 @@ from shardmr.plan.subsets import with_own_caches
 from shardmr.run.loops.epochs import executed
 from shardmr.sources.base import Chosen, Part, Pipeline, counts_of
 from shardmr.sources.memory import MemoryPart
+from shardmr.sources.picked import sliced
 
 
 def split(pipeline: Pipeline, pieces: int, equal: bool) -> list[Pipeline]:
@@ -65,7 +66,7 @@ def _by_sample(parts: Sequence[Part], counts: list[int], pieces: int, equal: boo
     for low, high in pairwise(-(-total * piece // pieces) for piece in range(pieces + 1)):
         ranges = (range(max(low - start, 0), min(high, end) - start) for start, end in pairwise(starts))
         yield [
-            part if len(places) == count else part.sliced(places)
+            part if len(places) == count else sliced(part, places)
             for part, count, places in zip(parts, counts, ranges, strict=True)
             if places
         ]

@@ -60,3 +60,5 @@ MASK_NAME, BOXES_NAME = re.compile(r"(mask|seg)\w*\.\w+"), re.compile(r"boxes(\.
 """The usual names of such fields."""
 COLUMNS = "__columns__"
 """The entry in which a sample carries the columns that a later `select` or `to_tuple` names."""
+SIDES = "__sides__"
+"""Holds the two samples of an aligned join, until they are joined."""

@@ -16,8 +16,8 @@ from shardmr.common.threads import map_io
 from shardmr.formats.tar.single_sample import SampleParser
 from shardmr.formats.tar_headers import BLOCK
 from shardmr.loader.order.schedule import FetchGroup, Places
-from shardmr.run.views.paired import pair_of
 from shardmr.sources.base import Part
+from shardmr.sources.pairs import pair_of
 from shardmr.storage import index
 from shardmr.storage.ranges import check_unchanged, cut_run, read_range, runs_of, shard_changed_error
 from shardmr.storage.shard_reader import StoredShard

@@ -14,13 +14,14 @@ from typing import Any, ClassVar
 from shardmr.common.errors import FieldError, SampleError, with_cause
 from shardmr.common.seeds import seed_of
 from shardmr.formats import codecs
-from shardmr.formats.names import is_meta
+from shardmr.formats.names import COLUMNS, SIDES, is_meta
 from shardmr.ops import keys
 from shardmr.ops.base import Op, describe
 from shardmr.ops.failures import Failure
 from shardmr.ops.keys import Key
 from shardmr.ops.loop_ops import Skip, Take
 from shardmr.ops.spool import Spool, thaw
+from shardmr.ops.storing import loaded
 from shardmr.storage.shard_reader import ReadContext
 
 Entry = tuple[Any, int, bytes]
@@ -283,3 +284,27 @@ class Join(ExchangeOp, id="Join"):
                     f'a field "{name}", with different values. Use rename or select on one side first.'
                 )
         return {**sample, **new}
+
+
+class JoinSides(Op, id="JoinSides"):
+    """Joins a sample of each of two aligned shards, after the ops of its side."""
+
+    order: Join
+    left: tuple[Op, ...]
+    right: tuple[Op, ...]
+
+    label = "join"
+
+    def function(self) -> Callable[..., Any]:
+        steps = [[op.function() for op in ops] for ops in (self.left, self.right)]
+
+        def join(pair: Mapping[str, Any]) -> dict[str, Any]:
+            if SIDES not in pair:
+                return loaded(pair)
+            sides = (
+                functools.reduce(lambda value, fn: fn(value), own, side)
+                for own, side in zip(steps, pair[SIDES], strict=True)
+            )
+            return self.order.joined(*sides) | ({COLUMNS: pair[COLUMNS]} if COLUMNS in pair else {})
+
+        return join

@@ -39,7 +39,7 @@ def plan(pipeline: Pipeline, needs: Needs) -> Plan:
     if needs.reads == "any order":
         return Plan(attaching(for_loader(pipeline, needs.shuffles, needs.max_failures, needs.columns)))
     if needs.reads == "parts":
-        return Plan(as_one_task(pipeline, needs.terminal))
+        return Plan(in_parallel(as_one_task(pipeline, needs.terminal))[0])
     last = after_last(pipeline.ops, lambda op: isinstance(op, Batch | Unbatch) or op.runs_user_code)
     if last and isinstance(batch := pipeline.ops[last - 1], Batch):
         raise UsageError(f"A shard holds samples, and {batch} makes batches. Add unbatch() before write.")

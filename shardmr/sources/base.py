@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 from shardmr.common.errors import ShardError
@@ -90,9 +89,6 @@ class Part:
     def sample(self, at: int) -> Any:
         """One of the samples that `entries` lists."""
         raise NotImplementedError
-
-    def sliced(self, places: range) -> Part:
-        return Sliced(self, places)
 
     def unsliced(self) -> tuple[Part, Any]:
         """The part that this is some of, and the places in it: a range, an array, or None for all."""
@@ -201,40 +197,6 @@ class RandomAccessPart(Part):
         for at in range(len(self.entries)):
             context.consumed += 1
             yield self.sample(at)
-
-
-class Sliced(Part):
-    """Some consecutive samples of a part."""
-
-    def __init__(self, whole: Part, places: range) -> None:
-        self.whole, self.places = whole, places
-        self.name = f"{whole.name.removesuffix('.tar')}-{places.start:07d}.tar"
-        self.label, self.location, self.duplicate_index = whole.label, whole.location, whole.duplicate_index
-        self.is_portable, self.is_nearby = whole.is_portable, whole.is_nearby
-
-    @property
-    def length(self) -> int:  # type: ignore[override]
-        return len(self.places)
-
-    def sliced(self, places: range) -> Part:
-        return Sliced(self.whole, self.places[places.start : places.stop])
-
-    def unsliced(self) -> tuple[Part, range]:
-        return self.whole, self.places
-
-    def nbytes(self) -> int:
-        return self.whole.nbytes()
-
-    def origin(self, folder: Location) -> Origin:
-        name, version = self.whole.origin(folder)
-        return Origin(name, version and f"{version}:{self.places.start}:{self.places.stop}")
-
-    def samples(self, context: ReadContext) -> Samples:
-        if self.whole.entries:
-            yield from map(self.whole.sample, self.places)
-            return
-        with closing(self.whole.samples(context)) as samples:
-            yield from islice(samples, self.places.start, self.places.stop)
 
 
 def counts_of(parts: Sequence[Part]) -> list[int] | None:

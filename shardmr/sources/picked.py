@@ -11,6 +11,7 @@ from shardmr.formats.tar.single_sample import SampleParser
 from shardmr.formats.tar_headers import BLOCK
 from shardmr.ops.fingerprint import digest
 from shardmr.sources.base import Part, RandomAccessPart, Samples
+from shardmr.sources.memory import MemoryPart
 from shardmr.storage import index, ranges
 from shardmr.storage.commits import Origin
 from shardmr.storage.location import Location
@@ -21,7 +22,7 @@ _STREAMED_SHARE = 0.8  # of a shard's samples, from which reading all of it is q
 
 class Pick(NamedTuple):
     places: Any
-    """An array of places in the whole part, in order."""
+    """Places in the whole part, in order: a range or an array."""
     among: int
     """How many samples they were picked from."""
     columns: Mapping[str, Any] = {}
@@ -36,7 +37,7 @@ class Picked(Part):
         self.name, self.label, self.location = part.name, part.label, part.location
         self.duplicate_index, self.epoch, self.is_merged = part.duplicate_index, part.epoch, part.is_merged
         self.is_portable, self.is_nearby, self.is_bounded = part.is_portable, part.is_nearby, part.is_bounded
-        self._part, self._pick = part, pick
+        self.inner, self._pick = part, pick
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_pick": self.pick}
@@ -51,39 +52,51 @@ class Picked(Part):
 
     @property
     def weight(self) -> int:
-        return self._part.unsliced()[0].weight
-
-    def sliced(self, places: range) -> Part:
-        own, (chosen, _, columns, _) = slice(places.start, places.stop), self.pick
-        piece = Picked(self._part, Pick(chosen[own], len(places), {name: columns[name][own] for name in columns}))
-        piece.name = self._part.sliced(places).name
-        return piece
+        return self.inner.unsliced()[0].weight
 
     def unsliced(self) -> tuple[Part, Any]:
-        return self._part.unsliced()[0], self.pick.places
+        return self.inner.unsliced()[0], self.pick.places
 
     def nbytes(self) -> int:
-        return self._part.nbytes()
+        return self.inner.nbytes()
 
     def locations(self) -> list[Location]:
-        return self._part.locations()
+        return self.inner.locations()
 
     def origin(self, folder: Location) -> Origin:
-        pick, (name, version) = self.pick, self._part.origin(folder)
-        return Origin(name, version and f"{version}:{digest((pick.places, dict(pick.columns)))}")
+        pick, (name, version) = self.pick, self.inner.origin(folder)
+        if isinstance(places := pick.places, range):
+            return Origin(name, version and f"{version}:{places.start}:{places.stop}")
+        return Origin(name, version and f"{version}:{digest((places, dict(pick.columns)))}")
 
     def samples(self, context: ReadContext) -> Samples:
         places, among, columns, tallies = self.pick
         rows = zip(*(values.tolist() for values in columns.values()), strict=True)
-        with closing(samples_at(self._part.unsliced()[0], places.tolist(), context)) as samples:
+        with closing(samples_at(self.inner.unsliced()[0], places, context)) as samples:
             for sample in samples:
                 yield {**sample, COLUMNS: dict(zip(columns, next(rows), strict=True))} if columns else sample
         context.filtered += among - len(places)
         context.tallies.update(tallies)
 
 
-def samples_at(part: Part, places: list[int], context: ReadContext) -> Samples:
+def sliced(part: Part, places: range) -> Part:
+    """Some consecutive samples of a part."""
+    if isinstance(part, MemoryPart):
+        return part.sliced(places)
+    own, (whole, chosen) = slice(places.start, places.stop), part.unsliced()
+    if isinstance(part, Picked) and not isinstance(chosen, range):
+        piece = Picked(part.inner, Pick(chosen[own], len(places), {n: c[own] for n, c in part.pick.columns.items()}))
+        piece.name = sliced(part.inner, places).name
+        return piece
+    places = places if chosen is None else chosen[own]
+    piece = Picked(whole, Pick(places, len(places)))
+    piece.name = f"{whole.name.removesuffix('.tar')}-{places.start:07d}.tar"
+    return piece
+
+
+def samples_at(part: Part, places: Any, context: ReadContext) -> Samples:
     """The samples at these places, which are in order."""
+    places = places.tolist() if hasattr(places, "tolist") else places
     if not places:
         return
     if isinstance(part, RandomAccessPart):
@@ -96,7 +109,7 @@ def samples_at(part: Part, places: list[int], context: ReadContext) -> Samples:
         if found.summary.is_direct and len(places) < _STREAMED_SHARE * found.summary.count:
             yield from _by_ranges(shard, found, places, context)
             return
-    wanted = set(places)
+    wanted = places if isinstance(places, range) else set(places)
     with closing(part.samples(context)) as samples:
         for place, sample in enumerate(samples):
             if place in wanted:
@@ -106,7 +119,7 @@ def samples_at(part: Part, places: list[int], context: ReadContext) -> Samples:
     raise ShardError(f"{part.label} has fewer samples than when its columns were computed. Run again.")
 
 
-def _by_ranges(shard: StoredShard, found: index.Index, places: list[int], context: ReadContext) -> Samples:
+def _by_ranges(shard: StoredShard, found: index.Index, places: Sequence[int], context: ReadContext) -> Samples:
     import numpy as np
 
     offsets, parse, label = BLOCK * np.cumsum([0, *found.blocks]), SampleParser(), shard.location.label

@@ -1,15 +1,19 @@
 """Whatever the ops, a loop, a job and a loader give the samples of a model in plain Python."""
 
 import json
+import operator
+import os
 import random
 from itertools import count
 
+import numpy as np
 import pytest
 from support import INLINE
 
 import shardmr as smr
 
 NUMBERS = count()
+SEEDS = int(os.environ.get("TESTS_SEEDS", 120))
 ROWS = [{"__key__": f"k{n:02d}", "n": n * 7 % 24} for n in range(24)]
 
 
@@ -48,6 +52,19 @@ def some_keys(rows):
     return [row["__key__"] for row in rows[::2]]
 
 
+def words(sample):
+    """Samples with the same remainder are copies but for one word."""
+    return " ".join([*(f"w{remainder(sample)}x{at}" for at in range(200)), str(sample["n"])])
+
+
+def with_draw(sample, rng):
+    return {**sample, "draw": int(rng.integers(2**40))}
+
+
+def tokens(sample):
+    return {"ids.npy": np.arange(1, sample["n"] % 7 + 2) + 100 * sample["n"]}
+
+
 # Each op on a dataset, and on a list. The first may look at the list that the dataset stands for.
 OPS = {
     "map": (lambda data, _: data.map(plus_one), lambda rows: list(map(plus_one, rows))),
@@ -60,6 +77,7 @@ OPS = {
     "skip": (lambda data, _: data.skip(3), lambda rows: rows[3:]),
     "select": (lambda data, _: data.decode().select("n"), same),
     "prefetch": (lambda data, _: data.prefetch(2), same),
+    "window": (lambda data, _: data.window(2), same),
     "cache": (lambda data, _: data.cache(), same),
     "cache(path)": (lambda data, _: data.cache(f"cache{next(NUMBERS)}/"), same),
     "batch": (lambda data, _: data.batch(4).unbatch().map(lambda row: {**row, "n": int(row["n"])}), same),
@@ -78,6 +96,7 @@ OPS = {
     "sort": (lambda data, _: data.sort("n"), lambda rows: sorted(rows, key=lambda row: row["n"])),
     "shuffle_all": (lambda data, _: data.shuffle_all().sort(), lambda rows: sorted(rows, key=lambda row: row["__key__"])),
     "distinct": (lambda data, _: data.distinct(remainder), lambda rows: [group[0] for group in groups(rows)]),
+    "distinct_near": (lambda data, _: data.distinct_near(words), lambda rows: [group[0] for group in groups(rows)]),
     "group_by": (
         lambda data, _: data.group_by(remainder, total),
         lambda rows: [{"__key__": group[0]["__key__"], **total(0, group)} for group in groups(rows)],
@@ -108,8 +127,9 @@ def loaded(dataset, **options):
     return [(key, int(n)) for keys, numbers in batches for key, n in zip(keys, numbers, strict=True)]
 
 
-@pytest.mark.parametrize("seed", range(120))
-def test_every_terminal_gives_the_samples_of_the_model(seed, tmp_path, monkeypatch):
+@pytest.fixture
+def drawn(seed, tmp_path, monkeypatch):
+    """A dataset of a few random ops, and the rows that it stands for."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SHARDMR_CLUSTER", "inline")
     rng = random.Random(seed)
@@ -117,12 +137,50 @@ def test_every_terminal_gives_the_samples_of_the_model(seed, tmp_path, monkeypat
     for name in rng.choices(list(OPS), k=rng.randint(1, 4)):
         if OPS[name][1](rows):
             dataset, rows = OPS[name][0](dataset, rows), OPS[name][1](rows)
+    return dataset, rows
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_every_terminal_gives_the_samples_of_the_model(drawn, seed):
+    dataset, rows = drawn
     assert pairs(dataset) == pairs(rows), dataset
     assert dataset.count() == len(rows), dataset
+    assert dataset.reduce(list, lambda seen, row: seen + pairs([row]), operator.add) == pairs(rows), dataset
     report = dataset.write("out/", **INLINE)
     assert pairs(report.dataset) == pairs(rows), dataset
     assert report.read + report.added == report.written + report.filtered and report.written == len(rows), dataset
     assert sorted(loaded(dataset, seed=seed)) == sorted(pairs(rows)), dataset
+
+
+@pytest.mark.parametrize("seed", range(SEEDS // 4))
+def test_a_random_op_after_any_pipeline_has_its_own_repeatable_draw_for_each_sample(drawn):
+    dataset, rows = drawn[0].random_map(with_draw), drawn[1]
+
+    def draws():
+        loader = dataset.to_tuple("draw").loader(4, drop_last=False, workers=0, format="numpy")
+        written = dataset.write(f"out{next(NUMBERS)}/", **INLINE).dataset
+        return [
+            [sample["draw"] for sample in dataset],
+            [sample["draw"] for sample in written],
+            [int(draw) for (batch,) in loader for draw in batch],
+        ]
+
+    first = draws()
+    assert first == draws() and [len(set(each)) for each in first] == [len(rows)] * 3, dataset
+
+
+@pytest.mark.parametrize("seed", range(SEEDS // 4))
+def test_packed_rows_after_any_pipeline_hold_each_sample_once(drawn):
+    dataset, rows = drawn[0].map(tokens).pack_sequences("ids.npy", 16, split=False), drawn[1]
+
+    def unpacked(packed):
+        ids = (row["ids.npy"][row["segments.npy"] == n] for row in packed for n in set(row["segments.npy"]) - {0})
+        return sorted(each.tolist() for each in ids)
+
+    loader = dataset.loader(1, drop_last=False, workers=0, format="numpy")
+    batches = ({name: batch[name][0] for name in ("ids.npy", "segments.npy")} for batch in loader)
+    for packed in (dataset, dataset.write("out/", **INLINE).dataset.decode(), batches):
+        assert unpacked(packed) == sorted(tokens(row)["ids.npy"].tolist() for row in rows), dataset
 
 
 @pytest.mark.parametrize("seed", range(12))

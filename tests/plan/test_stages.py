@@ -244,3 +244,14 @@ def test_a_loader_takes_samples_with_the_same_key(data):
     items = smr.mix([smr.from_items([{"cls": n} for n in range(20)])] * 2).take(20)
     for dataset in (twice, twice.sort(), items):
         assert loaded(dataset.loader(4, **HERE)) == sorted(keys(dataset))
+
+
+def test_a_where_that_catches_every_error_still_gets_its_column():
+    def is_large(columns):
+        try:
+            return columns["n"] > 6
+        except BaseException:
+            return columns["__key__"] != ""
+
+    data = smr.from_items([{"n": n} for n in range(10)], samples_per_shard=4)
+    assert [sample["n"] for sample in data.where(is_large)] == [7, 8, 9]

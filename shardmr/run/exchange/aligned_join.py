@@ -3,20 +3,18 @@
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import zip_longest
 
 from shardmr.cluster.runners import TaskCall
 from shardmr.cluster.task_context import TaskContext
-from shardmr.common.errors import ShardError
 from shardmr.common.spans import Where
-from shardmr.ops.base import Op
 from shardmr.ops.chain import Chain, run_chain
-from shardmr.ops.exchange_ops import Join, Rekey
+from shardmr.ops.exchange_ops import Join, JoinSides, Rekey
 from shardmr.processes.pickling import Pickled
 from shardmr.run.exchange.spills import rekeyed
 from shardmr.run.tasks.stage_runner import StageRunner
 from shardmr.sources.base import Part, Samples
 from shardmr.sources.exchanged import Exchanged
+from shardmr.sources.pairs import Pair, are_aligned, keys_hash, may_pair
 from shardmr.sources.shards import ShardPart
 from shardmr.storage.commits import Origin
 from shardmr.storage.location import Location
@@ -30,9 +28,8 @@ def join(
     order = source.order
     assert isinstance(order, Join)
     ops = [op for branch in source.branches for op in branch.ops]
-    is_stored = all(part.shard and part.is_random_access for side in sides for part in side)
     may_fail = bool(ops) and stages.options.failure_cap > 0  # only an exchange could set such samples aside
-    if may_fail or not (source.joins_on_stored_keys() and is_stored) or len(sides[0]) != len(sides[1]):
+    if may_fail or not (source.joins_on_stored_keys() and may_pair(*sides)):
         return None
     pairs = list(zip(*sides, strict=True))
     if len({left.name for left, _ in pairs}) < len(pairs):
@@ -41,20 +38,18 @@ def join(
     with closing(stages.run(_is_aligned, None, calls, [1] * len(pairs), None)) as results:
         if not all(result for _, result in results):
             return None
-    light = [branch.ops for branch in source.branches]
-    return [JoinedPart(order, pair, light, number, version, source.rekey) for number, pair in enumerate(pairs)]
+    op = JoinSides(order, *(branch.ops for branch in source.branches))
+    return [JoinedPart(Pair(pair), op, number, version, source.rekey) for number, pair in enumerate(pairs)]
 
 
 def _is_aligned(_: None, pair: Pickled[tuple[ShardPart, ShardPart]], context: TaskContext) -> bool:
-    left, right = (part.shard.keys(ReadContext(check=context.check)) for part in pair.open())
-    return left == right and len(set(left)) == len(left)
+    return are_aligned(*(keys_hash(part.shard.keys(ReadContext(check=context.check))) for part in pair.open()))
 
 
 @dataclass
 class JoinedPart(Part):
-    order: Join
-    pair: tuple[Part, Part]
-    ops: Sequence[Sequence[Op]]
+    pair: Pair
+    op: JoinSides
     number: int
     version: str | None
     rekey: Rekey
@@ -62,20 +57,15 @@ class JoinedPart(Part):
     is_merged = True
 
     def __post_init__(self) -> None:
-        self.name, self.label = self.pair[0].name, f"{self.order} of {self.pair[0].label}"
+        self.name, self.label = self.pair.name, f"{self.op.order} of {self.pair.label}"
 
     def nbytes(self) -> int:
-        return sum(part.nbytes() for part in self.pair)
+        return self.pair.nbytes()
 
     def origin(self, folder: Location) -> Origin:
         return Origin("an exchange", self.version)
 
     def samples(self, context: ReadContext) -> Samples:
-        sides = (
-            run_chain(Chain(ops), part.samples(ReadContext()), None, Where(part.name, 0, "job"))
-            for part, ops in zip(self.pair, self.ops, strict=True)
-        )
-        for at, (sample, other) in enumerate(zip_longest(*sides, fillvalue={})):
-            if sample.get("__key__") != other.get("__key__"):
-                raise ShardError(f"{self.pair[0].label} or {self.pair[1].label} changed during the join. Run again.")
-            yield rekeyed(self.order.joined(sample, other), self.rekey, self.number, at)
+        joined = run_chain(Chain([self.op]), self.pair.samples(ReadContext()), None, Where(self.name, 0, "job"))
+        for at, sample in enumerate(joined):
+            yield rekeyed(sample, self.rekey, self.number, at)

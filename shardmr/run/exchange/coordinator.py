@@ -20,12 +20,13 @@ from shardmr.ops.exchange_ops import ExchangeOp, InOrder, Join, Reshard, Restore
 from shardmr.ops.fingerprint import digest, fingerprint
 from shardmr.ops.near.op import DistinctNear
 from shardmr.ops.per_sample import gpus_of
+from shardmr.ops.task_ends import Rank
 from shardmr.processes.pickling import Pickled
 from shardmr.run.exchange import aligned_join, in_order, spills
 from shardmr.run.exchange.boundaries import by_count, by_size, quantiles
 from shardmr.run.exchange.leaf_evidence import LeafEvidence
 from shardmr.run.exchange.offset_table import OffsetTable
-from shardmr.run.exchange.spills import Bucket, Mapper, Rank, SpillSummary
+from shardmr.run.exchange.spills import Bucket, Mapper, SpillSummary
 from shardmr.run.tasks.failed_samples import ADVICE, RETRY_ADVICE, failure_limit_reason
 from shardmr.run.tasks.stage_config import StageConfig
 from shardmr.run.tasks.stage_runner import StageRunner

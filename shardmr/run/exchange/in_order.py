@@ -16,6 +16,7 @@ from shardmr.common.errors import UsageError
 from shardmr.common.seeds import seed_of
 from shardmr.ops.exchange_ops import InOrder
 from shardmr.sources.base import Part, Samples, counts_of, numbered_name, quick_count
+from shardmr.sources.picked import sliced
 from shardmr.storage.commits import Ledger, Origin
 from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import ReadContext
@@ -61,7 +62,7 @@ class Side:
         while start < stop:
             number = bisect_right(self.starts, place := start % self.starts[-1]) - 1
             first, length = place - self.starts[number], min(self.starts[number + 1] - place, stop - start)
-            yield self.counted[number].sliced(range(first, first + length))
+            yield sliced(self.counted[number], range(first, first + length))
             start += length
 
     def account(self, used: int) -> Ledger:

@@ -21,7 +21,6 @@ import xxhash
 from shardmr.cluster.task_context import TaskContext
 from shardmr.common.errors import JobError, MissingError, SampleError
 from shardmr.common.threads import map_io
-from shardmr.ops.base import Op
 from shardmr.ops.exchange_ops import Entry, ExchangeOp, GroupBy, Rekey
 from shardmr.ops.spool import Blobs, freeze
 from shardmr.processes.pickling import Pickled
@@ -41,27 +40,6 @@ PLACE_BITS = 40
 _SORT_BYTES = 32 * 2**20
 _MERGE_BYTES = 32 * 2**20
 _WRITE_BYTES = 2**20
-
-
-class Rank(Op, id="Rank"):
-    """A mapper's last op."""
-
-    order: ExchangeOp
-    side: int
-
-    def __str__(self) -> str:
-        return str(self.order)
-
-    @property
-    def runs_user_code(self) -> bool:  # type: ignore[override]
-        return any(callable(getattr(self.order, name, None)) for name in ("key", "other_key"))
-
-    def function(self) -> Callable[..., Any]:
-        def rank(sample: Any) -> tuple[Any, bytes]:
-            value, kept = self.order.rank(sample, self.side)
-            return value, freeze(kept)
-
-        return rank
 
 
 class SpillSummary(NamedTuple):

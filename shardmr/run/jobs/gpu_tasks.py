@@ -7,9 +7,10 @@ from shardmr.cluster.task_context import TaskContext
 from shardmr.ops.base import Op, count_draws
 from shardmr.ops.exchange_ops import Staged
 from shardmr.ops.per_sample import gpus_of
+from shardmr.ops.task_ends import Rank
 from shardmr.processes.pickling import Pickled
 from shardmr.run.exchange import spills
-from shardmr.run.exchange.spills import Bucket, Mapper, Rank, SpillSummary
+from shardmr.run.exchange.spills import Bucket, Mapper, SpillSummary
 from shardmr.run.jobs.write_task import WriteTask, run_write_task
 from shardmr.run.tasks.options import Options
 from shardmr.run.tasks.stage_config import StageConfig

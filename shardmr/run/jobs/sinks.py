@@ -1,6 +1,5 @@
 """The format of a job's outputs. A sink names them, encodes samples, writes a file, and reads one back to verify it."""
 
-import functools
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from shardmr.formats import compression
 from shardmr.formats.tar.writer import Archive, format_digest, pack
 from shardmr.ops.base import Op
 from shardmr.ops.columns import ColumnSpec, EvaluateColumns, ReadPath, checked_name
+from shardmr.ops.task_ends import EncodeForTar
 from shardmr.processes.pickling import Pickled
 from shardmr.run.tasks.options import Options
 from shardmr.sources.base import Part, Samples
@@ -127,20 +127,3 @@ class TarSink:
 def _stored(columns: EvaluateColumns, rows: list[Any], label: str) -> StoredColumns:
     arrays = zip(dict(columns.readers), columns.arrays(rows, label), strict=True)
     return StoredColumns(dict(arrays), {name: own.path for name, own in columns.readers if isinstance(own, ReadPath)})
-
-
-class EncodeForTar(Op, id="Write"):
-    quality: int
-    columns: EvaluateColumns | None = None
-
-    span_name = "encode"
-    ends_samples = encodes = True
-
-    def __str__(self) -> str:
-        return f"write(columns={', '.join(dict(self.columns.readers))})" if self.columns else "write"
-
-    def function(self) -> Callable[..., Any]:
-        if self.columns is None:
-            return functools.partial(pack, quality=self.quality)
-        evaluate = self.columns.function()
-        return lambda sample: (pack(sample, self.quality), evaluate(sample))

@@ -17,6 +17,7 @@ from shardmr.formats.tar.writer import format_digest
 from shardmr.ops.base import Op
 from shardmr.ops.columns import EvaluateColumns
 from shardmr.ops.spool import Spool, freeze
+from shardmr.ops.task_ends import EncodeRow
 from shardmr.processes.pickling import Pickled
 from shardmr.processes.pool import weigh
 from shardmr.run.jobs.retry import Retry
@@ -34,25 +35,6 @@ from shardmr.storage.location import Location, PendingFile
 from shardmr.storage.shard_reader import ReadContext, StoredShard
 
 _GROUP_ROWS, _GROUP_BYTES = 2**15, 32 * 2**20
-
-
-class EncodeRow(Op, id="EncodeRow"):
-    quality: int
-    columns: EvaluateColumns | None = None
-
-    span_name = "encode"
-    label = "write_table"
-    ends_samples = encodes = True
-
-    def function(self) -> Callable[..., Any]:
-        evaluate, names = (self.columns.function(), dict(self.columns.readers)) if self.columns else (None, {})
-
-        def encode(sample: Any) -> dict[str, Any]:
-            if evaluate and isinstance(sample, Mapping):
-                sample = {**sample, **dict(zip(names, evaluate(sample)[1:], strict=True))}
-            return arrow_columns.row_of(sample, self.quality)
-
-        return encode
 
 
 @dataclass(frozen=True)

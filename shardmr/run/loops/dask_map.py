@@ -15,7 +15,8 @@ from shardmr.cluster.task_context import TaskContext
 from shardmr.common.threads import StopFlag
 from shardmr.ops.base import Op
 from shardmr.ops.per_sample import gpus_of
-from shardmr.ops.spool import Blobs, freeze
+from shardmr.ops.spool import Blobs
+from shardmr.ops.task_ends import Freeze
 from shardmr.processes.pickling import Pickled
 from shardmr.run.loops.blocks import BlockId, Blocks, IterationContext, LazyBlock
 from shardmr.run.loops.parallel_map import in_turn
@@ -29,13 +30,6 @@ from shardmr.sources.memory import MemoryPart
 _MOST_TASKS = 256
 
 
-class _Freeze(Op, id="_Freeze"):
-    label = "sending"
-
-    def function(self) -> Any:
-        return freeze
-
-
 def on_cluster(ops: Sequence[Op], first_draw: int, client: Any, stream: Blocks, context: IterationContext) -> Blocks:
     """One task a block. There is one window under way for each of the user's ops, besides the one being consumed."""
 
@@ -43,7 +37,7 @@ def on_cluster(ops: Sequence[Op], first_draw: int, client: Any, stream: Blocks, 
     if is_inline(client or ("inline" if is_on_worker() else default_client())):
         yield from in_turn(ops, first_draw, stream, context)
         return
-    config = StageConfig.of(ops, _Freeze(), Options(pool=None if gpus else 0), 1, first_draw=first_draw)
+    config = StageConfig.of(ops, Freeze(), Options(pool=None if gpus else 0), 1, first_draw=first_draw)
     config.seal()
     with context.lock:
         if id(client) not in context.runners:

@@ -1,27 +1,18 @@
 """A join of aligned shards as a source whose samples can be fetched in any order."""
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-from shardmr.common.errors import ShardError
-from shardmr.formats.names import COLUMNS
-from shardmr.ops.base import Op
-from shardmr.ops.exchange_ops import Join
-from shardmr.ops.fingerprint import digest
-from shardmr.ops.storing import loaded
+from shardmr.ops.exchange_ops import Join, JoinSides
 from shardmr.run.views.subset import Subset
-from shardmr.sources.base import Part, Pipeline, Samples, Source
+from shardmr.sources.base import Part, Pipeline, Source
 from shardmr.sources.exchanged import Exchanged
 from shardmr.sources.numbered_keys import check_same_rows
+from shardmr.sources.pairs import Pair, are_aligned, keys_hash, may_pair
 from shardmr.storage import index
 from shardmr.storage.catalog import OwnOutputs
-from shardmr.storage.commits import Origin, short_hash
+from shardmr.storage.commits import short_hash
 from shardmr.storage.location import Location
-from shardmr.storage.shard_reader import ReadContext
-
-_SIDES = "__sides__"
 
 
 def paired(source: Exchanged, otherwise: Source) -> Pipeline | None:
@@ -34,36 +25,8 @@ def paired(source: Exchanged, otherwise: Source) -> Pipeline | None:
     if not isinstance(order, Join) or source.rekey or not (source.joins_on_stored_keys() and are_whole):
         return None
     return Pipeline(
-        _Paired(sides[0].source, sides[1].source, otherwise), (_JoinSides(order, sides[0].ops, sides[1].ops),)
+        _Paired(sides[0].source, sides[1].source, otherwise), (JoinSides(order, sides[0].ops, sides[1].ops),)
     )
-
-
-def pair_of(left: Mapping[str, Any], right: Mapping[str, Any]) -> dict[str, Any]:
-    if left["__key__"] != right["__key__"]:
-        raise ShardError(f"{left['__url__']} or {right['__url__']} changed during the join. Run again.")
-    return {"__key__": left["__key__"], "__url__": left["__url__"], _SIDES: (left, right)}
-
-
-class _JoinSides(Op, id="JoinSides"):
-    order: Join
-    left: tuple[Op, ...]
-    right: tuple[Op, ...]
-
-    label = "join"
-
-    def function(self) -> Callable[..., Any]:
-        steps = [[op.function() for op in ops] for ops in (self.left, self.right)]
-
-        def join(pair: Mapping[str, Any]) -> dict[str, Any]:
-            if _SIDES not in pair:
-                return loaded(pair)
-            sides = (
-                functools.reduce(lambda value, fn: fn(value), own, side)
-                for own, side in zip(steps, pair[_SIDES], strict=True)
-            )
-            return self.order.joined(*sides) | ({COLUMNS: pair[COLUMNS]} if COLUMNS in pair else {})
-
-        return join
 
 
 @dataclass(frozen=True)
@@ -83,49 +46,18 @@ class _Paired(Source):
 
     def parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
         sides = [source.parts(own) for source in (self.left, self.right)]
-        if len(sides[0]) != len(sides[1]) or not all(part.shard for side in sides for part in side):
-            return self.otherwise.parts()
-        if any(part.shard and part.shard.producer for side in sides for part in side):
+        if not may_pair(*sides) or any(part.shard and part.shard.producer for side in sides for part in side):
             return self.otherwise.parts()
         check_same_rows(sides[0], sides[1], "join")
         left, right = (
-            Subset(source).selector(parts).each(range(len(parts)), lambda rows: _keys_digest(rows.keys()))
+            Subset(source).selector(parts).each(range(len(parts)), lambda rows: keys_hash(rows.keys().tolist()))
             for source, parts in zip((self.left, self.right), sides, strict=True)
         )
         pairs = list(zip(*sides, strict=True))
-        if left != right or not all(are_distinct for _, are_distinct in left):
+        if not all(map(are_aligned, left, right)):
             return self.otherwise.parts()
         summaries = [index.summarise([part.shard for part in side if part.shard]) for side in sides]
         return [
-            _Pair(pair, ours.count, short_hash(ours.digest, theirs.digest))
+            Pair(pair, ours.count, short_hash(ours.digest, theirs.digest))
             for pair, ours, theirs in zip(pairs, *summaries, strict=True)
         ]
-
-
-def _keys_digest(keys: Any) -> tuple[str, bool]:
-    listed = keys.tolist()
-    return digest("/".join(listed)), len(set(listed)) == len(listed)
-
-
-class _Pair(Part):
-    is_random_access = True
-
-    def __init__(self, sides: Sequence[Part], length: int, digest: str) -> None:
-        self.sides, self.length, self.digest = sides, length, digest
-        self.name, self.label, self.duplicate_index = sides[0].name, sides[0].label, sides[0].duplicate_index
-        self.is_nearby, self.is_portable = all(s.is_nearby for s in sides), all(s.is_portable for s in sides)
-
-    def nbytes(self) -> int:
-        return sum(side.nbytes() for side in self.sides)
-
-    def locations(self) -> list[Location]:
-        return [location for side in self.sides for location in side.locations()]
-
-    def origin(self, folder: Location) -> Origin:
-        return Origin(
-            self.sides[0].origin(folder).name, short_hash([side.origin(folder).version for side in self.sides])
-        )
-
-    def samples(self, context: ReadContext) -> Samples:
-        for left, right in zip(*(side.samples(context) for side in self.sides), strict=True):
-            yield pair_of(left, right)

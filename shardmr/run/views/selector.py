@@ -20,7 +20,7 @@ from shardmr.monitor.progress import say
 from shardmr.ops.base import Op
 from shardmr.ops.columns import KEYS, ColumnSpec, ReadPath
 from shardmr.ops.fingerprint import digest
-from shardmr.run.views.steps import Condition, KeyList, WholeCondition
+from shardmr.run.views.steps import Condition, KeyList, NotComputedError, WholeCondition
 from shardmr.run.views.tables import TableColumns
 from shardmr.sources.base import Part
 from shardmr.sources.evidence import evidence_now
@@ -38,8 +38,8 @@ Maker = Definer | WholeCondition
 _SLOW_SECONDS = 10
 
 
-class _Missing(BaseException):
-    """Columns of a part that have to be computed. It is no `Exception`, so that it passes through a user's `where`."""
+class _Missing(NotComputedError):
+    """Which columns of a part have to be computed, and for which places."""
 
     def __init__(self, number: int, definers: tuple[Definer, ...], places: Any) -> None:
         self.number, self.definers, self.places = number, definers, places

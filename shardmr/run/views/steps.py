@@ -23,6 +23,10 @@ _ON_NUMBERS = re.compile(
 )
 
 
+class NotComputedError(Exception):
+    """A step has asked for a column that is not stored yet. The selector computes it, and runs the step again."""
+
+
 class Rows(Protocol):
     """What a step sees: the samples of one part that the steps before it have kept."""
 
@@ -97,8 +101,9 @@ class Where(Condition):
 
         columns = _Columns(rows, self.ops, shown)
         try:
-            return np.asarray(self.fn(columns))
-        except ShardmrError:
+            with columns:
+                return np.asarray(self.fn(columns))
+        except (ShardmrError, NotComputedError):
             raise
         except Exception as error:
             used = ", ".join(f'"{name}" is {own[:1].tolist()[0]!r:.40}' for name, own in columns.used.items())
@@ -109,21 +114,40 @@ class Where(Condition):
 
 
 class _Columns(Mapping[str, Any]):
-    """What a `where` gets. A column is read when it is asked for."""
+    """What a `where` gets. A column is read when it is asked for.
+
+    If one could not be had, leaving the `with` block says so, whatever the user's function has made of that.
+    """
 
     def __init__(self, rows: Rows, ops: tuple[Op, ...], shown: slice) -> None:
         self._rows, self._ops, self._shown = rows, ops, shown
         self.used: dict[str, Any] = {}
+        self._lacking: NotComputedError | None = None
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        if self._lacking:
+            raise self._lacking
 
     def __getitem__(self, name: str) -> Any:
-        self.used[name] = self._rows.column(name, self._ops)[self._shown].copy().view(_strict_array())
+        values = self._ask(lambda: self._rows.column(name, self._ops))
+        self.used[name] = values[self._shown].copy().view(_strict_array())
         return self.used[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._rows.names())
+        return iter(self._ask(self._rows.names))
 
     def __len__(self) -> int:
-        return len(self._rows.names())
+        return len(self._ask(self._rows.names))
+
+    def _ask(self, question: Callable[[], Any]) -> Any:
+        try:
+            return question()
+        except NotComputedError as error:
+            self._lacking = self._lacking or error
+            raise
 
 
 @functools.cache
