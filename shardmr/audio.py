@@ -1,4 +1,4 @@
-"""Audio ops for `Dataset.map`. They need the `audio` extra, and for m4a and the sound of videos the `video` extra.
+"""Audio ops for `Dataset.map`. They need the `audio` extra.
 
 Each acts on the sample's audio field, or on the one that `field=` names. It takes a file's bytes or decoded audio, and
 gives float32 from -1 to 1: (frames,) for one channel, and otherwise (frames, channels). That array keeps its rate, so
@@ -10,14 +10,18 @@ a job can write it to a `flac`, `wav`, `opus`, `ogg` or `mp3` field.
 import functools
 import math
 import random
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from shardmr.common.arguments import checked_count, checked_positive
 from shardmr.common.errors import UsageError
 from shardmr.formats.kinds import ARRAY, Kind, Tag, alias, is_array, tag_of, tagged
 from shardmr.transform import Transform, media_field, reading
+
+if TYPE_CHECKING:
+    from shardmr.formats.codecs.recordings import Recording
 
 __all__ = ["Decode", "RandomSegment", "duration", "rate_of", "with_rate"]
 
@@ -35,22 +39,16 @@ class _AudioOp(Transform):
 
     def _seeded(self, sample: Any, seed: int) -> Any:
         field, given = media_field(sample, self.field, Kind.AUDIO), vars(self)
-        with reading(sample, field, Kind.AUDIO) as value:
-            array, rate = self._read(value, seed)
-            array = (
-                array.mean(axis=1)
-                if given["mono"] and array.shape[1] > 1
-                else array[:, 0]
-                if array.shape[1] == 1
-                else array
-            )
-            array = _codec().resample(array, rate, rate := given["rate"] or rate)
-            bits = _codec().stored_bits(value) if isinstance(value, bytes) else (tag_of(value) or ARRAY).stored_bits
-            tag = Tag(Kind.AUDIO, rate=rate, stored_bits=bits)
-            return {**sample, self.to or field: tagged(alias(self._fitted(array, rate)), tag)}
+        with _opened(sample, field) as recording:
+            array, rate = self._read(recording, seed), given["rate"] or recording.rate
+            if given["mono"] or array.shape[1] == 1:
+                array = array.mean(axis=1) if array.shape[1] > 1 else array[:, 0]
+            array = self._fitted(_codec().resample(array, recording.rate, rate), rate)
+            tag = Tag(Kind.AUDIO, rate=rate, stored_bits=recording.bits)
+            return {**sample, self.to or field: tagged(alias(array), tag)}
 
-    def _read(self, value: Any, seed: int) -> tuple[Any, int]:
-        return _codec().decode(value) if isinstance(value, bytes) else _codec().as_frames(value)
+    def _read(self, recording: "Recording", seed: int) -> Any:
+        return recording.read()
 
     def _fitted(self, array: Any, rate: int) -> Any:
         return array
@@ -80,16 +78,9 @@ class RandomSegment(_AudioOp):
         super().__post_init__()
         checked_positive("seconds", self.seconds)
 
-    def _read(self, value: Any, seed: int) -> tuple[Any, int]:
-        def span_of(header: Any) -> tuple[int, int]:
-            count = round(self.seconds * header.rate)
-            return random.Random(seed).randint(0, max(header.frames - count, 0)), count
-
-        if isinstance(value, bytes):
-            return _codec().decode(value, span_of)
-        array, rate = _codec().as_frames(value)
-        start, count = span_of(_codec().Header(len(array), rate, array.shape[1]))
-        return array[start : start + count], rate
+    def _read(self, recording: "Recording", seed: int) -> Any:
+        count = round(self.seconds * recording.rate)
+        return recording.read(random.Random(seed).randint(0, max(recording.frames - count, 0)), count)
 
     def _fitted(self, array: Any, rate: int) -> Any:
         import numpy as np
@@ -97,18 +88,14 @@ class RandomSegment(_AudioOp):
         count = round(self.seconds * rate)
         if not self.pad or len(array) >= count:
             return array[:count]
-        _codec().video.check_audio_size(count * math.prod(array.shape[1:]))
+        _codec().check_size(count * math.prod(array.shape[1:]))
         return np.concatenate([array, np.zeros((count - len(array), *array.shape[1:]), array.dtype)])
 
 
 def duration(sample: Mapping[str, Any], field: str | None = None) -> float:
-    """The audio's seconds, from its header. It is a column: `with_columns(seconds=shardmr.audio.duration)`."""
-    with reading(sample, media_field(sample, field, Kind.AUDIO), Kind.AUDIO) as value:
-        if isinstance(value, bytes):
-            frames, rate, _ = _codec().header(value)
-            return frames / rate
-        array, rate = _codec().as_frames(value)
-        return len(array) / rate
+    """The seconds that `Decode` would give. It is a column: `with_columns(seconds=shardmr.audio.duration)`."""
+    with _opened(sample, media_field(sample, field, Kind.AUDIO)) as recording:
+        return recording.frames / recording.rate
 
 
 def rate_of(audio: Any) -> int | None:
@@ -122,6 +109,19 @@ def with_rate(array: Any, rate: int) -> Any:
         raise UsageError(f"with_rate takes an array or a tensor, and got a {type(array).__name__}.")
     bits = (tag_of(array) or ARRAY).stored_bits
     return tagged(alias(array), Tag(Kind.AUDIO, rate=checked_count("rate", rate), stored_bits=bits))
+
+
+@contextmanager
+def _opened(sample: Mapping[str, Any], field: str) -> Iterator["Recording"]:
+    from shardmr.formats.codecs.recordings import Decoded, open_recording
+
+    with reading(sample, field, Kind.AUDIO) as value:
+        if isinstance(value, bytes):
+            with open_recording(value) as recording:
+                yield recording
+        else:
+            array, rate = _codec().as_frames(value)
+            yield Decoded(array, rate, (tag_of(value) or ARRAY).stored_bits)
 
 
 @functools.cache

@@ -43,12 +43,13 @@ class Clip(Transform):
     def _seeded(self, sample: Any, seed: int) -> Any:
         field, sound = media_field(sample, self.field, Kind.VIDEO), {}
         with _opened(sample, field) as (video, data):
-            numbers = self._numbers(video, seed)
-            clip = tagged(video.frames(numbers), Tag(Kind.VIDEO))
+            clip, numbers = video.clip(lambda video: self._numbers(video, seed))
             if self.audio:
-                array, rate = _codec().decode_audio(data, self._span(video, numbers))
+                from shardmr.formats.codecs.recordings import sound_during
+
+                array, rate = sound_during(data, *self._span(video, numbers))
                 sound[self.audio] = tagged(array[:, 0] if array.shape[1] == 1 else array, Tag(Kind.AUDIO, rate=rate))
-        return {**sample, self.to or field: clip, **sound}
+        return {**sample, self.to or field: tagged(clip, Tag(Kind.VIDEO)), **sound}
 
     def _numbers(self, video: Any, seed: int) -> list[int]:
         last = len(video) - 1
@@ -104,27 +105,30 @@ class RandomClip(Clip):
 
 
 def frame_count(sample: Mapping[str, Any], field: str | None = None) -> int:
-    """The video's number of frames. None is decoded."""
-    with _opened(sample, field) as (video, _):
-        return len(video)
+    """The video's number of frames. As a rule only the first few are decoded."""
+    return _measured(sample, field)[0]
 
 
 def frame_rate(sample: Mapping[str, Any], field: str | None = None) -> float:
     """The video's frames a second, on average."""
-    with _opened(sample, field) as (video, _):
-        return round(len(video) / video.seconds, 6)
+    count, seconds, _ = _measured(sample, field)
+    return round(count / seconds, 6)
 
 
 def duration(sample: Mapping[str, Any], field: str | None = None) -> float:
     """The seconds from the video's first frame to the end of its last."""
-    with _opened(sample, field) as (video, _):
-        return round(video.seconds, 6)
+    return round(_measured(sample, field)[1], 6)
 
 
 def size(sample: Mapping[str, Any], field: str | None = None) -> tuple[int, int]:
     """The video's upright height and width."""
+    return _measured(sample, field)[2]
+
+
+def _measured(sample: Mapping[str, Any], field: str | None) -> tuple[int, float, tuple[int, int]]:
     with _opened(sample, field) as (video, _):
-        return video.frames([0]).shape[1:3]
+        upright = video.size()  # first, since it may correct the others
+        return len(video), video.seconds, upright
 
 
 @contextmanager

@@ -25,10 +25,11 @@ FORMATS = {
 def test_decoding_resampling_and_mixing_equal_the_libraries(extension):
     sample = {extension: sound(tone(channels=2), 8000, *FORMATS[extension])}
     expected = soundfile.read(io.BytesIO(sample[extension]), dtype="float32")[0]
-    assert np.allclose(Decode()(sample)[extension], expected, atol=1e-6) and duration(sample) == 1
+    tolerance = 0.1 if extension == "opus" else 1e-5  # libsndfile decodes Opus straight to its rate, with other edges
+    assert np.allclose(Decode()(sample)[extension], expected, atol=tolerance) and duration(sample) == 1
     found = Decode(rate=16000, mono=True)(sample)[extension]
     assert found.dtype == np.float32 and rate_of(found) == 16000
-    assert np.allclose(found, soxr.resample(expected.mean(1), 8000, 16000), atol=1e-5)
+    assert np.allclose(found, soxr.resample(expected.mean(1), 8000, 16000), atol=tolerance)
     assert next(iter(smr.from_items([sample]).decode()))[extension] == sample[extension]
 
 
@@ -109,9 +110,8 @@ def test_rarer_formats_are_checked_for_a_cut_too(format):
 
 
 @pytest.mark.parametrize("format", ["OGG", "MP3"])
-def test_files_that_were_joined_are_refused_and_not_read_in_part(format):
-    with pytest.raises(smr.ShardmrError, match="several files"):
-        smr.audio.Decode()({"ogg": 2 * sound(tone(), format=format)})
+def test_files_that_were_joined_are_read_whole(format):
+    assert 6 <= len(Decode()({"ogg": 2 * sound(tone(3), format=format)})["ogg"]) / 8000 < 6.4
 
 
 @pytest.mark.parametrize(

@@ -55,23 +55,23 @@ def _warn(message: str) -> None:
 
 
 def _of_audio(data: bytes, decodes: bool) -> Measure:
-    from shardmr.formats.codecs import audio
+    from shardmr.formats.codecs.recordings import open_recording
 
-    frames, rate, channels = audio.header(data)
-    if decodes:
-        audio.decode(data)
-    return Measure({"seconds": frames / rate}, f"{rate:,} Hz, {'mono' if channels == 1 else f'{channels} channels'}")
+    with open_recording(data) as found:
+        frames = len(found.read()) if decodes else found.frames
+        channels = "mono" if found.channels == 1 else f"{found.channels} channels"
+        return Measure({"seconds": frames / found.rate}, f"{found.rate:,} Hz, {channels}")
 
 
 def _of_video(data: bytes, decodes: bool) -> Measure:
-    from shardmr.formats.codecs import video
+    from shardmr.formats.codecs import ffmpeg, video
 
     try:
         with video.open_video(data) as found:
-            height, width = found.frames([0]).shape[1:3]
             if decodes:
-                found.check()
+                found.count_frames()
+            height, width = found.size()
             form = f"{width} x {height} at {len(found) / found.seconds:.4g} frames a second"
             return Measure({"seconds": found.seconds, "frames": len(found)}, form)
-    except video.NoTrackError:  # sound alone, in a video's container
+    except ffmpeg.NoTrackError:  # sound alone, in a video's container
         return _of_audio(data, decodes)

@@ -1,0 +1,78 @@
+"""Opens a track of an audio or a video file with FFmpeg, and reads its packets."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+from shardmr.common.errors import FieldError, import_extra
+from shardmr.common.settings import limits
+from shardmr.common.threads import own_threads
+from shardmr.formats.codecs.cuts import why_cut
+
+# Other formats, such as playlists, would have FFmpeg open the files and URLs that they name.
+_FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,wav,w64,aiff,caf,au,nistsphere,flac,wv,mp3,aac,ac3,eac3,amr"
+_OPEN_OPTIONS = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
+_ERRORS = {
+    "flac": "crccheck+explode",
+    "h264": "0",  # it flags damaged frames, and "explode" would also refuse a sound video that starts at an open GOP
+}
+
+
+class NoTrackError(FieldError):
+    pass
+
+
+def av(kind: str = "video") -> Any:
+    return import_extra("av", kind, kind.title())
+
+
+def damaged(why: str) -> FieldError:
+    return FieldError(f"it is damaged, cut short or of another format: {why}. Fetch it again.")
+
+
+@contextmanager
+def open_track(data: bytes, kind: Literal["audio", "video"]) -> Iterator[Any]:
+    """The stream of that kind that FFmpeg chooses. Its errors within the block count as damage."""
+    library = av(kind)
+    if why := why_cut(data):
+        raise damaged(why)
+    try:
+        with library.open(io.BytesIO(data), "r", container_options=_OPEN_OPTIONS, metadata_errors="replace") as file:
+            cover = library.stream.Disposition.attached_pic
+            streams = [own for own in getattr(file.streams, kind) if not own.disposition & cover]
+            best = file.streams.best(kind) if streams[1:] else None
+            stream = best if best in streams else next(iter(streams), None)
+            if stream is None or stream.codec_context is None:
+                raise NoTrackError(f"it has no {kind} track that FFmpeg can decode.")
+            stream.codec_context.thread_count = own_threads() or 0 if kind == "video" else 1
+            stream.codec_context.options = {
+                "err_detect": _ERRORS.get(codec_of(stream), "explode"),
+                "max_pixels": str(min(limits.image_pixels, 2**31 - 1)),
+            }
+            yield stream
+    except library.FFmpegError as error:
+        raise damaged(f"{error.strerror}; its {len(data):,} bytes start with {data[:12]!r}") from None
+
+
+def codec_of(stream: Any) -> str:
+    return stream.codec_context.codec.canonical_name
+
+
+def format_of(stream: Any) -> str:
+    return stream.container.format.name.partition(",")[0]
+
+
+def packets_of(stream: Any) -> list[Any]:
+    """All of a stream's, after checking that the file is whole."""
+    file, packets = stream.container, []
+    may_end_early = format_of(stream) in ("wav", "w64", "aiff", "au", "caf", "nistsphere")  # these read fixed amounts
+    for packet in file.demux():
+        if packet.is_corrupt and packet.size and not may_end_early:
+            raise damaged(f"the packet at byte {packet.pos or 0:,} is not whole")
+        if packet.size and packet.stream_index == stream.index:
+            packets.append(packet)
+    for own in file.streams if format_of(stream) == "mov" else ():
+        if any(entry.pos + entry.size > file.size for entry in own.index_entries[-1:]):
+            raise damaged(f"its index leads past its {file.size:,} bytes")
+    return packets
