@@ -165,6 +165,7 @@ def from_table(
     root: PathLike | Iterable[PathLike] | None = None,
     recursive: bool = False,
     samples_per_shard: int | None = None,
+    segments: bool = True,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
     """The rows of CSV, TSV, JSON Lines or Parquet files, or of a DataFrame, with a field for each column, named in lower case.
@@ -182,6 +183,7 @@ def from_table(
         into: Gather the small columns in this one field, such as "json".
         files: For each field, the column that holds its file or names it, from the table's folder.
         root: One or more folders that those files may also lie in. By default they must be under the table's.
+        segments: Whether the columns `offset` and `duration` select a stretch of an audio file, as in NeMo's manifests.
         recursive: Also read a folder's subfolders.
         samples_per_shard: Split each file into shards of this many rows. By default a file makes one shard.
     """
@@ -189,7 +191,9 @@ def from_table(
         raise UsageError("root= says where the files of files= may lie. Give that too, or leave root= out.")
     roots = [] if root is None else [root] if isinstance(root, str | os.PathLike) else root
     folders = tuple(Location.of(folder).url for folder in roots)
-    dialect = Dialect(key, delimiter, encoding, header_line, quoting=quoting, into=into, roots=folders)
+    dialect = Dialect(
+        key, delimiter, encoding, header_line, quoting=quoting, into=into, roots=folders, segments=bool(segments)
+    )
     size = None if samples_per_shard is None else checked_count("samples_per_shard", samples_per_shard)
     dialect = checked_dialect(dialect, names, columns, files)
     if is_frame(path):

@@ -8,7 +8,7 @@ from operator import itemgetter
 
 from shardmr.common.errors import UsageError
 from shardmr.common.threads import map_io
-from shardmr.formats.names import raw
+from shardmr.formats.names import raw, suffix_of
 from shardmr.storage.index import ShardSummary
 from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import ReadContext, StoredShard
@@ -53,7 +53,7 @@ def _dali(shard: StoredShard) -> bytes:
             words = [
                 word
                 for _, field, at, size, _ in members
-                for word in (raw(field), b"%d" % at, b"%d" % size, key + b"." + raw(field))
+                for word in (raw(field), b"%d" % at, b"%d" % size, key + raw(suffix_of(field)))
             ]
             lines.append(b" ".join(words))
             if len(lines[-1].split()) != len(words):

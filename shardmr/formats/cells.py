@@ -4,6 +4,7 @@ Text, a number, a truth value, a list or a dict is stored with a *mark* in its t
 value. docs/formats.md has the stored form.
 """
 
+import functools
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -12,8 +13,12 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from shardmr.common.errors import FieldError
+from shardmr.formats import table_values
+from shardmr.formats.table_values import Nested, in_json
 
-TEXT, JSON, DECIMAL, MSGPACK = b"shardmr:text", b"shardmr:json", b"shardmr:decimal", b"shardmr:msgpack"
+TEXT, JSON, MSGPACK = b"shardmr:text", b"shardmr:json", b"shardmr:msgpack"
+NESTED, NPY = b"shardmr:nested", b"shardmr:npy"
+_SCALARS = {name: f"shardmr:{name}".encode() for name in table_values.SCALARS}
 
 _NUMBER = re.compile(r"[-+]?(?!0\d)(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan", re.IGNORECASE | re.ASCII)
 _WHOLE = re.compile(r"\s*-?\d+\s*", re.ASCII)
@@ -31,15 +36,19 @@ def can_mark(value: Any) -> bool:
 
 
 def marked(value: Any) -> Marked:
-    """Text as it is, and all else as JSON, or as MessagePack if there are bytes in it."""
-    if isinstance(value, str | Decimal):
-        return Marked(value.encode(), TEXT) if isinstance(value, str) else Marked(format(value).encode(), DECIMAL)
+    """Text as it is, and all else as JSON, or as MessagePack if JSON would lose any of it."""
+    if name := table_values.NAME_OF.get(type(value)):
+        return Marked(table_values.text_of(value).encode(), _SCALARS[name])
+    if isinstance(value, str):
+        return Marked(value.encode(), TEXT)
+    if isinstance(value, Nested):
+        return Marked(table_values.packed(value), NESTED)
     try:
-        return Marked(json.dumps(value, default=plain).encode(), JSON)
+        return Marked(json.dumps(value, default=in_json).encode(), JSON)
     except TypeError:
         import msgpack
 
-        return Marked(msgpack.packb(value, default=plain), MSGPACK)
+        return Marked(msgpack.packb(value, default=in_json), MSGPACK)
 
 
 def marked_class(value: Any) -> Marked:
@@ -62,7 +71,7 @@ def readers(has_codec: Callable[[str], bool]) -> dict[bytes, Callable[[bytes, st
                 return data
             try:
                 value = load(data)
-            except (ArithmeticError, RecursionError, TypeError) as error:
+            except (ArithmeticError, RecursionError, TypeError, IndexError, MemoryError) as error:
                 raise ValueError(error) from None
             is_index = type(value) is not int and field.rpartition(".")[2] in ("index", "inx")
             return whole if is_index and (whole := _whole_number(value)) is not None else value
@@ -70,9 +79,15 @@ def readers(has_codec: Callable[[str], bool]) -> dict[bytes, Callable[[bytes, st
         return read
 
     loaders: dict[bytes, Callable[[bytes], Any]] = {
-        TEXT: bytes.decode, JSON: _load_json, DECIMAL: lambda data: Decimal(data.decode()), MSGPACK: _load_msgpack,
+        TEXT: bytes.decode, JSON: _load_json, MSGPACK: _load_msgpack, NESTED: table_values.unpacked,
+        NPY: table_values.load_array,
+        **{_SCALARS[name]: functools.partial(_load_scalar, kind) for name, kind in table_values.SCALARS.items()},
     }  # fmt: skip
     return {mark: reader(load) for mark, load in loaders.items()}
+
+
+def _load_scalar(kind: Callable[[str], Any], data: bytes) -> Any:
+    return kind(data.decode())
 
 
 def _load_json(data: bytes) -> Any:
@@ -102,19 +117,6 @@ class FileStruct(FileHolder, dict[str, Any]): ...
 
 
 class FileList(FileHolder, list[Any]): ...
-
-
-def plain(value: Any) -> Any:
-    """What stands in JSON for a value that JSON lacks."""
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if hasattr(value, "isoformat"):
-        return value.isoformat()
-    if hasattr(value, "total_seconds"):
-        return value.total_seconds()
-    if type(value).__name__ in ("Decimal", "UUID"):  # their text is exact
-        return format(value)
-    raise TypeError(f"a {type(value).__name__} has no form in this format")
 
 
 def as_json(text: str) -> bytes:

@@ -104,7 +104,8 @@ def _decompressor(kind: str) -> Any:
     if kind == "gzip":
         return igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_GZIP)
     if kind == "zstd":
-        return _zstd().ZstdDecompressor()
+        # `zstd --long=31` needs 2 GiB, but only for a file that asks for it.
+        return _zstd().ZstdDecompressor(options={_zstd().DecompressionParameter.window_log_max: 31})
     if kind == "bz2":
         import bz2
 

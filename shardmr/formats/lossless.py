@@ -3,13 +3,13 @@
 import io
 import json
 from collections.abc import Mapping
-from decimal import Decimal
 from typing import Any
 
 from shardmr.common.errors import FieldError
 from shardmr.formats import codecs
 from shardmr.formats.kinds import Kind, Tag, list_tags, restore_tags
 from shardmr.formats.names import is_meta
+from shardmr.formats.table_values import NAME_OF, Nested
 from shardmr.formats.tar.writer import pack
 
 FORMAT = 4
@@ -90,7 +90,7 @@ def _described(value: Any, name: Any, fields: dict[str, Any]) -> list[Any]:
     module = type(value).__module__.partition(".")[0]
     if isinstance(value, bytes):
         return stored("bytes", "", value)
-    if isinstance(value, Decimal):
+    if type(value) in NAME_OF or isinstance(value, Nested):
         return stored("cell", "cell", value)
     if named in ("txt", "text", "cls") and type(value) is (int if named == "cls" else str):
         return stored(type(value).__name__, "", str(value).encode("utf-8", "surrogatepass"))

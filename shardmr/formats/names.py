@@ -4,6 +4,7 @@ import posixpath
 import re
 
 _LITTER = re.compile(rb"(^|/)(\._[^/]*|\.DS_Store|Thumbs\.db)$|(^|/)__MACOSX/|^__meta__(/|$)")
+_SLASH = "%slash%"
 NAME_FIELD = "name.txt"
 """Where a loose file's sample keeps its path, if its key had to differ."""
 
@@ -32,7 +33,13 @@ def split_name(name: bytes) -> tuple[bytes, str] | None:
     if dot <= start or dot == len(name) - 1 or is_litter(name):
         return None
     field = text(name[dot + 1 :]).lower()
+    field = field if ".." in field else field.replace(_SLASH, "/")
     return None if is_meta(field) else (name[:dot], field)
+
+
+def suffix_of(field: str) -> str:
+    """What follows the key in the name of a field's file."""
+    return "." + field.replace("/", _SLASH)
 
 
 def split_path(path: str) -> tuple[str, str]:

@@ -1,6 +1,7 @@
 """`Pad`, the `collate` for sequences of different lengths."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from numbers import Real
 from typing import Any
 
@@ -47,6 +48,8 @@ class Pad:
             arrays = [_sequence(row, place, name) for row in rows]
             longest, filled = max(map(len, arrays)), [array for array in arrays if len(array)] or arrays
             dtype, item = np.result_type(*{array.dtype for array in filled}), filled[0].shape[1:]
+            if not longest and isinstance(rows[0][place], list):  # which has no type of its own
+                dtype = np.result_type(fill)
             check_fill(fill, dtype, name)
             padded = np.full((len(rows), longest + -longest % self._multiple, *item), fill, dtype)
             real, total = real + sum(map(len, arrays)), total + len(rows) * padded.shape[1]
@@ -66,7 +69,9 @@ def _sequence(row: Mapping[Any, Any], place: Any, name: Any) -> Any:
     sample = f'Sample "{row["__key__"]}"' if "__key__" in row else "A sample"
     if place not in row:
         raise FieldError(f"{sample} has no {name!r} to pad, and only {list(row)}. Name a field or a slot's number.")
-    array = None if isinstance(row[place], bytes | str) else as_array(row[place])
+    array = None
+    with suppress(ValueError):  # lists of several lengths within one sample
+        array = None if isinstance(row[place], bytes | str) else as_array(row[place])
     if array is None or not array.ndim or array.dtype.kind not in "biufc":
-        raise FieldError(f"{sample} has a {type(row[place]).__name__} in {name!r}. Pad needs an array: decode() first.")
+        raise FieldError(f"{sample} has a {type(row[place]).__name__} in {name!r}. Pad needs numbers: decode() first.")
     return array

@@ -18,7 +18,7 @@ from shardmr.common import cleanup
 from shardmr.common.errors import FieldError, JobError, SampleError
 from shardmr.common.threads import is_abandoned
 from shardmr.formats.codecs.registry import encode_marked
-from shardmr.formats.names import is_meta, numbered_key, raw, text
+from shardmr.formats.names import is_meta, numbered_key, raw, suffix_of, text
 from shardmr.ops.base import Op, OpKind, Parallel
 
 DROP_STATUS = 77
@@ -59,7 +59,7 @@ class Shell(Op, id="Shell"):
                     raise FieldError(f"The field {name!r} cannot be part of a file's name. Rename it.")
                 if name == "__key__" or not is_meta(name):
                     data, mark = (raw(key), None) if name == "__key__" else encode_marked(name, value, 100, key)
-                    with open(f"{folder}/{self.base}.{name}", "wb") as file:
+                    with open(f"{folder}/{self.base}{suffix_of(name)}", "wb") as file:
                         file.write(data)
                     if mark:
                         typed[name] = data, value

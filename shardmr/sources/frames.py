@@ -1,6 +1,7 @@
 """A DataFrame, or another table in memory, as a source. Its rows give the samples that its Parquet file would."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ from shardmr.common.errors import TableError, UsageError, import_extra
 from shardmr.formats.names import numbered_key
 from shardmr.ops.fingerprint import digest
 from shardmr.sources.base import Part, Samples, Source, numbered_name
+from shardmr.sources.segments import Segments
 from shardmr.sources.table_fields import versions_of_files
 from shardmr.sources.table_formats.parquet_rows import Parquet
 from shardmr.sources.table_formats.table_file import Dialect, column_name
@@ -98,16 +100,16 @@ class _Rows(Part):
     def samples(self, context: ReadContext) -> Samples:
         reader, number, here = _Columns(self._table.schema, self._dialect), self._first, Location.of(".") / "table"
         column = next((name for name in self._dialect.key_columns if name in (reader.columns or ())), None)
-        for batch in self._table.to_batches(_BATCH_ROWS):
-            for row in reader.rows_of(batch, number, _LABEL):
-                sample, error = sample_of_row(
-                    numbered_key(row.line - 1), row, column, self._dialect, reader, here, _LABEL
-                )
-                if error:
-                    context.reject(sample, error)
-                else:
-                    yield sample
-            number, context.consumed = number + len(batch), context.consumed + batch.nbytes
+        with closing(Segments()) as cutter:
+            for batch in self._table.to_batches(_BATCH_ROWS):
+                for row in reader.rows_of(batch, number, _LABEL):
+                    key = numbered_key(row.line - 1)
+                    sample, error = sample_of_row(key, row, column, self._dialect, reader, here, _LABEL, cutter)
+                    if error:
+                        context.reject(sample, error)
+                    else:
+                        yield sample
+                number, context.consumed = number + len(batch), context.consumed + batch.nbytes
 
     def _own_rows(self) -> Any:
         """A slice holds the buffers of the whole table, and pickles them."""

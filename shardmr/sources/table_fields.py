@@ -1,11 +1,12 @@
 """Turn a row's cells into fields: pick columns, take out embedded files, read named ones, and gather small values."""
 
+import functools
+import json
 import os
 import re
 from array import array
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
-from decimal import Decimal
 from typing import Any
 
 import xxhash
@@ -15,7 +16,9 @@ from shardmr.common.threads import Concurrency, bounded_map
 from shardmr.formats import cells, codecs
 from shardmr.formats.kinds import Kind
 from shardmr.formats.names import is_meta, split_path
+from shardmr.formats.table_values import Nested, Pairs, in_json, nested
 from shardmr.sources.named_files import named_file
+from shardmr.sources.segments import Segments, is_audio
 from shardmr.sources.table_formats.table_file import Dialect, Row
 from shardmr.storage.job_files import io_threads
 from shardmr.storage.location import Location
@@ -26,10 +29,11 @@ _SIGNATURES = {
     "wav": rb"RIFF....WAVE", "flac": rb"fLaC", "ogg": rb"OggS", "mp3": rb"ID3|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]",
     "mp4": rb"....ftyp", "pdf": rb"%PDF",
 }  # fmt: skip
-_PLAIN = {str, int, float, bool, bytes, list, dict, Decimal}
 
 
-def fields_of(row: dict[str, Any], dialect: Dialect, binary: Collection[str], table: Location) -> dict[str, Any]:
+def fields_of(
+    row: dict[str, Any], dialect: Dialect, binary: Collection[str], table: Location, cutter: Segments
+) -> dict[str, Any]:
     """A row's fields. `binary` names the columns that may have bytes in them."""
     if not (binary or dialect.files or dialect.columns or dialect.into):
         return {name: field_of(name, value) for name, value in row.items() if value is not None}
@@ -42,11 +46,20 @@ def fields_of(row: dict[str, Any], dialect: Dialect, binary: Collection[str], ta
         fields[name] = value
 
     for field, column in dialect.files:
-        add(field, _file(row.get(column), column, table, dialect.roots))
+        read = functools.partial(_file, column=column, table=table, roots=dialect.roots)
+        if isinstance(cell := row.get(column), list):
+            stem, dot, extension = field.partition(".")
+            for at, each in enumerate(cell):
+                add(f"{stem}.{at}.{extension}" if dot else f"{column}.{at}.{field}", read(each))
+        elif dialect.optional and is_audio(field):
+            add(field, cutter.of(row, field, column, functools.partial(read, cell)))
+        else:
+            add(field, read(cell))
     taken = {column: row.pop(column) for column in {column for _, column in dialect.files}}
     for column, value in taken.items():
         path = value.get("path") if isinstance(value, dict) else value
-        if isinstance(path, str) and column not in fields:
+        is_named = isinstance(path, str) or (isinstance(path, list) and all(isinstance(own, str) for own in path))
+        if is_named and column not in fields:
             row[column] = path
     if dialect.columns:
         row = {name: row[name] for name in dialect.columns if name in row}
@@ -61,7 +74,7 @@ def fields_of(row: dict[str, Any], dialect: Dialect, binary: Collection[str], ta
             small[name] = rest
         elif files:
             holder = cells.FileStruct(value) if isinstance(value, dict) else cells.FileList(value)
-            holder.fields, holder.rest = tuple(files), rest
+            holder.fields, holder.rest = tuple(files), nested(rest) if isinstance(value, Nested) else rest
             add(name, holder)
         elif value is not None:
             add(name, field_of(name, value))
@@ -71,12 +84,12 @@ def fields_of(row: dict[str, Any], dialect: Dialect, binary: Collection[str], ta
 
 
 def field_of(name: str, cell: Any) -> Any:
-    """A cell's value as it is, unless the column's name promises text or JSON. A date or the like becomes text."""
-    if type(cell) not in _PLAIN and not getattr(cell, "ndim", 0):
-        cell = cells.plain(cell)
-    if type(cell) is str:
+    """A cell's value as it is, unless the column's name promises text or JSON."""
+    if isinstance(cell, str):
         return cells.as_json(cell) if codecs.kind_of(name) is Kind.DATA and "js" in codecs.extension(name) else cell
     is_text = codecs.kind_of(name) is Kind.TEXT and cells.can_mark(cell)
+    if is_text and isinstance(cell, Nested):
+        return json.dumps(cell, default=in_json)
     return cells.marked(cell).data.decode(errors="surrogateescape") if is_text else cell
 
 
@@ -107,7 +120,7 @@ def _without_files(value: Any, name: str, files: dict[str, bytes]) -> Any:
         return {part: inner for part, inner in value.items() if part != "bytes"}
     if isinstance(value, dict):
         return {part: _without_files(inner, f"{name}.{part.lower()}", files) for part, inner in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list) and not isinstance(value, Pairs):
         return [_without_files(inner, f"{name}.{at}", files) for at, inner in enumerate(value)]
     return value
 
@@ -149,7 +162,8 @@ def versions_of_files(rows: Iterable[Row], dialect: Dialect, table: Location) ->
         return None
 
     def hashed(row: Row) -> int:
-        versions = [version(name_in(row.cells.get(column))) for _, column in dialect.files if row.cells]
+        named = [row.cells.get(column) for _, column in dialect.files if row.cells]
+        versions = [version(name_in(each)) for cell in named for each in (cell if isinstance(cell, list) else [cell])]
         return xxhash.xxh3_64_intdigest(str(versions).encode())
 
     threads = io_threads(table)

@@ -1,40 +1,53 @@
 """Find the tables that a path names, and the columns that Hive-style folders such as `lang=en/` stand for."""
 
+import functools
+import logging
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import unquote
 
-from shardmr.common.errors import JobError, MissingError, UsageError
+from shardmr.common.errors import JobError, MissingError, UsageError, printable
 from shardmr.common.threads import map_io
+from shardmr.formats import codecs
 from shardmr.sources.table_formats.choice import SUFFIXES
 from shardmr.storage.job_files import Folder, io_threads
 from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import StoredShard
 
-_MAX_DEPTH = 40
+_MAX_DEPTH, _NAMED = 40, 10
+_PACKING = re.compile(r"\.(gz|gzip|zstd?|bz2|xz)$")
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def is_table(name: str) -> bool:
-    return _unpacked(name).endswith(SUFFIXES)
+    return _PACKING.sub("", name.lower()).endswith(SUFFIXES) or is_parquet(name)
 
 
-def _unpacked(name: str) -> str:
-    return name.lower().removesuffix(".gz").removesuffix(".zst")
+def is_parquet(name: str) -> bool:
+    """Some writers name the compression within the file after its extension."""
+    return bool(re.search(r"\.(parquet|pq)(\.(snappy|gzip|gz|br|brotli|lz4|zstd?))?$", name.lower()))
 
 
-def find_tables(items: Sequence[tuple[Location, bool]], recursive: bool) -> list[tuple[StoredShard, dict[str, Any]]]:
-    """Each file, with the columns that its folders give it."""
+def find_tables(
+    items: Sequence[tuple[Location, bool]], recursive: bool, names_files: bool = False
+) -> list[tuple[StoredShard, dict[str, Any]]]:
+    """Each file, with the columns that its folders give it. With `names_files`, media and folders lie there by design."""
     files: list[Location] = []
     roots, whole = [], set[Location]()
     for location, is_glob in items:
         is_folder = not is_glob and location.stat().is_folder
         found = location.glob() if is_glob else [location]
         if is_folder or (is_glob and recursive):
-            found = [file for at in found for file in (_walk(at, recursive, 0) if at.stat().is_folder else [at])]
-            found = [file for file in found if not file.name.endswith(".json")] or found  # those are side files
+            others: list[str] = []
+            found = [own for at in found for own in (_walk(at, recursive, 0, others) if at.stat().is_folder else [at])]
+            if any(not file.name.endswith(".json") for file in found):  # then those are side files
+                others += [file.label for file in found if file.name.endswith(".json")]
+                found = [file for file in found if not file.name.endswith(".json")]
+            others = [name for name in others if not (names_files and _may_be_named(name))]
+            if found and others:
+                _name_left_out(location.label, tuple(name.removeprefix(f"{location.label}/") for name in others))
         if not found:
             hint = " For its subfolders, pass recursive=True." * (is_folder and not recursive)
             raise MissingError(f"{location} names no table. Check it, and the working directory.{hint}")
@@ -46,6 +59,21 @@ def find_tables(items: Sequence[tuple[Location, bool]], recursive: bool) -> list
     depth = len(posixpath.commonprefix(roots))
     stored = map_io(lambda file: StoredShard(file, file.stat()), files, 1 if files[0].is_local else 16)
     return list(zip(stored, _partitions(files, depth), strict=True))
+
+
+def _may_be_named(name: str) -> bool:
+    is_media = codecs.is_image(name) or codecs.extension(name) in (*codecs.AUDIO_EXTENSIONS, *codecs.VIDEO_EXTENSIONS)
+    return is_media or name.endswith("/")
+
+
+@functools.lru_cache(maxsize=64)  # so that it is said once
+def _name_left_out(folder: str, names: tuple[str, ...]) -> None:
+    more = f", and {len(names) - _NAMED:,} more" * (len(names) > _NAMED)
+    hint = " For subfolders, pass recursive=True." * any(name.endswith("/") for name in names)
+    logging.getLogger("shardmr").warning(
+        "%s: leaving out %s%s. To read any as a table, name it or match it with a glob.%s",
+        folder, printable(", ".join(names[:_NAMED])), more, hint,
+    )  # fmt: skip
 
 
 def _check_finished(location: Location) -> None:
@@ -60,7 +88,8 @@ def _check_finished(location: Location) -> None:
             )
 
 
-def _walk(folder: Location, recursive: bool, depth: int) -> Iterator[Location]:
+def _walk(folder: Location, recursive: bool, depth: int, others: list[str]) -> Iterator[Location]:
+    """The tables in a folder. What else it has, and is not hidden, goes to `others`."""
     if depth > _MAX_DEPTH:
         raise UsageError(f"{folder} lies over {_MAX_DEPTH} folders deep. Remove the link that leads in a circle.")
     entries = {name: stat for name, stat in sorted(folder.entries().items()) if name[0] not in "._"}
@@ -68,10 +97,12 @@ def _walk(folder: Location, recursive: bool, depth: int) -> Iterator[Location]:
         is_table(name) and not stat.is_folder and not name.endswith(".json") for name, stat in entries.items()
     )
     for name, stat in entries.items():
-        if not stat.is_folder:
-            yield from [folder / name] * is_table(name)
-        elif recursive or ("=" in name and not has_tables):
-            yield from _walk(folder / name, recursive, depth + 1)
+        if not stat.is_folder and is_table(name):
+            yield folder / name
+        elif stat.is_folder and (recursive or ("=" in name and not has_tables)):
+            yield from _walk(folder / name, recursive, depth + 1, others)
+        else:
+            others.append((folder / name).label + "/" * stat.is_folder)
 
 
 def _partitions(files: Sequence[Location], depth: int) -> list[dict[str, Any]]:

@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 
 from shardmr.common.errors import ShardmrError, TableError, UsageError, with_cause
 from shardmr.common.threads import Concurrency, bounded_map, map_io
-from shardmr.formats import cells
 from shardmr.formats.compression import shard_suffix
 from shardmr.formats.names import numbered_key, raw
+from shardmr.formats.table_values import in_json
 from shardmr.ops.fingerprint import digest
 from shardmr.sources.base import Part, Samples, Source, numbered_name
+from shardmr.sources.segments import Segments
 from shardmr.sources.shards import Shards
 from shardmr.sources.table_fields import fields_of, versions_of_files
-from shardmr.sources.table_folders import find_tables, is_table
+from shardmr.sources.table_folders import find_tables, is_parquet, is_table
 from shardmr.sources.table_formats.choice import reader_for
 from shardmr.sources.table_formats.table_file import Dialect, Reader, Row, Span, TableFile
 from shardmr.storage.backends.base import Stat
@@ -25,6 +26,8 @@ from shardmr.storage.commits import Origin
 from shardmr.storage.job_files import io_threads
 from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import ReadContext, StoredShard
+
+_EMPTY_BYTES = 512
 
 
 def check_not_a_table(output: Location, suffix: str = ".tar") -> None:
@@ -103,6 +106,8 @@ class TablePart(Part):
         version = None if self.file.is_once else digest((self.file.stat[:2], self._dialect))
         if self._plan:
             version = f"{version}:{self._prefix}{self._plan.span.first}:{self._plan.span.rows}"
+        if version and self._dialect.optional and "offset" in chain(*islice(self.named_columns(), 2)):
+            version += ":segments"  # a job that stored whole recordings for these rows is not reused
         return Origin(self.file.location.relative_to(folder), version)
 
     def lacks_keys(self) -> bool:
@@ -119,12 +124,12 @@ class TablePart(Part):
 
     def samples(self, context: ReadContext) -> Samples:
         location = self.file.location
-        with closing(TableFile(self.file, self._dialect.encoding, context)) as file:
+        with closing(TableFile(self.file, self._dialect.encoding, context)) as file, closing(Segments()) as cutter:
             reader = self._plan.reader if self._plan else reader_for(file, self._dialect)
 
             def make(found: tuple[int, Row, str | None]) -> tuple[dict[str, Any], ShardmrError | None]:
                 key = self._prefix + numbered_key(found[0])
-                return sample_of_row(key, *found[1:], self._dialect, reader, location, self.label)
+                return sample_of_row(key, *found[1:], self._dialect, reader, location, self.label, cutter)
 
             rows = self._rows(file, reader)
             if self._dialect.files and not (location.is_local or location.is_stream):
@@ -184,7 +189,7 @@ def _key(values: Mapping[str, Any], column: str) -> str:
     try:
         if isinstance(value, list | dict):
             raise TypeError
-        value = value if isinstance(value, str | bytes | int | float) else cells.plain(value)
+        value = value if isinstance(value, str | bytes | int | float) else in_json(value)
         key = (value.decode() if isinstance(value, bytes) else f"{value}").strip()
     except (TypeError, UnicodeError):
         raise TableError(
@@ -209,8 +214,13 @@ class Tables(Source):
         return self.items[0][0]
 
     def parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
-        found = find_tables(self.items, self.recursive)
-        plans = map_io(self._split, [file for file, _ in found], 4 if self.per_shard else 1)
+        found = find_tables(self.items, self.recursive, bool(self.dialect.files))
+        files = [file for file, _ in found]
+        are_empty = map_io(_is_empty, files, io_threads(files[0].location))
+        kept = [
+            None if is_empty and not all(are_empty) else file for file, is_empty in zip(files, are_empty, strict=True)
+        ]
+        plans = map_io(lambda file: self._split(file) if file else [], kept, 4 if self.per_shard else 1)
         parts: list[TablePart] = []
         named = [location.url for location, is_glob in self.items if not is_glob and self.dialect.files]
         dialect = replace(
@@ -245,6 +255,19 @@ class Tables(Source):
         )
 
 
+def _is_empty(stored: StoredShard) -> bool:
+    """Whether it is text without rows, as a writer leaves a part that got none."""
+    if (
+        stored.is_once
+        or stored.stat.size is None
+        or stored.stat.size > _EMPTY_BYTES
+        or is_parquet(stored.location.name)
+    ):
+        return False
+    with closing(TableFile(stored, None, ReadContext())) as file:
+        return not file.first_text(may_be_empty=True)
+
+
 def stored_source(catalog: Catalog) -> Source:
     """The files as tables if they are named so, or are a folder of nothing else. Otherwise they are shards."""
     first, is_glob = catalog.items[0] if catalog.items else (None, True)
@@ -255,7 +278,14 @@ def stored_source(catalog: Catalog) -> Source:
 
 
 def sample_of_row(
-    key: str, row: Row, column: str | None, dialect: Dialect, reader: Reader, table: Location, label: str
+    key: str,
+    row: Row,
+    column: str | None,
+    dialect: Dialect,
+    reader: Reader,
+    table: Location,
+    label: str,
+    cutter: Segments,
 ) -> tuple[dict[str, Any], ShardmrError | None]:
     """A row's sample, or the row as it was with what is wrong with it. It has `key` unless a `column` gives one."""
     sample = {"__key__": key, "__url__": label}
@@ -268,7 +298,7 @@ def sample_of_row(
             if column not in dict(dialect.files).values():
                 del values[column]
             values.pop("__key__", None)
-        return sample | fields_of(values, dialect, reader.binary, table), None
+        return sample | fields_of(values, dialect, reader.binary, table, cutter), None
     except TableError as error:
         found = {"line.txt": raw(row.raw)} if row.raw else {"row": row.cells}
         return sample | found, with_cause(TableError(f"{label}, {reader.unit} {row.line:,}: {error}"), error._cause)

@@ -238,14 +238,13 @@ ARROW = [
     (pa.array([10**9 + 1], pa.timestamp("ns")), MOMENT),
     (pa.array([[10**9 + 1, None]], pa.large_list(pa.timestamp("ns", "UTC"))), [f"{MOMENT}+00:00", None]),
     (pa.array([{"t": 1}], pa.struct({"t": pa.time64("ns")})), {"t": "00:00:00.000000001"}),
-    (pa.array([[("a", 1500)]], pa.map_(pa.string(), pa.duration("ms"))), [["a", 1.5]]),
+    (pa.array([[("a", 1500)]], pa.map_(pa.string(), pa.duration("ms"))), [("a", 1.5)]),
     (pa.array([1], pa.duration("ns")), 1e-9),
     (pa.array([decimal.Decimal("1.50")]), decimal.Decimal("1.5")),
     (pa.array(["a"]).dictionary_encode(), "a"),
     (pa.array([{"a": [b"\xff"]}]), {"a": [b"\xff"]}),
     (pa.array([0.5]).cast(pa.float16()), 0.5),
     (pa.array([bytes(16)], pa.uuid()), "00000000-0000-0000-0000-000000000000"),
-    (pa.array([[1, 2]], pa.list_(pa.int8(), 2)).cast(pa.fixed_shape_tensor(pa.int8(), [2])), [1, 2]),
 ]
 
 

@@ -32,27 +32,35 @@ def damaged(why: str) -> FieldError:
 
 
 @contextmanager
+def reporting_damage(data: bytes) -> Iterator[None]:
+    try:
+        yield
+    except av("audio").FFmpegError as error:
+        raise damaged(f"{error.strerror}; its {len(data):,} bytes start with {data[:12]!r}") from None
+
+
+@contextmanager
 def open_track(data: bytes, kind: Literal["audio", "video"]) -> Iterator[Any]:
     """The stream of that kind that FFmpeg chooses. Its errors within the block count as damage."""
     library = av(kind)
     if why := why_cut(data):
         raise damaged(why)
-    try:
-        with library.open(io.BytesIO(data), "r", container_options=_OPEN_OPTIONS, metadata_errors="replace") as file:
-            cover = library.stream.Disposition.attached_pic
-            streams = [own for own in getattr(file.streams, kind) if not own.disposition & cover]
-            best = file.streams.best(kind) if streams[1:] else None
-            stream = best if best in streams else next(iter(streams), None)
-            if stream is None or stream.codec_context is None:
-                raise NoTrackError(f"it has no {kind} track that FFmpeg can decode.")
-            stream.codec_context.thread_count = own_threads() or 0 if kind == "video" else 1
-            stream.codec_context.options = {
-                "err_detect": _ERRORS.get(codec_of(stream), "explode"),
-                "max_pixels": str(min(limits.image_pixels, 2**31 - 1)),
-            }
-            yield stream
-    except library.FFmpegError as error:
-        raise damaged(f"{error.strerror}; its {len(data):,} bytes start with {data[:12]!r}") from None
+    with (
+        reporting_damage(data),
+        library.open(io.BytesIO(data), "r", container_options=_OPEN_OPTIONS, metadata_errors="replace") as file,
+    ):
+        cover = library.stream.Disposition.attached_pic
+        streams = [own for own in getattr(file.streams, kind) if not own.disposition & cover]
+        best = file.streams.best(kind) if streams[1:] else None
+        stream = best if best in streams else next(iter(streams), None)
+        if stream is None or stream.codec_context is None:
+            raise NoTrackError(f"it has no {kind} track that FFmpeg can decode.")
+        stream.codec_context.thread_count = own_threads() or 0 if kind == "video" else 1
+        stream.codec_context.options = {
+            "err_detect": _ERRORS.get(codec_of(stream), "explode"),
+            "max_pixels": str(min(limits.image_pixels, 2**31 - 1)),
+        }
+        yield stream
 
 
 def codec_of(stream: Any) -> str:

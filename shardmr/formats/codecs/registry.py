@@ -14,6 +14,7 @@ from shardmr.common.settings import limits, past_limit
 from shardmr.formats import cells, compression
 from shardmr.formats.kinds import ARRAY, IMAGE, Kind, Tag, alias, is_array, tag_of, tagged
 from shardmr.formats.names import MASK_NAME, is_meta
+from shardmr.formats.table_values import in_json
 
 DECODERS: dict[str, tuple[str, str]] = {
     "raw": ("uint8", "raw"),
@@ -156,6 +157,8 @@ def encode_marked(field: str, value: Any, quality: int, key: str) -> cells.Marke
             data = codec.encode(value, name, quality)
         elif name in AUDIO_EXTENSIONS and is_array(value):
             data = _module("audio").encode(value, name)
+        elif is_array(value) and (tag_of(value) or ARRAY).kind is Kind.ARRAY and name not in VIDEO_EXTENSIONS:
+            data, mark = _module("arrays").dump_npy(value), cells.NPY
         else:
             raise FieldError(
                 f'its extension has no codec for a {type(value).__name__}. Give it bytes, or a name such as "{field}.json", '
@@ -217,7 +220,7 @@ def _load_msgpack(data: bytes) -> Any:
 def _dump_msgpack(value: Any) -> bytes:
     import msgpack
 
-    return msgpack.packb(value, default=cells.plain)
+    return msgpack.packb(value, default=in_json)
 
 
 def _load_torch(data: bytes, _: str, allow_pickle: bool) -> Any:
@@ -276,7 +279,7 @@ _CODECS = {
             lambda data: int(data if data.isdigit() else data.decode("utf-8-sig")),
             lambda value: b"%d" % operator.index(value),
         ),
-        "json jsn": _simple(Kind.DATA, json.loads, lambda value: json.dumps(value, default=cells.plain).encode()),
+        "json jsn": _simple(Kind.DATA, json.loads, lambda value: json.dumps(value, default=in_json).encode()),
         "mp msg msgpack": _simple(Kind.DATA, _load_msgpack, _dump_msgpack),
         "npy": _of_arrays("npy"),
         "npz": _of_arrays("npz"),

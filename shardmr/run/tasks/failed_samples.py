@@ -40,7 +40,7 @@ class Quarantine:
             name = "shardmr." + name
         # The sample's own key may be what the writer refused.
         for key in (failure.key, f"failed-{failure.position or 0:09d}-{self.count}"):
-            with suppress(FieldError):
+            with suppress(FieldError, UnicodeError):
                 packed = pack({"__key__": key, **fields, name: note})
                 if archive.refusal(packed) is None:
                     archive.extend([packed[2]])
@@ -82,7 +82,7 @@ def _as_bytes(sample: Any) -> dict[str, bytes]:
     fields = {}
     entries = sample.items() if isinstance(sample, Mapping) else [("item.json", sample)]
     for number, (name, value) in enumerate(entries):
-        if not isinstance(name, str) or not name or "/" in name or "\0" in name or name.lower() in fields:
+        if not isinstance(name, str) or not name or ".." in name or not name.isprintable() or name.lower() in fields:
             name = f"field{number}.json"
         if not is_meta(name):
             try:

@@ -39,7 +39,7 @@ class Delimited(Reader):
         with file.lines() as lines:
             head = list(islice(lines, _LINES_LOOKED_AT + (dialect.header_line or 0)))
         self._delimiter, header, below = find_header(head, own, dialect, file.label)
-        self._header, self._is_named_csv = header, is_named_csv
+        self._header, self._is_named_csv = header, is_named_csv and self._delimiter == "\t"
         self._names = list(dialect.names or map(column_name, header.cells))
         self.columns = [name or f"column{at}" for at, name in enumerate(self._names, 1)]
         self._guesses = not dialect.names
@@ -47,10 +47,9 @@ class Delimited(Reader):
         # `shardmr tsv` starts with this column. It ends its TSV's lines with LF, and its CSV's with CRLF.
         is_ours = header.raw.startswith("__key__") and header.raw.endswith("\r\n") != is_tab
         self._is_printed = dialect.quoting == "shardmr" or (is_ours and dialect.quoting is None)
-        self._is_quoted = None if is_tab and dialect.quoting is None else dialect.quoting is True
-        """None until a row of a TSV makes it matter."""
-        if not is_tab:
-            self._is_quoted = dialect.quoting is not False
+        is_open = dialect.quoting is None and self._delimiter not in ",; "
+        self._is_quoted = None if is_open else dialect.quoting is True if is_tab else dialect.quoting is not False
+        """None until a row makes it matter. Files with tabs or bars are often written without quoting."""
         self._is_spaced = (
             self._delimiter not in "\t "
             and all(  # written as "a, b, c"
@@ -94,8 +93,9 @@ class Delimited(Reader):
                     self._settle_quoting(file)
                     lines = chain([line], lines)
                     break
-                if line.strip().strip("\ufeff\x1a"):
-                    yield Record(number, line, line.lstrip("\ufeff").rstrip("\r\n").split("\t"))
+                if line.replace(self._delimiter, "").strip().strip("\ufeff\x1a"):
+                    cells = line.lstrip("\ufeff").rstrip("\r\n").split(self._delimiter)
+                    yield Record(number, line, [cell.lstrip(" ") for cell in cells] if self._is_spaced else cells)
                 number += 1
             yield from self._parsed(lines, number, bool(self._is_quoted))
 
@@ -108,7 +108,7 @@ class Delimited(Reader):
             yield from self._parsed(islice(lines, self._first_line - 1, None), self._first_line, is_quoted)
 
     def _settle_quoting(self, file: TableFile) -> None:
-        """Read the whole file both ways. Many tools write TSV without quoting, and a caption may start with a quote."""
+        """Read the whole file both ways. A caption may start with a quote."""
         bad_plain = bad_quoted = merged = 0
         has_bare, has_doubled = False, self._header.raw.startswith('"')
         for record in self._whole(file, False):

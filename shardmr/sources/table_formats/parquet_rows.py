@@ -4,11 +4,11 @@ import io
 import tempfile
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import islice
 from typing import Any
 
 from shardmr.common.errors import TableError, needs_extra
 from shardmr.formats import arrow_columns
+from shardmr.formats.table_values import Timestamp
 from shardmr.sources.table_formats.table_file import Dialect, Reader, Row, Span, TableFile, column_name, repeated
 from shardmr.storage.backends.base import Stat
 from shardmr.storage.location import Location
@@ -35,12 +35,14 @@ class Parquet(Reader):
 
     def __init__(self, file: TableFile, dialect: Dialect) -> None:
         with opened(file) as parquet:
-            self._total = parquet.metadata.num_rows
+            groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+            self._total = sum(group.num_rows for group in groups)  # some writers leave the file's own total at 0
+            self._has_int96 = any(column.physical_type == "INT96" for column in parquet.schema)
             self.take_schema(parquet.schema_arrow, dialect, file.label)
 
     def take_schema(self, schema: Any, dialect: Dialect, label: str) -> None:
         self.columns = list(map(column_name, schema.names))
-        wanted = {*dialect.required, *dialect.key_columns} if dialect.columns else set(self.columns)
+        wanted = {*dialect.required, *dialect.key_columns, *dialect.optional} if dialect.columns else set(self.columns)
         self._read = [name for name in schema.names if column_name(name) in wanted]
         if problem := repeated(list(map(column_name, self._read))):
             raise TableError(f"{label}: {problem}")
@@ -51,9 +53,15 @@ class Parquet(Reader):
 
     def rows(self, file: TableFile, span: Span) -> Generator[Row, None, None]:
         end = self._total if span.rows is None else span.first + span.rows
-        with opened(file) as parquet:
+        with opened(file) as parquet, ExitStack() as stack:
+            in_microseconds = None
+            if self._has_int96:
+                in_microseconds = self._batches(stack.enter_context(opened(file, "us")), span.first, end)
             for number, batch in self._batches(parquet, span.first, end):
-                yield from self.rows_of(batch, number, file.label)
+                rows = self.rows_of(batch, number, file.label)
+                if in_microseconds:
+                    rows = map(_in_range, rows, self.rows_of(next(in_microseconds)[1], number, file.label))
+                yield from rows
                 if span.rows is None:
                     file.context.consumed += (file.stored.stat.size or 0) * len(batch) // self._total
         file.check_unchanged()
@@ -80,8 +88,19 @@ class Parquet(Reader):
                     return
 
 
+def _in_range(fine: Any, coarse: Any) -> Any:
+    """Of a row that was read twice. INT96 has nanoseconds and all years, and an Arrow timestamp only one of those."""
+    if isinstance(fine, Timestamp):
+        return fine if fine[:19] == coarse[:19] else coarse
+    if isinstance(fine, dict):
+        return type(fine)({name: _in_range(value, coarse[name]) for name, value in fine.items()})
+    if isinstance(fine, list | tuple):
+        return getattr(fine, "_make", type(fine))(map(_in_range, fine, coarse))
+    return fine
+
+
 @contextmanager
-def opened(file: TableFile) -> Iterator[Any]:
+def opened(file: TableFile, int96_unit: str = "ns") -> Iterator[Any]:
     try:
         import pyarrow as pa
         import pyarrow.parquet as pq
@@ -96,7 +115,13 @@ def opened(file: TableFile) -> Iterator[Any]:
         size = _LOCAL_READ if location.is_local else _REMOTE_READ
         try:
             yield stack.enter_context(
-                pq.ParquetFile(source, buffer_size=size, pre_buffer=False, page_checksum_verification=True)
+                pq.ParquetFile(
+                    source,
+                    buffer_size=size,
+                    pre_buffer=False,
+                    page_checksum_verification=True,
+                    coerce_int96_timestamp_unit=int96_unit,
+                )
             )
         except (pa.ArrowException, OSError) as error:
             raise TableError(f"{file.label} is a damaged Parquet file: {error}. Fetch it again.") from None
@@ -125,54 +150,8 @@ class _Ranges(io.RawIOBase):
 
 def _column(label: str, batch: Any, name: str) -> list[Any]:
     try:
-        return arrow_columns.restored(batch.schema.field(name), batch.column(name), _values)
+        return arrow_columns.restored(batch.schema.field(name), batch.column(name))
     except (ValueError, OverflowError, KeyError, NotImplementedError) as error:
         raise TableError(
             f'{label}: the column "{name}" has a value that Python cannot hold ({error}). Leave it out with columns=.'
         ) from None
-
-
-def _values(array: Any) -> list[Any]:
-    """As `to_pylist`, which needs pandas for nanoseconds. Those become text, or for a duration seconds."""
-    import pyarrow as pa
-
-    kind, types = array.type, pa.types
-    if isinstance(kind, pa.BaseExtensionType):
-        is_known = kind.extension_name in ("arrow.uuid", "arrow.bool8")
-        return array.to_pylist() if is_known else _values(array.storage)
-    if types.is_dictionary(kind):
-        return _values(array.dictionary_decode())
-    if types.is_duration(kind):
-        per_second = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}[kind.unit]
-        return [None if n is None else n / per_second for n in array.view(pa.int64()).to_pylist()]
-    if getattr(kind, "unit", None) == "ns":
-        return _nanoseconds(array)
-    if not any(word in str(kind) for word in ("[ns", "duration[", "extension<")):
-        return array.to_pylist()
-    present = array.is_valid().to_pylist()
-    if types.is_struct(kind):
-        rows = zip(*map(_values, array.flatten()), strict=True)
-        found: list[Any] = [dict(zip((field.name for field in kind), row, strict=True)) for row in rows]
-    elif types.is_map(kind):
-        pairs, edges = list(zip(_values(array.keys), _values(array.items), strict=True)), array.offsets.to_pylist()
-        found = [pairs[edges[at] : edges[at + 1]] for at in range(len(array))]
-    else:
-        items = iter(_values(array.flatten()))
-        found = [list(islice(items, len(scalar))) if scalar.is_valid else None for scalar in array]
-    return [value if is_there else None for value, is_there in zip(found, present, strict=True)]
-
-
-def _nanoseconds(array: Any) -> list[str | None]:
-    import pyarrow as pa
-
-    counts = array.view(pa.int64()).to_pylist()
-    coarse = pa.timestamp("us", array.type.tz) if pa.types.is_timestamp(array.type) else pa.time64("us")
-    moments = pa.array([None if n is None else n // 1000 for n in counts], pa.int64()).view(coarse).to_pylist()
-
-    def spelled(moment: Any, rest: int) -> str:
-        if not rest:
-            return moment.isoformat()
-        whole, _, fraction = moment.isoformat(timespec="microseconds").partition(".")
-        return f"{whole}.{fraction[:6]}{rest:03d}{fraction[6:]}"
-
-    return [None if n is None else spelled(moment, n % 1000) for moment, n in zip(moments, counts, strict=True)]

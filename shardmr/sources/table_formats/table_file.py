@@ -17,6 +17,7 @@ from shardmr.formats import compression
 from shardmr.formats.codecs import kind_of
 from shardmr.formats.kinds import Kind
 from shardmr.ops.spool import Blobs
+from shardmr.sources import segments
 from shardmr.storage.shard_reader import ReadContext, StoredShard
 
 BLANK = " \t\r\n\f\v\xa0\ufeff\x1a"
@@ -42,10 +43,16 @@ class Dialect:
     """Each field, with the column that has its file."""
     roots: tuple[str, ...] = field(default=(), compare=False)
     """The folders that those files may lie in, besides the table's own."""
+    segments: bool = True
 
     @property
     def key_columns(self) -> tuple[str, ...]:
         return (column_name(self.key),) if self.key else KEY_COLUMNS
+
+    @property
+    def optional(self) -> tuple[str, ...]:
+        """The columns that select a stretch of a row's audio file, if it has them."""
+        return segments.COLUMNS if self.segments and any(segments.is_audio(name) for name, _ in self.files) else ()
 
     @property
     def required(self) -> list[str]:
@@ -218,12 +225,12 @@ class TableFile:
             )
         return ""
 
-    def first_text(self) -> str:
+    def first_text(self, may_be_empty: bool = False) -> str:
         """Its start, after any blank lines."""
         if not (start := self.start.decode(self.encoding, "ignore").lstrip(BLANK)):
             with self.lines() as lines:
                 start = next(filter(None, (line.lstrip(BLANK) for line in lines)), "")
-        if not start:
+        if not (start or may_be_empty):
             raise TableError(f"{self.label} is empty. Fetch or save it again.")
         return start
 
