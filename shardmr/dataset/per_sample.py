@@ -164,6 +164,8 @@ class PerSampleMethods(DatasetBase):
         checksum: str | None = None,
         headers: Mapping[str, Any] | None = None,
         honor_opt_outs: bool = True,
+        robots: bool = False,
+        proxy: str | Literal[False] | None = None,
         allow_private: bool = False,
     ) -> Self:
         """Download each sample's http or https URL into the field `to`. One that cannot be had is a failed sample.
@@ -182,14 +184,18 @@ class PerSampleMethods(DatasetBase):
             headers: For every URL, or by origin, as in `{"https://host": {"Authorization": ...}}`. Credentials need
                 their origin, unless all URLs have the same.
             honor_opt_outs: Fail a file whose `X-Robots-Tag` has noai, noimageai, noindex or noimageindex.
+            robots: Leave out what each host's robots.txt forbids. A job counts that in `filtered_by`.
+            proxy: Its URL. By default `http_proxy`, `https_proxy`, `all_proxy` and `no_proxy` decide; False is none.
             allow_private: Also fetch from private, loopback and link-local addresses. Only for a list that you trust.
         """
-        from shardmr.ops.fetch.op import Fetch
+        from shardmr.ops.fetch.op import AllowedByRobots, Fetch
 
-        return self._then(Fetch.of(
-            url, to, checksum, honor_opt_outs, concurrency, timeout=timeout, retries=retries, per_host=per_host,
+        fetched = self._then(Fetch.of(
+            url, to, checksum, honor_opt_outs, robots, concurrency, timeout=timeout, retries=retries, per_host=per_host,
             max_bytes=max_bytes, max_redirects=max_redirects, headers=headers or {}, allow_private=bool(allow_private),
+            proxy=proxy,
         ))  # fmt: skip
+        return fetched._then(AllowedByRobots()) if robots else fetched
 
     def select(self, *fields: Fields) -> Self:
         """Keep only these fields, and the key. A missing one is an error; `;` gives alternatives.

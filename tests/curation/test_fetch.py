@@ -9,7 +9,7 @@ from support import INLINE, cli, encoded, keys, photo, read_tars, shard_bytes, u
 
 import shardmr as smr
 from shardmr.ops.fetch.addresses import is_public
-from shardmr.ops.fetch.downloader import is_opted_out
+from shardmr.ops.fetch.replies import is_opted_out
 
 IMAGES = {f"/{n}.jpg": encoded(photo(40, 50, n)) for n in range(60)}
 JPEG = IMAGES["/0.jpg"]

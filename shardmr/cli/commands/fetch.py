@@ -21,6 +21,8 @@ from shardmr.cli.options import option
 @option("--max-redirects", "Redirects to follow.", 5, type=click.IntRange(0))
 @option("--checksum", "A column with each file's MD5 or SHA, to verify.", metavar="NAME")
 @option("--honor-opt-outs/--ignore-opt-outs", "Whether X-Robots-Tag may forbid a file's use.", default=True)
+@option("--robots", "Leave out what robots.txt forbids.", is_flag=True)
+@option("--proxy", "A proxy for all requests. [default: as http_proxy and the like say]", metavar="URL")
 @option("--allow-private", "Also fetch from private and loopback addresses.", is_flag=True)
 @option("--delimiter", "The table's delimiter. [default: worked out]", metavar="CHARACTER")
 @options.table
@@ -41,7 +43,9 @@ def command(tables: tuple[str, ...], key: str | None, samples: int, size: int | 
         storage_options=given["storage_options"],
         **options.table_options(given),
     )
-    names = "url to concurrency per_host retries max_bytes max_redirects checksum honor_opt_outs allow_private"
+    names = (
+        "url to concurrency per_host retries max_bytes max_redirects checksum honor_opt_outs robots proxy allow_private"
+    )
     timeout = given.pop("timeout")
     dataset = rows.fetch(
         **{name: given.pop(name) for name in names.split()}, timeout=10 if timeout is None else timeout

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import os
+import string
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import Future
@@ -18,16 +19,20 @@ from shardmr.common.threads import is_abandoned
 from shardmr.formats import codecs
 from shardmr.formats.kinds import Kind
 from shardmr.formats.names import is_meta
-from shardmr.ops.base import Op, Parallel
+from shardmr.ops.base import Op, OpKind, Parallel
 from shardmr.ops.columns import value_at
+from shardmr.ops.fetch.content import check_content
 from shardmr.ops.fetch.headers import Headers, check_headers
+from shardmr.ops.fetch.proxies import checked_proxy
 from shardmr.storage.backends.errors import scrub
+from shardmr.storage.commits import FILTERED_BY
 
 _MOST_CONCURRENCY = 4096
 _HELD_A_CALL, _HELD_BYTES = 64, 128 * 2**20  # how far others may go on while one download is slow
 _CHECKED_AHEAD = 10_000
-_REPLY = "__reply__"
+_REPLY, _FORBIDDEN = "__reply__", "__forbidden__"
 _END: Any = object()
+_NO_CHECKSUM = "no MD5, SHA-1, SHA-256 or SHA-512 in hex"
 _HASHES = {32: "md5", 40: "sha1", 64: "sha256", 128: "sha512"}
 
 
@@ -40,6 +45,7 @@ class Fetch(Op, id="Fetch"):
     honor_opt_outs: bool
     parallel: Parallel = field(compare=False)
     limits: Mapping[str, Any] = field(compare=False, repr=False)
+    robots: bool = False
     _downloaders: dict[int, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     label = "fetch({url!r}, to={to!r})"
@@ -47,7 +53,14 @@ class Fetch(Op, id="Fetch"):
 
     @classmethod
     def of(
-        cls, url: str, to: str, checksum: str | None, honor_opt_outs: bool, concurrency: int, **limits: Any
+        cls,
+        url: str,
+        to: str,
+        checksum: str | None,
+        honor_opt_outs: bool,
+        robots: bool,
+        concurrency: int,
+        **limits: Any,
     ) -> "Fetch":
         if not all(isinstance(name, str) and name for name in (url, to, "-" if checksum is None else checksum)):
             raise UsageError('fetch takes names of fields, as in fetch("url", to="jpg", checksum="sha256").')
@@ -63,7 +76,12 @@ class Fetch(Op, id="Fetch"):
             checked_positive(name, limits[name])
         check_headers(limits["headers"])
         import_extra("aiohttp", "http", "fetch")
-        return cls(url, to.lower(), checksum, bool(honor_opt_outs), Parallel(concurrency, has_stragglers=True), limits)
+        if limits["proxy"] not in (None, False):
+            limits["proxy"] = checked_proxy(limits["proxy"])
+        if robots:
+            import_extra("protego", "http", "robots=True")
+        parallel = Parallel(concurrency, has_stragglers=True)
+        return cls(url, to.lower(), checksum, bool(honor_opt_outs), parallel, limits, bool(robots))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_downloaders": {}}
@@ -73,9 +91,9 @@ class Fetch(Op, id="Fetch"):
 
     def downloaded(self, samples: Iterator[Any]) -> Generator[Any, None, None]:
         """The samples in order, each with its download, for `function` to check. This spares a thread for each request."""
-        held: deque[tuple[Any, Future[bytes] | None, int]] = deque()
-        sizes: dict[Future[bytes] | None, int] = {}  # of the downloads that have ended
-        ended: SimpleQueue[Future[bytes]] = SimpleQueue()
+        held: deque[tuple[Any, Future[Any] | None, int]] = deque()
+        sizes: dict[Future[Any] | None, int] = {}  # of the downloads that have ended
+        ended: SimpleQueue[Future[Any]] = SimpleQueue()
         calls, running, size, is_waiting = self.parallel.calls, 0, 0, False
         samples = self._of_one_origin(samples)
         with self._downloader().opened() as start:
@@ -84,7 +102,7 @@ class Fetch(Op, id="Fetch"):
                     while not ended.empty() or is_waiting:
                         with suppress(Empty):
                             done = ended.get(timeout=0.1)
-                            sizes[done] = 0 if done.exception() else len(done.result())
+                            sizes[done] = 0 if done.exception() else len(done.result() or b"")
                             running, size = running - 1, size + sizes[done]
                         is_waiting = False
                     is_ready = bool(held) and (held[0][1] is None or held[0][1] in sizes)
@@ -117,8 +135,8 @@ class Fetch(Op, id="Fetch"):
         yield from samples
 
     def _started(
-        self, sample: Any, start: Callable[[str], "Future[bytes]"], ended: "SimpleQueue[Future[bytes]]"
-    ) -> tuple[Any, "Future[bytes] | None", int]:
+        self, sample: Any, start: Callable[[str], "Future[Any]"], ended: "SimpleQueue[Future[Any]]"
+    ) -> tuple[Any, "Future[Any] | None", int]:
         """The sample, its request, and the bytes that it has already."""
         try:
             (request := start(self.wanted(sample)[0])).add_done_callback(ended.put)
@@ -131,18 +149,18 @@ class Fetch(Op, id="Fetch"):
         from shardmr.ops.fetch.downloader import Downloader, Settings
 
         limits = {**self.limits, "headers": Headers(self.limits["headers"])}
-        downloader = Downloader(Settings(honor_opt_outs=self.honor_opt_outs, **limits))
+        downloader = Downloader(Settings(honor_opt_outs=self.honor_opt_outs, robots=self.robots, **limits))
         return self._downloaders.setdefault(os.getpid(), downloader)
 
     def wanted(self, sample: Any) -> tuple[str, str | None]:
         """The URL, and any checksum."""
-        url, expected = _text(sample, self.url, "no URL"), self.checksum and _text(sample, self.checksum, "no checksum")
+        url = _text(sample, self.url, "no URL", "no URL")
+        expected = self.checksum and _text(sample, self.checksum, "no checksum", _NO_CHECKSUM)
         if self.to in sample and self.to != self.url.lower():
             raise FieldError(f'The sample already has a field "{self.to}". Choose another with to=.')
-        if expected and len(expected) not in _HASHES:
-            raise with_cause(
-                FieldError(f"{expected!r:.140} is no MD5, SHA-1, SHA-256 or SHA-512 in hex."), "no checksum"
-            )
+        if expected and (len(expected) not in _HASHES or expected.strip(string.hexdigits)):
+            words = f'Its "{self.checksum}" is {expected!r:.140}, which is {_NO_CHECKSUM}. Name another column.'
+            raise with_cause(FieldError(words), "no checksum")
         return url, expected
 
     def _fetched(self, downloader: Any, sample: Any) -> Any:
@@ -150,8 +168,10 @@ class Fetch(Op, id="Fetch"):
         downloader.settings.headers.check(url)
         if isinstance(data := sample.pop(_REPLY) if _REPLY in sample else downloader.get(url), Exception):
             raise data.with_traceback(None)
+        if data is None:
+            return {**sample, _FORBIDDEN: True}
         try:
-            _check_content(self.to, data)
+            check_content(self.to, data)
             if expected and (found := hashlib.new(_HASHES[len(expected)], data).hexdigest()) != expected.lower():
                 raise with_cause(
                     FieldError(f"its checksum is {found}, and the table has {expected}."), "checksum mismatch"
@@ -161,7 +181,18 @@ class Fetch(Op, id="Fetch"):
         return {**sample, self.to: data}
 
 
-def _text(sample: Any, name: str, cause: str) -> str:
+class AllowedByRobots(Op, id="AllowedByRobots"):
+    """Follows a `Fetch` that reads robots.txt."""
+
+    kind = OpKind.FILTER
+    label = "obeying robots.txt"
+    tally = FILTERED_BY + "robots.txt"
+
+    def function(self) -> Callable[..., Any]:
+        return lambda sample: _FORBIDDEN not in sample
+
+
+def _text(sample: Any, name: str, cause: str, mismatch: str) -> str:
     """A field, or else the column of that name among those that `from_table(into=)` has gathered."""
     holders = [own for own in sample if codecs.kind_of(own) is Kind.DATA] if isinstance(sample, Mapping) else []
     errors = []
@@ -174,20 +205,7 @@ def _text(sample: Any, name: str, cause: str) -> str:
         text = value.decode(errors="replace") if isinstance(value, bytes) else value
         if isinstance(text, str) and text.strip():
             return text.strip()
-        raise with_cause(FieldError(f'Its "{name}" is {value!r:.60}. Fill it in, or filter the sample.'), cause)
+        is_empty = isinstance(text, str | None) or text != text
+        advice = ". Fill it in, or filter the sample" if is_empty else f", which is {mismatch}. Name another column"
+        raise with_cause(FieldError(f'Its "{name}" is {value!r:.60}{advice}.'), cause)
     raise with_cause(errors[0], cause)
-
-
-def _check_content(name: str, data: bytes) -> None:
-    """Servers answer for a missing file with a page, and call that a success."""
-    extension = codecs.extension(name)
-    if codecs.is_image(name) and not name.endswith(".gz"):
-        from shardmr.formats.codecs import images, jpeg
-
-        try:
-            jpeg.probe(data) or images.open_header(data)
-        except (OSError, ValueError, SyntaxError) as error:
-            raise with_cause(FieldError(f"it is not an image: {error}."), "not an image") from None
-    elif extension in (*codecs.AUDIO_EXTENSIONS, *codecs.VIDEO_EXTENSIONS, "pdf") and data[:64].lstrip()[:1] in b"<{":
-        words = f"it is no {extension} file; its {len(data):,} bytes start with {data[:24]!r}."
-        raise with_cause(FieldError(words), f"not {extension}")

@@ -14,6 +14,7 @@ from shardmr.common.threads import map_io
 from shardmr.formats import compression
 from shardmr.formats.tar_headers import BLOCK
 from shardmr.ops.base import Op, OpKind
+from shardmr.ops.fetch.op import AllowedByRobots
 from shardmr.ops.per_sample import Decode, FunctionOp, MapImage
 from shardmr.run.jobs.sinks import Sink, TarSink
 from shardmr.run.tasks.download_reuse import UNCLAIMED, Downloads, Hashes, hashes_of
@@ -58,7 +59,9 @@ def downloads_in(source: Source, ops: Sequence[Op]) -> bool:
 def _changes_only_images(op: Op) -> bool:
     own = op.fn if isinstance(op, FunctionOp) and op.kind is OpKind.MAP else None
     is_ours = isinstance(op, MapImage) or type(own).__module__.startswith("shardmr.image.")
-    return isinstance(op, Decode) or (is_ours and not any(word in str(op) for word in ("masks=", "boxes=")))
+    return isinstance(op, Decode | AllowedByRobots) or (
+        is_ours and not any(word in str(op) for word in ("masks=", "boxes="))
+    )
 
 
 class EarlierDownloads:
