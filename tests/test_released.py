@@ -77,7 +77,8 @@ def test_a_saved_state_finishes_its_epoch_with_the_same_batches(name, stored):
 def test_stored_columns_are_read_and_not_computed_again(name, stored):
     before = files_in(stored, "*.columns")
     assert digest(second.COLUMNS[name]().to_table().to_pydict()) == RESULTS["columns"][name]
-    assert files_in(stored, "*.columns") == before or "table" in name  # a table that has moved is matched again
+    is_redone = "table" in name or "near" in name  # a table has moved, and that release's comparison was too loose
+    assert files_in(stored, "*.columns") == before or is_redone
 
 
 @pytest.mark.parametrize("name", second.CACHES)

@@ -2,6 +2,7 @@ import io
 import json
 import random
 
+import hard_sets
 import numpy as np
 import pytest
 from hypothesis import given
@@ -73,11 +74,13 @@ def test_vectors_cluster_as_a_comparison_of_all_pairs_says(dimensions, threshold
     units = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
     def count(least):
-        reach = np.linalg.matrix_power((units @ units.T >= least).astype(float), 64) > 0
-        return (reach.argmax(axis=1) == np.arange(300)).sum()
+        kept = []
+        for unit in units:
+            kept += [unit] * all(unit @ other < least for other in kept)
+        return len(kept)
 
     found = smr.from_items([{"emb.npy": own} for own in vectors]).distinct_near("emb.npy", threshold).count()
-    assert count(threshold - 0.002) <= found <= count(threshold + 0.002) + 2 < 250  # the bands may miss a rare pair
+    assert count(threshold - 0.002) - 2 <= found <= count(threshold + 0.002) + 2 < 280  # the bands may miss a rare pair
 
 
 @given(st.lists(st.tuples(st.integers(0, 19), st.integers(0, 19)), min_size=1), st.integers(0, 9))
@@ -160,9 +163,38 @@ def test_it_resumes_from_the_signatures_that_it_has(tmp_path, texts):
     with pytest.raises(smr.ShardmrError, match="s0199"):
         texts.distinct_near(text_of).write(tmp_path / "out", version=1, **INLINE)
     (tmp_path / "go").touch(), calls.clear()
-    assert texts.distinct_near(text_of).write(tmp_path / "out", version=1, **INLINE).written == 100 and len(calls) == 40
+    assert texts.distinct_near(text_of).write(tmp_path / "out", version=1, **INLINE).written == 100
+    assert len(calls) == 40 + 200  # the shard that failed, and then the candidates
 
 
 def test_words_that_differ_only_in_their_vowel_signs_are_distinct():
     texts = ["वह मेला है", "वह माली है", "दिन", "दान", "वह मेला है!"]
     assert [own["txt"] for own in smr.from_items([{"txt": text} for text in texts]).distinct_near()] == texts[:4]
+
+
+@pytest.mark.parametrize("name", hard_sets.sets([]))
+def test_alike_samples_stay_and_their_copies_go(name):
+    photos = [io.BytesIO(encoded(photo(200, 260, seed))) for seed in range(40)]
+    entry = hard_sets.sets(photos)[name]
+    count, copies = (300, 100) if entry[1] == "txt" else (30, 15)
+    dropped, found = hard_sets.tried(entry, count, copies)
+    assert dropped == 0 and found >= 0.97 * copies
+
+
+def test_a_chain_of_edits_does_not_join_texts_that_are_unlike():
+    words = [f"w{n}" for n in range(400)]
+    texts = [" ".join(words[at : at + 100]) for at in range(0, 300, 5)]
+    kept = [texts.index(own["txt"]) for own in smr.from_items([{"txt": text} for text in texts]).distinct_near()]
+    assert kept == [*range(0, 60, 3)]  # 10 words on, 0.79 of the runs are shared, and 15 words on 0.699
+
+
+def test_every_sample_of_the_other_dataset_counts_even_if_it_is_a_duplicate_there():
+    texts = [{"txt": " ".join(f"w{n}" for n in range(at, at + 100))} for at in (0, 12, 24)]
+    assert smr.from_items(texts[2:]).distinct_near(against=smr.from_items(texts[:2])).count() == 0
+
+
+def test_bad_rows_do_not_shift_the_candidates(tmp_path):
+    lines = [json.dumps({"txt": text}) for text in documents(3)]
+    (tmp_path / "a.jsonl").write_text("\n".join(["{", lines[0], "{", lines[1], lines[0], "{}", lines[2], lines[1]]))
+    report = smr.from_table(tmp_path / "a.jsonl").distinct_near().write(tmp_path / "out", max_failures=3, **INLINE)
+    assert (numbers(report.dataset), report.filtered, report.failed) == ([1, 3, 6], 2, 3)

@@ -1,11 +1,13 @@
-"""Finds the pairs of signatures that are near without comparing all, and joins them into clusters.
+"""Finds the pairs of signatures that are near without comparing all, and joins them into groups.
 
 Each signature is cut into *bands*. Those that agree in a band share a *bucket*, and are candidates. In a large bucket
 each is compared only with its next few in sorted order, so the work stays linear whatever the data is.
 """
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -32,6 +34,16 @@ class Clusters:
         while not np.array_equal(higher := self._parents[found], found):
             self._parents[numbers] = found = higher
         return found
+
+    def shared(self, starts: Sequence[int]) -> Iterator[Edges]:
+        """For each range of numbers, the rows in it that are not alone in their set, and the sets."""
+        has_others = np.zeros(len(self._parents), bool)
+        for start, end in pairwise(starts):
+            firsts = self.firsts(numbers := np.arange(start, end))
+            has_others[firsts[firsts != numbers]] = True
+        for start, end in pairwise(starts):
+            rows = np.flatnonzero(has_others[firsts := self.firsts(np.arange(start, end))])
+            yield rows.astype(np.uint32), firsts[rows]
 
     def join(self, left: Array, right: Array) -> None:
         while len(left):
@@ -118,7 +130,9 @@ class Bands:
 
     def _are_near(self, signatures: Array, left: Array, right: Array) -> Array:
         if self.kind == TEXT:
-            return (signatures[left] == signatures[right]).sum(axis=1) >= self.threshold * self.width
+            # The share of equal bytes is only an estimate, so this bound lies two deviations below the threshold.
+            least = self.threshold * self.width - 2 * math.sqrt(self.threshold * (1 - self.threshold) * self.width)
+            return (signatures[left] == signatures[right]).sum(axis=1) >= least
         # The planes rule out most pairs cheaply. This bound lies four deviations past the threshold.
         expected = 8 * PLANE_BYTES * math.acos(self.threshold) / math.pi
         differences = _bit_counts(signatures[left, :PLANE_BYTES] ^ signatures[right, :PLANE_BYTES])

@@ -11,6 +11,9 @@ from shardmr.ops.columns import value_at
 from shardmr.ops.exchange_ops import ExchangeOp
 from shardmr.ops.keys import Key
 
+METHOD = 2
+"""Goes up when signatures, their search or their comparison change, so that stored results are not mixed with new ones."""
+
 
 class DistinctNear(ExchangeOp, id="DistinctNear"):
     key: Key
@@ -50,3 +53,14 @@ class Sign(Op, id="Sign"):
             return "", self.key(sample)
         name = codecs.find_field(sample, self.key) if ";" in self.key else self.key
         return name, value_at(sample, name)
+
+
+class Detail(Sign, id="Detail"):
+    """Makes the detail of each sample."""
+
+    span_name = "details"
+
+    def function(self) -> Callable[..., Any]:
+        from shardmr.ops.near.signatures import detail_of
+
+        return lambda sample: detail_of(*self._value(sample))

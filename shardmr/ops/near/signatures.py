@@ -1,13 +1,15 @@
-"""A few hundred bytes that stand for a text, an image or a vector, and are alike where those are alike.
+"""What stands for a text, an image or a vector: a *signature* that proposes duplicates, and a *detail* that decides.
 
-A text's is its MinHash. An image becomes a vector of its coarse structure and colour. A vector's is the sides of 512
-random planes that it lies on (SimHash), and then its own values in 8 bits each.
+A signature has a few hundred bytes. A text's is its MinHash. An image becomes a vector of its coarse structure and
+colour. A vector's is the sides of 512 random planes that it lies on (SimHash), and then its own values in 8 bits each.
+Those values are also its detail.
 """
 
 import functools
 import re
 import string
 import unicodedata
+import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,10 +25,16 @@ from shardmr.image.transforms import Resize
 TEXT, IMAGE, VECTOR = "text", "an image", "a vector"
 THRESHOLDS = {TEXT: 0.7, IMAGE: 0.95, VECTOR: 0.95}
 PLANE_BYTES = 64
+DETAIL_SIDE, _COLOUR_SIDE = 256, 16
 
 _HASHES, _SHINGLES_AT_ONCE = 128, 4096
 _MOST_DIMENSIONS = 2**14
-_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, Japanese and Chinese: each letter counts as a word
+# These scripts put no spaces between words. In Chinese, Japanese and Yi, each sign counts as one.
+_SIGNS = "\u3040-\u312f\u31f0-\u31ff\u3400-\u9fff\ua000-\ua48f\uf900-\ufaff\U00020000-\U0003ffff"
+# Thai, Lao, Burmese, Khmer and their kin have few letters, which all long texts share. So each run of four counts.
+_LETTERS = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u1950-\u19df\u1a00-\u1aaf\u1b00-\u1b7f\ua980-\ua9ff\uaa60-\uaadf"
+_WORD_LETTERS = 4
+_BETWEEN_LETTERS = re.compile(f"(?<=[{_LETTERS}])[\\s\u200b]+(?=[{_LETTERS}])")
 _ASCII_WORDS = bytes(code if chr(code) in f"{string.ascii_lowercase}{string.digits}_" else 32 for code in range(256))
 _SIDE, _FREQUENCIES, _COLOUR_FREQUENCIES = 64, 16, 6
 _TO_YUV = np.array([[0.299, 0.587, 0.114], [-0.169, -0.331, 0.5], [0.5, -0.419, -0.081]])
@@ -39,8 +47,7 @@ class Signature(NamedTuple):
 
 def signature_of(field: str, value: Any) -> Signature:
     """`field` is the value's name, or "" for a function's result."""
-    tag = tag_of(value)
-    if codecs.is_image(field) or (tag and tag.kind is Kind.IMAGE) or hasattr(value, "getbands"):
+    if _is_image(field, value):
         return Signature(IMAGE, of_vector(image_vector(value)))
     if isinstance(value, str):
         return Signature(TEXT, of_text(value))
@@ -50,6 +57,23 @@ def signature_of(field: str, value: Any) -> Signature:
         f"It is {type(value).__name__}, and not text, an image or a vector. Name a field such as txt, jpg or emb.npy, or "
         "give a function that decodes it."
     )
+
+
+def detail_of(field: str, value: Any) -> bytes:
+    """Of an image or a text."""
+    if not _is_image(field, value):
+        (runs := _runs(value)).sort()
+        return runs[np.append(True, runs[1:] != runs[:-1])].tobytes()
+    from PIL import Image
+
+    grey, *colours = Image.fromarray(_pixels(value, DETAIL_SIDE).astype(np.uint8)).convert("YCbCr").split()
+    planes = [grey, *(own.reduce(DETAIL_SIDE // _COLOUR_SIDE) for own in colours)]
+    return zlib.compress(b"".join(plane.tobytes() for plane in planes), 1)
+
+
+def _is_image(field: str, value: Any) -> bool:
+    tag = tag_of(value)
+    return codecs.is_image(field) or bool(tag and tag.kind is Kind.IMAGE) or hasattr(value, "getbands")
 
 
 def _random(count: int, seed: int) -> Array:
@@ -63,23 +87,43 @@ _FACTORS = _random(_HASHES, 1).astype(np.uint32) | np.uint32(1)
 def _word_pattern() -> re.Pattern[str]:
     """Combining marks, such as the vowels of Indian scripts, are part of a word, though `re` does not count them."""
     marks = "".join(chr(code) for code in range(0x300, 0x10000) if unicodedata.category(chr(code)) in ("Mn", "Mc"))
-    return re.compile(f"[{_UNSPACED}]|(?:[^\\W{_UNSPACED}]+[{marks}]*)+")
+    return re.compile(f"([{_LETTERS}]+)|([{_SIGNS}]|(?:[^\\W{_SIGNS}{_LETTERS}]+[{marks}]*)+)")
 
 
-def of_text(text: str) -> bytes:
-    """Over its runs of two and of three words, without case or punctuation. A byte is kept of each least hash."""
+def _words(text: str) -> list[bytes]:
     if text.isascii():
-        words = text.lower().encode().translate(_ASCII_WORDS).split()
-    else:
-        words = list(map(str.encode, _word_pattern().findall(unicodedata.normalize("NFKC", text).casefold())))
-    words = [b"", b"", *(words or [text.strip().encode(errors="replace")]), b"", b""]  # so that the ends count fully
+        return text.lower().encode().translate(_ASCII_WORDS).split()
+    text = _BETWEEN_LETTERS.sub("", unicodedata.normalize("NFKC", text).casefold())
+    words = []
+    for letters, word in _word_pattern().findall(text):
+        if word:
+            words.append(word)
+        else:
+            words += [letters[at : at + _WORD_LETTERS] for at in range(max(len(letters) - _WORD_LETTERS, 0) + 1)]
+    return list(map(str.encode, words))
+
+
+def _runs(text: str) -> Array:
+    """The hashes of its runs of two and of three words, without case or punctuation."""
+    words = [b"", b"", *(_words(text) or [text.strip().encode(errors="replace")]), b"", b""]  # so the ends count fully
     hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, words), np.uint64, len(words))
     pairs = hashes[:-1] * np.uint64(0x9E3779B97F4A7C15) + hashes[1:]
     triples = pairs[:-1] * np.uint64(0xD6E8FEB86659FD93) + hashes[2:]
-    shingles = (np.concatenate([pairs[1:-1], triples]) >> np.uint64(32)).astype(np.uint32)
-    pieces = (shingles[at : at + _SHINGLES_AT_ONCE, None] for at in range(0, len(shingles), _SHINGLES_AT_ONCE))
+    return (np.concatenate([pairs[1:-1], triples]) >> np.uint64(32)).astype(np.uint32)
+
+
+def of_text(text: str) -> bytes:
+    """A byte is kept of each least hash."""
+    runs = _runs(text)
+    pieces = (runs[at : at + _SHINGLES_AT_ONCE, None] for at in range(0, len(runs), _SHINGLES_AT_ONCE))
     least = functools.reduce(np.minimum, ((piece * _FACTORS).min(axis=0) for piece in pieces))
     return (least >> 1).astype(np.uint8).tobytes()
+
+
+def _pixels(image: Any, side: int) -> Array:
+    image = codecs.images_module().still(image) if isinstance(image, bytes) else image
+    pixels = Resize((side, side), "bilinear")({"jpg": image})["jpg"]
+    return np.broadcast_to(codecs.images_module().grey_or_rgb(pixels), (side, side, 3))
 
 
 @functools.cache
@@ -93,9 +137,7 @@ def _cosines() -> tuple[Array, Array]:
 
 def image_vector(image: Any) -> Array:
     """The low frequencies that perceptual hashes take. They keep their sizes, so that noise in faint ones is harmless."""
-    image = codecs.images_module().still(image) if isinstance(image, bytes) else image
-    pixels = Resize((_SIDE, _SIDE), "bilinear")({"jpg": image})["jpg"]
-    pixels = np.broadcast_to(codecs.images_module().grey_or_rgb(pixels), (_SIDE, _SIDE, 3))
+    pixels = _pixels(image, _SIDE)
     cosines, weights = _cosines()
     planes = cosines @ (pixels @ _TO_YUV.T).transpose(2, 0, 1) @ cosines.T * weights
     # An image of one colour has no frequencies, so its mean colour counts too, faintly.

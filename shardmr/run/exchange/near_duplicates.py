@@ -1,12 +1,11 @@
-"""Finds near duplicates in three stages: signatures, an exchange of those by their buckets, and a search of each.
+"""Finds near duplicates. Signatures go through an exchange by their buckets, and a search of each gives the candidates.
 
 Samples are known by their numbers. Those of a dataset to compare `against` come first, so that they head their clusters.
 """
 
-import pickle
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
@@ -14,55 +13,27 @@ import numpy as np
 
 from shardmr.cluster.runners import TaskCall
 from shardmr.cluster.task_context import TaskContext
-from shardmr.common.errors import MissingError, SampleError, with_cause
+from shardmr.common.errors import SampleError, with_cause
 from shardmr.formats.codecs.arrays import Array
 from shardmr.ops.base import Op
 from shardmr.ops.exchange_ops import Entry, ExchangeOp, Rekey
 from shardmr.ops.fingerprint import digest
 from shardmr.ops.near.clusters import Bands, Clusters, Edges
 from shardmr.ops.near.op import DistinctNear, Sign
-from shardmr.ops.near.signatures import PLANE_BYTES, THRESHOLDS, VECTOR
+from shardmr.ops.near.signatures import THRESHOLDS
 from shardmr.ops.spool import thaw
 from shardmr.processes.pickling import Pickled
+from shardmr.run.exchange.near_confirming import Candidates, Regroup, confirmed
+from shardmr.run.exchange.near_signing import Signed, Summary, alike, file_for, sign
 from shardmr.run.exchange.spills import rekeyed
-from shardmr.run.tasks.failed_samples import NotedFailures
-from shardmr.run.tasks.part_runner import PartRunner, with_retries
-from shardmr.run.tasks.stage_config import StageConfig
 from shardmr.run.tasks.stage_runner import StageRunner
 from shardmr.sources.base import Part, Samples, numbered_name
-from shardmr.sources.evidence import needs_evidence
-from shardmr.storage.commits import Origin, short_hash
+from shardmr.storage.commits import Origin
 from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import ReadContext
 
 Side = tuple[Sequence[Part], Sequence[Op]]
 _ROWS_AT_ONCE = 2**15
-
-
-class Signed(NamedTuple):
-    """One part's signatures, as a file in scratch holds them."""
-
-    keys: list[str]
-    positions: Array
-    """Of their samples in the part, since a filter or a failure leaves gaps."""
-    signatures: Array
-    form: tuple[str, int] | None
-    """Their kind and width."""
-    failures: dict[int, tuple[str, str]]
-    """The error and its cause, by position."""
-    read: int
-
-    @classmethod
-    def load(cls, file: Location) -> "Signed":
-        return pickle.loads(file.read())
-
-
-class _Summary(NamedTuple):
-    signed: int
-    read: int
-    failed: int
-    form: tuple[str, int] | None
-    example: str
 
 
 class Found(NamedTuple):
@@ -80,104 +51,45 @@ def find(
     stages: StageRunner,
     order: DistinctNear,
     sides: Sequence[Side],
-    regroup: Callable[[ExchangeOp, list[Part]], Sequence[Part]],
+    regroup: Regroup,
 ) -> Iterator[Found]:
     """For each part of each side. Only the last side's samples may fail. `regroup` runs an exchange."""
-    files, summaries = list[Location](), list[_Summary]()
+    files, summaries = list[Location](), list[Summary]()
     for side, (parts, ops) in enumerate(sides, 1 - len(sides)):
-        files += (own := [_file_for(stages, part, (*ops, Sign(order.key))) for part in parts])
-        summaries += _sign(stages, order, parts, ops, own, may_fail=not side)
+        files += (own := [file_for(stages, part, (*ops, Sign(order.key))) for part in parts])
+        summaries += sign(stages, order, parts, ops, own, may_fail=not side)
     starts = [0, *accumulate(summary.signed for summary in summaries)]
     clusters = Clusters(starts[-1])
     if forms := {summary.form: summary.example for summary in reversed(summaries) if summary.form}:
-        ((kind, width),) = _alike(order, forms)
+        ((kind, width),) = alike(order, forms)
         bands = Bands(kind, order.threshold or THRESHOLDS[kind], width, starts[-1])
         blocks: list[Part] = [
             _Blocks(*entry, bands) for entry in enumerate(zip(files, starts, summaries, strict=False))
         ]
         buckets = regroup(_ByPartition(bands), blocks)
         calls, weights = (TaskCall(own.name, Pickled(own)) for own in buckets), [own.weight for own in buckets]
-        for _, found in stages.run(_search, None, calls, weights, f"{order}, comparing"):
+        for _, found in stages.run(_search, None, calls, weights, f"{order}, searching"):
             for edges in found:
                 clusters.join(*edges)
+        inputs = [(part, ops) for parts, ops in sides for part in parts]
+        candidates = [
+            Candidates(part, ops, file, start, rows, groups)
+            for (part, ops), file, start, (rows, groups) in zip(
+                inputs, files, starts, clusters.shared(starts), strict=False
+            )
+            if len(rows)
+        ]
+        clusters, protected = Clusters(starts[-1]), starts[len(inputs) - len(sides[-1][0])]
+        for edges in confirmed(stages, order, bands, candidates, protected, regroup):
+            clusters.join(*edges)
     for file, start, summary in zip(files, starts, summaries, strict=False):
         yield Found(file, start, clusters.firsts(np.arange(start, start + summary.signed)), bool(summary.failed))
-
-
-def _file_for(stages: StageRunner, part: Part, ops: Sequence[Op]) -> Location:
-    origin = part.origin(stages.scratch.folder)
-    is_known = origin.version and not needs_evidence(part)
-    name = short_hash(origin, part.draw_name, origin.version if is_known else stages.scratch.nonce, digest(ops))
-    return stages.scratch.folder / f"{name}.signatures"
-
-
-def _sign(
-    stages: StageRunner,
-    order: DistinctNear,
-    parts: Sequence[Part],
-    ops: Sequence[Op],
-    files: list[Location],
-    may_fail: bool,
-) -> list[_Summary]:
-    options = replace(stages.options, ordered=True, **{} if may_fail else {"max_failures": 0, "max_failure_rate": None})  # type: ignore[arg-type]
-    config = StageConfig.of(ops, Sign(order.key), options, len(parts), traces=True)
-    calls = (
-        TaskCall(part.name, (Pickled(part), file, options.failure_cap, options.retry_failed))
-        for part, file in zip(parts, files, strict=True)
-    )
-    title = f"{order}{', the other side' * (not may_fail)}"
-    weights, names = [part.weight for part in parts], [part.name for part in parts]
-    results = dict(stages.run(_sign_part, config, calls, weights, title, lambda own: own.read, names))
-    return [results[number] for number in range(len(parts))]
-
-
-def _sign_part(
-    config: StageConfig, argument: tuple[Pickled[Part], Location, float, bool], context: TaskContext
-) -> _Summary:
-    part, (file, allowance, retries) = argument[0].open(), argument[1:]
-
-    def attempt(in_one_pass: bool) -> Signed:
-        failures: Any = NotedFailures()
-        runner = PartRunner(config, part, context, allowance, failures if allowance else None)
-        keys, data, forms = [], bytearray(), dict[tuple[str, int], str]()
-        with closing(runner.values(in_one_pass)) as values:
-            for key, kind, signature in values:
-                keys.append(key)
-                data += signature
-                if (kind, len(signature)) not in forms:
-                    _alike(config.title, forms := {**forms, (kind, len(signature)): f'"{key}" of {part.label}'})
-        assert runner.trace
-        rows = np.frombuffer(data, np.uint8).reshape(len(keys), len(data) // (len(keys) or 1))
-        errors = {own.position: (str(own), own.caught.cause) for own in failures if own.op != "reading"}
-        made = Signed(keys, np.array(runner.trace.origins), rows, next(iter(forms), None), errors, runner.ledger().read)
-        file.write(pickle.dumps(made, 5))
-        return made
-
-    try:
-        made = Signed.load(file)
-    except MissingError:
-        made = None
-    if made is None or len(made.failures) > (0 if retries else allowance):
-        made = with_retries([part], attempt)
-    return _Summary(
-        len(made.keys), made.read, len(made.failures), made.form, f'"{"".join(made.keys[:1])}" of {part.label}'
-    )
-
-
-def _alike(what: object, examples: dict[tuple[str, int], str]) -> dict[tuple[str, int], str]:
-    if len(examples) > 1:
-        words = (
-            f"{kind}{f' of {width - PLANE_BYTES:,} numbers' * (kind == VECTOR)} for sample {example}"
-            for (kind, width), example in examples.items()
-        )
-        raise SampleError(f"{what} cannot compare {' with '.join(words)}. Give a function that makes them alike.")
-    return examples
 
 
 class _Blocks(Part):
     """A part's signatures, as one sample for each partition. Equal ones go once, and the rest of them as edges."""
 
-    def __init__(self, number: int, source: tuple[Location, int, _Summary], bands: Bands) -> None:
+    def __init__(self, number: int, source: tuple[Location, int, Summary], bands: Bands) -> None:
         self.name, self.label = numbered_name(number), "signatures"
         self._file, self._start, self._count, self._bands = source[0], source[1], source[2].signed, bands
 

@@ -96,7 +96,7 @@ class PartRunner:
     def __post_init__(self) -> None:
         self._salt, self.where = self._block or ((0, self._part.draw_name), Where(self._part.name, 0, "job"))
         self._read_context = ReadContext(
-            check=self._context.check, set_aside=self._reject if self._quarantine else None
+            check=self._context.check, set_aside=None if self._quarantine is None else self._reject
         )
         self._queued: deque[_Counts] = deque()
         """What any thread has done, and the consumer's has yet to count."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from shardmr.ops.base import Op
 from shardmr.ops.fingerprint import digest, has_user_code
-from shardmr.ops.near.op import DistinctNear
+from shardmr.ops.near.op import METHOD, DistinctNear
 from shardmr.run.views.steps import Rows as KeptRows
 from shardmr.run.views.steps import WholeCondition
 from shardmr.sources.base import Part, Samples
@@ -22,9 +22,6 @@ from shardmr.storage.shard_reader import ReadContext
 if TYPE_CHECKING:
     from shardmr.run.views.selector import Rows, Selector
     from shardmr.run.views.subset import Subset
-
-_METHOD = 1
-"""Goes up when signatures or their search change, so that stored results are not mixed with new ones."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +56,7 @@ class Near(WholeCondition):
             return digest((rows.content, rows.places, self._column(rows)))
 
         sides = [(own.each(range(len(own.parts)), version, step), ops) for own, step, ops in self._sides(selector)]
-        return digest((_METHOD, self.order, sides))
+        return digest((METHOD, self.order, sides))
 
     def _column(self, rows: Rows) -> Any:
         return (
@@ -90,7 +87,7 @@ class Near(WholeCondition):
         import numpy as np
 
         from shardmr.run.exchange.coordinator import Exchange
-        from shardmr.run.exchange.near_duplicates import Signed
+        from shardmr.run.exchange.near_signing import Signed
         from shardmr.run.views.job import stages_for
 
         sides = [self._side(*side) for side in self._sides(selector)]
