@@ -1,8 +1,10 @@
 """What a release computed stays as it was: users' saved states and finished jobs depend on it."""
 
+import datetime
 import json
 import sys
 import tarfile
+import uuid
 from pathlib import Path
 
 import numpy as np
@@ -183,3 +185,15 @@ def test_no_two_ops_have_one_id():
 
     ids = [kind.stable_id for kind in descendants(Op)]
     assert len(set(ids)) == len(ids) > 30
+
+
+def test_a_tables_dates_maps_and_tensors_open_with_their_types(tmp_path):
+    import pyarrow.parquet as pq
+
+    smr.read(FIXTURES.with_name("v3") / "table-values.tar.gz").write_table(tmp_path / "out", client="inline")
+    day = datetime.date(2024, 5, 1)
+    assert pq.read_table(tmp_path / "out").to_pylist() == [{
+        "__key__": "000000000", "day": day, "at": datetime.datetime(2024, 5, 1, 12), "clock": datetime.time(1),
+        "took": datetime.timedelta(seconds=1.5), "name": uuid.UUID(int=7), "a/b": [("k", {"on": day, "cost": 0.5})],
+        "x": [[1], [1]],
+    }]  # fmt: skip

@@ -54,11 +54,11 @@ class AcrossMethods(DatasetBase):
     def distinct_near(
         self, key: Key = "txt", threshold: float | None = None, *, against: Any = None, rekey: Rekey = False
     ) -> Self:
-        """Keep the first sample of each cluster of near duplicates. Only signatures move, and the order stays.
+        """Drop each sample that is near to an earlier one that stays. The order stays too.
 
         `key` is a field, a column or a function that gives text, an image or a vector. `threshold` is the least
         similarity of duplicates: by default 0.7 of their runs of words for text, and a cosine of 0.95 for the others.
-        Clusters that reach a sample of the dataset `against` are dropped whole.
+        Samples that are near to any of the dataset `against` are dropped as well.
 
             dataset.distinct_near("jpg", against=shardmr.read("eval/"))
         """

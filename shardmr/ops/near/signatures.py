@@ -34,8 +34,10 @@ _SIGNS = "\u3040-\u312f\u31f0-\u31ff\u3400-\u9fff\ua000-\ua48f\uf900-\ufaff\U000
 # Thai, Lao, Burmese, Khmer and their kin have few letters, which all long texts share. So each run of four counts.
 _LETTERS = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u1950-\u19df\u1a00-\u1aaf\u1b00-\u1b7f\ua980-\ua9ff\uaa60-\uaadf"
 _WORD_LETTERS = 4
-_BETWEEN_LETTERS = re.compile(f"(?<=[{_LETTERS}])[\\s\u200b]+(?=[{_LETTERS}])")
-_ASCII_WORDS = bytes(code if chr(code) in f"{string.ascii_lowercase}{string.digits}_" else 32 for code in range(256))
+_BETWEEN_LETTERS = re.compile(f"([{_LETTERS}])[\\s\u200b]+(?=[{_LETTERS}])")
+_ASCII_WORDS = bytes(
+    code if code > 127 or chr(code) in f"{string.ascii_lowercase}{string.digits}_" else 32 for code in range(256)
+)
 _SIDE, _FREQUENCIES, _COLOUR_FREQUENCIES = 64, 16, 6
 _TO_YUV = np.array([[0.299, 0.587, 0.114], [-0.169, -0.331, 0.5], [0.5, -0.419, -0.081]])
 
@@ -80,7 +82,7 @@ def _random(count: int, seed: int) -> Array:
     return split_mix(np.arange(count, dtype=np.uint64) + np.uint64(seed << 40))
 
 
-_FACTORS = _random(_HASHES, 1).astype(np.uint32) | np.uint32(1)
+_FACTORS = _random(_HASHES, 1).astype(np.uint32)[:, None] | np.uint32(1)
 
 
 @functools.cache
@@ -93,14 +95,17 @@ def _word_pattern() -> re.Pattern[str]:
 def _words(text: str) -> list[bytes]:
     if text.isascii():
         return text.lower().encode().translate(_ASCII_WORDS).split()
-    text = _BETWEEN_LETTERS.sub("", unicodedata.normalize("NFKC", text).casefold())
+    text = unicodedata.normalize("NFKC", text).casefold()
+    pieces = _BETWEEN_LETTERS.sub(r"\1", text).encode(errors="replace").translate(_ASCII_WORDS).split()
     words = []
-    for letters, word in _word_pattern().findall(text):
-        if word:
-            words.append(word)
-        else:
-            words += [letters[at : at + _WORD_LETTERS] for at in range(max(len(letters) - _WORD_LETTERS, 0) + 1)]
-    return list(map(str.encode, words))
+    for piece in pieces:
+        if piece.isascii():
+            words.append(piece)
+            continue
+        for letters, word in _word_pattern().findall(piece.decode()):
+            starts = range(max(len(letters) - _WORD_LETTERS, 0) + 1)
+            words += [word.encode()] if word else [letters[at : at + _WORD_LETTERS].encode() for at in starts]
+    return words
 
 
 def _runs(text: str) -> Array:
@@ -115,8 +120,8 @@ def _runs(text: str) -> Array:
 def of_text(text: str) -> bytes:
     """A byte is kept of each least hash."""
     runs = _runs(text)
-    pieces = (runs[at : at + _SHINGLES_AT_ONCE, None] for at in range(0, len(runs), _SHINGLES_AT_ONCE))
-    least = functools.reduce(np.minimum, ((piece * _FACTORS).min(axis=0) for piece in pieces))
+    pieces = (runs[at : at + _SHINGLES_AT_ONCE] for at in range(0, len(runs), _SHINGLES_AT_ONCE))
+    least = functools.reduce(np.minimum, ((_FACTORS * piece).min(axis=1) for piece in pieces))
     return (least >> 1).astype(np.uint8).tobytes()
 
 
