@@ -47,7 +47,8 @@ class Clip(Transform):
             if self.audio:
                 from shardmr.formats.codecs.recordings import sound_during
 
-                array, rate = sound_during(data, *self._span(video, numbers))
+                begin, end = self._span(video, numbers)
+                array, rate = sound_during(data, video.clock[numbers[0]], video.clock[numbers[0]] + end - begin)
                 sound[self.audio] = tagged(array[:, 0] if array.shape[1] == 1 else array, Tag(Kind.AUDIO, rate=rate))
         return {**sample, self.to or field: tagged(clip, Tag(Kind.VIDEO)), **sound}
 

@@ -7,6 +7,7 @@ prints how many distinct ones `distinct_near` drops, and how many copies it find
 
 import functools
 import io
+import itertools
 import random
 import sys
 from pathlib import Path
@@ -99,6 +100,26 @@ def letterboxed(photos):
     return make
 
 
+def subtitled(photos):
+    """Three frames, each with many other lines."""
+
+    @functools.cache
+    def frame(number):
+        return ImageOps.fit(Image.open(photos[number]).convert("RGB"), (640, 360))
+
+    def make(rng):
+        write(image := frame(rng.randrange(3)).copy(), (170, 310), rng, 22, 300, "white")
+        return image
+
+    return make
+
+
+def questioned():
+    """Five questions to a passage."""
+    asked = itertools.count()
+    return lambda rng: (words(random.Random(next(asked) // 5), 150) + rng.choices(vocabulary(LATIN), k=8), LATIN)
+
+
 def saved(image, format="PNG", **options):
     image.save(buffer := io.BytesIO(), format, compress_level=1, **options)
     return buffer.getvalue()
@@ -128,10 +149,12 @@ def sets(photos):
     return {
         "a shared prompt": (prompted(200, (55, 70)), *text),
         "a long prompt, and short answers": (prompted(300, (10, 30)), *text),
+        "questions on a passage": (questioned(), *text),
         "a form letter": (form_letter, *text),
         "scripts without spaces": (unspaced, *text),
         "scanned pages": (scanned_page, "jpg", saved, copied),
         "screenshots": (screenshot, "jpg", saved, copied),
+        "subtitled frames": (subtitled(list(photos)), "jpg", saved, copied),
         "letterboxed photos": (letterboxed(list(photos)), *photo),
     }
 

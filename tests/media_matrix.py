@@ -207,6 +207,8 @@ SOUNDS = {
     "mp3, no Xing": lambda: audio("libmp3lame", "mp3", **BARE),
     "mp3, variable and no Xing": lambda: remuxed(by_libsndfile("MP3"), "mp3", **BARE),
     "mp3, tags and padding": lambda: ID3V2 + bytes(500) + by_libsndfile("MP3") + ID3V1,
+    **{name: functools.partial(by_libsndfile, name) for name in ("AU", "CAF", "NIST")},
+    "vorbis without an end mark": lambda: (data := by_libsndfile("OGG"))[: data.rindex(b"OggS")],
     "mp3, joined": lambda: 2 * by_libsndfile("MP3"),
     "mp3, a change of rate": lambda: audio("libmp3lame", "mp3", 44100, **BARE) + audio("libmp3lame", "mp3", 48000, **BARE),
     "mp3, a change of channels": lambda: b"".join(audio("libmp3lame", "mp3", 44100, n, **BARE) for n in (1, 2)),

@@ -38,7 +38,7 @@ def _value(name: str, value: Any, quality: int, key: str) -> Any:
     kind = codecs.kind_of(name)
     if kind is Kind.DATA:
         value = codecs.decode(name, value, "raw", False) if isinstance(value, bytes) else value
-        return codecs.encode("json", value, quality, key).decode()
+        return codecs.encode("json", value, quality, key).decode() if _is_json(name) else _plain(name, value)
     if isinstance(value, bytes) and (kind in (Kind.TEXT, Kind.INTEGER) or codecs.extension(name) == "npy"):
         value = _decoded(name, value)
     is_file = kind in (Kind.IMAGE, Kind.OBJECT) or codecs.extension(name) in (
@@ -47,9 +47,14 @@ def _value(name: str, value: Any, quality: int, key: str) -> Any:
         "ten",
         "tb",
     )
-    if is_file and value is not None:
+    if is_file and not isinstance(value, str | int | float | None):
         return bytes(codecs.encode(name, value, quality, key))
     return _plain(name, value)
+
+
+def _is_json(name: str) -> bool:
+    """A column called just "msg" or "mp" is a message or a number, whatever a shard makes of that name."""
+    return codecs.kind_of(name) is Kind.DATA and name.lower() not in ("msg", "mp")
 
 
 def _decoded(name: str, data: bytes) -> Any:
@@ -117,7 +122,7 @@ def _array(name: str, values: Sequence[Any]) -> tuple[Any, str | None]:
     from shardmr.formats.arrow_values import array_of
 
     pa, present = pyarrow(), [value for value in values if value is not None]
-    if name == "__key__" or codecs.kind_of(name) is Kind.DATA:
+    if name == "__key__" or _is_json(name):
         return (pa.array(values, pa.string()), None) if name == "__key__" else (pa.array(values, pa.json_()), "json")
     if present and all(isinstance(value, np.ndarray) for value in present):
         return _nested(values, present)

@@ -4,7 +4,9 @@ Each is text, a float or a list to the user's code. Its class lets a shard and `
 """
 
 import io
+import re
 from collections.abc import Callable
+from datetime import datetime, timezone
 from decimal import Decimal
 from typing import Any
 
@@ -18,7 +20,14 @@ class Date(str):
 class Time(str): ...
 
 
-class Timestamp(str): ...
+class Timestamp(str):
+    def in_utc(self) -> str:
+        """Text that sorts as the moments do, whatever their offsets."""
+        found = re.fullmatch(r"(.{19})(\.\d+)?([-+].+)", self)
+        if not found:
+            return str(self)
+        moment = datetime.fromisoformat(found[1] + found[3]).astimezone(timezone.utc)
+        return f"{moment.isoformat()[:19]}{found[2] or ''}+00:00"
 
 
 class Uuid(str): ...

@@ -13,6 +13,7 @@ from shardmr.formats import codecs
 from shardmr.formats.cells import number_in
 from shardmr.formats.codecs.registry import keeps_type
 from shardmr.formats.names import NAME_FIELD, is_meta, raw, split_path, text
+from shardmr.formats.table_values import Timestamp
 from shardmr.ops.base import describe
 from shardmr.ops.fingerprint import content_hash
 
@@ -80,7 +81,11 @@ def sortable(value: Any) -> Any:
         raise FieldError(
             f"Its key is a {type(value).__name__}, which has no order. Give a function that picks a value."
         )
-    return value
+    return tuple(map(_by_time, value)) if type(value) is tuple else _by_time(value)
+
+
+def _by_time(value: Any) -> Any:
+    return value.in_utc() if type(value) is Timestamp else value
 
 
 def may_spell_numbers(key: Key) -> bool:

@@ -57,7 +57,7 @@ class Frame(Source):
                 raise UsageError(f"{option}= is for files, and this table is in memory. Leave it out.")
         try:
             table = pa.table(with_index(frame))
-        except (pa.ArrowException, TypeError, ValueError) as error:
+        except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
             raise TableError(f"The DataFrame cannot be read: {error}. Give each column one type.") from None
         check_columns("The DataFrame", set(dialect.required), _Columns(table.schema, dialect).columns or ())
         return cls(table.replace_schema_metadata(), dialect, per_shard)

@@ -3,6 +3,8 @@
 import gzip
 import socket
 import socketserver
+import struct
+import time
 import urllib.request
 
 import pytest
@@ -166,3 +168,20 @@ def test_a_robots_txt_that_cannot_be_had_fails_the_sample_until_a_retry(tmp_path
             rows = smr.from_items([{"url": f"{server.url}/a"}] * 2).fetch(robots=True, allow_private=True, retries=0)
             report = rows.write(tmp_path / "out", max_failures=2, retry_failed=bool(written), **INLINE)
             assert (report.written, report.failed) == (written, 2 - written)
+
+
+def test_a_reset_does_not_end_a_body_and_every_gzip_member_counts():
+    class Resetting(RawServer):
+        def shutdown_request(self, request):
+            time.sleep(0.1)
+            request.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            request.close()
+
+    with (
+        serving(Resetting(b"HTTP/1.0 200 OK\r\n\r\n" + JPEG)) as server,
+        pytest.raises(smr.ShardmrError, match="cut short"),
+    ):
+        fetched(server.url, allow_private=True)
+    packed = gzip.compress(JPEG[:400]) + gzip.compress(JPEG[400:])
+    with serving(RawServer(plain(packed, b"200 OK\r\nContent-Encoding: gzip"))) as server:
+        assert fetched(server.url, allow_private=True) == [JPEG]

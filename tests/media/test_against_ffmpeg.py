@@ -126,7 +126,7 @@ def test_what_follows_the_end_is_passed_over(name, junk):
     assert np.array_equal(Decode()({"wav": data + junk})["wav"], Decode()({"wav": data})["wav"])
 
 
-CANNOT_TELL = ("piped", "sizes of", "no Xing", "change of", "joined", "low a count", "W64")
+CANNOT_TELL = ("piped", "sizes of", "no Xing", "change of", "joined", "low a count", "CAF")
 
 
 @pytest.mark.parametrize("name", [name for name in SOUNDS if not any(own in name for own in CANNOT_TELL)])
@@ -167,3 +167,16 @@ def test_damage_within_a_file_is_found(name):
     data[len(data) // 2 : len(data) // 2 + 600] = random.Random(0).randbytes(600)
     with pytest.raises(smr.ShardmrError, match="damaged"):
         Decode()({"wav": bytes(data)}) if name in SOUNDS else Clip(FRAMES)({"mp4": bytes(data)})
+
+
+@pytest.mark.parametrize("name", ["vp9, mkv", "mpeg4, avi", "fragments", "h264, mkv"])
+def test_a_download_whose_end_is_still_zeros_is_refused(name):
+    data = VIDEOS[name]()
+    with pytest.raises(smr.ShardmrError, match="damaged"):
+        smr.video.frame_count({"mp4": data[: len(data) * 6 // 10].ljust(len(data), b"\0")})
+    assert av.logging.get_level() is None
+
+
+def test_mp3s_that_were_joined_with_their_tags_are_read():
+    sample = {"mp3": 2 * (b"ID3\3\0\0\0\0\0\x20" + bytes(32) + by_libsndfile("MP3"))}
+    assert 28 <= smr.audio.duration(sample) == len(Decode()(sample)["mp3"]) / 16000 < 28.3

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import INLINE
+from support import INLINE, cli
 
 import shardmr as smr
 
@@ -173,3 +173,21 @@ def test_a_column_of_two_types_keeps_both_values_or_is_refused(first, per_shard,
 def test_half_of_a_character_fails_its_own_row(bad, tmp_path):
     report = smr.from_items([{"n": 1}, bad, {"n": 3}]).write_table(tmp_path / "out", max_failures=1, **INLINE)
     assert (report.written, report.failed) == (2, 1)
+
+
+def test_moments_sort_by_time_when_the_clocks_go_back():
+    moments = pa.array([1729987200 + 1800 * n for n in (2, 0, 3, 1)], pa.timestamp("s", "Europe/Berlin"))
+    assert [row["n"] for row in smr.from_table(pa.table({"at": moments, "n": [2, 0, 3, 1]})).sort("at")] == [0, 1, 2, 3]
+
+
+def test_columns_that_are_named_like_extensions_or_an_index_keep_their_values(tmp_path):
+    row = {"msg": "hello", "mp": 12.5, "pth": "a/b", "png": 3}
+    pq.write_table(pa.Table.from_pylist([{**row, "__index_level_0__": "first"}]), tmp_path / "in.parquet")
+    smr.from_table(tmp_path / "in.parquet").write_table(tmp_path / "out", **INLINE)
+    assert pq.read_table(tmp_path / "out").to_pylist() == [{"__key__": "000000000", **row, "index_level_0": "first"}]
+
+
+def test_a_table_is_printed_as_text(tmp_path):
+    table = pa.table({"url": ["u"], "days": [[dt.date(2024, 5, 1)]]})
+    smr.from_table(table).write(tmp_path / "out", **INLINE)
+    assert cli("tsv", tmp_path / "out", "--nokey").stdout == 'url\tdays\nu\t["2024-05-01"]\n'

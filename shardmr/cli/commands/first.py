@@ -46,7 +46,7 @@ def command(fields: str, select: str, decode: bool, **given: Any) -> None:
     for sample in islice(filter(matches, source), 1):
         fields_found = [codecs.find_field(sample, ";".join(names)) for names in wanted]
         data = b"".join(
-            raw(sample[name]) + b"\n" if is_meta(name) else codecs.encode(name, sample[name], 100, sample["__key__"])
+            raw(sample[name]) + b"\n" if is_meta(name) else codecs.printed_form(name, sample[name], sample["__key__"])
             for name in fields_found
         )
         if given["out"] == "-" and sys.stdout.isatty() and re.search(rb"[\0-\x08\x0e-\x1f]|\xc2[\x80-\x9f]", data):

@@ -63,7 +63,7 @@ def _can_draw(field: str) -> bool:
 def _start(name: str, value: Any) -> str:
     if is_meta(name):
         return printable(value)
-    value = codecs.encode(name, value, 100, "")
+    value = codecs.printed_form(name, value, "")
     try:
         if not codecs.is_plain(name) and (found := measure(name, value)):
             ids = f"{codecs.decode(name, value, 'raw', False)[:8].tolist()}... " if "integers" in found.amounts else ""

@@ -32,7 +32,7 @@ def command(fields: str | None, count: int | None, nokey: bool, noheader: bool, 
     source = streams.read(given)
     samples = iter(streams.limited(source, count))
     first = list(islice(samples, 1))
-    texts = [name for sample in first for name in sample if not is_meta(name) and _is_text(name)]
+    texts = [name for sample in first for name in sample if not is_meta(name) and _is_text(name, sample[name])]
     names = fields.split() if fields else texts
     columns, line = ["__key__"] * (not nokey) + names, _csv_line if as_csv else _tsv_line
     missing: Counter[str] = Counter()
@@ -68,13 +68,18 @@ def _tsv_line(cells: list[bytes]) -> bytes:
     return b"\t".join(map(printed.to_tsv, cells)) + b"\n"
 
 
-def _is_text(name: str) -> bool:
-    return codecs.is_plain(name) and codecs.extension(name) not in ("mp", "msg", "msgpack")
+def _is_text(name: str, value: Any) -> bool:
+    """A value that is no bytes is a table's cell."""
+    return (codecs.is_plain(name) or not isinstance(value, bytes)) and codecs.extension(name) not in (
+        "mp",
+        "msg",
+        "msgpack",
+    )
 
 
 def _cell(sample: Mapping[str, Any], names: str) -> bytes | None:
     name = next((name for name in names.lower().split(";") if name in sample), None)
     if name is None:
         return None
-    value = raw(sample[name]) if is_meta(name) else codecs.encode(name, sample[name], 100, sample["__key__"])
+    value = raw(sample[name]) if is_meta(name) else codecs.printed_form(name, sample[name], sample["__key__"])
     return codecs.gunzip(name, value) if name.endswith(".gz") else value

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 
 _REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
-_LAST_PAGE = 4
+MATROSKA = b"\x1aE\xdf\xa3"
 _XING = re.compile(rb"(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f](....)(....)", re.DOTALL)  # its packets and bytes
 
 
@@ -17,17 +17,24 @@ def why_cut(data: bytes) -> str | None:
     return f"it has {len(data):,} of the {size:,} bytes that its headers promise" if size > len(data) else None
 
 
+def ends_in_zeros(data: bytes, end: int) -> bool:
+    """Whether zeros run from within the last packet, which stops at `end`, until far past it."""
+    return len(data) - end > 256 and data.endswith(bytes(len(data) - end + 16))
+
+
 def _stated_size(data: bytes) -> int:
     """Where a file says that it ends, or 0."""
     if len(data) < 28:
         return 0
     if data[4:8] == b"ftyp":
         return _end_of_mp4_index(data)
-    if data.startswith(b"\x1aE\xdf\xa3"):
+    if data.startswith(MATROSKA):
         return _end_of_matroska(data)
     if data.startswith(b"RF64"):
         return int.from_bytes(data[20:28], "little") + 7  # as below, a last byte of padding may be missing
-    if data.startswith(b"FORM"):
+    if data.startswith(b"riff"):  # Wave64
+        return size - 7 if (size := int.from_bytes(data[16:24], "little")) < 2**62 else 0
+    if data.startswith((b"FORM", b"RIFX")):
         return 0 if _is_stand_in(size := int.from_bytes(data[4:8], "big")) else size + 7
     if data[8:12] == b"WAVE":
         return _end_of_wav(data)
@@ -92,11 +99,8 @@ def _end_of_matroska(data: bytes) -> int:
 
 def _ogg_fault(data: bytes) -> str | None:
     """FFmpeg passes over a page that fails its checksum, and only logs that."""
-    last = b""
-    for last in ogg_pages(data):
-        if last != sealed(last):
-            return "an Ogg page is not whole, or fails its checksum"
-    return None if last and last[5] & _LAST_PAGE else "its last Ogg page is missing"
+    is_whole = all(page == sealed(page) for page in ogg_pages(data))
+    return None if is_whole else "an Ogg page is not whole, or fails its checksum"
 
 
 def ogg_pages(data: bytes) -> Iterator[bytes]:

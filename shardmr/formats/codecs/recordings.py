@@ -17,13 +17,14 @@ import numpy as np
 
 from shardmr.formats.codecs import audio, cuts
 from shardmr.formats.codecs.arrays import Array
-from shardmr.formats.codecs.ffmpeg import av, codec_of, damaged, format_of, open_track, packets_of
+from shardmr.formats.codecs.ffmpeg import RESET_SECONDS, av, codec_of, damaged, format_of, open_track, packets_of
 
 _PLAIN_WAV = {"PCM_U8": None, "PCM_16": None, "ALAW": None, "ULAW": None, "PCM_24": 24, "PCM_32": 32, "FLOAT": 32}
 _SEEKABLE = ("flac", "mp3", "vorbis", "opus")
 """These forget their past within `_LEAD_SECONDS`. AAC, for one, does not: its noise goes on from the start."""
 _LEAD_SECONDS = 1.5
 _SHORT_SECONDS = 8 * _LEAD_SECONDS
+_STAND_IN_FRAMES = 2**28
 _EDGE_PACKETS, _PAGE_PACKETS = 8, 260
 _GAP_SECONDS = 0.01  # timestamps in Matroska are only good to a millisecond
 _RESAMPLING_FRAMES, _LONGEST_PACKET = 512, 2048
@@ -81,7 +82,7 @@ class _Track(Recording):
     """A stretch of a long file is decoded from a little before it, if each packet then gives the frames that it should."""
 
     def __init__(self, data: bytes, stream: Any) -> None:
-        self._data, self._stream, self._packets = data, stream, packets_of(stream)
+        self._data, self._stream, self._packets = data, stream, packets_of(data, stream)
         decoder, codec = stream.codec_context, codec_of(stream)
         if not (self._packets and decoder.rate and decoder.channels):
             raise damaged("it has no sound")
@@ -92,6 +93,8 @@ class _Track(Recording):
         self._stated = round((stream.duration or 0) * stream.time_base * self.rate)
         # An editor that drops the start of a FLAC leaves its header as it was.
         self._least = self._stated if format_of(stream) == "flac" and not self._packets[0].pts else 0
+        if codec.startswith("pcm") and format_of(stream) in ("au", "nistsphere"):
+            self._least = self._stated if self._stated < _STAND_IN_FRAMES else 0
         if format_of(stream) == "mp3" and cuts.is_mp3_cut(data, self._packets[0].pos, len(self._packets)):
             raise damaged(f"it ends after {len(self._packets):,} MPEG frames, and its header promises more")
 
@@ -114,8 +117,11 @@ class _Track(Recording):
         audio.check_size((count := round((end - begin) * self.rate)) * self.channels)
         sound, position = np.zeros((count, self.channels), np.float32), -math.inf
         stretches: list[tuple[float, list[Any]]] = []
+        shift = 0.0
         for frame in self._plainly_decoded():
-            time = max(position, 0) if frame.time is None else frame.time
+            time = max(position, 0) if frame.time is None else frame.time + shift
+            if time < position - RESET_SECONDS:
+                time, shift = position, shift + position - time
             # A frame of Vorbis is dated up to its own length amiss, and the next makes up for that.
             is_gap = abs(time - position) > _GAP_SECONDS + 0.05 * (codec_of(self._stream) == "vorbis")
             time = time if is_gap else position
@@ -166,7 +172,12 @@ class _Track(Recording):
         """Whether it is several files end to end. Each of those drops frames, and may have its own rate."""
         if format_of(self._stream) == "ogg":
             return self._data.count(b"OggS\0\2") > 1
-        return format_of(self._stream) == "mp3" and len({packet.duration for packet in self._packets[:-1]}) > 1
+        packets = self._packets[:-1] if format_of(self._stream) == "mp3" else []
+        return len({packet.duration for packet in packets}) > 1 or any(map(self._is_tag, packets))
+
+    def _is_tag(self, packet: Any) -> bool:
+        """Where MP3s were joined, their tags come with the next frame, which FFmpeg then passes over."""
+        return format_of(self._stream) == "mp3" and self._data.startswith((b"ID3", b"TAG", b"APETAGEX"), packet.pos)
 
     def _offset_of(self, run: list[list[Any]], first: int, starts: Sequence[int]) -> int | None:
         """Where a run's frames start. None if a packet, after the two that a decoder needs, did not give what it should."""
@@ -190,9 +201,12 @@ class _Track(Recording):
     def _decode(self, stream: Any, number: int) -> list[Any]:
         """What follows the last frame of a file, such as a tag or half a sample, comes as a packet too."""
         is_end = number == len(self._packets) - 1 and (self._least or format_of(stream) in ("mp3", "wav", "aiff"))
-        with suppress(*[av("audio").FFmpegError] * bool(is_end)):
+        try:
             return stream.codec_context.decode(self._packets[number])
-        return []
+        except av("audio").FFmpegError:
+            if not (is_end or self._is_tag(self._packets[number])):
+                raise
+            return []
 
     def _joined(self, frames: Iterable[Any]) -> Array:
         """Where the rate or the channels change, the rest is made like the start."""

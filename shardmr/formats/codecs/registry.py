@@ -7,6 +7,7 @@ import json
 import operator
 import pickle
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from shardmr.common.errors import FieldError, ShardmrError, UsageError, with_cause
@@ -14,7 +15,7 @@ from shardmr.common.settings import limits, past_limit
 from shardmr.formats import cells, compression
 from shardmr.formats.kinds import ARRAY, IMAGE, Kind, Tag, alias, is_array, tag_of, tagged
 from shardmr.formats.names import MASK_NAME, is_meta
-from shardmr.formats.table_values import in_json
+from shardmr.formats.table_values import Nested, in_json
 
 DECODERS: dict[str, tuple[str, str]] = {
     "raw": ("uint8", "raw"),
@@ -139,6 +140,16 @@ def decode(field: str, data: bytes, kind: str, allow_pickle: bool, own: Callable
 def encode(field: str, value: Any, quality: int, key: str) -> bytes:
     """The bytes of a field. Bytes are kept as they are."""
     return encode_marked(field, value, quality, key).data
+
+
+def printed_form(field: str, value: Any, key: str) -> bytes:
+    """As `encode`, with JSON for a table's value that a shard would store in a binary form."""
+    if keeps_type(field) and (
+        isinstance(value, Nested) or (is_array(value) and extension(field) not in AUDIO_EXTENSIONS)
+    ):
+        with suppress(TypeError):
+            return json.dumps(value, default=in_json).encode()
+    return encode(field, value, 100, key)
 
 
 def encode_marked(field: str, value: Any, quality: int, key: str) -> cells.Marked:

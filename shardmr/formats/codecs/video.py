@@ -17,7 +17,7 @@ import numpy as np
 from shardmr.common.errors import FieldError
 from shardmr.common.settings import limits, past_limit
 from shardmr.formats.codecs.arrays import Array
-from shardmr.formats.codecs.ffmpeg import av, codec_of, damaged, format_of, open_track, packets_of
+from shardmr.formats.codecs.ffmpeg import RESET_SECONDS, av, codec_of, damaged, format_of, open_track, packets_of
 
 _FRAME_A_PACKET = ("h264", "hevc", "vp9", "av1", "mpeg4")
 _EMPTY_MPEG4_BYTES = 20  # a packet of at most this size may say that no frame was coded
@@ -39,9 +39,11 @@ class Video:
     times: Array
     """When each frame is shown, in seconds."""
     end: float
+    clock: Array
+    """The same by the file's own timestamps, which go back a little where parts were joined. The sound goes by them."""
 
     def __init__(self, data: bytes, stream: Any) -> None:
-        self._data, self._stream, self._packets = data, stream, packets_of(stream)
+        self._data, self._stream, self._packets = data, stream, packets_of(data, stream)
         self._kept: list[Any] = []
         """The first frames of a plain decode, as many as fit."""
         shown = [at for at, packet in enumerate(self._packets) if not packet.is_discard]
@@ -111,7 +113,9 @@ class Video:
         steps = np.diff(times)
         is_sound = steps > 0
         usual = float(np.median(steps[is_sound])) if is_sound.any() else 1 / float(self._stream.guessed_rate or 25)
+        self.clock = times
         if not is_sound.all() or math.isnan(times[0]):
+            self.clock = np.cumsum([np.nan_to_num(times[0]), *np.where(steps > -RESET_SECONDS, steps, usual)])
             times = np.cumsum([np.nan_to_num(times[0]), *np.where(is_sound, steps, usual)])
         self.times, self.end = times, float(times[-1]) + ((last_duration or 0) * base or usual)
 
@@ -136,7 +140,7 @@ class Video:
         """With a new decoder. A recording that starts between two keyframes has no frames until the next."""
         with open_track(self._data, "video") as stream:
             has_begun = False
-            for packet in (*packets_of(stream), None):
+            for packet in (*packets_of(self._data, stream), None):
                 has_begun = has_begun or packet is None or packet.is_keyframe
                 with suppress(*[av().FFmpegError] * (not has_begun)):
                     for frame in stream.decode(packet):

@@ -21,12 +21,15 @@ def check_content(field: str, data: bytes) -> None:
             jpeg.probe(data) or images.open_header(data)
         except (OSError, ValueError, SyntaxError) as error:
             raise with_cause(FieldError(f"it is not an image: {error}."), "not an image") from None
-    elif b"%PDF" not in data[:1024] if extension == "pdf" else extension in _BINARY and _is_stand_in(data):
+    elif _is_another_kind(extension, data):
         words = f"it is no {extension} file; its {len(data):,} bytes start with {data[:24]!r}."
         raise with_cause(FieldError(words), f"not {extension}")
 
 
-def _is_stand_in(data: bytes) -> bool:
-    """Whether it is text in any encoding, nothing, or a picture that says "not found"."""
-    is_markup = data[:64].lstrip(b"\xef\xbb\xbf \t\r\n")[:1] in (b"<", b"{")
+def _is_another_kind(extension: str, data: bytes) -> bool:
+    """In place of a binary file comes text in any encoding, nothing, or a picture that says "not found"."""
+    first = data[:256].lstrip(b"\xef\xbb\xbf \t\r\n")[:1]
+    if extension not in _BINARY:
+        return b"%PDF" not in data[:1024] if extension == "pdf" else extension == "json" and first in (b"<", b"")
+    is_markup = first in (b"<", b"{")
     return is_markup or not _NOT_TEXT.search(data, 0, 2048) or bool(_WIDE_TEXT.match(data) or _PICTURE.match(data))

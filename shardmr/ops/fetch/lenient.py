@@ -52,6 +52,9 @@ class _Handler(ResponseHandler):
         super().data_received(data)
 
     def connection_lost(self, error: BaseException | None) -> None:
+        if isinstance(error, ConnectionError) and self._payload and self._left is None and self._ending is None:
+            # Only a proper close ends a body that has no length. aiohttp takes a reset for one too.
+            self._payload.set_exception(aiohttp.ClientPayloadError(f"The connection broke: {error}"))
         if self._ending == _LAST_CHUNK:
             super().data_received(b"\r\n")
         super().connection_lost(error)

@@ -66,10 +66,14 @@ def _unpacked(body: bytes, encoding: str, most: int) -> bytes:
     """Some servers compress unasked, and some only say that they do."""
     if encoding.lower() not in ("gzip", "x-gzip", "deflate") or not re.match(rb"\x1f\x8b|x[\x01^\x9c\xda]", body):
         return body
+    found = b""
     with suppress(zlib.error):
-        found = (stream := zlib.decompressobj(47)).decompress(body, int(most) + 1)
-        if stream.eof or len(found) > most:
-            return found
+        while True:
+            found += (stream := zlib.decompressobj(47)).decompress(body, int(most) + 1 - len(found))
+            if len(found) > most or (stream.eof and not (body := stream.unused_data).startswith(b"\x1f\x8b")):
+                return found
+            if not stream.eof:
+                break
     raise Failed("cut short", f"Its {encoding} data is not whole.", 0)
 
 

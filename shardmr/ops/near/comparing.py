@@ -19,11 +19,12 @@ from shardmr.ops.spool import Blobs
 
 _LOOKED_AHEAD = 256
 _HELD_BYTES = 32 * 2**20
-_LEAST_FAMILY = 8
-_WORD_RUNS = 7  # two words in a row make so many runs
+_LEAST_FAMILY, _LARGE_FAMILY = 3, 8
+_WORD_RUNS, _FOOTER_RUNS = 7, 23  # two words in a row make so many runs, and ten words so many
 _INDEXED_RUNS, _CANDIDATES = 6, 8
 _LATEST = 2**14
-_BLOCK = 8
+_BLOCK, _MOST_BLURS = 8, 8
+_MARK_SHARE = 0.02
 
 
 def duplicates(
@@ -68,16 +69,17 @@ class _Kept:
 
 
 class _Texts(_Kept):
-    """A detail is the sorted hashes of a text's runs of words.
+    """A detail is the sorted hashes of a text's runs of words. Those of three words are odd.
 
-    The runs that most of a large group share are a prompt or a template. Texts that fill it differently are distinct,
+    The runs that most of a group share are a prompt or a template. Texts that fill it differently are distinct,
     however long it is. Edits tell themselves from that by destroying some of the shared runs.
     """
 
     def __init__(self, threshold: float, firsts: Sequence[bytes]) -> None:
         super().__init__(threshold, firsts)
         self._template, self._index = np.zeros(0, np.uint32), defaultdict[int, list[int]](list)
-        if len(distinct := set(firsts)) >= _LEAST_FAMILY:
+        self._family = len(distinct := set(firsts))
+        if self._family >= _LEAST_FAMILY:
             runs, counts = np.unique(np.concatenate([*map(_runs, distinct)]), return_counts=True)
             self._template = runs[2 * counts > len(distinct)]
 
@@ -100,13 +102,28 @@ class _Texts(_Kept):
         if not len(self._template):
             return True
         extra = [_without(ours, theirs), _without(theirs, ours)]
-        new = [len(self._own(runs)) for runs in extra]
-        filled = max(new[side] - 2 * (len(extra[1 - side]) - new[1 - side]) for side in (0, 1))
-        return filled <= _WORD_RUNS or self._overlap(self._own(ours), self._own(theirs))
+        new = [self._own(runs) for runs in extra]
+        filled = [len(new[side]) - 2 * (len(extra[1 - side]) - len(new[1 - side])) for side in (0, 1)]
+        side = int(filled[1] > filled[0])
+        if filled[side] <= _WORD_RUNS:
+            return True
+        own = self._own(ours), self._own(theirs)
+        if (
+            len(new[1 - side]) < _WORD_RUNS - 2
+        ):  # one only has more, which is a footer unless the other is a bare prompt
+            return filled[side] <= _FOOTER_RUNS and (self._family < _LARGE_FAMILY or len(own[1 - side]) > _WORD_RUNS)
+        return _are_scattered(new[side]) and self._overlap(*own)
 
     def _overlap(self, ours: Array, theirs: Array) -> bool:
         either = len(theirs) + len(_without(ours, theirs))
         return len(ours) + len(theirs) - either >= self._threshold * either - 1e-9
+
+
+def _are_scattered(runs: Array) -> bool:
+    """Whether new runs come from single words. Each stretch of new words has one more run of three than of two."""
+    pairs = len(runs) - int((runs & 1).sum())
+    stretches = len(runs) - 2 * pairs
+    return pairs - stretches <= 2 * stretches
 
 
 def _runs(detail: bytes) -> Array:
@@ -157,26 +174,29 @@ class _Vectors(_ByDirection):
 class _Images(_ByDirection):
     """A detail is a small copy in grey, and then a smaller one of the colours. They are compared block by block.
 
-    In a page or a screenshot a few words are all that tells one from the next, so no block may differ. In a photo a few
-    may, as under a watermark. The bounds come from `tests/hard_sets.py`, where they lie about midway between the most
-    unlike copies and the most alike distinct images.
+    A few words may be all that tells a page, a screenshot or a meme from the next, so no block may differ. Only a photo
+    may have a small mark that the other lacks. The bounds come from `tests/hard_sets.py`, where they lie about midway
+    between the most unlike copies and the most alike distinct images.
     """
 
     def _outline(self, detail: bytes) -> Array:
-        coarse = _shrunk(_planes(detail)[0], _BLOCK).ravel()
-        return coarse - coarse.mean()
+        return _edges(_shrunk(_planes(detail)[0], _BLOCK)).ravel()
 
     def _are_near(self, one: bytes, other: bytes) -> bool:
         (ours, our_colours), (theirs, their_colours) = _planes(one), _planes(other)
         slack = max((1 - self._threshold) / (1 - THRESHOLDS[IMAGE]), 1)
         tones = _shrunk(ours - theirs, DETAIL_SIDE // len(our_colours[0]))
         shifts = np.abs([tones - np.median(tones), *(our_colours - their_colours)]).max(axis=0) > 24 * slack
-        if not shifts.any() and _match_everywhere(ours, theirs, slack):
+        edges = _equally_sharp(_edges(ours), _edges(theirs))
+        strengths = np.sqrt(np.maximum(*(_shrunk(own**2, _BLOCK) for own in edges)))
+        gaps = np.sqrt(_shrunk((edges[0] - edges[1]) ** 2, _BLOCK)) / (4.5 + 0.3 * strengths) / slack
+        share = max((differs := gaps > 1).mean(), shifts.mean())
+        if share <= 0.1 * (slack - 1):
             return True
-        if slack == 1 and (_is_drawn(ours) or _is_drawn(theirs)):
+        if share > _MARK_SHARE or not differs.any() or _is_drawn(ours):
             return False
-        blocks = _differing(_edges(_shrunk(ours, 4)), _edges(_shrunk(theirs, 4)), _BLOCK // 2, 2 * slack, 0.25 * slack)
-        return bool(max(blocks.mean(), shifts.mean()) <= 0.2 * slack)
+        is_grain = gaps.max() < 1.5 and share < _MARK_SHARE / 4  # as a photo's finest texture leaves
+        return bool(is_grain or _is_added(*edges, differs))
 
 
 def _planes(detail: bytes) -> tuple[Array, Array]:
@@ -195,26 +215,29 @@ def _edges(plane: Array) -> Array:
     return plane - functools.reduce(np.add, (rows[:, at : at + len(plane)] for at in range(5))) / 25
 
 
-def _gain(ours: Array, theirs: Array) -> float:
-    return math.sqrt(((ours**2).sum() + 1) / ((theirs**2).sum() + 1))
+def _blurred(plane: Array) -> Array:
+    padded = np.pad(plane, 1, "edge")
+    rows = padded[:-2] + 6 * padded[1:-1] + padded[2:]
+    return (rows[:, :-2] + 6 * rows[:, 1:-1] + rows[:, 2:]) / 64
 
 
-def _match_everywhere(ours: Array, theirs: Array, slack: float) -> bool:
-    """Where one is much the sharper, the other was smaller, and they are compared at half the size."""
-    edges = _edges(ours), _edges(theirs)
-    if 0.75 < _gain(*edges) < 1 / 0.75:
-        return not _differing(*edges, _BLOCK, 5 * slack, 0.3 * slack).any()
-    return not _differing(
-        _edges(_shrunk(ours, 2)), _edges(_shrunk(theirs, 2)), _BLOCK // 2, 4 * slack, 0.3 * slack
-    ).any()
+def _equally_sharp(ours: Array, theirs: Array) -> tuple[Array, Array]:
+    """A copy that was smaller is more blurred. So the sharper is blurred too, and both get the same contrast."""
+    sharp, soft = sorted((ours, theirs), key=lambda own: -float((own**2).sum()))
+    for _ in range(_MOST_BLURS):
+        if (sharp**2).sum() < 1.3 * (soft**2).sum():
+            break
+        sharp = _blurred(sharp)
+    sharp, soft = _blurred(sharp), _blurred(soft)  # against the differences between ways of scaling
+    return sharp, soft * min(max(math.sqrt(((sharp**2).sum() + 1) / ((soft**2).sum() + 1)), 0.7), 1.4)
 
 
-def _differing(ours: Array, theirs: Array, block: int, noise: float, share: float) -> Array:
-    """For each block that has edges, whether they differ by more than the `noise` and a `share` of their strength."""
-    theirs = theirs * np.clip(_gain(ours, theirs), 0.7, 1.4)
-    strengths = np.sqrt(np.maximum(_shrunk(ours**2, block), _shrunk(theirs**2, block)))
-    differs = np.sqrt(_shrunk((ours - theirs) ** 2, block)) > noise + share * strengths
-    return differs[strengths >= min(noise, strengths.max())]
+def _is_added(ours: Array, theirs: Array, blocks: Array) -> bool:
+    """Whether in these blocks one has all the other's edges. Two different words each have edges that the other lacks."""
+    inside = blocks.repeat(_BLOCK, 0).repeat(_BLOCK, 1)
+    weaker, stronger = sorted((ours[inside], theirs[inside]), key=lambda own: float(own @ own))
+    difference = stronger - weaker
+    return bool(-(difference @ weaker) < 0.3 * (difference @ difference))
 
 
 def _is_drawn(plane: Array) -> bool:

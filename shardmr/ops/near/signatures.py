@@ -64,7 +64,9 @@ def signature_of(field: str, value: Any) -> Signature:
 def detail_of(field: str, value: Any) -> bytes:
     """Of an image or a text."""
     if not _is_image(field, value):
-        (runs := _runs(value)).sort()
+        runs = _runs(value) | np.uint32(1)
+        runs[: len(runs) // 2] ^= np.uint32(1)
+        runs.sort()
         return runs[np.append(True, runs[1:] != runs[:-1])].tobytes()
     from PIL import Image
 

@@ -41,9 +41,10 @@ class Parquet(Reader):
             self.take_schema(parquet.schema_arrow, dialect, file.label)
 
     def take_schema(self, schema: Any, dialect: Dialect, label: str) -> None:
-        self.columns = list(map(column_name, schema.names))
+        self._names = {field.name: _name_of(field) for field in schema}
+        self.columns = list(self._names.values())
         wanted = {*dialect.required, *dialect.key_columns, *dialect.optional} if dialect.columns else set(self.columns)
-        self._read = [name for name in schema.names if column_name(name) in wanted]
+        self._read = [name for name in schema.names if self._names[name] in wanted]
         if problem := repeated(list(map(column_name, self._read))):
             raise TableError(f"{label}: {problem}")
         self.binary = {column_name(field.name) for field in schema if "binary" in str(field.type)}
@@ -67,7 +68,7 @@ class Parquet(Reader):
         file.check_unchanged()
 
     def rows_of(self, batch: Any, first: int, label: str) -> Iterator[Row]:
-        columns = {column_name(name): _column(label, batch, name) for name in self._read}
+        columns = {self._names[name]: _column(label, batch, name) for name in self._read}
         return (Row(first + at + 1, {name: column[at] for name, column in columns.items()}) for at in range(len(batch)))
 
     def _batches(self, parquet: Any, first: int, end: int) -> Iterator[tuple[int, Any]]:
@@ -86,6 +87,12 @@ class Parquet(Reader):
                 number += len(batch)
                 if number >= end:
                     return
+
+
+def _name_of(field: Any) -> str:
+    """pandas' name for an index would pass for metadata, which is not written. That is right only for row numbers."""
+    is_index = field.name.startswith("__index_level_") and "int" not in str(field.type)
+    return field.name.strip("_") if is_index else column_name(field.name)
 
 
 def _in_range(fine: Any, coarse: Any) -> Any:
