@@ -120,8 +120,8 @@ def from_generator(fn: Callable[..., Iterable[Any]], args: Sequence[Any] = ()) -
 
 
 def mix(
-    datasets: Iterable[Dataset],
-    weights: Iterable[float] | None = None,
+    datasets: Iterable[Dataset] | Mapping[str, Dataset],
+    weights: Iterable[float] | Mapping[str, float] | None = None,
     seed: int = 0,
     *,
     until: Literal["first", "all"] = "first",
@@ -130,24 +130,34 @@ def mix(
     """Draw each sample from one of the datasets, by weight and seed. The weights hold to the end, also in a loader.
 
     It ends when the first dataset runs out; a loader's next epoch goes on with the rest of the others. With
-    `until="all"`, datasets start again until every one has run out. A loader's global batch has the weights, and with
-    `each_rank` so does each rank's part of it.
+    `until="all"`, datasets start again until every one has run out. In a loader every stretch of steps has the weights,
+    and so does each rank's part of a step, which is what `each_rank` asks for. A dict names the datasets, for
+    `loader.seen`. The weights may then be a dict too. Mixes nest.
 
-        shardmr.mix([web, books], [0.8, 0.2]).loader(256)
+        shardmr.mix({"web": web, "books": books}, [0.8, 0.2]).loader(256)
     """
-    listed = [] if isinstance(datasets, Dataset) else list(datasets)
-    shares = [1.0] * len(listed) if weights is None else list(weights)
+    members = [] if isinstance(datasets, Dataset) else datasets
+    named: dict[Any, Any] = dict(members.items() if isinstance(members, Mapping) else enumerate(members))
+    if isinstance(datasets, Mapping) and not all(isinstance(name, str) and name and "/" not in name for name in named):
+        raise UsageError(f"The names in a mix must be text without a slash: got {list(named)}.")
+    if isinstance(weights, Mapping) and weights.keys() != named.keys():
+        raise UsageError(
+            f"The weights are for {list(weights)}, and the mix has {list(named)}. Give one to each of those."
+        )
+    listed = list(named.values())
+    weights = [weights[name] for name in named] if isinstance(weights, Mapping) else weights
+    shares: list[Any] = [1.0] * len(listed) if weights is None else list(weights)
     if not listed or not all(isinstance(dataset, Dataset) for dataset in listed) or until not in ("first", "all"):
-        raise UsageError('mix takes a list of datasets, and until="first" or "all".')
-    are_numbers = all(isinstance(share, Real) and 0 <= share < math.inf for share in shares)
+        raise UsageError('mix takes a list or a dict of datasets, and until="first" or "all".')
+    are_numbers = all(isinstance(share, Real) and 0 <= float(share) < math.inf for share in shares)
     if len(shares) != len(listed) or not are_numbers or not any(shares):
         raise UsageError(
             f"mix needs a weight of 0 or more for each of its {len(listed)} datasets, not all 0: got {shares}."
         )
     branches = tuple(dataset._pipeline() for dataset, share in zip(listed, shares, strict=True) if share)
-    return Dataset(
-        Mixed(branches, tuple(float(share / sum(shares)) for share in shares if share), seed, until == "all", each_rank)
-    )
+    names = tuple(sorted(named, key=lambda name: not shares[list(named).index(name)]))
+    parts = tuple(float(share / sum(shares)) for share in shares if share)
+    return Dataset(Mixed(branches, parts, seed, until == "all", each_rank, names=names))
 
 
 def from_table(

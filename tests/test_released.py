@@ -17,7 +17,9 @@ import shardmr as smr
 from shardmr.common import seeds
 from shardmr.loader import batch_builder
 from shardmr.loader.device import ops as device_ops
-from shardmr.loader.order import schedule
+from shardmr.loader.loader import Loader
+from shardmr.loader.order import released
+from shardmr.loader.state import LoaderState
 from shardmr.ops import chain, exchange_ops, fingerprint, per_sample
 from shardmr.ops.base import Op
 
@@ -49,17 +51,29 @@ def stored(tmp_path, monkeypatch):
     return folder
 
 
+@pytest.fixture
+def released_order(monkeypatch):
+    """Every epoch is as if a release had begun it, and states are saved as it did."""
+
+    def plan(position, shards, size, epoch=None):
+        state = released.released_state(released.EpochPlan(shards, size, position.seed, position.epoch), 0, 1)
+        return released.ReleasedEpoch(state, shards, size, 1, True)
+
+    monkeypatch.setattr(LoaderState, "plan", plan)
+    monkeypatch.setattr(Loader, "state_dict", lambda loader: loader._plan().state(loader.step, loader._position.ranks))
+
+
 def files_in(folder, pattern):
     return {file: file.stat().st_mtime_ns for file in folder.rglob(pattern)}
 
 
 @pytest.mark.parametrize("name", ORDERS)
-def test_a_loader_has_the_released_order_and_state(name, tmp_path):
+def test_a_loader_has_the_released_order_and_state(name, tmp_path, released_order):
     assert digest(ORDERS[name](tmp_path)) == DIGESTS[name]
 
 
 @pytest.mark.parametrize("name", DRAWS)
-def test_random_draws_are_the_released_ones(name, tmp_path):
+def test_random_draws_are_the_released_ones(name, tmp_path, released_order):
     assert digest(DRAWS[name](tmp_path)) == DIGESTS[name]
 
 
@@ -140,17 +154,17 @@ def other_seed(*parts):
 @pytest.mark.parametrize(
     ("owner", "name", "value", "case"),
     [
-        (schedule, "_WINDOW_SHARDS", 255, "a job's 420 shards"),
-        (schedule, "_CELL_SAMPLES", 62, "long shards"),
-        (schedule, "_CELL_BYTES", 2**20, "large samples"),
-        (schedule, "_GROUP_BYTES", 2**29, "large samples, batches of 192"),
-        (schedule, "_LEAST_CELL_BYTES", 2**19, "large samples, batches of 300"),
-        (schedule, "_UNPACKED_BYTES", 2**31, "large compressed shards"),
-        (schedule, "_growing_edges", lambda total: [0, total], "a job's 12 shards"),
-        (schedule, "split_mix", lambda state: seeds.split_mix(state + 1), "600 shards"),
-        (schedule.MixSchedule, "is_stratified", False, "a mix until all"),
+        (released, "_WINDOW_SHARDS", 255, "a job's 420 shards"),
+        (released, "_CELL_SAMPLES", 62, "long shards"),
+        (released, "_CELL_BYTES", 2**20, "large samples"),
+        (released, "_GROUP_BYTES", 2**29, "large samples, batches of 192"),
+        (released, "_LEAST_CELL_BYTES", 2**19, "large samples, batches of 300"),
+        (released, "_UNPACKED_BYTES", 2**31, "large compressed shards"),
+        (released, "growing_edges", lambda total: [0, total], "a job's 12 shards"),
+        (released, "permutation", lambda count, seed: np.arange(count), "600 shards"),
+        (released.MixSchedule, "is_stratified", False, "a mix until all"),
         (
-            schedule.RankSlice,
+            released.RankSlice,
             "held_back",
             lambda _, left, world: np.arange(left, world) * 8,
             "evaluation, one sample left",

@@ -168,6 +168,7 @@ class Dataset(PerSampleMethods, ColumnMethods, AcrossMethods, LoopMethods, Reduc
         rank: int | None = None,
         world_size: int | None = None,
         *,
+        accumulate: int = 1,
         on_device: Sequence[Any] = (),
         images: FieldsOrSlots | None = None,
         masks: FieldsOrSlots | None = None,
@@ -194,6 +195,7 @@ class Dataset(PerSampleMethods, ColumnMethods, AcrossMethods, LoopMethods, Reduc
             shuffle: "full" is a true permutation, at the price of one read a sample.
             workers: Child processes that run the ops; 0 for this thread; or a Dask client, to use its workers. By
                 default, this rank's share of the cores.
+            accumulate: How many batches make a step of the optimiser. The global batch is batch_size x ranks x this.
             device: Where the tensors go. For CUDA they are pinned and copied ahead of the step.
             on_device: Ops from `shardmr.device`, or functions, applied there to each batch of images.
             format: "torch" gives images as NCHW tensors, and "numpy" as NHWC arrays. Text and bytes come as lists.
@@ -224,7 +226,7 @@ class Dataset(PerSampleMethods, ColumnMethods, AcrossMethods, LoopMethods, Reduc
         pipeline = planned_for_loader(self._pipeline(), Needs("loader", "any order", bool(shuffle), allowed, columns))
         pack: Any = next((op for op in pipeline.ops if op.packs), None)
         order = OrderOptions(
-            batch_size, shuffle, drop_last, pad_last, weights, balance, bucket_by, length, max_total, pack
+            batch_size, shuffle, drop_last, pad_last, weights, balance, bucket_by, length, max_total, pack, accumulate
         )
         named = {Kind.IMAGE: images, Kind.MASK: masks, Kind.BOXES: boxes}
         check_together(named, on_device, collate, on_batch, on_error, max_failures)

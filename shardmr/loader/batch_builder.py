@@ -20,7 +20,7 @@ from shardmr.formats.kinds import Kind
 from shardmr.formats.names import COLUMNS
 from shardmr.formats.tar.single_sample import SampleParser
 from shardmr.loader.order.batching import START, STARTS_ROW, Items
-from shardmr.loader.order.schedule import Places
+from shardmr.loader.order.places import Places
 from shardmr.loader.range_reader import BatchRequest, Salt
 from shardmr.ops.base import Op, OpKind, after_last
 from shardmr.ops.chain import Chain, Chunk, Outcome

@@ -22,7 +22,7 @@ from shardmr.cluster.task_context import TaskContext
 from shardmr.common.errors import ChildError
 from shardmr.loader.batch_builder import BadSamples, BatchBuilder, BuiltBatch
 from shardmr.loader.local_workers import EpochRest, InProcessWorkers, build_in, call_in
-from shardmr.loader.order.schedule import FetchGroup, Places
+from shardmr.loader.order.places import FetchGroup, Places
 from shardmr.loader.range_reader import BatchRequest, RangeReader, Salt, columns_of
 from shardmr.ops.chain import Outcome
 from shardmr.processes.pickling import Pickled
@@ -30,6 +30,7 @@ from shardmr.processes.pool import Pool
 from shardmr.sources.base import Part
 
 _TASK_SAMPLES = 128
+_MOST_STEPS = 64  # that are built together, so that the first is soon there
 _MOST_IN_FLIGHT = 64
 _BEFORE_SHARD_TASKS = 1000
 
@@ -72,8 +73,9 @@ class DaskWorkers(InProcessWorkers):
                     held = []
 
     def _pieces(self, rest: EpochRest) -> Iterator[_GroupSlice]:
-        for group in rest.groups:
-            steps, width = group.steps, max(map(len, group.steps))
+        spans = ((group, low) for group in rest.groups for low in range(0, len(group.steps), _MOST_STEPS))
+        for group, first in spans:
+            width = max(map(len, steps := group.steps[first : first + _MOST_STEPS]))
             if is_whole := self._builder.needs_whole_batches:
                 count = max(_TASK_SAMPLES // width, 1)
                 pieces = [steps[low : low + count] for low in range(0, len(steps), count)]
@@ -84,7 +86,13 @@ class DaskWorkers(InProcessWorkers):
             for piece in pieces:
                 places = np.concatenate(piece)
                 parts = Pickled({n: rest.shard_set.parts[n] for n in places[:, 0].tolist()})
-                own = FetchGroup(group.first_step, piece, group.open_shards, columns=columns_of(group, places))
+                own = FetchGroup(
+                    group.first_step,
+                    piece,
+                    group.open_shards,
+                    columns=columns_of(group, places),
+                    is_dense=group.is_dense,
+                )
                 is_last = is_whole or piece is pieces[-1]
                 yield _GroupSlice(own, parts, rest.salt, rest.shard_set.fits_cache(), is_last, bool(rest.replacer))
 

@@ -9,7 +9,7 @@ import sys
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
@@ -21,21 +21,25 @@ from shardmr.common.seeds import seed_of
 from shardmr.common.threads import StopFlag
 from shardmr.loader import frameworks, rank_discovery
 from shardmr.loader.batch_builder import BatchBuilder, BuiltBatch, restoring_generators, seed_globals
+from shardmr.loader.changes import names_of
 from shardmr.loader.dask_workers import DaskWorkers
 from shardmr.loader.delivery import Delivery
+from shardmr.loader.keys import keys_of
 from shardmr.loader.local_workers import ChildWorkers, EpochRest, InProcessWorkers
+from shardmr.loader.order.attaching import Attacher
 from shardmr.loader.order.options import OrderOptions
-from shardmr.loader.order.plan import EpochPlan
-from shardmr.loader.order.schedule import FetchGroup
+from shardmr.loader.order.places import FetchGroup
 from shardmr.loader.order.shard_set import ShardSet
 from shardmr.loader.replacement import FailedSample, Replacer
 from shardmr.loader.reporting import reporting
-from shardmr.loader.state import LoaderState
+from shardmr.loader.state import LoaderState, Plan, loaded
 from shardmr.ops.failures import Failure
 from shardmr.processes.spawn import cpu_count
+from shardmr.run.loops.mix import Name
 from shardmr.sources.base import Pipeline
 
 _MOST_DEFAULT_WORKERS = 16
+_INHERITED: list[Any] = []
 
 
 class Loader:
@@ -65,9 +69,11 @@ class Loader:
             raise UsageError(f"seed={seed!r} must be a whole number, the same on every rank.")
         self._pipeline, self._options, self._delivery, self._on_batch = pipeline, options, delivery, on_batch
         self._given_rank: tuple[int | None, int | None] = rank, world_size
-        self._replaces, self._max_failures = builder.replaces, max_failures
-        self._position = LoaderState(int(seed), bool(options.shuffle), self._rank[1])
-        self._workers = _choose_workers(workers, builder)
+        self._max_failures, self._left_out = max_failures, 0
+        self._position = LoaderState(int(seed), self._rank[1] * options.accumulate)
+        self._builder, self._workers = builder, _choose_workers(workers, builder)
+        self._process: int | None = None
+        """The one whose threads and workers serve it, if any do."""
         self._active: Callable[[], Generator[Any, None, None] | None] = lambda: None
         self._waited = self._elapsed = self._padding = 0.0
         self._steps_taken = 0
@@ -90,6 +96,15 @@ class Loader:
     def step(self) -> int:
         """How many batches of this epoch have been handed over."""
         return self._position.step
+
+    @property
+    def seen(self) -> dict[Name, int]:
+        """The samples that all ranks have handed out, in all epochs, by the name or number of their source.
+
+        A source of a nested mix is "outer/inner". A packed sample counts once all of it is out.
+        """
+        seen = self._position.seen_now(self._shards, self._size)
+        return {name: seen[name] for name in (*names_of(self._shards), *seen)}
 
     @property
     def sampler(self) -> "Loader":
@@ -137,9 +152,10 @@ class Loader:
 
     def __len__(self) -> int:
         """The number of batches in the whole of the present epoch."""
-        position = self._position
-        varies = self._options.max_total or self._options.pack or (self._options.regroups and self._options.is_weighted)
-        key = self._rank, position.changes, (varies or self._shards.mix) and (position.seed, position.epoch)
+        options, position = self._options, self._position
+        varies = options.max_total or options.pack or self._shards.mix or (options.regroups and options.is_weighted)
+        is_changed = position.released or (position.origin and position.origin.epoch == self.epoch)
+        key = self._rank, id(position), (varies or is_changed) and (self.epoch,)
         if self._length is None or self._length[0] != key:
             self._length = key, self._plan().length(*self._rank)
         return self._length[1]
@@ -149,6 +165,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         self._interrupt()
+        self._process = os.getpid()
         if self._starts_over:
             self._go_to(self.epoch)
         batches = self._rest_of_epoch()
@@ -179,22 +196,39 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed over, as a small dict for JSON. It is the same on every rank."""
-        return replace(self._position, step=max(self.step - self._unused(), 0)).save(self._shards, self._size)
+        return self._position.save(self._shards, self._size, max(self.step - self._unused(), 0))
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Continue from a saved position, on any number of ranks that make the same global batch size.
 
-        With `strict=False` the batch size or a mix's weights may differ, or shards may have been added. The epoch then
-        goes on with the samples that it has not handed out yet.
+        With `strict=False` the batch size, the subset, or a mix's weights and sources may differ, and shards may have
+        been added. Each source then goes on with the samples that it has not handed out yet.
         """
-        position = self._position.loaded(state, self._shards, self._size, self._rank[1], strict)
+        position = loaded(state, self._shards, self._size, self._rank[1], strict)
         self._interrupt()
         self._position, self._was_left, self._starts_over, self._unused = position, False, False, int
+        self._length = None
+
+    def batch_at(self, step: int, epoch: int | None = None) -> Any:
+        """The batch that this rank gets at a step, with its random draws. The position does not move.
+
+        `step` counts batches from 0, as `loader.step` does. The epoch is by default the present one.
+        """
+        epoch, groups = self._one_step(step, epoch, self._rank[0])
+        with closing(self._delivered(epoch, iter(groups), InProcessWorkers(self._builder), lambda: None)) as batches:
+            batch = next(batches)[0]
+        return self._after_on_batch(batch, epoch, step) if self._on_batch else batch
+
+    def keys_at(self, step: int, epoch: int | None = None) -> list[str]:
+        """The keys of a step's samples on all ranks, rank by rank. No op runs, so a replaced sample has its own key."""
+        found = [self._one_step(step, epoch, rank, may_lack=rank > 0)[1] for rank in range(self._rank[1])]
+        return keys_of(self._shards, self._builder, [group.steps[0] for groups in found for group in groups])
 
     def close(self) -> None:
         """End the workers, which otherwise stay for the next epoch. The loader can still be used."""
         self._interrupt()
         self._workers.close()
+        self._process = None
 
     @functools.cached_property
     def _shards(self) -> ShardSet:
@@ -211,15 +245,30 @@ class Loader:
     @property
     def _size(self) -> float:
         """The global batch size, or the global `max_total`."""
-        total = (self._options.batch_size or self._options.max_total or 0) * self._rank[1]
+        total = (self._options.batch_size or self._options.max_total or 0) * self._rank[1] * self._options.accumulate
         return int(rounded) if (rounded := round(float(total), 6)).is_integer() else rounded
 
-    def _plan(self, check: Callable[[], None] = lambda: None) -> EpochPlan:
-        position = self._position
-        return EpochPlan(self._shards, self._size, position.seed, position.epoch, position.earlier, check)
+    def _plan(self) -> Plan:
+        return self._position.plan(self._shards, self._size)
+
+    def _one_step(
+        self, step: int, epoch: int | None, rank: int, may_lack: bool = False
+    ) -> tuple[int, list[FetchGroup]]:
+        epoch, world = self.epoch if epoch is None else checked_count("epoch", epoch, 0), self._rank[1]
+        origin, times = self._position.origin, self._options.accumulate
+        if origin and origin.turn and (epoch, checked_count("step", step, 0)) < (origin.epoch, origin.step * times):
+            raise UsageError(
+                f"The loader changed course at step {origin.step * times} of epoch {origin.epoch}. For an earlier step, "
+                "ask a loader as it was then."
+            )
+        plan = self._position.plan(self._shards, self._size, epoch)
+        group = next(plan.groups(rank, world, checked_count("step", step, 0), world * times, lambda: None), None)
+        if not (group or may_lack):
+            raise UsageError(f"Epoch {epoch} has no step {step}: it has {plan.length(rank, world):,}, counted from 0.")
+        return epoch, [replace(group, steps=group.steps[:1])] if group else []
 
     def _go_to(self, epoch: int) -> None:
-        self._position.go_to(epoch)
+        self._position.go_to(epoch, self._shards if self.step else None, self._size)
         self._was_left = self._starts_over = False
 
     def _from_step(self, step: int) -> Iterator[Any]:
@@ -227,7 +276,15 @@ class Loader:
         self._position.step, self._was_left, self._starts_over = step, False, False
         return iter(self)
 
+    def _check_process(self) -> None:
+        if self._process not in (None, os.getpid()):
+            raise UsageError(
+                "This loader is at work in the process that this one was forked from. Make a new loader here, and give "
+                "it this one's state_dict(), or close() it before forking."
+            )
+
     def _interrupt(self) -> None:
+        self._check_process()
         batches = self._active()
         if (
             batches and inspect.getgeneratorstate(batches) != inspect.GEN_CREATED
@@ -241,15 +298,26 @@ class Loader:
         self._unused = (lambda: len(getattr(unused(), "batches", ()))) if unused else int
         del prefetcher
         was_left, start = self._was_left, self.step
-        yield from self._steps()
+        yield from self._in_own_process(self._steps())
         if was_left and self.step == start:  # the last loop took every batch, and did not ask for one more
             self._go_to(self.epoch + 1)
-            yield from self._steps()
+            yield from self._in_own_process(self._steps())
         if not self.step and self._options.drop_last and (samples := self._plan().samples()):
             raise UsageError(f"{samples:,} samples fill no batch. Lower batch_size, or pass drop_last=False.")
         if not self.step and not self._plan().samples():
             raise UsageError(f"{self._pipeline.source} has no samples to load.")
         self._go_to(self.epoch + 1)
+
+    def _in_own_process(self, steps: Generator[Any, None, None]) -> Generator[Any, None, None]:
+        try:
+            for batch in steps:
+                yield batch
+                self._check_process()
+        finally:
+            if self._process == os.getpid():
+                steps.close()
+            else:  # closing it would end the parent's workers
+                _INHERITED.append(steps)
 
     def _steps(self) -> Generator[Any, None, None]:
         position, (rank, world) = self._position, self._rank
@@ -273,58 +341,61 @@ class Loader:
                     len(self)  # which raises now, and not at the epoch's end, if a short batch cannot serve every rank
             name = f"{self._pipeline}.loader({self._options.batch_size}, seed={position.seed})"
             stack.enter_context(reporting(name[:2000], world, self._workers.client, self._shards.jobs(), measure))
-            batches = stack.enter_context(closing(self._delivered(stop.check)))
+            groups = self._plan().groups(rank, world, position.step, position.ranks, stop.check)
+            batches = stack.enter_context(closing(self._delivered(position.epoch, groups, self._workers, stop.check)))
             stack.callback(stop.set)
-            for batch, size, real, padding in batches:
+            for batch, size, real, padding, failures in batches:
+                self._note(failures)
                 now = time.perf_counter()
                 self._waited += now - asked
                 self._elapsed += now - counted_to
                 self._valid = size if real is None else min(max(real - rank * size, 0), size)
                 self._steps_taken += 1
                 self._padding += 1 - (1 - padding) * self._valid / (size or 1) if size else 0
-                batch = self._after_on_batch(batch) if self._on_batch else batch
-                position.step, position.world_size, counted_to = position.step + 1, world, now
+                batch = self._after_on_batch(batch, self.epoch, self.step) if self._on_batch else batch
+                position.step, position.ranks, counted_to = position.step + 1, world * self._options.accumulate, now
                 self._was_left, self._starts_over = True, False
-                with spans.timing("train", where, size), frameworks.dropping_padding(real) if real else nullcontext():
+                with (
+                    spans.timing("train", where, size),
+                    nullcontext() if real is None else frameworks.dropping_padding(real),
+                ):
                     if spans.recording():
                         spans.record("wait", time.time() - (now - asked), time.time(), where, size)
                     yield batch
                 asked = time.perf_counter()
             self._shards.check_producers()
 
-    def _delivered(self, check: Callable[[], None]) -> Generator[tuple[Any, int, int | None, float], None, None]:
-        """Each batch with its size, how many samples of the global batch count if not all, and its sequences' padding."""
-        position, plan, real = self._position, self._plan(check), dict[int, int]()
-        notes: deque[tuple[int, tuple[Failure, ...], float]] = deque()
+    def _delivered(
+        self, epoch: int, groups: Iterator[FetchGroup], workers: InProcessWorkers, check: Callable[[], None]
+    ) -> Generator[tuple[Any, int, int | None, float, tuple[Failure, ...]], None, None]:
+        """Each batch with its size, how many samples of all ranks' count if not all, its padding, and its failures."""
+        salt, attach, pack = (self._position.seed, epoch), Attacher(self._shards, check), self._options.pack
+        real: deque[int | None] = deque()
+        notes: deque[tuple[int, int | None, float, tuple[Failure, ...]]] = deque()
 
-        def groups(start: int, earlier_world: int) -> Iterator[FetchGroup]:
-            for group in plan.groups(*self._rank, start, earlier_world):
-                real.update(group.real)
-                yield group
+        def attached(group: FetchGroup) -> FetchGroup:
+            real.extend(map(group.real.get, range(group.first_step, group.first_step + len(group.steps))))
+            return attach(group)
 
         def noting(built: Generator[BuiltBatch, None, None]) -> Generator[BuiltBatch, None, None]:
             with closing(built):
                 for item in built:
-                    pack = self._options.pack
                     padding = 1 - item.spanned / (len(item.places) * pack.length or 1) if pack else item.padding
-                    notes.append((len(item.places), item.replaced, padding))
+                    notes.append((len(item.places), real.popleft(), padding, item.replaced))
                     yield item
 
-        rest = EpochRest(
-            self._shards, groups(position.step, position.world_size), (position.seed, position.epoch), check,
-            self._delivery.will_import_torch, Replacer(plan) if self._replaces else None,
-        )  # fmt: skip
-        left_out = 0
-        built = noting(self._workers.batches(rest))
-        with closing(self._delivery.stream(built, self._workers.runs_apart, check)) as batches:
+        replacer = Replacer(self._shards, salt, check) if self._builder.replaces else None
+        rest = EpochRest(self._shards, map(attached, groups), salt, check, self._delivery.will_import_torch, replacer)
+        with closing(self._delivery.stream(noting(workers.batches(rest)), workers.runs_apart, check)) as batches:
             for batch in batches:
-                size, failures, padding = notes.popleft()
-                for failure in failures:
-                    self._count(failure.url, failure.key, failure.caught.summary, failure)
-                for number, (name, error) in enumerate(self._shards.left_out(beyond=left_out).items(), 1):
-                    left_out = number
-                    self._count(*name, error)
-                yield batch, size, real.get(position.step), padding
+                yield batch, *notes.popleft()
+
+    def _note(self, failures: Sequence[Failure]) -> None:
+        for failure in failures:
+            self._count(failure.url, failure.key, failure.caught.summary, failure)
+        for number, (name, error) in enumerate(self._shards.left_out(beyond=self._left_out).items(), 1):
+            self._count(*name, error)
+            self._left_out = number
 
     def _count(self, url: str, key: str, error: str, failure: Failure | None = None) -> None:
         """Without a `failure`, the sample was left out before the epoch began."""
@@ -343,10 +414,10 @@ class Loader:
         fate = "Another sample takes its place" if failure else "It is left out"
         logging.getLogger("shardmr").warning("%s. %s.", what, fate)
 
-    def _after_on_batch(self, batch: Any) -> Any:
+    def _after_on_batch(self, batch: Any, epoch: int, step: int) -> Any:
         assert self._on_batch
         with restoring_generators():
-            seed_globals(seed_of(self._position.seed, self.epoch, self.step, self._rank[0], "on_batch"))
+            seed_globals(seed_of(self._position.seed, epoch, step, self._rank[0], "on_batch"))
             result = self._on_batch(batch)
         if result is None:
             raise UsageError("on_batch returned None. Return the batch.")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from shardmr.common.errors import ChildError, SampleError
 from shardmr.common.threads import Concurrency, bounded_map, read_ahead
 from shardmr.loader.batch_builder import BatchBuilder, BuiltBatch, restoring_generators
-from shardmr.loader.order.schedule import FetchGroup
+from shardmr.loader.order.places import FetchGroup
 from shardmr.loader.order.shard_set import ShardSet
 from shardmr.loader.range_reader import BatchRequest, RangeReader, Salt
 from shardmr.loader.replacement import Replacer

@@ -23,4 +23,6 @@ def _reweighted(mix: Mixed) -> Mixed:
     if not any(shares):
         raise UsageError(f"The filter after {mix} keeps no sample. Loosen it.")
     branches = tuple(branch for branch, share in zip(mix.branches, shares, strict=True) if share)
-    return replace(mix, branches=branches, weights=tuple(share / sum(shares) for share in shares if share))
+    used = [name for name, share in zip(mix.names, shares, strict=False) if share]
+    names = (*used, *(name for name in mix.names if name not in used))
+    return replace(mix, branches=branches, weights=tuple(share / sum(shares) for share in shares if share), names=names)

@@ -15,7 +15,7 @@ from shardmr.common.spans import Where
 from shardmr.common.threads import map_io
 from shardmr.formats.tar.single_sample import SampleParser
 from shardmr.formats.tar_headers import BLOCK
-from shardmr.loader.order.schedule import FetchGroup, Places
+from shardmr.loader.order.places import FetchGroup, Places
 from shardmr.sources.base import Part
 from shardmr.sources.pairs import pair_of
 from shardmr.storage import index
@@ -69,7 +69,7 @@ class _PartReader:
     def __init__(self, part: Part) -> None:
         self.part = part
 
-    def runs(self, places: list[int]) -> Iterator[Sequence[int]]:
+    def runs(self, places: list[int], is_dense: bool = False) -> Iterator[Sequence[int]]:
         return ([place] for place in places)
 
     def fetch(self, run: Sequence[int]) -> list[Any]:
@@ -84,8 +84,8 @@ class _Ranges(_PartReader):
         self.digest = digest
         self.shard, self.offsets = shard, offsets
 
-    def runs(self, places: list[int]) -> Iterator[Sequence[int]]:
-        return runs_of(places, self.offsets)
+    def runs(self, places: list[int], is_dense: bool = False) -> Iterator[Sequence[int]]:
+        return runs_of(places, self.offsets, is_dense)
 
     def fetch(self, run: Sequence[int]) -> list[Any]:
         data = self.read(int(self.offsets[run[0]]), int(self.offsets[run[-1] + 1]))
@@ -134,8 +134,8 @@ class _Pairs(_PartReader):
         super().__init__(part)
         self._sides, self._parse = sides, SampleParser()
 
-    def runs(self, places: list[int]) -> Iterator[Sequence[int]]:
-        return self._sides[0].runs(places)
+    def runs(self, places: list[int], is_dense: bool = False) -> Iterator[Sequence[int]]:
+        return self._sides[0].runs(places, is_dense)
 
     def fetch(self, run: Sequence[int]) -> list[Any]:
         return list(map(pair_of, *(self._samples(side, list(run)) for side in self._sides)))
@@ -185,9 +185,9 @@ class RangeReader:
                     ranges[rows] = reader.locate(places[rows, 1])
                 file = reader.shard.location.url, *reader.shard.stat[:2], reader.digest
             else:
-                runs += [(number, run) for run in reader.runs(np.unique(places[rows, 1]).tolist())]
+                runs += [(number, run) for run in reader.runs(np.unique(places[rows, 1]).tolist(), group.is_dense)]
             infos[number] = tuple(PartInfo(part.label, part.draw_name, part.branch, reader.is_tar, file))
-        fetched = map_io(fetch_run, runs, 1 if all(parts[number].is_nearby for number in wanted) else 16)
+        fetched = map_io(fetch_run, runs, 1 if all(parts[number].is_nearby for number in wanted) else 32)
         found = {
             (number, place): each
             for (number, run), own in zip(runs, fetched, strict=True)

@@ -10,9 +10,10 @@ from shardmr.common.errors import ChildError, SampleError
 from shardmr.common.seeds import seed_of
 from shardmr.formats.tar.single_sample import SampleParser
 from shardmr.loader.batch_builder import BadSamples, BuiltBatch, read_samples
-from shardmr.loader.order.plan import EpochPlan
-from shardmr.loader.order.schedule import FetchGroup, Places
-from shardmr.loader.range_reader import BatchRequest, RangeReader
+from shardmr.loader.order.attaching import Attacher
+from shardmr.loader.order.places import FetchGroup, Places
+from shardmr.loader.order.shard_set import ShardSet
+from shardmr.loader.range_reader import BatchRequest, RangeReader, Salt
 from shardmr.ops.failures import Failure
 
 _MOST_TRIES, _TRIES_A_SHARD = 48, 8
@@ -29,13 +30,13 @@ class FailedSample:
 
 
 class Replacer:
-    def __init__(self, plan: EpochPlan) -> None:
-        self._plan, self._reader = replace(plan), RangeReader(plan.shards.fits_cache())
+    def __init__(self, shards: ShardSet, salt: Salt, check: Callable[[], None]) -> None:
+        self._shards, self._salt, self._check = shards, salt, check
+        self._attach, self._reader = Attacher(shards, check), RangeReader(shards.fits_cache())
 
     def fetch(self, places: Places) -> BatchRequest:
-        plan = self._plan
-        group = plan.attached(FetchGroup(0, [places], frozenset(places[:, 0].tolist())))
-        return self._reader.fetch(group, plan.shards.parts, (plan.seed, plan.epoch), plan.check)[0]
+        group = self._attach(FetchGroup(0, [places], frozenset(places[:, 0].tolist())))
+        return self._reader.fetch(group, self._shards.parts, self._salt, self._check)[0]
 
     def build(self, request: BatchRequest, make: Callable[[BatchRequest], Any]) -> BuiltBatch:
         """`make` gives a batch or `BadSamples`, and raises `ChildError` if its process dies twice."""
@@ -74,14 +75,14 @@ class Replacer:
 
     def _pick(self, planned: list[int], tries: int) -> tuple[int, int, int] | None:
         """A sample of the same dataset, bucket and class. If one is at hand, it is no longer."""
-        plan, (number, place, *repeat) = self._plan, planned
-        own = plan.shards.columns(number, plan.check)
-        row, seed = own.at(place), seed_of(plan.seed, plan.epoch, number, place, sum(repeat), tries)
-        shards = next(numbers for numbers in plan.shards.branches if number <= numbers[-1])
+        number, place, *repeat = planned
+        own = self._shards.columns(number, self._check)
+        row, seed = own.at(place), seed_of(*self._salt, number, place, sum(repeat), tries)
+        shards = next(numbers for numbers in self._shards.branches if number <= numbers[-1])
         longer = None
         for back in range(len(shards)):  # on a running job, the earlier shards are there already
             other = shards[(number - shards[0] - tries // _TRIES_A_SHARD - back) % len(shards)]
-            columns = own if other == number else plan.shards.columns(other, plan.check)
+            columns = own if other == number else self._shards.columns(other, self._check)
             fits = (columns.places != place) | (other != number)
             fits &= True if columns.weights is None else columns.weights > 0
             for ours, theirs in ((own.balance, columns.balance), (own.bucket_by, columns.bucket_by)):

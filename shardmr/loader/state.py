@@ -1,153 +1,177 @@
-"""A loader's position, and its saved form. docs/formats.md describes that."""
+"""A loader's position: its epoch and step, the origin that they are counted from, and the plan that follows."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+import json
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from shardmr.common.errors import UsageError
-from shardmr.loader.order.plan import Earlier, EpochPlan
+from shardmr.loader import changes
+from shardmr.loader.order.draws import Course, Origin, goes_on, new_cursors
+from shardmr.loader.order.options import different_options
+from shardmr.loader.order.plan import EpochPlan, Mark
+from shardmr.loader.order.released import ReleasedEpoch
 from shardmr.loader.order.shard_set import ShardSet
+from shardmr.loader.saved_state import FORMAT, Saved, SavedSource, check_state, not_a_state
+from shardmr.run.loops.mix import Name
 
-FORMAT = 2
-_POSITION = ("seed", "shuffle", "world_size", "epoch", "step")
-_PLAN = ("global_batch_size", "shards", "shards_known", "data")
-_LOOSELY = "pass strict=False to go on with the samples that are left"
+Plan = EpochPlan | ReleasedEpoch
 
 
 @dataclass
 class LoaderState:
     seed: int
-    shuffle: bool
-    world_size: int
-    """The number of ranks that took the last step."""
+    ranks: int
+    """How many took the last step. Each batch of an accumulated step counts as one."""
     epoch: int = 0
     step: int = 0
-    changes: Sequence[Mapping[str, Any]] = ()
-    """The states from which this epoch went on in another way."""
-    earlier: Earlier | None = None
-    """The last of those, as a plan."""
+    """In batches."""
+    origin: Origin | None = None
+    """None stands for the very start."""
+    mark: Mark | None = None
+    released: ReleasedEpoch | None = None
+    """This epoch's plan, if an earlier release began it."""
+    seen: Counter[Name] = field(default_factory=Counter)
+    """Before the present plan's first step."""
+    idle: list[SavedSource] = field(default_factory=list)
+    """The sources that were drawn from earlier. They go on where they were if they come back."""
+    _plan: tuple[object, EpochPlan] | None = None
 
-    def go_to(self, epoch: int) -> None:
-        self.epoch, self.step, self.changes, self.earlier = epoch, 0, (), None
+    def plan(self, shards: ShardSet, size: float, epoch: int | None = None) -> Plan:
+        if self.released and epoch in (None, self.epoch):
+            return self.released
+        epoch, kept = self.epoch if epoch is None else epoch, self._plan and self._plan[1]
+        if self._plan and self._plan[0] == (size, epoch):
+            return self._plan[1]
+        origin = self.origin
+        if not (origin and (epoch >= origin.epoch if goes_on(shards) else epoch == origin.epoch)):
+            first = 0 if goes_on(shards) else epoch
+            seed, round = (self.seed, first) if shards.options.shuffle else (0, 0)
+            origin = Origin(first, 0, new_cursors(shards, size, seed, round), [0] * len(shards.sources))
+        is_same = kept and kept.course.size == size and kept.course.origin[:2] == origin[:2]
+        course = kept.course if kept and is_same else Course(shards, size, origin)
+        plan = EpochPlan(course, epoch, self.mark if epoch == self.epoch else None)
+        if epoch == self.epoch:
+            self._plan = (size, epoch), plan
+        return plan
 
-    def save(self, shards: ShardSet, size: float) -> dict[str, Any]:
-        known = shards.known()
-        state = {
-            "format": 1, **{name: getattr(self, name) for name in _POSITION}, "global_batch_size": size,
-            "shards": len(shards.parts), "shards_known": known, "data": shards.identity(known),
+    def go_to(self, epoch: int, shards: ShardSet | None, size: float) -> None:
+        """Without `shards`, no step of the present epoch has been taken."""
+        if shards:
+            self.seen = self.seen_now(shards, size)
+        if (
+            self.origin and self.origin.step and epoch <= self.origin.epoch
+        ):  # its epoch cannot be had again from its start
+            self.origin, self._plan = None, None
+        self.epoch, self.step, self.mark, self.released = epoch, 0, None, None
+
+    def seen_now(self, shards: ShardSet, size: float) -> Counter[Name]:
+        handed = self.plan(shards, size).handed_out(self.step, self.ranks) if self.step else []
+        return self.seen + Counter(dict(zip(changes.names_of(shards), handed, strict=False)))
+
+    def save(self, shards: ShardSet, size: float, step: int) -> dict[str, Any]:
+        plan, times, sources = self.plan(shards, size), shards.options.accumulate, []
+        if isinstance(plan, ReleasedEpoch):
+            data, known = json.dumps({"released": plan.state(step // times, self.ranks), "accumulate": times}), 0
+        else:
+            progress, mark = plan.progress(step, self.ranks)
+            origin, handed = plan.course.origin, plan.draws.handed_out(*progress[:2])
+            weights = shards.mix.weights if shards.mix else [1.0]
+            for at, (name, now) in enumerate(zip(changes.names_of(shards), plan.cursors(progress), strict=False)):
+                numbers, used = shards.sources[at], origin.used[at]
+                sources.append(SavedSource(
+                    name, weights[at], len(numbers), *changes.identity(shards, numbers, origin.cursors[at]),
+                    self.seen[name], used * (origin.epoch == self.epoch), handed[at], now, origin.cursors[at], used,
+                ))  # fmt: skip
+            start = origin.epoch, origin.step, origin.turn
+            saved = Saved(
+                shards.options.signature(),
+                times,
+                self.ranks,
+                changes.mix_hash(shards),
+                start,
+                mark,
+                sources + self.idle,
+            )
+            data, known = saved.as_text(), sum(own.known for own in sources)
+        return {
+            "format": FORMAT, "seed": self.seed, "shuffle": bool(shards.options.shuffle), "world_size": -(-self.ranks // times),
+            "epoch": self.epoch, "step": step, "global_batch_size": size, "shards": len(shards.parts),
+            "shards_known": known, "data": data,
         }  # fmt: skip
-        if shards.mix:
-            state["mix"] = {"weights": list(shards.mix.weights), "shards": shards.sizes}
-        if (options := _options(shards)) or self.changes:
-            state |= {"format": 2, "options": options, "changes": list(self.changes)}
-        return state
-
-    def loaded(
-        self, state: Mapping[str, Any], shards: ShardSet, size: float, world: int, strict: bool
-    ) -> "LoaderState":
-        """The position in a saved state, if it makes sense for this loader. The seed comes from the state."""
-        saved = _parsed(state)
-        if not (strict or saved.step):
-            return replace(saved, shuffle=self.shuffle, changes=())
-        if saved.shuffle != self.shuffle:
-            raise UsageError(f"This state was saved with shuffle={saved.shuffle}. Make the loader with that too.")
-        if (options := state.get("options", [])) != _options(shards):
-            was, now = (
-                ", ".join(own).replace("columns", "a subset or columns") or "no option that changes the order"
-                for own in (options, _options(shards))
-            )
-            raise UsageError(
-                f"This state was saved with {was}, and the loader has {now}. Make them agree, or change them between "
-                "epochs, with strict=False."
-            )
-        if why := _difference(state, shards, size, world):
-            if strict:
-                raise UsageError(why)
-            if shards.options.pack and shards.options.pack.splits:
-                raise UsageError(f"{shards.options.pack} has begun many samples, so it can change only between epochs.")
-            saved.changes = [
-                *saved.changes,
-                {name: state[name] for name in ("world_size", "step", *_PLAN, "mix") if name in state},
-            ]
-        saved.earlier = _rebuilt(saved.changes, shards, saved)
-        return saved
 
 
-def _options(shards: ShardSet) -> list[str]:
-    return [
-        *shards.options.signature(),
-        *["each_rank"] * bool(shards.mix and shards.mix.each_rank),
-        *["columns"] * shards.selects,
+def loaded(state: Mapping[str, Any], shards: ShardSet, size: float, world: int, strict: bool) -> LoaderState:
+    """The position in a saved state, if it makes sense for this loader. The seed comes from the state."""
+    check_state(state)
+    options, times = shards.options, shards.options.accumulate
+    is_free = not (strict or state["step"])
+    if state["shuffle"] != bool(options.shuffle) and not is_free:
+        raise UsageError(f"This state was saved with shuffle={state['shuffle']}. Make the loader with that too.")
+    if state["format"] < FORMAT or state["data"].startswith("{"):
+        return _of_a_release(state, shards, size, world * times, strict)
+    saved = Saved.of(state["data"])
+    if saved.options != options.signature() and not is_free:
+        raise different_options(saved.options, options.signature())
+    position = LoaderState(state["seed"], saved.ranks, state["epoch"])
+    why = changes.difference(state, saved, shards, size, world * times)
+    if why and strict:
+        raise UsageError(why)
+    is_same_order = (saved.options, state["shuffle"], state["global_batch_size"]) == (
+        options.signature(),
+        bool(options.shuffle),
+        size,
+    )
+    if why or not is_same_order:
+        return _changed(position, state, saved, shards, size, world * times)
+    active, (epoch, step, turn) = [own for own in saved.sources if own.weight], saved.origin
+    position.origin = Origin(epoch, step, [own.origin for own in active], [own.used_at_origin for own in active], turn)
+    position.step, position.mark = state["step"] * times // saved.accumulate, saved.mark
+    position.idle = [own for own in saved.sources if not own.weight]
+    position.seen.update({own.name: own.seen for own in position.idle})
+    position.seen.update(dict(zip(changes.names_of(shards), (own.seen for own in active), strict=False)))
+    return position
+
+
+def _changed(
+    position: LoaderState, state: Mapping[str, Any], saved: Saved, shards: ShardSet, size: float, ranks: int
+) -> LoaderState:
+    """A new origin, where the state stands."""
+    options, is_mid_epoch = shards.options, state["step"] > 0
+    seed, round = (position.seed, 0 if goes_on(shards) else position.epoch) if options.shuffle else (0, 0)
+    new = new_cursors(shards, size, seed, round)
+    found, cursors = changes.matched(saved, shards, new, is_mid_epoch)
+    kinds = [{"weights", "balance", 'shuffle="full"'} & {*own} for own in (saved.options, options.signature())]
+    if kinds[0] != kinds[1] or state["shuffle"] != bool(options.shuffle):  # the positions were in another order
+        cursors = new
+    for name, own in zip(changes.names_of(shards), found, strict=False):
+        position.seen[name] = own.seen + own.handed if own else 0
+    position.idle = [
+        own._replace(weight=0, seen=own.seen + own.handed, used=0, handed=0, origin=own.now)
+        for own in saved.sources
+        if all(own is not other for other in found)
+        and shards.mix
+        and own.name not in changes.names_of(shards)[: len(new)]
     ]
+    position.seen.update({own.name: own.seen for own in position.idle})
+    used = [own.used + own.handed if own else 0 for own in found]
+    step = -(-state["step"] // saved.accumulate)
+    position.origin = Origin(position.epoch, step, cursors, used, position.seen.total())
+    position.step, position.ranks = step * options.accumulate, ranks
+    return position
 
 
-def _parsed(state: Mapping[str, Any]) -> LoaderState:
-    if isinstance(state, Mapping) and isinstance(state.get("format"), int) and state["format"] > FORMAT:
-        raise UsageError(f"This loader state has format {state['format']}, from a newer shardmr. Upgrade shardmr.")
-    try:
-        saved = LoaderState(*(state[name] for name in _POSITION))
-        size, shards, known, _ = (state[name] for name in _PLAN)
-        if min(saved.epoch, saved.step, saved.world_size - 1, known, shards - known) < 0 or size <= 0:
-            raise TypeError
-    except (KeyError, TypeError, IndexError):
-        raise UsageError("This is not a loader's state. Pass what loader.state_dict() returned.") from None
-    return replace(saved, changes=list(state.get("changes", ())))
-
-
-def _is_on(state: Mapping[str, Any], shards: ShardSet) -> bool:
-    return state["shards"] == len(shards.parts) and state["data"] == shards.identity(state["shards_known"])
-
-
-def _difference(state: Mapping[str, Any], shards: ShardSet, size: float, world: int) -> str | None:
-    """Why a state does not name a step of this loader's plan, if it does not."""
-    if shards.mix and "mix" in state and (was := state["mix"]["weights"]) != list(shards.mix.weights):
-        return f"This state was saved with the mix weights {was}, and not {list(shards.mix.weights)}. Use those, or {_LOOSELY}."
-    if not _is_on(state, shards):
-        also = ", or in their subset or columns" * shards.selects + ", or in the mix's weights or seed" * bool(
-            shards.mix
-        )
-        return (
-            f"This state was saved on other data: {state['shards']:,} shards that differ in name, number or content from "
-            f"these {len(shards.parts):,}{also}. Read the same shards, or start a new epoch here with set_epoch. If "
-            f"shards were added, {_LOOSELY}."
-        )
-    if not state["step"] or (was := state["global_batch_size"]) == size:
-        return None
-    if shards.options.max_total:
-        what, cure = "max_total", f"max_total={was / world:g}"
-    else:
-        what, cure = (
-            "batch size",
-            f"a number of ranks that divides {was}" if was % world else f"batch_size={was // world}",
-        )
-    return (
-        f"This state was saved mid-epoch with a global {what} of {was}, and {world} ranks of {size / world:g} make {size}. "
-        f"Use {cure}, change the size between epochs, or {_LOOSELY}."
-    )
-
-
-def _rebuilt(changes: Sequence[Mapping[str, Any]], shards: ShardSet, position: LoaderState) -> Earlier | None:
-    """The plan of the last of these states, on those of the shards that it had."""
-    if not changes:
-        return None
-    state, pipeline = changes[-1], shards.pipeline
-    sizes = state["mix"]["shards"] if "mix" in state else shards.sizes if shards.mix else [state["shards"]]
-    if shards.mix and "mix" in state and len(sizes) == len(shards.sizes):
-        pipeline = pipeline._replace(source=replace(shards.mix, weights=tuple(state["mix"]["weights"])))
-    options = replace(shards.options, max_total=shards.options.max_total and state["global_batch_size"])
-    added = [now - was for now, was in zip(shards.sizes, sizes, strict=False)]
-    for offsets in ([0] * len(added), added) if len(sizes) == len(shards.sizes) and min(added) >= 0 else ():
-        only = [
-            slice(own.start + first, own.start + first + size)
-            for own, first, size in zip(shards.only, offsets, sizes, strict=True)
-        ]
-        before = ShardSet(pipeline, options, only)
-        if _is_on(state, before):
-            earlier = _rebuilt(changes[:-1], before, position)
-            plan = EpochPlan(before, state["global_batch_size"], position.seed, position.epoch, earlier)
-            return Earlier(plan, state["step"], state["world_size"], offsets)
-    raise UsageError(
-        f"The {state['shards']:,} shards of this state, with their columns, are not the first or the last of these "
-        f"{len(shards.parts):,}. Mid-epoch, shards can only be added: list the new ones after the old. A state that does "
-        "not note its mix's weights needs the same ones. Or start a new epoch here, with set_epoch."
-    )
+def _of_a_release(state: Mapping[str, Any], shards: ShardSet, size: float, ranks: int, strict: bool) -> LoaderState:
+    times, step = shards.options.accumulate, state["step"] * shards.options.accumulate
+    if state["format"] == FORMAT:
+        try:
+            inner = json.loads(state["data"])
+            state, step = inner["released"], state["step"] * times // inner["accumulate"]
+        except (ValueError, KeyError, TypeError):
+            raise not_a_state() from None
+        check_state(state)
+    position = LoaderState(state["seed"], state["world_size"], state["epoch"], step)
+    if strict or step:
+        position.released = ReleasedEpoch(state, shards, size, ranks, strict)
+    return position

@@ -9,7 +9,7 @@ from shardmr.ops.loop_ops import Batch, Cache, Repeat, Skip, StreamOp, Take
 from shardmr.ops.per_sample import Shuffle
 from shardmr.plan import subsets
 from shardmr.plan.for_tasks import stored
-from shardmr.run.loops.mix import Mixed
+from shardmr.run.loops.mix import Ending, Mixed, Name
 from shardmr.run.views.subset import Subset
 from shardmr.sources.base import Pipeline
 from shardmr.sources.exchanged import Exchanged
@@ -108,17 +108,24 @@ def _flattened(pipeline: Pipeline) -> Pipeline:
     source = pipeline.source
     if not isinstance(source, Mixed):
         return pipeline
-    weighted: list[tuple[Pipeline, float]] = []
-    for branch, weight in zip(map(_flattened, source.branches), source.weights, strict=True):
+    weighted: list[tuple[Pipeline, float, Name]] = []
+    idle, members = list(source.names[len(source.branches) :]), list[Ending | Name]()
+    for branch, weight, name in zip(map(_flattened, source.branches), source.weights, source.names, strict=False):
         inner = branch.source
-        is_plain = all(op.kind in (OpKind.MAP, OpKind.SEEDED) for op in branch.ops)
-        if isinstance(inner, Mixed) and inner.until_all == source.until_all and is_plain:
-            pairs = zip(inner.branches, inner.weights, strict=True)
-            weighted += [(Pipeline(each.source, (*each.ops, *branch.ops)), weight * share) for each, share in pairs]
+        if isinstance(inner, Mixed) and all(op.kind in (OpKind.MAP, OpKind.SEEDED) for op in branch.ops):
+            names: list[Name] = [f"{name}/{own}" for own in inner.names]
+            branches = (Pipeline(each.source, (*each.ops, *branch.ops)) for each in inner.branches)
+            weighted += zip(branches, (weight * share for share in inner.weights), names, strict=False)
+            idle += names[len(inner.branches) :]
+            members.append((inner.ending or Ending(inner.until_all, inner.names)).under(name))
         else:
-            weighted.append((branch, weight))
-    branches, weights = zip(*weighted, strict=True)
-    return Pipeline(replace(source, branches=branches, weights=weights), pipeline.ops)
+            weighted.append((branch, weight, name))
+            members.append(name)
+    pipelines, weights, used = zip(*weighted, strict=True)
+    ending = Ending(source.until_all, tuple(members)) if source.ending is None else source.ending
+    return Pipeline(
+        replace(source, branches=pipelines, weights=weights, names=(*used, *idle), ending=ending), pipeline.ops
+    )
 
 
 def _packed_after_mixing(pipeline: Pipeline) -> Pipeline:

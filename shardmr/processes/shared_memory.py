@@ -58,14 +58,16 @@ class Segments:
             except OSError:  # such as a limit on the size of files, or on their number
                 return None
         whole = np.frombuffer(segment._memory, np.uint8)
-        weakref.finalize(whole, self._give_back, segment, _forks).atexit = False
+        # It holds these weakly, so that a batch that is kept does not keep all the other segments.
+        weakref.finalize(whole, _give_back, weakref.ref(self), segment, _forks).atexit = False
         return segment, whole
 
-    def _give_back(self, segment: Segment, forks: int) -> None:
-        if forks == _forks:
-            self._free.append(segment)
-        else:  # a process that was forked meanwhile may still hold the batch
-            self._room.release()
+
+def _give_back(owner: "weakref.ref[Segments]", segment: Segment, forks: int) -> None:
+    if (segments := owner()) and forks == _forks:
+        segments._free.append(segment)
+    elif segments:  # a process that was forked meanwhile may still hold the batch
+        segments._room.release()
 
 
 def _note_fork() -> None:

@@ -11,12 +11,12 @@ _RANGE_BYTES = 16 * 2**20
 _GAP_BYTES = 32 * 2**10  # less than this costs less to read than another request does
 
 
-def runs_of(places: Sequence[int], offsets: Any) -> Iterator[Sequence[int]]:
-    """Divide places, which are in order, into the runs that are each read at once."""
+def runs_of(places: Sequence[int], offsets: Any, is_dense: bool = False) -> Iterator[Sequence[int]]:
+    """Divide places, which are in order, into the runs that are each read at once. With `is_dense`, others read the gaps."""
     starts, ends = offsets[places].tolist(), offsets[1:][places].tolist()
     first = 0
     for at in range(1, len(starts)):
-        if starts[at] - ends[at - 1] > _GAP_BYTES or ends[at] - starts[first] > _RANGE_BYTES:
+        if starts[at] - ends[at - 1] > _GAP_BYTES * (not is_dense) or ends[at] - starts[first] > _RANGE_BYTES:
             yield places[first:at]
             first = at
     if starts:

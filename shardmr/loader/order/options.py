@@ -1,6 +1,7 @@
 """The options of a loader that decide its order, checked once."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
 
@@ -24,10 +25,12 @@ class OrderOptions:
     length: Definition | None
     max_total: float | None
     pack: Pack | None
+    accumulate: int = 1
 
     def __post_init__(self) -> None:
         if isinstance(self.shuffle, str) and self.shuffle != "full":
             raise UsageError(f'shuffle={self.shuffle!r} must be True, False or "full".')
+        object.__setattr__(self, "accumulate", checked_count("accumulate", self.accumulate))
         if self.max_total is None:
             object.__setattr__(self, "batch_size", checked_count("batch_size", self.batch_size))
         elif not (isinstance(self.max_total, Real) and 0 < self.max_total < math.inf):
@@ -68,3 +71,14 @@ class OrderOptions:
         flags = {'shuffle="full"': self.is_full, "pad_last": self.pad_last, "max_total": self.max_total}
         flags["drop_last=False"] = self.regroups and not self.drop_last
         return [*self.columns, *(name for name, is_on in flags.items() if is_on), *[str(self.pack)] * bool(self.pack)]
+
+
+def different_options(was: Sequence[str], now: Sequence[str]) -> UsageError:
+    words = (
+        ", ".join(own).replace("columns", "a subset or columns") or "no option that changes the order"
+        for own in (was, now)
+    )
+    return UsageError(
+        "This state was saved with {}, and the loader has {}. Make them agree, or change them between epochs, with "
+        "strict=False.".format(*words)
+    )

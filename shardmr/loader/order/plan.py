@@ -1,284 +1,311 @@
-"""The steps of one epoch: the selection, the schedule and the batcher put together."""
+"""The steps of one epoch. It is pure arithmetic, so any process can work out any step.
 
-import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+The epoch's draws are taken in *blocks*, and each block is cut into steps: as they come, by their columns, or into packed
+rows. What fills no step waits for the next block. Saved states name a step of this, so any change needs a new format.
+
+A *step* here is a global batch. With `accumulate`, each rank gets several batches of it, as if it were several ranks.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardmr.common.seeds import seed_of
-from shardmr.loader.order.batching import STRETCH_SAMPLES, Batcher, Items, Steps, too_few_for_ranks
-from shardmr.loader.order.schedule import FetchGroup, Places, RankSlice, Run, Schedule, permutation
-from shardmr.loader.order.selection import ShardColumns, Weighting, by_shard, virtual_places
-from shardmr.loader.order.shard_set import ShardSet
+from shardmr.loader.order.batching import STARTS_ROW, STOP, Batcher, Items, Steps, too_few_for_ranks
+from shardmr.loader.order.draws import NONE, Course, Cursor, Draws, Taken
+from shardmr.loader.order.places import FetchGroup, Places, real_of_batches
+from shardmr.loader.order.rows import Left, packed_steps
+from shardmr.loader.order.shuffles import joined_ranges
+from shardmr.loader.order.source_order import Check, groups_of
+from shardmr.loader.order.windows import lane_shape
 
-_LEAST_WIDTH = 64  # of the schedule that feeds a batcher
-_LEAST_STRETCH_STEPS = 32  # without shuffling, a window is only one shard
-_MIX_REPEATS = 2**20  # keeps the repeats of a mix apart from those of weights
+_SORTED_STEPS, _LEAST_STEPS = 512, 32
+_BLOCK_SAMPLES, _MOST_SAMPLES, _WHOLE_SAMPLES = 2**14, 2**19, 2**12
+_FETCHED_STEPS = 64
 
 
-class Earlier(NamedTuple):
-    """The plan that began the epoch, up to a change of course."""
+class Mark(NamedTuple):
+    """The start of a block: its step, the number of draws before it, and those of them that wait."""
 
-    plan: "EpochPlan"
     step: int
-    world_size: int
-    offsets: Sequence[int]
-    """For each dataset, how many parts have since been added before its own."""
+    drawn: int
+    waiting: Left = Left(NONE, NONE)
 
 
-@dataclass
+class _Block(NamedTuple):
+    mark: Mark
+    steps: Steps
+    """Its items' places have the samples' rows in `taken`."""
+    numbers: Any
+    taken: Taken
+    next: Mark
+    is_last: bool
+
+
+class Progress(NamedTuple):
+    """What has been handed out: so many draws, but for the pending, of which some have `starts` items packed."""
+
+    drawn: int
+    pending: Any = NONE
+    starts: Any = NONE
+
+
 class EpochPlan:
-    shards: ShardSet
-    size: float
-    """The global batch size, or the global `max_total`."""
-    seed: int
-    epoch: int
-    earlier: Earlier | None = None
-    check: Callable[[], None] = lambda: None
-    _open: dict[int, tuple[ShardColumns, Any, Any]] = field(default_factory=dict, init=False)
+    """Any thread may use it."""
 
-    def __post_init__(self) -> None:
-        self.options = self.shards.options
-        self._first_step = self.earlier.step if self.earlier else 0
-        self._selects = self.shards.selects or self.earlier is not None
-        self._order_epoch = self.epoch * bool(self.options.shuffle)
-
-    def length(self, rank: int, world: int) -> int:
-        self.shards.check_complete()
-        if not self.options.regroups:
-            return self._first_step + self._rank_slice(rank, world).length(self.samples())
-        count = 0
-        for steps, _ in self._regrouped():
-            for step in range(len(steps.bounds), steps.length):
-                steps.numbers(step, world, self.options.pad_last)  # which raises if ranks would fall out of step
-            count += steps.length
-        return self._first_step + count
+    def __init__(self, course: Course, epoch: int, mark: Mark | None = None) -> None:
+        """A `mark` of an earlier plan spares working out the blocks before it."""
+        self.course, self._options, self._size = course, course.shards.options, course.size
+        self.draws, self._times = Draws(course, epoch), course.shards.options.accumulate
+        self.first_step = course.origin.step * (epoch == course.origin.epoch)
+        self._seed = seed_of([own.arrangement[:2] for own in course.origin.cursors], epoch - course.origin.epoch)
+        self._marks = {own.step: own for own in (mark, Mark(self.first_step, 0)) if own}
+        self._latest: _Block | None = None
 
     def samples(self) -> int:
-        counts = [sum(self._run(number).length for number in numbers) for numbers in self.shards.branches]
-        return sum(self._quotas(counts))
+        course = self.course
+        if course.is_one_pass:
+            return sum(map(course.shards.count, course.shards.sources[0]))
+        return round(course.length(False))
 
-    def groups(self, rank: int, world: int, start: int, earlier_world: int) -> Iterator[FetchGroup]:
-        """One rank's steps from `start` on. `earlier_world` ranks took the step before."""
-        start -= self._first_step
-        if self.options.regroups:
-            groups = self._of_rank(rank, world, start, earlier_world)
-        else:
-            own = self._rank_slice(rank, world).groups(self._schedule(), self._order_epoch, start, earlier_world)
-            groups = map(self._real_group, own)
-        for group in groups:
-            if steps := group.steps[(passed := max(start - group.first_step, 0)) :]:
-                real = {step + self._first_step: count for step, count in group.real.items()}
-                first = self._first_step + group.first_step + passed
-                yield self.attached(FetchGroup(first, steps, group.open_shards, real=real))
+    def length(self, rank: int, world: int) -> int:
+        """In batches."""
+        self.course.shards.check_complete()
+        options, size, ranks = self._options, int(self._size), world * self._times
+        if not options.regroups:
+            steps, left = divmod(len(self.draws), size)
+            is_even = options.pad_last or (steps and size > ranks)
+            last = (
+                0
+                if options.drop_last or not left
+                else self._times
+                if is_even
+                else len(range(rank, min(left, ranks), world))
+            )
+            return (self.first_step + steps) * self._times + last
+        if options.pack and options.pack.splits and options.drop_last:
+            return (self.first_step + self._items() // options.pack.length // size) * self._times
+        for block in self._blocks(2**62, lambda: None):
+            for step in range(len(block.steps.bounds), block.steps.length):
+                block.steps.numbers(step, ranks, options.pad_last)  # which raises if ranks would fall out of step
+        return block.next.step * self._times
 
-    def attached(self, group: FetchGroup) -> FetchGroup:
-        """The group, with the columns that travel with its samples."""
-        if not self.shards.attaches:
-            return group
-        places, found = np.concatenate(group.steps), {}
-        self._close_others(group.open_shards)
-        for number, own in by_shard(places):
-            columns, wanted = self.columns(number), places[own, 1]
-            rows = zip(*(values[columns.at(wanted)].tolist() for values in columns.attached.values()), strict=True)
-            for place, row in zip(wanted.tolist(), rows, strict=False):
-                found[number, place] = dict(zip(columns.attached, row, strict=True))
-        return replace(group, columns=found)
-
-    def columns(self, number: int) -> ShardColumns:
-        return self._opened(number)[0]
-
-    # The selection
-
-    def _run(self, number: int) -> Run:
-        if not self._selects:
-            return self.shards.run(number, self.check)
-        if self.earlier:
-            count = int(self._times(number, self.shards.columns(number, self.check))[0].sum())
-        elif self.options.is_weighted:
-            count = self._weightings[self.shards.origins[number][0]].counts[number]
-        else:
-            count = self.shards.totals(number, self.check).count
-        whole = self.shards.summary(number)
-        size = whole.bytes * count // max(whole.count, 1) if whole.is_direct else whole.bytes * (count > 0)
-        return Run(number, 0, count, size, whole.is_direct)
-
-    @functools.cached_property
-    def _weightings(self) -> list[Weighting]:
-        seed, label = seed_of(self.seed, self._order_epoch, "weights"), str(self.shards.pipeline.source)
-        return [Weighting({n: self.shards.totals(n) for n in own}, seed, label) for own in self.shards.branches]
-
-    def _times(self, number: int, columns: ShardColumns) -> tuple[Any, Any]:
-        """How often each of a shard's rows is to come, and how often it came before a change of course."""
-        if self.options.is_weighted:
-            times = self._weightings[self.shards.origins[number][0]].times(number, columns)
-        else:
-            times = np.ones(len(columns.places), np.int64)
-        taken, left = self._handed_out
-        before = taken[number][columns.places] if number in taken else np.zeros_like(times)
-        if left is not None:
-            return (left[number][columns.places].astype(np.int64) if number in left else 0 * times), before
-        if self.shards.mix and self.shards.mix.until_all and self.earlier:
-            rounds = self._rounds_done[self.shards.origins[number][0]]
-            return np.maximum(times * (rounds + 1) - before, 0), before
-        return np.maximum(times - before, 0), before
-
-    @functools.cached_property
-    def _rounds_done(self) -> list[int]:
-        """For each dataset of a mix, how many times all that it has was handed out."""
-        taken, rounds = self._handed_out[0], []
-        for own in self.shards.branches:
-            count = sum(self.shards.totals(number).count for number in own)
-            rounds.append(sum(int(taken[number].sum()) for number in own if number in taken) // max(count, 1))
-        return rounds
-
-    def _opened(self, number: int) -> tuple[ShardColumns, Any, Any]:
-        """A shard's columns, and unless each of its rows comes once, the row and the repeat of each virtual place."""
-        if (found := self._open.get(number)) is None:
-            columns = self.shards.columns(number, self.check)
-            is_plain = not (self.earlier or self.options.is_weighted)
-            rows, repeats = (None, None) if is_plain else virtual_places(*self._times(number, columns))
-            found = self._open[number] = columns, rows, repeats
-        return found
-
-    def _close_others(self, numbers: frozenset[int]) -> None:
-        if not numbers.issuperset(list(self._open)):
-            self._open = {number: own for number, own in list(self._open.items()) if number in numbers}
-
-    def _real(self, virtual: Places) -> Items:
-        places = np.zeros((len(virtual), 3), np.int64)
-        places[:, : virtual.shape[1]] = virtual
-        lengths = np.empty(len(places)) if self.options.length or self.options.pack else None
-        buckets = np.empty(len(places), np.uint64) if self.options.bucket_by else None
-        for number, own in by_shard(places):
-            (columns, rows, repeats), at = self._opened(number), places[own, 1]
-            if rows is not None:
-                places[own, 2], at = places[own, 2] * _MIX_REPEATS + repeats[at], rows[at]
-            places[own, 1] = columns.places[at]
-            for wanted, values in ((lengths, columns.length), (buckets, columns.bucket_by)):
-                if wanted is not None:
-                    wanted[own] = values[at]
-        return Items(places, lengths, buckets)
-
-    def _real_group(self, group: FetchGroup) -> FetchGroup:
-        if not self._selects:
-            return group
-        self._close_others(group.open_shards)
-        places = self._real(np.concatenate(group.steps)).places
-        return replace(group, steps=np.split(places, np.cumsum([len(step) for step in group.steps[:-1]], dtype=int)))
-
-    # The schedule and the batcher
-
-    def _rank_slice(self, rank: int, world: int) -> RankSlice:
-        return RankSlice(rank, world, int(self.size) // world, self.options.drop_last, self.options.pad_last)
-
-    def _schedule(self) -> Schedule:
-        width = _LEAST_WIDTH if self.options.max_total else max(int(self.size), _LEAST_WIDTH * self.options.regroups)
-        return self.shards.schedule(self._run, width, self.seed, self._quotas)
-
-    def _quotas(self, counts: Sequence[int]) -> list[int]:
-        if not (mix := self.shards.mix) or self._handed_out[1] is not None:
-            return list(counts)
-        return [0] * len(counts) if self.earlier and 0 in counts else mix.quotas(counts, self.shards.mean_lengths)
-
-    def _regrouped(self) -> Iterator[tuple[Steps, int]]:
-        """The steps of each stretch, and how many of them to fetch together."""
-        schedule, seed = self._schedule(), seed_of(self.seed, self._order_epoch, "batches")
-        batcher, held = Batcher(self.options, self.size, seed), list[Items]()
-        virtual, count, together = list[Places](), 0, 1
-        least = 0 if self.options.shuffle else _LEAST_STRETCH_STEPS * schedule.global_batch
-        for group in schedule.groups(self._order_epoch, 0):
-            self.check()
-            places, is_last = np.concatenate(group.steps), len(group.steps[0]) < schedule.global_batch
-            virtual.append(places[permutation(len(places), seed)] if is_last and self.options.shuffle else places)
-            count, together = count + len(places), max(together, len(group.steps))
-            if not (is_last or group.is_followed_by_window or count >= STRETCH_SAMPLES):
-                continue
-            held, virtual = [*held, self._real(np.concatenate(virtual))], []
-            self._close_others(frozenset() if group.is_followed_by_window else group.open_shards)
-            if is_last or count >= min(least, STRETCH_SAMPLES):
-                items = functools.reduce(lambda earlier, later: later.after(earlier), held)
-                held, count = [], 0
-                yield from ((steps, together) for steps in batcher.steps(items, is_last))
-
-    def _of_rank(self, rank: int, world: int, start: int, earlier_world: int) -> Iterator[FetchGroup]:
-        first, pads = 0, self.options.pad_last
-        for steps, together in self._regrouped():
-            firsts = range(max(start - first, 0), steps.length, together)
-            open_shards = frozenset(np.flatnonzero(np.bincount(steps.items.places[:, 0])).tolist() if firsts else ())
-            for low in firsts:
-                own, real = [], {}
+    def groups(self, rank: int, world: int, start: int, earlier_world: int, check: Check) -> Iterator[FetchGroup]:
+        """One rank's batches from `start` on. `earlier_world` ranks took the step before, counting those of accumulating."""
+        options, times, ranks = self._options, self._times, world * self._times
+        first = max(start // times, self.first_step)
+        for block in self._blocks(first, check):
+            steps, offset, together = block.steps, block.mark.step, self._fetched_together(block)
+            for low in range(max(first - offset, 0), steps.length, together):
+                own, real, sizes = list[Places](), dict[int, int](), dict[int, int]()
                 for step in range(low, min(low + together, steps.length)):
-                    numbers, is_short = steps.numbers(step, world, pads)
-                    if is_short and first + step == start:
-                        numbers = steps.numbers(step, earlier_world, pads)[0]
-                    if is_short and pads:
-                        real[first + step] = len(numbers)
-                        size = len(numbers) + -len(numbers) % world if self.options.max_total else int(self.size)
-                        numbers = np.resize(numbers, size)
-                    if len(numbers) < world:
-                        raise too_few_for_ranks(len(numbers), world)
-                    own.append(steps.items.take(np.array_split(numbers, world)[rank]).places)
-                yield FetchGroup(first + low, own, open_shards, real=real)
-            first += steps.length
+                    numbers, is_short = self._numbers(steps, step, ranks)
+                    if is_short and offset + step == first:
+                        numbers = self._numbers(steps, step, earlier_world)[0]
+                    if is_short and options.pad_last:
+                        real[offset + step] = len(numbers)
+                        numbers = np.resize(
+                            numbers, len(numbers) + -len(numbers) % ranks if options.max_total else int(self._size)
+                        )
+                        sizes[offset + step] = len(numbers) // times
+                    if len(numbers) < ranks and options.regroups:
+                        raise too_few_for_ranks(len(numbers), ranks)
+                    shares = (_share(numbers, at * world + rank, ranks) for at in range(times))
+                    own += [self._places(block, share) for share in shares if len(share)]
+                passed = max(start - (offset + low) * times, 0)
+                if own[passed:]:
+                    yield FetchGroup(
+                        (offset + low) * times + passed, own[passed:], block.taken.open_shards,
+                        real=real_of_batches(real, times, sizes.__getitem__), is_dense=self._is_dense,
+                    )  # fmt: skip
 
-    # Changing course
+    def progress(self, batches: int, ranks: int) -> tuple[Progress, Mark]:
+        """After so many batches, the last of which was of a step in `ranks` shares. The mark is that of its block."""
+        (step, within), options = divmod(batches, self._times), self._options
+        if step < self.first_step or (step, within) == (self.first_step, 0):
+            return Progress(0), Mark(self.first_step, 0)
+        if not (options.regroups or within) and (options.drop_last or ranks == 1):
+            count = (step - self.first_step) * int(self._size)
+            return Progress(count if options.drop_last or self._has(count) else len(self.draws)), Mark(
+                self.first_step, 0
+            )
+        block = self._block_of(step - (not within))
+        steps, done = block.steps, min(step - block.mark.step, block.steps.length)
+        bounds = steps.bounds[:done]
+        handed = [steps.order[joined_ranges(bounds[:, 0], bounds[:, 1] - bounds[:, 0])]]
+        handed += [self._numbers(steps, at, ranks)[0] for at in range(len(bounds), done)]
+        if within:
+            numbers, is_short = self._numbers(steps, done, ranks)
+            padded = np.resize(numbers, len(numbers) + -len(numbers) % ranks if options.max_total else int(self._size))
+            handed += [
+                _share(padded if is_short and options.pad_last else numbers, at, ranks)
+                for at in range(within * ranks // self._times)
+            ]
+        spans, starts = steps.items.take(np.concatenate(handed)).places, block.taken.starts.copy()
+        if options.pack:
+            np.maximum.at(starts, spans[:, 0], spans[:, STOP])
+            is_pending = starts < block.taken.drawn.lengths
+        else:
+            is_pending = np.bincount(spans[:, 0], minlength=len(starts)) == 0
+        rows = np.flatnonzero(is_pending)
+        rows = rows[np.argsort(block.numbers[rows])]
+        mark = block.mark if options.regroups else Mark(self.first_step, 0)
+        return Progress(block.next.drawn, block.numbers[rows], starts[rows]), mark
 
-    @functools.cached_property
-    def _handed_out(self) -> tuple[dict[int, Any], dict[int, Any] | None]:
-        """For each shard and place, how often earlier plans gave it. For an unchanged mix, also how often they would."""
-        if self.earlier is None:
-            return {}, None
-        plan, step, world, offsets = self.earlier
-        own = {origin: number for number, origin in enumerate(self.shards.origins)}
-        numbers = [own[branch, at + offsets[branch]] for branch, at in plan.shards.origins]
-        taken = {numbers[number]: counts.copy() for number, counts in plan._handed_out[0].items()}
-        mix, was = self.shards.mix, plan.shards.mix
-        is_same_mix = mix and was and (mix.weights, self.shards.sizes) == (was.weights, plan.shards.sizes)
-        left: dict[int, Any] | None = {} if is_same_mix else None
-        for places, is_taken in _gathered(plan._walk(step - plan._first_step, world, left is not None)):
-            for number, rows in by_shard(places):
-                counts, size = taken if is_taken else left, plan.shards.summary(number).count
-                assert counts is not None
-                counts.setdefault(numbers[number], np.zeros(size, np.uint16))
-                counts[numbers[number]] += np.bincount(places[rows, 1], minlength=size).astype(np.uint16)
-        return taken, left
+    def cursors(self, progress: Progress) -> list[Cursor]:
+        return self.draws.cursors_after(*progress)
 
-    def _walk(self, taken: int, world: int, to_the_end: bool) -> Iterator[tuple[Places, bool]]:
-        """All ranks' samples, and whether they lie in the first `taken` steps."""
-        if self.options.regroups:
-            first = 0
-            for steps, _ in self._regrouped():
-                for step in range(steps.length if to_the_end else min(steps.length, taken - first)):
-                    yield (
-                        steps.items.take(steps.numbers(step, world, self.options.pad_last)[0]).places,
-                        first + step < taken,
-                    )
-                if (first := first + steps.length) >= taken and not to_the_end:
-                    return
-            return
-        rank_slice, held_back = self._rank_slice(0, world), np.empty(0, np.int64)
-        if not self.options.drop_last and taken == (samples := self.samples()) // self.size:
-            held_back = rank_slice.held_back(samples % int(self.size), world)
-        for group in map(self._real_group, self._schedule().groups(self._order_epoch, 0)):
-            for step, places in enumerate(group.steps, group.first_step):
-                is_taken = np.full(len(places), step < taken)
-                is_taken[held_back[: len(places) * (step == taken - 1)]] = False
-                yield places[is_taken], True
-                yield from [(places[~is_taken], False)] * to_the_end
-            if group.first_step + len(group.steps) >= taken and not to_the_end:
+    def handed_out(self, batches: int, ranks: int) -> list[int]:
+        """The samples of each source since the epoch's start, or since the origin."""
+        return self.draws.handed_out(*self.progress(batches, ranks)[0][:2])
+
+    @property
+    def _is_dense(self) -> bool:
+        options = self._options
+        return not (self.course.shards.selects or options.is_full or options.regroups)
+
+    def _has(self, count: int) -> bool:
+        """Whether there are so many draws. The last of them is waited for, and no later one."""
+        return self.draws.reach(count - 1, lambda: None)[0] >= count
+
+    def _numbers(self, steps: Steps, step: int, ranks: int) -> tuple[Any, bool]:
+        """Without buckets, ranks end unevenly where they cannot all have a sample."""
+        if step >= len(steps.bounds) and not self._options.regroups:
+            full, short, is_short = steps.endings[step - len(steps.bounds)]
+            if full is None or len(full) == ranks:
+                return short if is_short else full, is_short
+        return steps.numbers(step, ranks, self._options.pad_last)
+
+    def _places(self, block: _Block, numbers: Any) -> Places:
+        if not self._options.pack:
+            return block.taken.drawn.places[numbers]
+        spans = block.steps.items.take(numbers).places
+        spans[:, :STARTS_ROW] = block.taken.drawn.places[spans[:, 0]]
+        return spans
+
+    def _fetched_together(self, block: _Block) -> int:
+        if not (self._options.regroups and block.steps.length):
+            return block.steps.length or 1
+        run = self.course.shards.run(int(block.taken.drawn.places[0, 0]))
+        samples = -(-len(block.steps.items.places) // block.steps.length)
+        return min(math.prod(lane_shape(samples, run.bytes / run.length)), _FETCHED_STEPS)
+
+    def _items(self) -> int:
+        """The length of all that is packed."""
+        course, count, total = self.course, len(self.draws), 0
+        if course.is_one_pass and not course.origin.cursors[0].end:
+            return int(sum(course.shards.totals(number).length for number in course.shards.sources[0]))
+        for low in range(0, count, _MOST_SAMPLES):
+            taken = self.draws.at(np.arange(low, min(low + _MOST_SAMPLES, count)), lambda: None)
+            total += int((taken.drawn.lengths - taken.starts).sum())
+        return total
+
+    # Blocks
+
+    def _block_of(self, step: int) -> _Block:
+        if (block := self._latest) is None or not block.mark.step <= step < block.next.step:
+            blocks = self._blocks(step, lambda: None)
+            block = self._latest = next(own for own in blocks if step < own.next.step or own.is_last)
+        return block
+
+    def _blocks(self, step: int, check: Check) -> Iterator[_Block]:
+        """From one that starts at this step or before."""
+        if self._options.regroups:
+            steps = sorted(self._marks.copy())
+            mark = self._marks[steps[bisect_right(steps, step) - 1]]
+        else:  # a short last step may borrow from the one before
+            step = max(step - (not self._options.drop_last), self.first_step)
+            mark = Mark(step, (step - self.first_step) * int(self._size))
+        while True:
+            check()
+            yield (block := self._regrouped(mark, check) if self._options.regroups else self._as_they_come(mark, check))
+            if block.is_last:
                 return
+            mark = block.next
+            if self._options.regroups:
+                self._marks.setdefault(mark.step, mark)
+
+    def _as_they_come(self, mark: Mark, check: Check) -> _Block:
+        size, held, end, is_last = int(self._size), not self._options.drop_last, mark.drawn, False
+        while not is_last and (end - mark.drawn) // size <= held:
+            end, is_last = self.draws.reach(end, check)
+        count, left = divmod(max(end - mark.drawn, 0), size)
+        count, left = (count, left * held) if is_last else (count - held, 0)
+        numbers = np.arange(mark.drawn, mark.drawn + count * size + left)
+        taken, order = self.draws.at(numbers, check), np.arange(len(numbers))
+        if self._options.shuffle and count:
+            order[: count * size] = _by_lane(taken, count, size)
+        bounds, endings = np.arange(0, count * size, size)[:, None] + [0, size], []
+        if left:
+            full, short = order[slice(*bounds[-1])] if count else None, order[-left:]
+            bounds, endings = bounds[:-1], [(full, short, False)] * (count > 0) + [(full, short, True)]
+        steps = Steps(Items(np.arange(len(numbers))[:, None]), order, bounds, endings)
+        return _Block(mark, steps, numbers, taken, Mark(mark.step + steps.length, mark.drawn + len(numbers)), is_last)
+
+    def _regrouped(self, mark: Mark, check: Check) -> _Block:
+        options, (waiting, starts, opened) = self._options, mark.waiting
+        wanted, end, is_last = mark.drawn + max(self._block_samples(), len(waiting)), mark.drawn, False
+        while not is_last and end < wanted:
+            end, is_last = self.draws.reach(end, check) if self.course.is_one_pass else (len(self.draws), True)
+            if self.draws.ends_growing_window(end) and end - mark.drawn >= len(waiting):
+                break  # so as not to wait for more of a running job
+        end, is_last = min(end, wanted), is_last and end <= wanted
+        numbers = np.concatenate([waiting, np.arange(mark.drawn, end)])
+        taken, rows = self.draws.at(numbers, check), np.arange(len(numbers))
+        taken.starts[: len(waiting)] = starts
+        batcher = Batcher(options, self._size, seed_of(self._seed, mark.drawn), taken.sources)
+        if options.pack:
+            mix = self.course.shards.mix
+            if mix and mix.by_length and len(numbers) > opened:
+                rows[opened:] = opened + _by_items(
+                    taken.sources[opened:], (taken.drawn.lengths - taken.starts)[opened:]
+                )
+            steps, left = packed_steps(batcher, taken.drawn.lengths, Left(rows, taken.starts[rows], opened), is_last)
+        else:
+            items = Items(rows[:, None], taken.drawn.lengths, taken.drawn.buckets)
+            steps, rest = batcher.batches(items, is_last and not options.drop_last)
+            left = Left(np.sort(rest), 0 * rest)
+        following = Mark(mark.step + steps.length, end, left._replace(numbers=numbers[left.numbers]))
+        return _Block(mark, steps, numbers, taken, following, is_last)
+
+    def _block_samples(self) -> int:
+        options, course = self._options, self.course
+        if options.pack:
+            return _BLOCK_SAMPLES if options.pack.splits else max(_WHOLE_SAMPLES, _LEAST_STEPS * int(self._size))
+        step = (
+            course.origin.cursors[0].arrangement.layout.width / course.weights[0] if options.max_total else self._size
+        )
+        most = min(max(_SORTED_STEPS * step * (1 + 7 * bool(options.max_total)), _BLOCK_SAMPLES), _MOST_SAMPLES)
+        if options.length and course.shards.mix:  # sorting would bring a small source's repeats together
+            shortest = min(count / weight for count, weight in zip(course.counts, course.weights, strict=True))
+            most = min(most, max(shortest, _LEAST_STEPS * step))
+        return math.ceil(most)
 
 
-def _gathered(pieces: Iterable[tuple[Places, bool]]) -> Iterator[tuple[Places, bool]]:
-    """The same samples in fewer and larger arrays."""
-    held: tuple[list[Places], list[Places]] = [], []
-    count = 0
-    for places, flag in pieces:
-        held[flag].append(places)
-        if (count := count + len(places)) >= STRETCH_SAMPLES:
-            yield from ((np.concatenate(own), bool(flag)) for flag, own in enumerate(held) if own)
-            held, count = ([], []), 0
-    yield from ((np.concatenate(own), bool(flag)) for flag, own in enumerate(held) if own)
+def _share(numbers: Any, rank: int, ranks: int) -> Any:
+    """As `np.array_split`."""
+    size, longer = divmod(len(numbers), ranks)
+    return numbers[rank * size + min(rank, longer) : (rank + 1) * size + min(rank + 1, longer)]
+
+
+def _by_lane(taken: Taken, steps: int, size: int) -> Any:
+    """Each step's samples in an order in which a lane keeps to about one place, and each source lies evenly."""
+    keys, sources = (own[: steps * size].reshape(steps, size) for own in (taken.drawn.lanes, taken.sources))
+    if sources.any():
+        order = np.argsort(sources + keys, axis=1, kind="stable")
+        runs = (np.take_along_axis(sources, order, 1) + np.arange(steps)[:, None] * (sources.max() + 1)).ravel()
+        counts = np.bincount(runs)
+        ranks = joined_ranges(0 * counts, counts) + np.take_along_axis(keys, order, 1).ravel()
+        np.put_along_axis(keys := keys.copy(), order, (ranks / counts[runs]).reshape(steps, size), 1)
+    return (np.argsort(keys, axis=1, kind="stable") + np.arange(steps)[:, None] * size).ravel()
+
+
+def _by_items(sources: Any, lengths: Any) -> Any:
+    """The samples in an order in which each source's items, and not its samples, lie evenly."""
+    times = np.zeros(len(sources))
+    for _, rows in groups_of(sources):
+        times[rows] = (np.cumsum(lengths[rows]) - lengths[rows] / 2) / max(lengths[rows].sum(), 1)
+    return np.argsort(times, kind="stable")

@@ -1,19 +1,13 @@
-"""Which samples of each shard an epoch takes, and how often. Subsets, weights and a change of course all come to that.
+"""The columns of each shard that a loader's options name, for the samples that its subset keeps."""
 
-The schedule then runs on *virtual* places, which count the samples that are taken, repeats included.
-"""
-
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 from shardmr.common.errors import FieldError
-from shardmr.common.seeds import seed_of
 from shardmr.loader.order.options import OrderOptions
-from shardmr.loader.order.schedule import Places, permutation
 from shardmr.ops.base import Op, after_last
 from shardmr.ops.columns import ColumnSpec, ReadLength, ReadNumber, ReadPath
 from shardmr.ops.keys import identity, may_spell_numbers
@@ -21,7 +15,6 @@ from shardmr.run.views.selector import Rows
 from shardmr.run.views.subset import Subset
 from shardmr.storage.columns import is_text, spelled_numbers
 
-_AFTER_A_CHANGE = 4099  # repeats come in any order, so after a change of course they need numbers that are new
 _LONGEST_NUMBER = 32
 
 
@@ -130,54 +123,3 @@ def _hashed(values: Any) -> Any:
     distinct, numbers = np.unique(values, axis=0 if values.ndim > 1 else None, return_inverse=True)
     hashes = b"".join(identity(value)[:8] for value in distinct.tolist())
     return np.frombuffer(hashes, "<u8")[numbers.ravel()]
-
-
-class Weighting:
-    """Draws as many samples as one dataset has, by weight. Each comes as often as expected, rounded up or down."""
-
-    def __init__(self, totals: Mapping[int, ShardTotals], seed: int, label: str) -> None:
-        self._seed = seed
-        self._by_class: Counter[int] = Counter()
-        for own in totals.values():
-            self._by_class.update(dict(zip(own.classes.tolist(), own.weights.tolist(), strict=True)))
-        shares = np.array([own.weights @ self._class_weights(own.classes) for own in totals.values()])
-        if not shares.any():
-            raise FieldError(f"Every sample of {label} has the weight 0. Give some of them more.")
-        counts = _rounded(shares, sum(own.count for own in totals.values()), seed)
-        self.counts = dict(zip(totals, counts.tolist(), strict=True))
-
-    def times(self, number: int, columns: ShardColumns) -> Any:
-        times, seed = np.zeros(len(columns.places), np.int64), seed_of(self._seed, number)
-        if self.counts[number]:
-            weights = np.ones(len(times)) if columns.weights is None else columns.weights
-            if columns.balance is not None:
-                classes, numbers = np.unique(columns.balance, return_inverse=True)
-                weights = weights * self._class_weights(classes)[numbers]
-            order = permutation(len(times), seed)
-            times[order] = _rounded(weights[order], self.counts[number], seed)
-        return times
-
-    def _class_weights(self, classes: Any) -> Any:
-        return np.array([1 / total if (total := self._by_class[each]) else 0 for each in classes.tolist()])
-
-
-def _rounded(weights: Any, total: int, seed: int) -> Any:
-    """Whole numbers in proportion to the weights that add up to `total`: systematic sampling."""
-    ends = np.cumsum(weights)
-    return np.diff(np.floor(ends / ends[-1] * total + seed % 2**16 / 2**16).astype(np.int64), prepend=0)
-
-
-def virtual_places(times: Any, before: Any) -> tuple[Any, Any]:
-    """For each virtual place, its row and the number of its repeat. A row's repeats lie as far apart as they can."""
-    rows = np.repeat(np.arange(len(times), dtype=np.int32), times)
-    repeats = (np.arange(len(rows)) - (np.cumsum(times) - times)[rows]).astype(np.int32)
-    order = np.argsort((repeats + rows / max(len(times), 1)) / times[rows], kind="stable")
-    return rows[order], (repeats + _AFTER_A_CHANGE * before[rows].astype(np.int32))[order]
-
-
-def by_shard(places: Places) -> Iterator[tuple[int, Any]]:
-    """Each shard's number, with the positions of its samples."""
-    shards = places[:, 0]
-    order = np.argsort(shards.astype(np.uint16) if shards.max(initial=0) < 2**16 else shards, kind="stable")
-    for own in np.split(order, np.flatnonzero(np.diff(shards[order])) + 1) if len(order) else ():
-        yield int(shards[own[0]]), own

@@ -2,14 +2,13 @@
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from shardmr.common.errors import UnknownLengthError, UsageError
-from shardmr.common.seeds import seed_of
 from shardmr.loader.order.options import OrderOptions
-from shardmr.loader.order.schedule import MixSchedule, Run, Schedule
+from shardmr.loader.order.places import Run
 from shardmr.loader.order.selection import ColumnReader, ShardColumns, ShardTotals
 from shardmr.run.loops.mix import Mixed
 from shardmr.run.views.selector import Selector
@@ -35,7 +34,7 @@ class ShardSet:
         """For each part, its dataset and its number there."""
         self.sizes: list[int] = []
         """Each dataset's number of parts."""
-        self._places: dict[int, range] = {}
+        self.slices: dict[int, range] = {}
         self._selectors: list[tuple[Selector, ColumnReader]] = []
         self._totals: dict[int, ShardTotals] = {}
         self.selects, self.attaches = bool(options.columns or options.pack), False
@@ -54,7 +53,7 @@ class ShardSet:
                 if not part.is_random_access:  # only now is a named pipe known for one
                     raise UsageError(f"{part.label} can be read only once. Put cache(path) before the loader.")
                 if isinstance(places, range):
-                    self._places[len(self.parts)] = places
+                    self.slices[len(self.parts)] = places
                 self.selects |= not (places is None or isinstance(places, range))
                 self.parts.append(part := copy.copy(part))
                 self.origins.append((branch, at))
@@ -63,7 +62,7 @@ class ShardSet:
         stored = [part.shard for part in self.parts if part.shard]
         commits = index.find_commits(stored)
         are_committed = all(commit or shard.producer for shard, commit in zip(stored, commits, strict=True))
-        self._is_from_job = bool(stored) and are_committed and not (self.mix or self._places)
+        self.is_from_job = bool(stored) and are_committed and not (self.mix or self.slices)
         self._summaries: list[ShardSummary | None] = [None] * len(self.parts)
         unindexed = []
         for at, shard, commit in zip(numbers, stored, commits, strict=True):
@@ -75,27 +74,15 @@ class ShardSet:
             if known and part.shard:
                 part.digest = known.digest
         self._producers = {shard.producer for shard in stored if shard.producer}
-        if self._is_from_job and options.shuffle:
-            order = sorted(range(len(stored)), key=lambda at: shuffled_place(stored[at].location.name))
+        if self.is_from_job and options.shuffle:
+            order = self.in_job_order(range(len(stored)))
             self.parts, self._summaries = [self.parts[at] for at in order], [self._summaries[at] for at in order]
             self.origins = [self.origins[at] for at in order]
         self._cache_share = sum((shard.stat.size or 0) / shard.cache.limit for shard in stored if shard.cache)
-        self._identity: tuple[int, str] | None = None
+        self._identities: dict[object, tuple[str, str]] = {}
         self._check_options()
         if self.selects or self.attaches:
             self._read_totals([number for number in range(len(self.parts)) if not self._is_coming(number)])
-
-    def schedule(
-        self, run: Callable[[int], Run], width: int, seed: int, quotas: Callable[[Sequence[int]], list[int]]
-    ) -> Schedule:
-        shuffle, is_full = bool(self.options.shuffle), self.options.is_full
-        if not self.mix:
-            return Schedule(len(self.parts), run, self._is_from_job, width, seed, shuffle, is_full=is_full)
-        seed = seed_of(seed if shuffle else None, self.mix.seed)
-        return MixSchedule(
-            len(self.parts), run, False, width, seed, True, self.branches, quotas, is_full=is_full,
-            is_spread=self.mix.each_rank,
-        )  # fmt: skip
 
     @functools.cached_property
     def branches(self) -> list[list[int]]:
@@ -112,9 +99,25 @@ class ShardSet:
 
     def run(self, number: int, check: Callable[[], None] = lambda: None) -> Run:
         """A part's samples, without regard to columns."""
-        summary, places = self.summary(number, check), self._places.get(number)
-        run = Run(number, 0, summary.count, summary.bytes, summary.is_direct)
-        return run.cut(places.start, places.stop) if places else run
+        summary, places = self.summary(number, check), self.slices.get(number)
+        first, length = (places.start, len(places)) if places else (0, summary.count)
+        return Run(number, first, length, summary.bytes * length // (summary.count or 1), summary.is_direct)
+
+    def count(self, number: int, check: Callable[[], None] = lambda: None) -> int:
+        """The samples of a part that its subset keeps."""
+        return self.totals(number, check).count if self.selects else self.run(number, check).length
+
+    def in_job_order(self, numbers: Iterable[int]) -> list[int]:
+        def place(number: int) -> Any:
+            part = self.parts[number]
+            return shuffled_place(part.shard.location.name if part.shard else part.name)
+
+        return sorted(numbers, key=place)
+
+    @functools.cached_property
+    def sources(self) -> list[list[int]]:
+        """The numbers of each dataset's parts, as it lists them."""
+        return [sorted(numbers, key=self.origins.__getitem__) for numbers in self.branches]
 
     def columns(self, number: int, check: Callable[[], None] = lambda: None) -> ShardColumns:
         return self._with_columns([number], lambda columns: columns, check)[0]
@@ -203,26 +206,21 @@ class ShardSet:
         """A window is read all over at once, so a cache that cannot hold everything would fetch shards over and over."""
         return self._cache_share <= 1
 
-    def known(self) -> int:
-        """How many parts, from the first on, can be identified without waiting."""
-        if self._identity and self._identity[0] == len(self.parts):
-            return len(self.parts)
-        pending = (n for n, part in enumerate(self.parts) if part.shard and not self._summaries[n])
-        return next(pending, len(self.parts))
+    def known(self, numbers: Sequence[int]) -> int:
+        """How many of these parts, from the first on, can be identified without waiting."""
+        pending = (at for at, number in enumerate(numbers) if self.parts[number].shard and not self._summaries[number])
+        return next(pending, len(numbers))
 
-    def identity(self, known: int) -> str:
-        """Stands for the parts' names, and for the content of the first `known`. It survives a move or a copy."""
-        if self._identity is None or self._identity[0] != known:
-            contents = [(summary.count, summary.digest) for summary in map(self.summary, range(known))]
-            mix = self.mix and (
-                self.mix.weights,
-                self.mix.seed,
-                self.mix.until_all,
-                *["by length"] * self.mix.by_length,
-            )
-            extras = mix, str(self._places or ""), [self.totals(n).digest for n in range(known) if self.selects]
-            self._identity = (
-                known,
-                short_hash([part.name for part in self.parts], contents, *filter(None, extras)),
-            )
-        return self._identity[1]
+    def identity(self, numbers: Sequence[int], known: int) -> tuple[str, str]:
+        """Hashes of these parts' names with the content of the first `known`, and of their subset and columns.
+
+        They survive a move or a copy.
+        """
+        if (key := (tuple(numbers), known)) not in self._identities:
+            contents = [
+                (own.count, own.digest, str(self.slices.get(n))) for n in numbers[:known] for own in [self.summary(n)]
+            ]
+            columns = short_hash([self.totals(number).digest for number in numbers[:known]]) if self.selects else ""
+            self._identities = dict(list(self._identities.items())[-len(self.sizes) :])
+            self._identities[key] = short_hash([self.parts[n].name for n in numbers], contents)[:12], columns[:8]
+        return self._identities[key]

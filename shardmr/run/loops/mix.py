@@ -1,16 +1,32 @@
 """Draw from several datasets by weight."""
 
-import math
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, islice
+from typing import NamedTuple
 
 from shardmr.common.errors import UsageError
 from shardmr.common.seeds import seed_of
 from shardmr.run.loops.blocks import IterationContext
 from shardmr.sources.base import Pipeline, Samples, Source
+
+Name = str | int
+
+
+class Ending(NamedTuple):
+    until_all: bool
+    members: tuple["Ending | Name", ...]
+
+    def under(self, name: Name) -> "Ending":
+        members = (own.under(name) if isinstance(own, Ending) else f"{name}/{own}" for own in self.members)
+        return Ending(self.until_all, tuple(members))
+
+    def of(self, ends: Mapping[Name, float]) -> float | None:
+        """When the mix ends, given when each dataset that it draws from does."""
+        found = (own.of(ends) if isinstance(own, Ending) else ends.get(own) for own in self.members)
+        return (max if self.until_all else min)((own for own in found if own is not None), default=None)
 
 
 @dataclass(frozen=True)
@@ -27,6 +43,10 @@ class Mixed(Source):
     """Whether a loader gives the weights to the items that it packs, and not to the samples."""
     unfiltered: tuple[Source, ...] = ()
     """If a filter after the mix was moved into each dataset, those without it. A loader scales the weights by them."""
+    names: tuple[Name, ...] = field(default=(), compare=False)
+    """Of the branches, and then of the datasets with the weight 0. One without a name has its number."""
+    ending: Ending | None = field(default=None, compare=False)
+    """If it was made of nested mixes, how those end."""
     is_mix = True
 
     def __str__(self) -> str:
@@ -46,7 +66,7 @@ class Mixed(Source):
                 stack.callback(lambda at: streams[at].close(), at)
             # One sample is read ahead, so that a dataset counts as finished with its last sample.
             heads = [list(islice(stream, 1)) for stream in streams]
-            self._check_none_empty(list(map(len, heads)))
+            self.check_none_empty(list(map(len, heads)))
             while all(heads):
                 (at,) = rng.choices(numbers, cum_weights=bounds)
                 yield heads[at][0]
@@ -58,17 +78,12 @@ class Mixed(Source):
                     streams[at] = start(at)
                     heads[at] = list(islice(streams[at], 1))
 
-    def quotas(self, counts: Sequence[int], mean_lengths: Sequence[float] | None = None) -> list[int]:
-        """How many samples of each dataset make an epoch of a loader."""
-        self._check_none_empty(counts)
-        weights = list(self.weights)
-        if mean_lengths:
-            self._check_none_empty(list(map(math.ceil, mean_lengths)))
-            weights = [weight / length for weight, length in zip(weights, mean_lengths, strict=True)]
-        scale = (max if self.until_all else min)(count / weight for count, weight in zip(counts, weights, strict=True))
-        return [round(scale * weight) for weight in weights]
+    def length(self, counts: Sequence[int], weights: Sequence[float]) -> float:
+        """How many samples make an epoch of a loader, if the datasets have so many to give. The weights add up to 1."""
+        ends = {name: count / weight for name, count, weight in zip(self.names, counts, weights, strict=False)}
+        return (self.ending or Ending(self.until_all, self.names)).of(ends) or 0.0
 
-    def _check_none_empty(self, counts: Sequence[int]) -> None:
+    def check_none_empty(self, counts: Sequence[int]) -> None:
         if 0 in counts:
             raise UsageError(
                 f"{self.branches[counts.index(0)]} has no samples to mix. Leave it out, or give it the weight 0."
