@@ -19,18 +19,19 @@ from shardmr.storage.location import Location
 
 HERE = {"workers": 0, "format": "numpy"}
 AT_SCALE = """
-import sys, time, shardmr as smr
+import json, sys, time, shardmr as smr
 peak = lambda: next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmHWM"))
 options, data = eval(sys.argv[2]), smr.read(sys.argv[1]).where(lambda columns: columns["n"] > 20)
+data = data.pack_sequences("ids.npy", 2048) if options["batch_size"] == 8 else data
 before, started = peak(), time.monotonic()
-next(iter(loader := data.loader(**options, workers=0, format="numpy")))
-first, state = time.monotonic() - started, {**loader.state_dict(), "step": len(loader) - 2}
-loader.close()
-started, loader = time.monotonic(), data.loader(**options, workers=0, format="numpy")
-loader.load_state_dict(state)
+loader = data.loader(**options, workers=0, format="numpy")
+if state := sys.stdin.read():
+    loader.load_state_dict(json.loads(state))
 next(iter(loader))
-print(f"first batch {first:.1f} s, resuming at the end {time.monotonic() - started:.1f} s,", end=" ")
-print(f"{(peak() - before) / 1000:.0f} MB")
+print(f"{time.monotonic() - started:.1f} s, {(peak() - before) / 1000:.0f} MB")
+if not state:
+    loader.load_state_dict({**loader.state_dict(), "step": len(loader) - 2})
+    print(json.dumps(loader.state_dict()))
 """
 
 
@@ -84,9 +85,10 @@ def subset(folder, pairs: int) -> None:
 def at_scale(scratch) -> None:
     """The shards are hard links to one, so that ten million samples fit on a disk."""
     shutil.rmtree(folder := scratch / "ten-million", ignore_errors=True)
-    items = [{"cls": int(n)} for n in log_normal(10_000)]
+    items = [{"cls": int(n), "ids.npy": np.ones(n // 20 + 1, np.uint8)} for n in log_normal(10_000)]
+    columns = {"n": "cls", "of_10": lambda item: item["cls"] % 10, "of_100": lambda item: item["cls"] % 100}
     smr.from_items(items, samples_per_shard=10_000).write(
-        folder / "one", columns={"n": "cls"}, client="inline", progress=False
+        folder / "one", columns=columns, client="inline", progress=False
     )
     for count in (1000, 10_000):
         shutil.copytree(folder / "one/.shardmr/columns", folder / f"{count}/.shardmr/columns")
@@ -96,10 +98,15 @@ def at_scale(scratch) -> None:
                 folder / "one/.shardmr/shard-000000.tar.json"
             )
     sized, by_total = {"batch_size": 256}, {"batch_size": None, "length": "n", "max_total": 100_000}
-    cases = [sized, sized | {"weights": "n"}, sized | {"length": "n"}, by_total, sized | {"shuffle": "full"}]
+    cases = [sized, *(sized | {name: "n"} for name in ("weights", "length")), by_total, sized | {"shuffle": "full"}]
+    cases += [sized | {"bucket_by": name} for name in ("of_10", "of_100")] + [{"batch_size": 8}]
     for count, options in [*((1000, own) for own in cases), (10_000, sized)]:
         command = [sys.executable, "-c", AT_SCALE, folder / str(count), repr(options)]
-        print(f"{count:,} shards, {options}: {subprocess.check_output(command, text=True).strip()}", flush=True)
+        if options["batch_size"] == 8:  # packing, whose first run measures the samples
+            subprocess.run(command, input=b"", capture_output=True, check=True)
+        first, state = subprocess.check_output(command, text=True, input="").splitlines()
+        resumed = subprocess.check_output(command, text=True, input=state).strip()
+        print(f"{count:,} shards, {options}: first batch {first}; resuming at the end {resumed}", flush=True)
     shutil.rmtree(folder)
 
 

@@ -1,6 +1,7 @@
 """The cases of `fixtures/v3/stored.tar.xz`: evidence, notes of downloads, shards set aside, and cache notes of format 4.
 
 `python tests/stored_cases_3.py FILE` makes that archive. Its functions come from libraries, so their hashes last.
+`loader-states.json` beside it has `saved_state` and `rest_of_epoch` of released_cases_2, and what `orders` gives.
 """
 
 import copy
@@ -11,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from released_cases import ORDERS, digest
 from servers import UrlServer, serving
 from support import INLINE, encoded, photo
 
@@ -35,6 +37,10 @@ def downloads(rows):
 def deep_image():
     data = encoded(np.full((2, 2), 40_000, np.uint16), "PNG")
     return next(iter(smr.from_items([{"png": data}]).decode("l8").cache("cache/", version=1)))
+
+
+def orders(folder):
+    return {name: digest(case(Path(tempfile.mkdtemp(dir=folder)))) for name, case in ORDERS.items()}
 
 
 def record(archive):

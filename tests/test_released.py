@@ -26,6 +26,7 @@ from shardmr.ops.base import Op
 FIXTURES = Path(__file__).with_name("fixtures") / "v1"
 DIGESTS = json.loads((FIXTURES / "digests.json").read_text())
 RESULTS = json.loads((FIXTURES.with_name("v2") / "results.json").read_text())
+THIRD = json.loads((FIXTURES.with_name("v3") / "loader-states.json").read_text())
 ALL_JOBS = [*JOBS, *(JOBS_OF_PYTHON_3_11 if sys.version_info[:2] == (3, 11) else ())]
 
 
@@ -87,6 +88,16 @@ def test_a_job_that_a_release_finished_is_reused(name, finished_jobs):
 def test_a_saved_state_finishes_its_epoch_with_the_same_batches(name, stored):
     saved = RESULTS["states"][name]
     assert all(saved["then"]) and second.rest_of_epoch(name, saved["state"]) == saved["then"]
+
+
+@pytest.mark.parametrize("name", second.STATES)
+def test_a_state_of_format_3_finishes_its_epoch_with_the_same_batches(name, stored):
+    saved = THIRD["states"][name]
+    assert saved["state"]["format"] == 3 and digest(second.rest_of_epoch(name, saved["state"])) == saved["then"]
+
+
+def test_the_orders_of_format_3_stay(tmp_path):
+    assert third.orders(tmp_path) == THIRD["orders"]
 
 
 @pytest.mark.parametrize("name", second.COLUMNS)

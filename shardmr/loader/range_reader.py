@@ -224,7 +224,8 @@ class RangeReader:
         if not found.summary.is_direct or not (shard.stat.ranges or shard.cache):
             return _Unpacked(part, shard, check)
         kind = _LocalRanges if shard.location.is_local and not shard.cache else _Ranges
-        return kind(part, shard, BLOCK * np.cumsum([0, *found.blocks]), digest)
+        offsets = BLOCK * np.cumsum([0, *found.blocks])
+        return kind(part, shard, offsets.astype(np.uint32) if offsets[-1] < 2**32 else offsets, digest)
 
 
 def columns_of(group: FetchGroup, places: Places) -> dict[tuple[int, int], Mapping[str, Any]]:

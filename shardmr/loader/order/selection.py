@@ -1,5 +1,6 @@
 """The columns of each shard that a loader's options name, for the samples that its subset keeps."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -121,5 +122,11 @@ class ColumnReader:
 
 def _hashed(values: Any) -> Any:
     distinct, numbers = np.unique(values, axis=0 if values.ndim > 1 else None, return_inverse=True)
-    hashes = b"".join(identity(value)[:8] for value in distinct.tolist())
+    hashes = b"".join(map(_hash_of if values.ndim == 1 else _hash_of.__wrapped__, distinct.tolist()))
     return np.frombuffer(hashes, "<u8")[numbers.ravel()]
+
+
+@functools.lru_cache(2**16, typed=True)
+def _hash_of(value: Any) -> bytes:
+    """Most shards have the same values."""
+    return identity(value)[:8]

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from shardmr.common.seeds import seed_of
+from shardmr.loader.order.places import Run
 from shardmr.loader.order.shard_set import ShardSet
 from shardmr.loader.order.shuffles import even_edges, growing_edges, hashed, permutation, permuted
-from shardmr.loader.order.windows import Drawn, Table, Window
+from shardmr.loader.order.windows import Drawn, Table, Window, in_portion
 
 WINDOW_SHARDS, UNPACKED_BYTES = 256, 4 * 2**30
 _LEAST_WINDOW_SHARDS = 32
@@ -85,21 +86,30 @@ class Pass:
         self._order, self._edges = list[int](), [0]
         self._seeds: list[tuple[int, bool]] = []
         """For each edge: a seed, and whether it starts a full permutation."""
+        self._are_late: list[bool | None] = []
+        """For each shard of the order, which portion of it comes there, if not all."""
         inner = range(0)
         for first, count in (*own.rings, (0, len(numbers))):
             ring = [numbers[at] for at in range(first, first + count) if at not in inner]
             inner, seed = range(first, first + count), int(_seeds_of(own, [own.round], count)[0])
             is_full = options.is_full or (is_mixed and _are_few(shards, ring))
+            are_late: list[bool | None] = [None] * len(ring)
             if is_full or not options.shuffle:
                 edges = [0, len(ring)] if is_full else list(range(len(ring) + 1))
             elif own.is_from_job and not own.round:
                 ring, edges = shards.in_job_order(ring), growing_edges(len(ring))
+                if (
+                    len(edges) > 2 and len(ring) <= WINDOW_SHARDS
+                ):  # these windows are small, so one over all ends the pass
+                    are_late = [at >= len(ring) for at in range(2 * len(ring))]
+                    ring, edges = ring * 2, [*edges, 2 * len(ring)]
             else:
                 ring = [ring[at] for at in permutation(len(ring), seed).tolist()]
                 edges = even_edges(len(ring), max(round(WINDOW_SHARDS * own.layout.share), _LEAST_WINDOW_SHARDS))
             self._seeds += [(seed if is_full else seed_of(seed, edge), is_full) for edge in edges[:-1]]
             self._edges += [len(self._order) + edge for edge in edges[1:]]
             self._order += ring
+            self._are_late += are_late
         self._spans, self._windows = [_Span(0, 0, 0)], dict[int, Window]()
 
     def at(self, turns: Any, check: Check) -> tuple[Drawn, frozenset[int]]:
@@ -150,15 +160,24 @@ class Pass:
             stop = self._edges[edge := bisect_right(self._edges, at)]
             while at < stop and (unpacked < UNPACKED_BYTES * self._own.layout.share or self._seeds[edge - 1][1]):
                 run, at = self._shards.run(self._order[at], check), at + 1
-                count = self._shards.count(run.shard, check)
+                length, count = self._sizes(run, self._are_late[at - 1], check)
                 offset, turn, unpacked = (
-                    offset + run.length,
+                    offset + length,
                     turn + count,
                     unpacked + run.bytes * (count and not run.is_direct),
                 )
             spans.append(_Span(at, offset, turn))
         self._spans = max(spans, self._spans, key=len)
         return spans
+
+    def _sizes(self, run: Run, is_late: bool | None, check: Check) -> tuple[int, int]:
+        """How many samples a portion stores, and how many of them are kept."""
+        count = self._shards.count(run.shard, check)
+        if is_late is None:
+            return run.length, count
+        are_in = in_portion(run, is_late)
+        kept = are_in if count == run.length else are_in[self._shards.columns(run.shard, check).places - run.first]
+        return int(are_in.sum()), int(kept.sum())
 
     def _window(self, number: int, check: Check) -> Window:
         if (window := self._windows.get(number)) is None:
@@ -168,7 +187,10 @@ class Pass:
             seed, is_full = self._seeds[edge]
             seed = (seed + low - self._edges[edge]) % 2**64
             window = Window(
-                Table(self._shards, runs, check), self._own.layout.width, seed if options.shuffle else None, is_full
+                Table(self._shards, runs, check, self._are_late[low]),
+                self._own.layout.width,
+                seed if options.shuffle else None,
+                is_full,
             )
             self._windows = dict([*list(self._windows.items())[-1:], (number, window)])
         return window

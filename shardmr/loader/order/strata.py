@@ -27,10 +27,9 @@ class Strata:
         runs = [shards.run(numbers[at]) for at in permutation(len(numbers), own.seed).tolist()]
         self._table = Table(shards, runs, lambda: None)
         found = [_strata_of(shards.columns(run.shard), run.first) for run in runs]
-        keys, firsts, numbered = np.unique(
-            np.concatenate([each[0] for each in found]), return_index=True, return_inverse=True
-        )
-        classes = np.concatenate([each[1] for each in found])[firsts]
+        keys, numbered = np.unique(np.concatenate([each[0] for each in found]), return_inverse=True)
+        classes: Any = np.zeros(len(keys), np.uint64)
+        classes[numbered] = np.concatenate([each[1] for each in found])
         by_class = np.argsort(np.argsort(classes, kind="stable"))
         numbered, classes = by_class[numbered], np.sort(classes)
         sizes, weights = (
@@ -54,7 +53,7 @@ class Strata:
             if not at or self._windows[at] != self._windows[at - 1]:
                 edges.append(filled.copy())
             strata, passed = numbered[passed : passed + len(own_keys)], passed + len(own_keys)
-            self._members[joined_ranges(filled[strata], counts)] = places + self._table.starts[at]
+            self._members[joined_ranges(filled[strata], counts)] = places.astype(np.int64) + self._table.starts[at]
             filled[strata] += counts
         self._edges = np.unique(np.concatenate([*edges, filled]))
 
@@ -85,6 +84,13 @@ def _strata_of(columns: Any, first: int) -> tuple[Any, Any, Any, Any, Any]:
     classes = np.zeros(count, np.uint64) if columns.balance is None else columns.balance
     weights = np.ones(count) if columns.weights is None else columns.weights
     keys = classes ^ hashed(weights.view(np.uint64) >> np.uint64(52 - _WEIGHT_BITS), 0)
-    keys, firsts, which, counts = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
-    places = (columns.places - first)[np.argsort(which.astype(np.min_scalar_type(len(keys))), kind="stable")]
-    return keys, classes[firsts], counts.astype(np.int32), np.bincount(which, weights, len(keys)), places
+    keys, which, counts = np.unique(keys, return_inverse=True, return_counts=True)
+    order = np.argsort(which.astype(np.min_scalar_type(len(keys))), kind="stable")
+    places = (columns.places - first)[order].astype(np.min_scalar_type(columns.places.max(initial=0)))
+    return (
+        keys,
+        classes[order[np.cumsum(counts) - counts]],
+        counts.astype(np.int32),
+        np.bincount(which, weights, len(keys)),
+        places,
+    )

@@ -60,10 +60,21 @@ def lane_shape(width: int, sample_bytes: float) -> tuple[int, int]:
     return int(min(max(budget // (samples * sample_bytes), _LEAST_CELLS), _MOST_CELLS, most // samples)), samples
 
 
-class Table:
-    """The samples of some runs, numbered through, with their columns."""
+def in_portion(run: Run, is_late: bool) -> Any:
+    """Which of a run's samples are among the quarter that waits for the end of the pass, or among the others.
 
-    def __init__(self, shards: ShardSet, runs: Sequence[Run], check: Callable[[], None]) -> None:
+    A shard that must be unpacked keeps none back, since it would be fetched twice.
+    """
+    stripe = min(max(run.length // 8, 1), _CELL_SAMPLES)
+    return ((np.arange(run.length) // stripe % 4 == 3) & run.is_direct) == is_late
+
+
+class Table:
+    """The samples of some runs, numbered through, with their columns. With `is_late`, only that portion of them."""
+
+    def __init__(
+        self, shards: ShardSet, runs: Sequence[Run], check: Callable[[], None], is_late: bool | None = None
+    ) -> None:
         self.shards = frozenset(run.shard for run in runs)
         self.starts = np.cumsum([0, *(run.length for run in runs)])
         self.size, self.bytes = int(self.starts[-1]), sum(run.bytes for run in runs)
@@ -82,8 +93,14 @@ class Table:
             ):
                 if values is not None:
                     values[columns.places + (start - run.first)] = own
+        self._portion = None
+        if is_late is not None:
+            self._portion = own = np.flatnonzero(np.concatenate([in_portion(run, is_late) for run in runs]))
+            self.size, self.bytes = len(own), self.bytes * len(own) // max(self.size, 1)
+            self.is_kept = None if self.is_kept is None else self.is_kept[own]
 
     def drawn(self, numbers: Any, offsets: Any, width: int = 2**40) -> Drawn:
+        numbers = numbers if self._portion is None else self._portion[numbers]
         runs, places = np.searchsorted(self.starts, numbers, "right") - 1, np.zeros((len(numbers), 3), np.int64)
         places[:, 0], places[:, 1] = self._runs[runs, 0], numbers + (self._runs[:, 1] - self.starts[:-1])[runs]
         return Drawn(
@@ -103,7 +120,7 @@ class Window:
         turns = np.array(even_edges(-(-table.size // width), self._cells * samples))
         self.edges = np.minimum(turns * width, table.size)
         self._kept_edges = [0]
-        self.buffer = functools.lru_cache(2)(self._buffer)
+        self._latest: dict[int, Drawn] = {}
 
     def buffers_of(self, kept: Any) -> tuple[Any, Any]:
         """For numbers among the samples that are kept: their buffers, and where each buffer starts among those."""
@@ -128,8 +145,10 @@ class Window:
             count += len(own)
         return found, are_kept
 
-    def _buffer(self, number: int) -> Drawn:
-        return self.table.drawn(*self._stored(number), self._width)
+    def buffer(self, number: int) -> Drawn:
+        if (found := self._latest.get(number)) is None:
+            self._latest = {number: (found := self.table.drawn(*self._stored(number), self._width))}
+        return found
 
     def _stored(self, number: int) -> tuple[Any, Any]:
         """A buffer's samples that are kept: their numbers in the table, and their offsets."""
