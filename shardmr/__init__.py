@@ -30,11 +30,13 @@ from shardmr.common.settings import limits
 from shardmr.dataset import Dataset
 from shardmr.ops.base import AUTOTUNE
 from shardmr.ops.reductions import ChannelStats
+from shardmr.run.loops.schedule import Schedule
 from shardmr.storage.writers import ShardWriter, TarWriter
 
 if TYPE_CHECKING:
     from shardmr import device as device
     from shardmr.loader.loader import Loader
+    from shardmr.loader.stream.stream import Stream
     from shardmr.monitor.profiles import Profile, profile
     from shardmr.monitor.status import Status
     from shardmr.ops.padding import Pad
@@ -57,9 +59,11 @@ __all__ = [
     "Pad",
     "Profile",
     "Report",
+    "Schedule",
     "ShardWriter",
     "ShardmrError",
     "Status",
+    "Stream",
     "TarWriter",
     "TrainReport",
     "WebDataset",
@@ -94,6 +98,7 @@ _LAZY = {
     "profile": "monitor.profiles",
     "Report": "run.jobs.handle",
     "Status": "monitor.status",
+    "Stream": "loader.stream.stream",
     "TrainContext": "training.context",
     "TrainReport": "training.trainer",
     "train": "training.trainer",

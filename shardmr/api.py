@@ -5,11 +5,9 @@ from __future__ import annotations
 import builtins
 import functools
 import itertools
-import math
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal
 
 from shardmr.common.arguments import Fields, checked_count, checked_fields
@@ -19,6 +17,7 @@ from shardmr.loader.torch_dataset import TorchDataset
 from shardmr.ops.base import describe
 from shardmr.run.loops.iterate import map_in_pool
 from shardmr.run.loops.mix import Mixed
+from shardmr.run.loops.schedule import Schedule, Shares
 from shardmr.run.tasks.options import JobOptions, lists_job_options
 from shardmr.sources.files import Classes, Files, checked_classes
 from shardmr.sources.frames import Frame, is_frame
@@ -121,7 +120,7 @@ def from_generator(fn: Callable[..., Iterable[Any]], args: Sequence[Any] = ()) -
 
 def mix(
     datasets: Iterable[Dataset] | Mapping[str, Dataset],
-    weights: Iterable[float] | Mapping[str, float] | None = None,
+    weights: Iterable[float] | Mapping[str, float] | Schedule | None = None,
     seed: int = 0,
     *,
     until: Literal["first", "all"] = "first",
@@ -132,7 +131,7 @@ def mix(
     It ends when the first dataset runs out; a loader's next epoch goes on with the rest of the others. With
     `until="all"`, datasets start again until every one has run out. In a loader every stretch of steps has the weights,
     and so does each rank's part of a step, which is what `each_rank` asks for. A dict names the datasets, for
-    `loader.seen`. The weights may then be a dict too. Mixes nest.
+    `loader.seen`. The weights may then be a dict too. Mixes nest. In a stream or a loop, a `Schedule` changes the weights.
 
         shardmr.mix({"web": web, "books": books}, [0.8, 0.2]).loader(256)
     """
@@ -140,24 +139,14 @@ def mix(
     named: dict[Any, Any] = dict(members.items() if isinstance(members, Mapping) else enumerate(members))
     if isinstance(datasets, Mapping) and not all(isinstance(name, str) and name and "/" not in name for name in named):
         raise UsageError(f"The names in a mix must be text without a slash: got {list(named)}.")
-    if isinstance(weights, Mapping) and weights.keys() != named.keys():
-        raise UsageError(
-            f"The weights are for {list(weights)}, and the mix has {list(named)}. Give one to each of those."
-        )
     listed = list(named.values())
-    weights = [weights[name] for name in named] if isinstance(weights, Mapping) else weights
-    shares: list[Any] = [1.0] * len(listed) if weights is None else list(weights)
     if not listed or not all(isinstance(dataset, Dataset) for dataset in listed) or until not in ("first", "all"):
         raise UsageError('mix takes a list or a dict of datasets, and until="first" or "all".')
-    are_numbers = all(isinstance(share, Real) and 0 <= float(share) < math.inf for share in shares)
-    if len(shares) != len(listed) or not are_numbers or not any(shares):
-        raise UsageError(
-            f"mix needs a weight of 0 or more for each of its {len(listed)} datasets, not all 0: got {shares}."
-        )
-    branches = tuple(dataset._pipeline() for dataset, share in zip(listed, shares, strict=True) if share)
-    names = tuple(sorted(named, key=lambda name: not shares[list(named).index(name)]))
-    parts = tuple(float(share / sum(shares)) for share in shares if share)
-    return Dataset(Mixed(branches, parts, seed, until == "all", each_rank, names=names))
+    shares = Shares([1.0] * len(listed) if weights is None else weights, list(named))
+    are_used = dict(zip(named, shares.without_unused(), strict=True))
+    branches = tuple(dataset._pipeline() for name, dataset in named.items() if are_used[name])
+    names, schedule = tuple(sorted(named, key=lambda name: not are_used[name])), shares if shares.points[1:] else None
+    return Dataset(Mixed(branches, shares.points[0], seed, until == "all", each_rank, names=names, schedule=schedule))
 
 
 def from_table(

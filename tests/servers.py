@@ -27,15 +27,17 @@ LOOPBACK = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0"]
 class WebServer(ThreadingHTTPServer):
     """Serves a folder and counts what it sends. Each request for a tar takes the next of `faults`.
 
-    A fault is a status, or ("cut", n) to drop the connection after n bytes.
+    A fault is a status, "stall" to send nothing until `released`, or ("cut", n) to drop the connection after n bytes.
     """
+
+    request_queue_size = 256
 
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder, self.url = folder, f"http://127.0.0.1:{self.server_port}"
         self.faults, self.requests = [], []
         self.ranges = self.lengths = True
-        self.sent = 0
+        self.sent, self.released = 0, threading.Event()
 
     def handle_error(self, request, client_address):
         pass
@@ -56,6 +58,9 @@ class _Handler(BaseHTTPRequestHandler):
         fault = server.faults.pop(0) if is_shard and server.faults and asked != "bytes=0-0" else None
         if is_shard:
             server.requests.append((self.path, asked))
+        if fault == "stall":
+            server.released.wait(30)
+            return server.released.set()
         if isinstance(fault, int) or not path.is_file():
             return self.send_error(fault if isinstance(fault, int) else 404)
         data = path.read_bytes()

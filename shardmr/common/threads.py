@@ -10,6 +10,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import closing, contextmanager
 from typing import Any, Generic, TypeVar
 
@@ -19,7 +20,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _IO_THREADS = 16
-_TICK = 0.1
+_TICK, _IDLE_SECONDS = 0.1, 1.0
 _JOIN_SECONDS = 10.0
 _EXIT_SECONDS = 5.0
 
@@ -270,3 +271,59 @@ def own_threads() -> int | None:
     """How many threads a library may use here. Worker processes, ours and Dask's, say so in the environment."""
     count = os.environ.get("OMP_NUM_THREADS", "")
     return max(int(count), 1) if count.isdecimal() else None
+
+
+class Background:
+    """Runs calls on up to so many threads. Unlike an executor's, they never keep the process from ending."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget its threads, as a forked process must."""
+        self._changed, self._calls = threading.Condition(), deque[tuple[Callable[[], Any], Future[Any]]]()
+        self._threads, self._idle, self._is_closed = 0, 0, False
+
+    def __enter__(self) -> "Background":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._changed:
+            self._is_closed = True
+            self._calls.clear()
+            self._changed.notify_all()
+
+    def submit(self, call: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        with self._changed:
+            self._calls.append((call, future))
+            self._changed.notify()
+            if is_needed := self._idle < len(self._calls) and self._threads < self._most:
+                self._threads += 1
+        if is_needed:
+            run = contextvars.copy_context().run
+            threading.Thread(target=run, args=[self._work], name="shardmr-background", daemon=True).start()
+        return future
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                self._idle += 1
+                self._changed.wait_for(lambda: self._calls or self._is_closed, _IDLE_SECONDS)
+                self._idle -= 1
+                if not self._calls:
+                    self._threads -= 1
+                    return
+                call, future = self._calls.popleft()
+            try:
+                future.set_result(call())
+            except BaseException as error:
+                future.set_exception(error)
+            del call, future
+
+
+def awaited(future: Future[T], check: Callable[[], None]) -> T:
+    while not (future.done() or wait([future], _TICK).done):
+        check()
+    return future.result()

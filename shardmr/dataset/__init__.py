@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from shardmr.common.arguments import Fields, FieldsOrSlots
+from shardmr.common.arguments import Fields, FieldsOrSlots, checked_count
 from shardmr.common.other_apis import METHODS, NoLengthError
 from shardmr.dataset.across import AcrossMethods
 from shardmr.dataset.columns import ColumnMethods
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from shardmr.loader.loader import Loader
+    from shardmr.loader.stream.stream import Stream
     from shardmr.run.jobs.handle import Job, Report
     from shardmr.viewing.description import Description
     from shardmr.viewing.grid import Grid
@@ -235,6 +236,61 @@ class Dataset(PerSampleMethods, ColumnMethods, AcrossMethods, LoopMethods, Reduc
             delivery=Delivery(format, device, on_device, [kind for kind in named if named[kind] is not None]),
             seed=seed, workers=workers, rank=rank, world_size=world_size,
             on_batch=on_batch, max_failures=max_failures,
+        )  # fmt: skip
+
+    def stream(
+        self,
+        batch_size: int,
+        steps: int | None = None,
+        *,
+        seed: int = 0,
+        workers: Any = None,
+        device: Any = None,
+        format: Literal["torch", "numpy"] = "torch",
+        rank: int | None = None,
+        world_size: int | None = None,
+        lanes: int | None = None,
+        buffer: float | None = None,
+        on_device: Sequence[Any] = (),
+        images: FieldsOrSlots | None = None,
+        masks: FieldsOrSlots | None = None,
+        boxes: FieldsOrSlots | None = None,
+        collate: Callable[[list[Any]], Any] | None = None,
+        on_batch: Callable[[Any], Any] | None = None,
+        on_error: Literal["raise", "skip"] = "raise",
+        max_failures: int | None = None,
+    ) -> Stream:
+        """Batches for training from one endless, shuffled sequence. It starts at once, with no index, count or pass.
+
+        The sequence is the same for any ranks, workers and batch size, and a state resumes it exactly. Filters, `flat_map`,
+        tokenising and packing run on the fly. The arguments that are not listed here are as for `loader`.
+
+            for batch in shardmr.read(urls).filter(is_good).map(crop).stream(256, steps=100_000): ...
+
+        Args:
+            batch_size: Samples a batch on this rank.
+            steps: How many batches it gives, counting those before a resume. By default it never ends.
+            lanes: How many places of each source are read side by side, on all ranks together. 96 by default. The number of
+                ranks should divide it.
+            buffer: Bytes of input that all ranks together hold for shuffling. 256 MiB by default.
+            on_error: "skip" leaves out a sample that fails, or the rest of a damaged shard, and lists it in `stream.failures`.
+            max_failures: How many of those there may be. By default any number.
+        """
+        from shardmr.loader.arguments import check_together
+        from shardmr.loader.delivery import Delivery
+        from shardmr.loader.stream.stream import Stream
+
+        def counted(name: str, value: Any, least: int = 1) -> Any:
+            return None if value is None else checked_count(name, value, least)
+
+        named = {Kind.IMAGE: images, Kind.MASK: masks, Kind.BOXES: boxes}
+        check_together(named, on_device, collate, on_batch, on_error, max_failures, "skip")
+        return Stream(
+            self._pipeline(), checked_count("batch_size", batch_size), steps=counted("steps", steps, 0), seed=seed,
+            lanes=counted("lanes", lanes), buffer=counted("buffer", int(buffer) if isinstance(buffer, float) else buffer),
+            budget=-1 if on_error == "raise" else math.inf if max_failures is None else max_failures, named=named, collate=collate,
+            delivery=Delivery(format, device, on_device, [kind for kind in named if named[kind] is not None]),
+            workers=workers, rank=rank, world_size=world_size, on_batch=on_batch,
         )  # fmt: skip
 
     def to_torch(self, *, rank: int | None = None, world_size: int | None = None) -> TorchDataset:

@@ -164,18 +164,24 @@ class BatchBuilder:
         return has_batch_op or self.replaces or bool(self.on_rows) or self.collate is not None
 
     def __call__(self) -> Callable[[BatchRequest], Any]:
-        make_samples, collator = self.samples(), replace(self.collator, allocate=arena.empty)
+        make_samples, collate = self.samples(), self.collating()
 
         def build(request: BatchRequest) -> Any:
             samples = make_samples(request)
-            if isinstance(samples, BadSamples):
-                return samples
+            return samples if isinstance(samples, BadSamples) else collate(samples, request)
+
+        return build
+
+    def collating(self) -> Callable[[list[Any], BatchRequest], Any]:
+        collator = replace(self.collator, allocate=arena.empty)
+
+        def collate(samples: list[Any], request: BatchRequest) -> Any:
             if isinstance(self.collate, Pad):
                 samples, share = self.collate._padded(samples, collator.slots)
                 return Padded(collator(samples), share)
             return _by_user(self.collate, samples, request) if self.collate else collator(samples)
 
-        return build
+        return collate
 
     def samples(self) -> Callable[[BatchRequest], Any]:
         seeds = any(op.runs_user_code for ops in self.branches for op in ops)
@@ -210,8 +216,8 @@ def _by_user(collate: Callable[[list[Any]], Any], samples: list[Any], request: B
         ) from error
 
 
-def _chain(ops: tuple[Op, ...], seeds_globals: bool) -> Chain:
-    return Chain((_SeedGlobals(), *ops), -1) if seeds_globals else Chain(ops)
+def seeded_chain(ops: tuple[Op, ...], seeds_globals: bool, traces: bool = False) -> Chain:
+    return Chain((_SeedGlobals(), *ops), -1, traces) if seeds_globals else Chain(ops, 0, traces)
 
 
 def _values(chain: Chain, outcome: Outcome, count: int) -> list[Any]:
@@ -232,7 +238,7 @@ class _SampleMaker:
     """Reads the samples of a request, and runs one dataset's ops on them."""
 
     def __init__(self, ops: tuple[Op, ...], seeds_globals: bool, replaces: bool) -> None:
-        self._chain, self._replaces = _chain(ops, seeds_globals), replaces
+        self._chain, self._replaces = seeded_chain(ops, seeds_globals), replaces
         self._is_used = fields_used(ops)
         self._parser = SampleParser(self._is_used)
 
@@ -260,7 +266,7 @@ class _RowMaker:
     def __init__(self, make_samples: Callable[[BatchRequest], Any], ops: tuple[Op, ...]) -> None:
         assert isinstance(ops[0], Pack)
         self._make_samples, self._pack = make_samples, ops[0]
-        self._chain = _chain(ops[1:], any(op.runs_user_code for op in ops))
+        self._chain = seeded_chain(ops[1:], any(op.runs_user_code for op in ops))
 
     def __call__(self, request: BatchRequest) -> list[Any]:
         samples, edges = self._make_samples(request), Items.of(request.places).edges

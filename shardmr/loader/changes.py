@@ -39,6 +39,8 @@ def difference(state: Mapping[str, Any], saved: Saved, shards: ShardSet, size: f
         {own.name: own.weight for own in active},
         dict(zip(names_of(shards), mix.weights if mix else [1.0], strict=False)),
     )
+    if was == now and list(was) != list(now):
+        return f"This state was saved with the sources in the order {list(was)}, and not {list(now)}. Use that, or {_LOOSELY}."
     if list(was.values()) != list(now.values()):
         return f"This state was saved with the mix weights {was}, and not {now}. Use those, or {_LOOSELY}."
     for own, name, numbers in zip(active, now, shards.sources, strict=True):
@@ -80,6 +82,7 @@ def _other_size(was: Any, size: float, ranks: int, shards: ShardSet) -> str:
             "batch size",
             f"a number of ranks that divides {was}" if was % ranks else f"batch_size={was // ranks}",
         )
+        cure += f" or accumulate={was * times // size}" if was * times % size == 0 else ""
     return (
         f"This state was saved mid-epoch with a global {what} of {was}, and {ranks // times} ranks of {size / ranks:g}"
         f"{f', accumulated {times} times,' * (times > 1)} make {size}. Use {cure}, change the size between epochs, or {_LOOSELY}."

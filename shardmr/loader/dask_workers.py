@@ -1,6 +1,6 @@
 """Builds a loader's batches on the CPU workers of a Dask cluster.
 
-A task takes some of a fetch group's cells (see `schedule`), reads them itself and returns finished samples. So reads stay
+A task takes some of a fetch group's cells (see `order/windows`), reads them itself and returns finished samples. So reads stay
 large, and no byte is fetched twice. The training process only collates. Where a batch cannot be made in pieces, a task
 makes a few whole ones.
 """
@@ -8,7 +8,7 @@ makes a few whole ones.
 import functools
 import pickle
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -16,7 +16,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from shardmr.cluster.cluster_map import cluster_map
+from shardmr.cluster.cluster_map import calls_on, cluster_map
 from shardmr.cluster.runners import TaskCall, open_runner
 from shardmr.cluster.task_context import TaskContext
 from shardmr.common.errors import ChildError
@@ -71,6 +71,21 @@ class DaskWorkers(InProcessWorkers):
                 if call.argument.is_last:
                     yield from self._whole(*held[0], rest, spare) if is_whole else self._stack(held, rest)
                     held = []
+
+    @contextmanager
+    def calling(self, check: Callable[[], None]) -> Iterator[tuple[Callable[[Any], Any], int]]:
+        with (
+            open_runner(self.client) as runner,
+            calls_on(runner, _run_task, Pickled(self._builder), "stream", check) as (run, threads),
+        ):
+
+            def call(task: Any) -> Any:
+                result = pickle.loads(run(TaskCall("batches", cloudpickle.dumps(task, 5), _BEFORE_SHARD_TASKS)))
+                if isinstance(result, ChildError):
+                    raise result
+                return result
+
+            yield call, min(2 * threads() + 1, _MOST_IN_FLIGHT)
 
     def _pieces(self, rest: EpochRest) -> Iterator[_GroupSlice]:
         spans = ((group, low) for group in rest.groups for low in range(0, len(group.steps), _MOST_STEPS))
@@ -129,6 +144,13 @@ def _build_slice(program: Pickled[Callable[[], Any]], piece: _GroupSlice, contex
             return BadSamples([])
 
     return cloudpickle.dumps([build(request) if request.parts else Outcome() for request in steps], 5)
+
+
+def _run_task(program: Pickled[Callable[[], Any]], task: bytes, context: TaskContext) -> bytes:
+    try:
+        return cloudpickle.dumps(call_in(context.pool(program), pickle.loads(task), context.check), 5)
+    except ChildError as error:
+        return pickle.dumps(error)
 
 
 def _sample_maker(builder: BatchBuilder) -> Callable[[BatchRequest], Outcome]:

@@ -1,12 +1,8 @@
 """The public `Loader`: it iterates epochs of batches, and saves and restores its position."""
 
 import functools
-import inspect
 import logging
-import os
-import re
 import sys
-import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -14,35 +10,28 @@ from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
-from shardmr.common import spans
 from shardmr.common.arguments import checked_count
 from shardmr.common.errors import SampleError, UnknownLengthError, UsageError, printable
-from shardmr.common.seeds import seed_of
 from shardmr.common.threads import StopFlag
-from shardmr.loader import frameworks, rank_discovery
-from shardmr.loader.batch_builder import BatchBuilder, BuiltBatch, restoring_generators, seed_globals
+from shardmr.loader import frameworks
+from shardmr.loader.base import Feed
+from shardmr.loader.batch_builder import BatchBuilder, BuiltBatch
 from shardmr.loader.changes import names_of
-from shardmr.loader.dask_workers import DaskWorkers
 from shardmr.loader.delivery import Delivery
 from shardmr.loader.keys import keys_of
-from shardmr.loader.local_workers import ChildWorkers, EpochRest, InProcessWorkers
+from shardmr.loader.local_workers import EpochRest, InProcessWorkers
 from shardmr.loader.order.attaching import Attacher
 from shardmr.loader.order.options import OrderOptions
 from shardmr.loader.order.places import FetchGroup
 from shardmr.loader.order.shard_set import ShardSet
 from shardmr.loader.replacement import FailedSample, Replacer
-from shardmr.loader.reporting import reporting
 from shardmr.loader.state import LoaderState, Plan, loaded
 from shardmr.ops.failures import Failure
-from shardmr.processes.spawn import cpu_count
 from shardmr.run.loops.mix import Name
 from shardmr.sources.base import Pipeline
 
-_MOST_DEFAULT_WORKERS = 16
-_INHERITED: list[Any] = []
 
-
-class Loader:
+class Loader(Feed):
     """Batches for training, from `Dataset.loader`.
 
     Iterating gives the rest of the present epoch. Only taking its last batch moves on to the next.
@@ -65,18 +54,10 @@ class Loader:
         on_batch: Callable[[Any], Any] | None,
         max_failures: int | None,
     ) -> None:
-        if not hasattr(seed, "__index__"):
-            raise UsageError(f"seed={seed!r} must be a whole number, the same on every rank.")
-        self._pipeline, self._options, self._delivery, self._on_batch = pipeline, options, delivery, on_batch
-        self._given_rank: tuple[int | None, int | None] = rank, world_size
+        super().__init__(seed, builder, delivery, workers, rank, world_size, on_batch)
+        self._pipeline, self._options, self._builder = pipeline, options, builder
         self._max_failures, self._left_out = max_failures, 0
-        self._position = LoaderState(int(seed), self._rank[1] * options.accumulate)
-        self._builder, self._workers = builder, _choose_workers(workers, builder)
-        self._process: int | None = None
-        """The one whose threads and workers serve it, if any do."""
-        self._active: Callable[[], Generator[Any, None, None] | None] = lambda: None
-        self._waited = self._elapsed = self._padding = 0.0
-        self._steps_taken = 0
+        self._position = LoaderState(self._seed, self._rank[1] * options.accumulate)
         self._failures: dict[tuple[str, str], FailedSample] = {}
         self._length: tuple[object, int] | None = None
         self._valid = 0
@@ -85,7 +66,6 @@ class Loader:
         self._starts_over = False
         self._unused: Callable[[], int] = int
         """How many of the batches handed over a trainer holds for later."""
-        weakref.finalize(self, self._workers.close)
 
     @property
     def epoch(self) -> int:
@@ -145,11 +125,6 @@ class Loader:
         """The samples that this rank has replaced, each once, with its `key`, `url` and `error`."""
         return list(self._failures.values())
 
-    @property
-    def wait_share(self) -> float:
-        """The share of the time in this loader's loops that training spent waiting for a batch."""
-        return self._waited / self._elapsed if self._elapsed else 0.0
-
     def __len__(self) -> int:
         """The number of batches in the whole of the present epoch."""
         options, position = self._options, self._position
@@ -160,16 +135,10 @@ class Loader:
             self._length = key, self._plan().length(*self._rank)
         return self._length[1]
 
-    def __bool__(self) -> bool:
-        return True
-
     def __iter__(self) -> Iterator[Any]:
-        self._interrupt()
-        self._process = os.getpid()
+        batches = self._started(self._rest_of_epoch())
         if self._starts_over:
             self._go_to(self.epoch)
-        batches = self._rest_of_epoch()
-        self._active = weakref.ref(batches)  # weak, so that leaving a loop ends its threads and processes
         return batches
 
     def __repr__(self) -> str:
@@ -178,15 +147,6 @@ class Loader:
             f"Loader of {self._pipeline.source}: rank {rank} of {world}, batches of {size}, epoch {self.epoch}, "
             f"step {self.step}, {self.wait_share:.0%} of the time waiting for data"
         )
-
-    def __reduce__(self) -> Any:
-        raise UsageError("A loader cannot be sent to another process. Send its dataset and its state_dict().")
-
-    def __enter__(self) -> "Loader":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. Naming the present one changes nothing, so a resumed loop can call this."""
@@ -207,7 +167,7 @@ class Loader:
         position = loaded(state, self._shards, self._size, self._rank[1], strict)
         self._interrupt()
         self._position, self._was_left, self._starts_over, self._unused = position, False, False, int
-        self._length = None
+        self._length, self._seed = None, position.seed
 
     def batch_at(self, step: int, epoch: int | None = None) -> Any:
         """The batch that this rank gets at a step, with its random draws. The position does not move.
@@ -224,23 +184,9 @@ class Loader:
         found = [self._one_step(step, epoch, rank, may_lack=rank > 0)[1] for rank in range(self._rank[1])]
         return keys_of(self._shards, self._builder, [group.steps[0] for groups in found for group in groups])
 
-    def close(self) -> None:
-        """End the workers, which otherwise stay for the next epoch. The loader can still be used."""
-        self._interrupt()
-        self._workers.close()
-        self._process = None
-
     @functools.cached_property
     def _shards(self) -> ShardSet:
         return ShardSet(self._pipeline, self._options)
-
-    @property
-    def _rank(self) -> tuple[int, int]:
-        """It holds from the time that there is a process group, which may be made after the loader, and end before it."""
-        found = rank_discovery.resolve(*self._given_rank)
-        if rank_discovery.from_process_group():
-            self._given_rank = found
-        return found
 
     @property
     def _size(self) -> float:
@@ -276,21 +222,6 @@ class Loader:
         self._position.step, self._was_left, self._starts_over = step, False, False
         return iter(self)
 
-    def _check_process(self) -> None:
-        if self._process not in (None, os.getpid()):
-            raise UsageError(
-                "This loader is at work in the process that this one was forked from. Make a new loader here, and give "
-                "it this one's state_dict(), or close() it before forking."
-            )
-
-    def _interrupt(self) -> None:
-        self._check_process()
-        batches = self._active()
-        if (
-            batches and inspect.getgeneratorstate(batches) != inspect.GEN_CREATED
-        ):  # a new one has yet to read the position
-            batches.close()
-
     def _rest_of_epoch(self) -> Generator[Any, None, None]:
         # Without a length, Lightning takes each batch one step early. A saved state must not count that one.
         prefetcher = frameworks.caller("lightning", "_PrefetchDataFetcher")
@@ -308,31 +239,9 @@ class Loader:
             raise UsageError(f"{self._pipeline.source} has no samples to load.")
         self._go_to(self.epoch + 1)
 
-    def _in_own_process(self, steps: Generator[Any, None, None]) -> Generator[Any, None, None]:
-        try:
-            for batch in steps:
-                yield batch
-                self._check_process()
-        finally:
-            if self._process == os.getpid():
-                steps.close()
-            else:  # closing it would end the parent's workers
-                _INHERITED.append(steps)
-
     def _steps(self) -> Generator[Any, None, None]:
-        position, (rank, world) = self._position, self._rank
-        asked = counted_to = time.perf_counter()
-        stop, where = StopFlag(), spans.Where("", position.epoch, "loader")
-
-        def measure() -> dict[str, Any]:
-            now = time.perf_counter()
-            return {
-                "rank": rank, "epoch": position.epoch, "step": position.step, "steps": self._steps_taken,
-                "waited": self._waited + (0 if counted_to > asked else now - asked),
-                "seconds": self._elapsed + now - counted_to, "replaced": len(self._failures),
-                "padding": self._padding / (self._steps_taken or 1),
-            }  # fmt: skip
-
+        position, (rank, world), stop = self._position, self._rank, StopFlag()
+        self._clock.start()
         with ExitStack() as stack:
             stack.push(self._end_workers_on_error)
             self._workers.start()  # first, so that they load while the shards are indexed
@@ -340,29 +249,23 @@ class Loader:
                 with suppress(UnknownLengthError):
                     len(self)  # which raises now, and not at the epoch's end, if a short batch cannot serve every rank
             name = f"{self._pipeline}.loader({self._options.batch_size}, seed={position.seed})"
-            stack.enter_context(reporting(name[:2000], world, self._workers.client, self._shards.jobs(), measure))
+            timing = self._timing(name, self._shards.jobs(), lambda: {"epoch": position.epoch, "step": position.step})
+            clock = stack.enter_context(timing)
             groups = self._plan().groups(rank, world, position.step, position.ranks, stop.check)
             batches = stack.enter_context(closing(self._delivered(position.epoch, groups, self._workers, stop.check)))
             stack.callback(stop.set)
             for batch, size, real, padding, failures in batches:
                 self._note(failures)
-                now = time.perf_counter()
-                self._waited += now - asked
-                self._elapsed += now - counted_to
                 self._valid = size if real is None else min(max(real - rank * size, 0), size)
-                self._steps_taken += 1
                 self._padding += 1 - (1 - padding) * self._valid / (size or 1) if size else 0
                 batch = self._after_on_batch(batch, self.epoch, self.step) if self._on_batch else batch
-                position.step, position.ranks, counted_to = position.step + 1, world * self._options.accumulate, now
+                position.step, position.ranks = position.step + 1, world * self._options.accumulate
                 self._was_left, self._starts_over = True, False
                 with (
-                    spans.timing("train", where, size),
+                    clock.handing_over(size, position.epoch),
                     nullcontext() if real is None else frameworks.dropping_padding(real),
                 ):
-                    if spans.recording():
-                        spans.record("wait", time.time() - (now - asked), time.time(), where, size)
                     yield batch
-                asked = time.perf_counter()
             self._shards.check_producers()
 
     def _delivered(
@@ -411,30 +314,6 @@ class Loader:
             )
             raise failure.error(advice) if failure else SampleError(f"{what}.\n{advice}")
         self._failures[url, key] = FailedSample(key, url, error)
+        self._failed = len(self._failures)
         fate = "Another sample takes its place" if failure else "It is left out"
         logging.getLogger("shardmr").warning("%s. %s.", what, fate)
-
-    def _after_on_batch(self, batch: Any, epoch: int, step: int) -> Any:
-        assert self._on_batch
-        with restoring_generators():
-            seed_globals(seed_of(self._position.seed, epoch, step, self._rank[0], "on_batch"))
-            result = self._on_batch(batch)
-        if result is None:
-            raise UsageError("on_batch returned None. Return the batch.")
-        return result
-
-    def _end_workers_on_error(self, kind: type[BaseException] | None, *_: object) -> None:
-        """After a `break` they stay, as they do between epochs."""
-        if kind not in (None, GeneratorExit):
-            self._workers.close()
-
-
-def _choose_workers(workers: Any, builder: BatchBuilder) -> InProcessWorkers:
-    if workers is None:
-        cores = rank_discovery.own_cores(cpu_count()) if any(builder.branches) or builder.collate else 0
-        workers = min(cores, _MOST_DEFAULT_WORKERS)
-    is_named = isinstance(workers, str | os.PathLike) and re.search(r":|\.(json|ya?ml)$", os.fspath(workers))
-    if is_named or hasattr(workers, "scheduler_info"):
-        return DaskWorkers(builder, workers)
-    size = checked_count("workers", workers, 0)
-    return ChildWorkers(builder, size) if size else InProcessWorkers(builder)

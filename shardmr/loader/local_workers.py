@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from shardmr.common.errors import ChildError, SampleError
@@ -29,7 +29,7 @@ class EpochRest(NamedTuple):
     replacer: Replacer | None
 
 
-class _ReadAhead(Concurrency):
+class ReadAhead(Concurrency):
     """Handing over the first batch may have to import torch, which takes as long as hundreds of small batches do."""
 
     def __init__(self, workers: int, will_import_torch: bool) -> None:
@@ -71,6 +71,17 @@ class InProcessWorkers:
                     )
                 yield built
 
+    @contextmanager
+    def calling(self, check: Callable[[], None]) -> Iterator[tuple[Callable[[Any], Any], int]]:
+        """A function that has a worker do one task, and how many calls of it can run at once. 0 stands for this thread."""
+        run, seeds = self._builder(), self._builder.runs_user_code
+
+        def call(task: Any) -> Any:
+            with restoring_generators() if seeds else nullcontext():
+                return run(task)
+
+        yield call, 0
+
     def close(self) -> None:
         pass
 
@@ -87,7 +98,7 @@ class ChildWorkers(InProcessWorkers):
         if self._pool is None:
             segments = Segments(2 * self._size + _BATCHES_AHEAD + _BATCHES_IN_USE)
             self._pool = Pool(Pickled(self._builder), segments=segments)
-            self._pool.launch(self._size, BatchBuilder.__module__)
+            self._pool.launch(self._size, type(self._builder).__module__)
         return self._pool
 
     def batches(self, rest: EpochRest) -> Generator[BuiltBatch, None, None]:
@@ -102,10 +113,20 @@ class ChildWorkers(InProcessWorkers):
         return bounded_map(
             build,
             _requests(rest),
-            _ReadAhead(self._size, rest.will_import_torch),
+            ReadAhead(self._size, rest.will_import_torch),
             weigh=lambda item: weigh(item.batch) if isinstance(item, BuiltBatch) else 0,
             check=rest.check,
         )
+
+    @contextmanager
+    def calling(self, check: Callable[[], None]) -> Iterator[tuple[Callable[[Any], Any], int]]:
+        pool = self.start()
+
+        def call(task: Any) -> Any:
+            with self._room:
+                return call_in(pool, task)
+
+        yield call, self._size
 
     def close(self) -> None:
         if self._pool:

@@ -25,7 +25,7 @@ Report = dict[str, Any]
 
 @contextmanager
 def reporting(
-    name: str, world_size: int, client: Any, jobs: Iterable[JobFiles], measure: Callable[[], Report]
+    kind: str, name: str, world_size: int, client: Any, jobs: Iterable[JobFiles], measure: Callable[[], Report]
 ) -> Iterator[None]:
     """Pass on `measure()` each second, and at the end. Its `steps`, `waited` and `seconds` count from the loader's start.
 
@@ -38,7 +38,7 @@ def reporting(
             if world_size > 1
             else [os.uname().nodename, os.getpid()]
         )
-        card = {"id": short_hash(name, world_size, launch)[:12], "name": "loader", "pipeline": name}
+        card = {"id": short_hash(name, world_size, launch)[:12], "name": kind, "pipeline": name}
         listeners.append(lambda report: _sender.send(client, card, report))
     if not (following or listeners):
         yield

@@ -16,7 +16,7 @@ from shardmr.sources.exchanged import Exchanged
 
 
 def for_loader(pipeline: Pipeline, shuffles: bool, max_failures: float, columns: tuple[str, ...]) -> Pipeline:
-    return _Planner(shuffles, max_failures, columns).planned(_packed_after_mixing(_flattened(pipeline)))
+    return _Planner(shuffles, max_failures, columns).planned(_packed_after_mixing(_flattened(_into_datasets(pipeline))))
 
 
 @dataclass(frozen=True)
@@ -103,11 +103,25 @@ def _obstacle(pipeline: Pipeline, at: int, is_branch: bool) -> str | None:
     return f"{op} changes the number of samples" if op.kind is OpKind.FLAT or is_stream else None
 
 
+def _into_datasets(pipeline: Pipeline) -> Pipeline:
+    """A `flat_map` after a mix goes to each of its datasets. Storing the mix would keep one draw of it, for all epochs."""
+    source, ops = pipeline
+    cut = after_last(ops, lambda op: op.kind is OpKind.FLAT)
+    if not (isinstance(source, Mixed) and cut) or any(op.kind is OpKind.STREAM for op in ops[:cut]):
+        return pipeline
+    branches = tuple(_into_datasets(Pipeline(own.source, (*own.ops, *ops[:cut]))) for own in source.branches)
+    return Pipeline(replace(source, branches=branches), ops[cut:])
+
+
 def _flattened(pipeline: Pipeline) -> Pipeline:
     """A mix of mixes as one mix, where only ops that make one sample of each lie between them."""
     source = pipeline.source
     if not isinstance(source, Mixed):
         return pipeline
+    if source.schedule:
+        raise UsageError(
+            "A loader's epochs have fixed shares, so it cannot follow a Schedule. Use stream in place of loader."
+        )
     weighted: list[tuple[Pipeline, float, Name]] = []
     idle, members = list(source.names[len(source.branches) :]), list[Ending | Name]()
     for branch, weight, name in zip(map(_flattened, source.branches), source.weights, source.names, strict=False):

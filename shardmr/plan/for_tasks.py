@@ -68,7 +68,8 @@ def _spread(pipeline: Pipeline) -> Pipeline:
     cut = after_last(ops, lambda op: not (isinstance(op, Take | Skip) or _can_follow_a_take(op)))
     slices = [op for op in ops[cut:] if isinstance(op, Take | Skip)]
     moved = tuple(op for op in ops[cut:] if not isinstance(op, StreamOp))
-    if not slices and (ops or not isinstance(inner, Mixed)):
+    is_scheduled = isinstance(inner, Mixed) and inner.schedule is not None
+    if is_scheduled or (not slices and (ops or not isinstance(inner, Mixed))):
         return pipeline
     order, before = InOrder.of(slices), Pipeline(inner, ops[:cut])
     if isinstance(inner, Mixed) and not cut:

@@ -1,6 +1,8 @@
 """Applies a dataset's ops in turn. One that needs the whole dataset ends a stage, whose result is a new source."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 from shardmr.ops.base import Op
 from shardmr.ops.columns import ColumnSpec, checked_name
@@ -31,7 +33,11 @@ def followed_by(pipeline: Pipeline, op: Op) -> Pipeline:
         case KeepWhere():
             return subsets.with_steps(pipeline, "where", lambda earlier: [Where(op.fn, tuple(earlier))])
         case KeepKeys():
-            return subsets.with_steps(pipeline, "subset", lambda _: [KeyList(op.keys, op.excludes)])
+            missed: Any = [None] * subsets.datasets_in(pipeline) if subsets.is_by_dataset(pipeline) else None
+            return subsets.with_steps(pipeline, "subset", lambda _: [KeyList(op.keys, op.excludes, missed=missed)])
+        case KeepShare() if subsets.is_by_dataset(pipeline):
+            branches = tuple(followed_by(branch, op) for branch in pipeline.source.branches)
+            return Pipeline(replace(pipeline.source, branches=branches), pipeline.ops)  # type: ignore[type-var]
         case KeepShare():
             subset, ops = subsets.as_subset(subsets.attaching(pipeline), "split_by_hash")
             return Pipeline(subset.then(subsets.hash_ranges(op.shares, op.seed, subset)[op.name]), ops)

@@ -103,12 +103,23 @@ def with_own_caches(ops: Iterable[Op]) -> tuple[Op, ...]:
     return tuple(replace(op) if isinstance(op, Cache) else op for op in ops)
 
 
+def is_by_dataset(pipeline: Pipeline) -> bool:
+    """Whether a step goes to each dataset of a mix. Storing the mix would keep one draw of it, for all epochs."""
+    return (
+        isinstance(pipeline.source, Mixed) and not any(map(chooses, pipeline.ops)) and not _ops_to_store(pipeline.ops)
+    )
+
+
+def datasets_in(pipeline: Pipeline) -> int:
+    return sum(map(datasets_in, pipeline.source.branches)) if is_by_dataset(pipeline) else 1
+
+
 def with_steps(pipeline: Pipeline, what: str, make: Callable[[Sequence[Op]], Iterable[Any]]) -> Pipeline:
     """The pipeline with more steps, which `make` builds from the ops before them."""
     source, ops = pipeline = attaching(pipeline)
-    if isinstance(source, Mixed) and what == "with_columns" and not any(map(chooses, ops)):
+    if is_by_dataset(pipeline):
         branches = (with_steps(branch, what, lambda own: make((*own, *ops))) for branch in source.branches)
-        return Pipeline(replace(source, branches=tuple(branches)), ops)
+        return Pipeline(replace(source, branches=tuple(branches)), ops)  # type: ignore[type-var]
     subset, kept = as_subset(pipeline, what)
     return Pipeline(subset.then(*make(kept)), kept)
 

@@ -156,6 +156,10 @@ class Source:
     def parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
         raise NotImplementedError
 
+    def unread_parts(self) -> Sequence[Part]:
+        """The parts, with no request for each of them. A file's `Stat` may be empty, and a table is not cut into spans."""
+        return self.parts()
+
     def finished_parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
         """The parts, once a job that is being followed has made them all."""
         parts = self.parts(own)

@@ -64,7 +64,13 @@ class Shards(Source):
         return self.can_reread()
 
     def parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
-        parts = [ShardPart(shard, number) for number, shard in enumerate(self.catalog.shards(own))]
+        return self._parts(self.catalog.shards(own))
+
+    def unread_parts(self) -> Sequence[Part]:
+        return self._parts(self.catalog.shards(lazily=True))
+
+    def _parts(self, shards: Sequence[StoredShard]) -> Sequence[Part]:
+        parts = [ShardPart(shard, number) for number, shard in enumerate(shards)]
         seen: Counter[str] = Counter()
         for part in parts:
             part.duplicate_index = seen[part.name]

@@ -31,13 +31,17 @@ def is_parquet(name: str) -> bool:
 
 
 def find_tables(
-    items: Sequence[tuple[Location, bool]], recursive: bool, names_files: bool = False
+    items: Sequence[tuple[Location, bool]], recursive: bool, names_files: bool = False, lazily: bool = False
 ) -> list[tuple[StoredShard, dict[str, Any]]]:
-    """Each file, with the columns that its folders give it. With `names_files`, media and folders lie there by design."""
+    """Each file, with the columns that its folders give it. With `names_files`, media and folders lie there by design.
+
+    `lazily` takes a remote name such as a.parquet for a file without asking, and leaves its `Stat` empty.
+    """
     files: list[Location] = []
     roots, whole = [], set[Location]()
     for location, is_glob in items:
-        is_folder = not is_glob and location.stat().is_folder
+        is_taken = lazily and len(items) > 1 and not location.is_local and is_table(location.name)
+        is_folder = not (is_glob or is_taken) and location.stat().is_folder
         found = location.glob() if is_glob else [location]
         if is_folder or (is_glob and recursive):
             others: list[str] = []
@@ -57,7 +61,10 @@ def find_tables(
         roots.append((fixed if is_folder else posixpath.dirname(fixed)).split("/"))
     map_io(_check_finished, whole, io_threads(files[0]))
     depth = len(posixpath.commonprefix(roots))
-    stored = map_io(lambda file: StoredShard(file, file.stat()), files, 1 if files[0].is_local else 16)
+    if lazily and not (files[0].is_local or files[0].is_stream):
+        stored = list(map(StoredShard, files))
+    else:
+        stored = map_io(lambda file: StoredShard(file, file.stat()), files, io_threads(files[0]))
     return list(zip(stored, _partitions(files, depth), strict=True))
 
 

@@ -1,5 +1,6 @@
 """The rows of CSV, TSV, JSON Lines and Parquet files as samples."""
 
+import copy
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -60,6 +61,14 @@ def _is_sound(row: Row) -> bool:
     return row.cells is not None and not row.problem
 
 
+def _key_column_of(file: TableFile, reader: Reader, dialect: Dialect) -> str | None:
+    column = _key_column(Row(0, None), dialect)
+    if not column and (reader.columns is None or set(dialect.key_columns) & set(reader.columns)):
+        with closing(reader.rows(file, Span())) as rows:
+            column = _key_column(next(filter(_is_sound, rows), Row(0, None)), dialect)
+    return column
+
+
 @lru_cache(maxsize=4096)
 def _plans(location: Location, stat: Stat, dialect: Dialect, size: int) -> Sequence[_Plan | None]:
     """The spans of a file. Text is read through for them, once in a process."""
@@ -68,10 +77,7 @@ def _plans(location: Location, stat: Stat, dialect: Dialect, size: int) -> Seque
         spans = reader.spans(file, size)
         if len(spans) < 2:
             return [None]
-        column = _key_column(Row(0, None), dialect)
-        if not column and (reader.columns is None or set(dialect.key_columns) & set(reader.columns)):
-            with closing(reader.rows(file, Span())) as rows:
-                column = _key_column(next(filter(_is_sound, rows), Row(0, None)), dialect)
+        column = _key_column_of(file, reader, dialect)
     total = spans[-1].first + (spans[-1].rows or 0)
     return [_Plan(reader, column, span, max((stat.size or 0) * (span.rows or 0) // total, 1)) for span in spans]
 
@@ -99,6 +105,36 @@ class TablePart(Part):
     def renumbered(self, number: int, file_number: int | None) -> "TablePart":
         return TablePart(self.file, number, self._dialect, file_number, self._partition, self._plan)
 
+    def reading(self, file: StoredShard) -> "TablePart":
+        """The same table, through another handle on its file."""
+        part = copy.copy(self)
+        part.file = file
+        return part
+
+    def is_empty(self) -> bool:
+        return _is_empty(self.file)
+
+    def planned(self) -> "TablePart":
+        """The whole file, with its format worked out once, for `rows_from`."""
+        with closing(TableFile(self.file, self._dialect.encoding, ReadContext())) as file:
+            file.tracked = Span()
+            reader, part = reader_for(file, self._dialect), copy.copy(self)
+            span = Span(end=self.file.stat.size if reader.unit == "line" and file.can_enter else None)
+            part._plan = _Plan(reader, _key_column_of(file, reader, self._dialect), span, 0)
+        return part
+
+    @property
+    def row_groups(self) -> Sequence[int] | None:
+        return self._plan.reader.groups if self._plan else None
+
+    def rows_from(self, first: int, count: int | None, place: Sequence[int] | None) -> Generator[Any, None, None]:
+        """Each sample from row `first` on, with what is wrong with it, and the `place` of the next: its line and its byte."""
+        assert self._plan
+        line, start = place if place and place[0] else (1, 0)
+        part = copy.copy(self)
+        part._plan = self._plan._replace(span=Span(first, count, line, start, self._plan.span.end))
+        return part._made(ReadContext(), is_frugal=True)
+
     def nbytes(self) -> int:
         return self._plan.nbytes if self._plan else self.file.stat.size or 0
 
@@ -123,26 +159,30 @@ class TablePart(Part):
             return versions_of_files(rows, self._dialect, self.file.location)
 
     def samples(self, context: ReadContext) -> Samples:
+        with closing(self._made(context)) as made:
+            for sample, error, _ in made:
+                if error:
+                    context.reject(sample, error)
+                else:
+                    yield sample
+
+    def _made(self, context: ReadContext, is_frugal: bool = False) -> Generator[Any, None, None]:
         location = self.file.location
         with closing(TableFile(self.file, self._dialect.encoding, context)) as file, closing(Segments()) as cutter:
             reader = self._plan.reader if self._plan else reader_for(file, self._dialect)
+            file.tracked = self._plan.span if self._plan and is_frugal else None
 
-            def make(found: tuple[int, Row, str | None]) -> tuple[dict[str, Any], ShardmrError | None]:
-                key = self._prefix + numbered_key(found[0])
-                return sample_of_row(key, *found[1:], self._dialect, reader, location, self.label, cutter)
+            def make(found: tuple[tuple[int, Row, str | None], Any]) -> tuple[dict[str, Any], ShardmrError | None, Any]:
+                (number, row, column), place = found
+                key = self._prefix + numbered_key(number)
+                return *sample_of_row(key, row, column, self._dialect, reader, location, self.label, cutter), place
 
-            rows = self._rows(file, reader)
-            if self._dialect.files and not (location.is_local or location.is_stream):
+            rows = ((row, file.place) for row in self._rows(file, reader))
+            if self._dialect.files and not (location.is_local or location.is_stream or is_frugal):
                 threads = io_threads(location)
-                made = bounded_map(make, rows, Concurrency(threads, 2 * threads), check=context.check)
+                yield from bounded_map(make, rows, Concurrency(threads, 2 * threads), check=context.check)
             else:
-                made = (make(found) for found in rows)
-            with closing(made):
-                for sample, error in made:
-                    if error:
-                        context.reject(sample, error)
-                    else:
-                        yield sample
+                yield from map(make, rows)
 
     def _rows(self, file: TableFile, reader: Reader) -> Generator[tuple[int, Row, str | None], None, None]:
         """Each row with its number and its key's column."""
@@ -221,6 +261,18 @@ class Tables(Source):
             None if is_empty and not all(are_empty) else file for file, is_empty in zip(files, are_empty, strict=True)
         ]
         plans = map_io(lambda file: self._split(file) if file else [], kept, 4 if self.per_shard else 1)
+        return self._parts(found, plans)
+
+    def unread_parts(self) -> Sequence[Part]:
+        found = find_tables(self.items, self.recursive, bool(self.dialect.files), lazily=True)
+        if found[0][0].stat == Stat() and not found[0][0].is_once:
+            found[0][0].stat = found[0][0].location.stat()
+        return self._parts(found, [[None]] * len(found), least=0)
+
+    def _parts(
+        self, found: Sequence[tuple[StoredShard, Any]], plans: Sequence[Sequence[_Plan | None]], least: int = 1
+    ) -> list[TablePart]:
+        """Columns are looked for at once if there are more than `least` parts. A single one looks as it is read."""
         parts: list[TablePart] = []
         named = [location.url for location, is_glob in self.items if not is_glob and self.dialect.files]
         dialect = replace(
@@ -229,7 +281,7 @@ class Tables(Source):
         for number, (file, partition) in enumerate(found):
             for plan in plans[number]:
                 parts.append(TablePart(file, len(parts), dialect, number if found[1:] else None, partition, plan))
-        if len(parts) > 1 and self.dialect.required and not any(file.is_once for file, _ in found):
+        if len(parts) > least and self.dialect.required and not any(file.is_once for file, _ in found):
             self._check_columns({part.file_number: part for part in parts}.values())
         return parts
 

@@ -63,14 +63,17 @@ class Catalog:
         more = f" and {len(self.items) - 1:,} more" if len(self.items) > 1 else ""
         return (self.items[0][0].label if self.items else "an empty list") + more
 
-    def shards(self, own: OwnOutputs | None = None) -> list[StoredShard]:
-        """The shards as they stand now. A followed source also has those that are yet to come."""
+    def shards(self, own: OwnOutputs | None = None, lazily: bool = False) -> list[StoredShard]:
+        """The shards as they stand now. A followed source also has those that are yet to come.
+
+        `lazily` makes no request for each shard: one that no listing has is taken to be there, and has an empty `Stat`.
+        """
         if not self.items:
             raise UsageError("The source is an empty list. Name at least one shard.")
         deadline = time.monotonic() + self.follow_timeout
         while True:
             try:
-                return _Search(self, own).run()
+                return _Search(self, own, lazily).run()
             except _FirstHalfError as error:
                 may_restart = time.monotonic() < deadline - self.follow_timeout + 1.5 * HEARTBEAT_SECONDS
                 if not self.follow or not (error.is_running or may_restart):
@@ -106,6 +109,7 @@ class _FirstHalfError(Exception):
 class _Search:
     catalog: Catalog
     own: OwnOutputs | None
+    is_lazy: bool
     folders: dict[Location, Folder] = field(default_factory=dict)
     unfinished: dict[Location, dict[str, JobFiles]] = field(default_factory=dict)
 
@@ -132,6 +136,13 @@ class _Search:
 
     def _stats(self, locations: list[Location]) -> dict[Location, Stat | None]:
         def stat(location: Location) -> Stat | None:
+            is_unlisted = self.is_lazy and not (location.is_local or location.is_stream or self.catalog.partial)
+            if (
+                is_unlisted
+                and len(locations) > _FEW
+                and not (location.can_list and self._folder(location.parent).can_list)
+            ):
+                return Stat()
             if not location.can_list:
                 return location.stat_or_none() if _may_have_jobs(location) else location.stat()
             if (
@@ -143,7 +154,11 @@ class _Search:
                 return self._folder(location.parent).files.get(location.name)
             return location.stat_or_none()
 
-        threads = 1 if not locations or locations[0].can_list else io_threads(locations[0])
+        threads = (
+            1
+            if not locations or locations[0].can_list or (self.is_lazy and len(locations) > _FEW)
+            else io_threads(locations[0])
+        )
         return dict(zip(locations, map_io(stat, locations, threads), strict=True))
 
     def _check_first_halves(self, folder: Folder, wanted: Callable[[str], bool]) -> None:

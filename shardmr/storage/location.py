@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Collection, Generator, Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 from urllib.parse import unquote
 
 from shardmr.common.errors import MissingError, StorageError, TransientError, UsageError
@@ -50,6 +50,8 @@ class Location:
 
     url: str
     options: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    chunks_ahead: ClassVar[int] = 8
+    """How far a reader of a remote file runs ahead, to hide the latency."""
 
     @classmethod
     def of(cls, name: PathLike, options: Mapping[str, Any] | None = None) -> "Location":
@@ -68,7 +70,7 @@ class Location:
         return self.label
 
     def __truediv__(self, name: str) -> "Location":
-        return Location(f"{self.url.rstrip('/')}/{name}", self.options)
+        return type(self)(f"{self.url.rstrip('/')}/{name}", self.options)
 
     @property
     def is_local(self) -> bool:
@@ -116,7 +118,7 @@ class Location:
     @property
     def parent(self) -> "Location":
         url = self.url.partition("?")[0] if self.is_signed else self.url
-        return Location(url.rpartition("/")[0] or "/", self.options)
+        return type(self)(url.rpartition("/")[0] or "/", self.options)
 
     @property
     def can_list(self) -> bool:

@@ -25,8 +25,6 @@ from shardmr.storage.copies import is_as_recorded
 from shardmr.storage.follow import Producer
 from shardmr.storage.location import Location
 
-_CHUNKS_AHEAD = 8
-
 
 @dataclass
 class ReadContext:
@@ -144,8 +142,8 @@ class StoredShard:
                 yield counted(iter(partial(copy.read, CHUNK), b""))
             return
         chunks = self.location.chunks(stat=self.stat)
-        if not self.location.is_local and not self.location.is_stream:
-            chunks = read_ahead(chunks, _CHUNKS_AHEAD, context.check)
+        if self.location.chunks_ahead and not self.location.is_local and not self.location.is_stream:
+            chunks = read_ahead(chunks, self.location.chunks_ahead, context.check)
         with closing(chunks):
             yield counted(chunks)
 

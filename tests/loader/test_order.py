@@ -388,3 +388,34 @@ def test_a_state_of_an_earlier_release_hands_over_to_todays_order(tmp_path):
     expected, run = Run(data, 8, state=old).steps(55), Run(data, 2, 2, 2, old)
     assert run.steps(10) + (run := Run(data, 4, 1, 2, run.state())).steps(45) == expected
     assert expected[25:] == Run(data, 8).steps(60)[30:] and run.ranks[0].seen == {0: 240, 1: 240}
+
+
+def numbered(name, count):
+    return smr.from_items([{"__key__": f"{name}{n}", "n": n} for n in range(count)], samples_per_shard=50)
+
+
+@pytest.mark.parametrize(("weights", "world", "size"), [((1, 1), 2, 1), ((4, 1), 4, 4), ((5, 3, 1), 3, 2)])
+def test_each_rank_gets_the_weights(weights, world, size):
+    mixed = smr.mix([numbered(name, 400 * weight) for name, weight in zip("abc", weights, strict=False)], weights)
+    for rank in range(world):
+        loader = mixed.loader(size, rank=rank, world_size=world, workers=0, format="numpy")
+        names = [key[0] for batch in loader for key in batch["__key__"]]
+        counts = [names.count(name) for name in "abc"[: len(weights)]]
+        assert counts == pytest.approx([400 * own / world for own in weights], rel=0.06)
+
+
+@pytest.mark.parametrize(
+    "then",
+    [
+        lambda mixed: mixed.subset(["a7"], exclude=True),
+        lambda mixed: mixed.flat_map(lambda sample: [sample] * (sample["__key__"] != "a7")),
+    ],
+)
+def test_a_step_after_a_mix_does_not_keep_one_draw_of_it(then, monkeypatch):
+    monkeypatch.setenv("SHARDMR_CLUSTER", "inline")
+    mixed = smr.mix({"a": numbered("a", 120), "b": numbered("b", 40)})
+    loader = then(mixed).loader(8, workers=0, format="numpy")
+    keys = {key for _ in range(4) for batch in loader for key in batch["__key__"]}
+    assert len(keys) == 159 and "a7" not in keys and loader.seen == {"a": 160, "b": 160}
+    with pytest.raises(smr.ShardmrError, match='No sample of the mix has the key "c7"'):
+        len(mixed.subset(["c7"], exclude=True).loader(8))

@@ -99,6 +99,7 @@ class Scanner:
 
     `read(n)` gives fewer than n bytes only at the end. With `skip`, which moves on and returns how far it got,
     payloads are passed over. A `fragment` is a range of whole samples, and so needs no end marker.
+    Offsets count from `start`.
     """
 
     def __init__(
@@ -108,13 +109,14 @@ class Scanner:
         *,
         skip: Callable[[int], int] | None = None,
         fragment: bool = False,
+        start: int = 0,
     ) -> None:
         self.label = label
         self.skipped = 0
         self.others: dict[bytes, tuple[int, int]] = {}  # files outside any sample, which a link may point to
         self._read, self._skip, self._fragment = read, skip, fragment
-        self._buffer = b""
-        self._base = self._at = 0  # where the buffer starts in the stream, and where we are in the buffer
+        self._buffer, self._is_partial = b"", start > 0
+        self._base, self._at = start, 0  # where the buffer starts in the stream, and where we are in the buffer
         self._next_read = _BUFFER
         self._zero_blocks = 0
         self._last_key = b""
@@ -140,7 +142,7 @@ class Scanner:
                 yield [(key, field, offset, size, marked_value(self._payload(size), group, self.label, key, field))]
         if self._zero_blocks < 2 and not self._fragment:
             raise self._truncated()
-        if self.others and not self._last_key:
+        if self.others and not self._last_key and not self._is_partial:
             logging.getLogger("shardmr").warning(
                 "%s has files but gives no sample. All %d, such as %r, are skipped as litter or for lack of a name "
                 "like KEY.EXTENSION.", self.label, len(self.others), text(next(iter(self.others))),

@@ -18,7 +18,7 @@ from shardmr.loader.order.batching import STARTS_ROW, STOP, Batcher, Items, Step
 from shardmr.loader.order.draws import NONE, Course, Cursor, Draws, Taken
 from shardmr.loader.order.places import FetchGroup, Places, real_of_batches
 from shardmr.loader.order.rows import Left, packed_steps
-from shardmr.loader.order.shuffles import joined_ranges
+from shardmr.loader.order.shuffles import GOLDEN, joined_ranges
 from shardmr.loader.order.source_order import Check, groups_of
 from shardmr.loader.order.windows import lane_shape
 
@@ -237,7 +237,7 @@ class EpochPlan:
         numbers = np.arange(mark.drawn, mark.drawn + count * size + left)
         taken, order = self.draws.at(numbers, check), np.arange(len(numbers))
         if self._options.shuffle and count:
-            order[: count * size] = _by_lane(taken, count, size)
+            order[: count * size] = _by_lane(taken, mark.step, count, size)
         bounds, endings = np.arange(0, count * size, size)[:, None] + [0, size], []
         if left:
             full, short = order[slice(*bounds[-1])] if count else None, order[-left:]
@@ -291,16 +291,22 @@ def _share(numbers: Any, rank: int, ranks: int) -> Any:
     return numbers[rank * size + min(rank, longer) : (rank + 1) * size + min(rank + 1, longer)]
 
 
-def _by_lane(taken: Taken, steps: int, size: int) -> Any:
+def _by_lane(taken: Taken, first: int, steps: int, size: int) -> Any:
     """Each step's samples in an order in which a lane keeps to about one place, and each source lies evenly."""
     keys, sources = (own[: steps * size].reshape(steps, size) for own in (taken.drawn.lanes, taken.sources))
-    if sources.any():
-        order = np.argsort(sources + keys, axis=1, kind="stable")
-        runs = (np.take_along_axis(sources, order, 1) + np.arange(steps)[:, None] * (sources.max() + 1)).ravel()
-        counts = np.bincount(runs)
-        ranks = joined_ranges(0 * counts, counts) + np.take_along_axis(keys, order, 1).ravel()
-        np.put_along_axis(keys := keys.copy(), order, (ranks / counts[runs]).reshape(steps, size), 1)
-    return (np.argsort(keys, axis=1, kind="stable") + np.arange(steps)[:, None] * size).ravel()
+    order = np.argsort(sources + keys, axis=1, kind="stable") + np.arange(steps)[:, None] * size
+    if not sources.any():
+        return order.ravel()
+    # Each source takes evenly spaced places among those that are left, from a start that moves on with each step.
+    owners, phases = np.full((steps, size), -1), np.arange(first, first + steps)[:, None] * GOLDEN
+    for source in np.unique(sources).tolist():
+        ranks, count = np.cumsum(is_free := owners < 0, axis=1), (sources == source).sum(1, keepdims=True)
+        free = np.maximum(ranks[:, -1:], 1)
+        start = (phases * (source + 1) % 1 * free).astype(np.int64)
+        owners[is_free & ((ranks * count + start) % free < count)] = source
+    placed = np.empty_like(order)
+    np.put_along_axis(placed, np.argsort(owners, axis=1, kind="stable"), order, 1)
+    return placed.ravel()
 
 
 def _by_items(sources: Any, lengths: Any) -> Any:

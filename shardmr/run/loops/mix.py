@@ -4,12 +4,13 @@ import random
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, islice
+from itertools import accumulate, count, islice, takewhile
 from typing import NamedTuple
 
 from shardmr.common.errors import UsageError
 from shardmr.common.seeds import seed_of
 from shardmr.run.loops.blocks import IterationContext
+from shardmr.run.loops.schedule import Shares
 from shardmr.sources.base import Pipeline, Samples, Source
 
 Name = str | int
@@ -47,6 +48,8 @@ class Mixed(Source):
     """Of the branches, and then of the datasets with the weight 0. One without a name has its number."""
     ending: Ending | None = field(default=None, compare=False)
     """If it was made of nested mixes, how those end."""
+    schedule: Shares | None = None
+    """If the weights change. `weights` are then the first."""
     is_mix = True
 
     def __str__(self) -> str:
@@ -67,13 +70,15 @@ class Mixed(Source):
             # One sample is read ahead, so that a dataset counts as finished with its last sample.
             heads = [list(islice(stream, 1)) for stream in streams]
             self.check_none_empty(list(map(len, heads)))
-            while all(heads):
+            for handed in takewhile(lambda _: all(heads), count()):
+                bounds = list(accumulate(self.schedule.at(handed))) if self.schedule else bounds
                 (at,) = rng.choices(numbers, cum_weights=bounds)
                 yield heads[at][0]
                 heads[at] = list(islice(streams[at], 1))
                 if not heads[at] and self.until_all:
                     rounds[at] += 1
-                    if all(rounds):
+                    is_late = self.schedule and handed >= self.schedule.starts[-1]
+                    if all(own or (is_late and not self.schedule.points[-1][at]) for at, own in enumerate(rounds)):  # type: ignore[union-attr]
                         return
                     streams[at] = start(at)
                     heads[at] = list(islice(streams[at], 1))

@@ -81,7 +81,10 @@ def _named_files(parts: Sequence[Part]) -> list[object]:
 
 def _code(pipeline: Pipeline) -> object:
     mix = pipeline.source
-    inner = (mix.weights, mix.seed, mix.until_all, list(map(_code, mix.branches))) if isinstance(mix, Mixed) else ()
+    inner: Any = (
+        (mix.weights, mix.seed, mix.until_all, list(map(_code, mix.branches))) if isinstance(mix, Mixed) else ()
+    )
+    inner += (repr(mix.schedule),) if isinstance(mix, Mixed) and mix.schedule else ()
     return inner, [op for op in pipeline.ops if not (isinstance(op, StreamOp) and op.is_hint)]
 
 

@@ -238,6 +238,8 @@ class KeyList(Condition):
     keys: frozenset[str]
     excludes: bool
     reports_unknown: bool = True
+    missed: list[set[str] | None] | None = None
+    """If it is for each dataset of a mix, a place for the keys that each of them lacks."""
 
     def __str__(self) -> str:
         return f"subset({len(self.keys):,} keys{', exclude=True' * self.excludes})"
@@ -250,6 +252,12 @@ class KeyList(Condition):
         return np.array([(key in self.keys) != self.excludes for key in rows.keys().tolist()], bool)
 
     def report_unknown(self, unknown: set[str], where: str) -> None:
+        if self.missed is not None:
+            if None in self.missed:
+                self.missed[self.missed.index(None)] = set(unknown)
+            if None in self.missed or not (unknown := set.intersection(*filter(None, self.missed))):
+                return
+            where = "the mix"
         others = f", nor {len(unknown) - 1:,} more of those given" * (len(unknown) > 1)
         words = f'No sample of {where} has the key "{min(unknown)}"{others}. A key is a name without its extension.'
         if not self.excludes or len(unknown) == len(self.keys):

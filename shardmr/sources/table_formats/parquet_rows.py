@@ -35,8 +35,9 @@ class Parquet(Reader):
 
     def __init__(self, file: TableFile, dialect: Dialect) -> None:
         with opened(file) as parquet:
-            groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
-            self._total = sum(group.num_rows for group in groups)  # some writers leave the file's own total at 0
+            self.groups = [parquet.metadata.row_group(at).num_rows for at in range(parquet.num_row_groups)]
+            self._total = sum(self.groups)  # some writers leave the file's own total at 0
+            self._footer = parquet.metadata if file.tracked else None
             self._has_int96 = any(column.physical_type == "INT96" for column in parquet.schema)
             self.take_schema(parquet.schema_arrow, dialect, file.label)
 
@@ -54,11 +55,11 @@ class Parquet(Reader):
 
     def rows(self, file: TableFile, span: Span) -> Generator[Row, None, None]:
         end = self._total if span.rows is None else span.first + span.rows
-        with opened(file) as parquet, ExitStack() as stack:
-            in_microseconds = None
+        with opened(file, footer=self._footer) as parquet, ExitStack() as stack:
+            in_microseconds, most = None, _LOCAL_READ if file.tracked else _BATCH_BYTES
             if self._has_int96:
-                in_microseconds = self._batches(stack.enter_context(opened(file, "us")), span.first, end)
-            for number, batch in self._batches(parquet, span.first, end):
+                in_microseconds = self._batches(stack.enter_context(opened(file, "us")), span.first, end, most)
+            for number, batch in self._batches(parquet, span.first, end, most):
                 rows = self.rows_of(batch, number, file.label)
                 if in_microseconds:
                     rows = map(_in_range, rows, self.rows_of(next(in_microseconds)[1], number, file.label))
@@ -71,7 +72,7 @@ class Parquet(Reader):
         columns = {self._names[name]: _column(label, batch, name) for name in self._read}
         return (Row(first + at + 1, {name: column[at] for name, column in columns.items()}) for at in range(len(batch)))
 
-    def _batches(self, parquet: Any, first: int, end: int) -> Iterator[tuple[int, Any]]:
+    def _batches(self, parquet: Any, first: int, end: int, most: int) -> Iterator[tuple[int, Any]]:
         """The rows from `first` to `end`, each batch with its first row's number. Only their row groups are read."""
         number = 0
         for at in range(parquet.num_row_groups):
@@ -79,7 +80,7 @@ class Parquet(Reader):
             if number + group.num_rows <= first:
                 number += group.num_rows
                 continue
-            size = min(max(group.num_rows * _BATCH_BYTES // (group.total_byte_size + 1), 1), _BATCH_ROWS)
+            size = min(max(group.num_rows * most // (group.total_byte_size + 1), 1), _BATCH_ROWS)
             for batch in parquet.iter_batches(size, [at], self._read, use_threads=False):
                 start, stop = max(first - number, 0), min(end - number, len(batch))
                 if start < stop:
@@ -107,7 +108,7 @@ def _in_range(fine: Any, coarse: Any) -> Any:
 
 
 @contextmanager
-def opened(file: TableFile, int96_unit: str = "ns") -> Iterator[Any]:
+def opened(file: TableFile, int96_unit: str = "ns", footer: Any = None) -> Iterator[Any]:
     try:
         import pyarrow as pa
         import pyarrow.parquet as pq
@@ -119,11 +120,12 @@ def opened(file: TableFile, int96_unit: str = "ns") -> Iterator[Any]:
         if not file.has_ranges:
             source = stack.enter_context(tempfile.TemporaryFile(prefix="shardmr-"))
             source.writelines(file.chunks())
-        size = _LOCAL_READ if location.is_local else _REMOTE_READ
+        size = _LOCAL_READ if location.is_local else _REMOTE_READ // (4 if file.tracked else 1)
         try:
             yield stack.enter_context(
                 pq.ParquetFile(
                     source,
+                    metadata=footer,
                     buffer_size=size,
                     pre_buffer=False,
                     page_checksum_verification=True,

@@ -136,6 +136,10 @@ class TableFile:
         self.is_compressed = False
         self.will_reread = True
         """A stream is kept in a temporary file as it passes, until this is set to False."""
+        self.tracked: Span | None = None
+        """Set if this is one of a stream's many open files. Buffers are then small, and reading this span moves `place`."""
+        self.place: tuple[int, int] | None = None
+        """The next line's number and first byte."""
         self._stack = ExitStack()
         self._kept, self._stream = Blobs(_KEPT_IN_MEMORY), None
         if stored.is_once:
@@ -195,9 +199,19 @@ class TableFile:
         stream = io.BufferedReader(_Stream(chunks), 2**16)
         with closing(chunks), io.TextIOWrapper(stream, self.encoding, "surrogateescape", newline="") as text:
             try:
-                yield text if is_entered or not span or span.line == 1 else islice(text, span.line - 1, None)
+                lines = text if is_entered or not span or span.line == 1 else islice(text, span.line - 1, None)
+                yield self._tracking(lines, span) if span and span is self.tracked else lines
             except UnicodeError as error:
                 raise TableError(f"{self.label} is not {self.encoding} text ({error}). Check encoding=.") from None
+
+    def _tracking(self, lines: Iterator[str], span: Span) -> Iterator[str]:
+        offset = span.start
+        for number, line in enumerate(lines, span.line + 1):
+            offset += (
+                len(line) if line.isascii() or span.end is None else len(line.encode(self.encoding, "surrogateescape"))
+            )
+            self.place = number, offset
+            yield line
 
     def located(self, spans: list[Span]) -> list[Span]:
         """The spans with their ranges of bytes, if the file can be entered there."""
@@ -277,6 +291,8 @@ class Reader:
     """None if only the rows can tell."""
     binary: Collection[str] = ()
     """The columns that may have bytes in them."""
+    groups: Sequence[int] | None = None
+    """The rows in each stretch that can be read by itself, if the file says."""
 
     @classmethod
     def reads(cls, file: TableFile, suffix: str) -> bool:

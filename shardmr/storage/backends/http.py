@@ -77,7 +77,7 @@ class HttpBackend(Backend):
         client = {
             "auto_decompress": False, "read_bufsize": 4 * CHUNK, "trust_env": True, "requote_redirect_url": False, **client,
         }  # fmt: skip
-        fs = fsspec.filesystem("http", client_kwargs=client)
+        fs = fsspec.filesystem("http", client_kwargs=client, get_client=_new_session)
         options.setdefault("timeout", aiohttp.ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS))
 
         # A signature covers the exact spelling, so a URL with a query, or from a redirect, is sent as it is.
@@ -101,6 +101,13 @@ class HttpBackend(Backend):
             yield response, fs.loop
         finally:
             fs.loop.call_soon_threadsafe(response.release)
+
+
+async def _new_session(**options: Any) -> Any:
+    """Without aiohttp's limit of 100 connections, at which the lanes of a stream would wait for each other."""
+    import aiohttp
+
+    return aiohttp.ClientSession(**{"connector": options.get("connector") or aiohttp.TCPConnector(limit=0), **options})
 
 
 def _take_credentials(options: dict[str, Any]) -> dict[str, str]:

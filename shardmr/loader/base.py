@@ -1,0 +1,185 @@
+"""What a loader and a stream share: their rank, their workers, their one loop at a time, and their reports."""
+
+import inspect
+import os
+import re
+import time
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from shardmr.common import spans
+from shardmr.common.arguments import checked_count
+from shardmr.common.errors import UsageError
+from shardmr.common.seeds import seed_of
+from shardmr.loader import rank_discovery
+from shardmr.loader.batch_builder import restoring_generators, seed_globals
+from shardmr.loader.dask_workers import DaskWorkers
+from shardmr.loader.delivery import Delivery
+from shardmr.loader.local_workers import ChildWorkers, InProcessWorkers
+from shardmr.loader.reporting import reporting
+from shardmr.processes.spawn import cpu_count
+from shardmr.storage.job_files import JobFiles
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+_MOST_DEFAULT_WORKERS = 16
+_INHERITED: list[Any] = []
+
+
+class Clock:
+    """Tells the time that training waits for batches from the time that it spends on them."""
+
+    def __init__(self) -> None:
+        self.waited = self.elapsed = 0.0
+        self.steps = 0
+        self.start()
+
+    def start(self) -> None:
+        self._asked = self._counted_to = time.perf_counter()
+
+    def reading(self) -> dict[str, float]:
+        now = time.perf_counter()
+        waiting = 0 if self._counted_to > self._asked else now - self._asked
+        return {"steps": self.steps, "waited": self.waited + waiting, "seconds": self.elapsed + now - self._counted_to}
+
+    @contextmanager
+    def handing_over(self, size: int, epoch: int = 0) -> Iterator[None]:
+        now, where = time.perf_counter(), spans.Where("", epoch, "loader")
+        self.waited += now - self._asked
+        self.elapsed += now - self._counted_to
+        self.steps, self._counted_to = self.steps + 1, now
+        with spans.timing("train", where, size):
+            if spans.recording():
+                spans.record("wait", time.time() - (now - self._asked), time.time(), where, size)
+            yield
+        self._asked = time.perf_counter()
+
+
+class Feed:
+    def __init__(
+        self,
+        seed: int,
+        builder: Any,
+        delivery: Delivery,
+        workers: Any,
+        rank: int | None,
+        world_size: int | None,
+        on_batch: Callable[[Any], Any] | None,
+    ) -> None:
+        if not hasattr(seed, "__index__"):
+            raise UsageError(f"seed={seed!r} must be a whole number, the same on every rank.")
+        self._seed, self._delivery, self._on_batch = int(seed), delivery, on_batch
+        self._given_rank: tuple[int | None, int | None] = rank, world_size
+        rank_discovery.resolve(rank, world_size)
+        self._workers, self._clock = _choose_workers(workers, builder), Clock()
+        self._padding, self._failed = 0.0, 0
+        self._process: int | None = None
+        """The one whose threads and workers serve it, if any do."""
+        self._active: Callable[[], Generator[Any, None, None] | None] = lambda: None
+        weakref.finalize(self, self._workers.close)
+
+    @property
+    def wait_share(self) -> float:
+        """The share of the time in its loops that training spent waiting for a batch."""
+        return self._clock.waited / self._clock.elapsed if self._clock.elapsed else 0.0
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __reduce__(self) -> Any:
+        raise UsageError(f"A {self._word} cannot be sent to another process. Send its dataset and its state_dict().")
+
+    def __enter__(self) -> "Self":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End the workers, which otherwise stay for the next loop. It can still be used."""
+        self._interrupt()
+        self._workers.close()
+        self._process = None
+
+    @property
+    def _word(self) -> str:
+        return type(self).__name__.lower()
+
+    @property
+    def _rank(self) -> tuple[int, int]:
+        """It holds from the time that there is a process group, which may be made after the loader, and end before it."""
+        found = rank_discovery.resolve(*self._given_rank)
+        if rank_discovery.from_process_group():
+            self._given_rank = found
+        return found
+
+    def _started(self, batches: Generator[Any, None, None]) -> Iterator[Any]:
+        """The new loop, after ending any other."""
+        self._interrupt()
+        self._process = os.getpid()
+        self._active = weakref.ref(batches)  # weak, so that leaving a loop ends its threads and processes
+        return batches
+
+    def _check_process(self) -> None:
+        if self._process not in (None, os.getpid()):
+            raise UsageError(
+                f"This {self._word} is at work in the process that this one was forked from. Make a new {self._word} here, and "
+                "give it this one's state_dict(), or close() it before forking."
+            )
+
+    def _interrupt(self) -> None:
+        self._check_process()
+        batches = self._active()
+        # A new one has yet to read the position.
+        if batches and inspect.getgeneratorstate(batches) != inspect.GEN_CREATED:
+            batches.close()
+
+    def _in_own_process(self, steps: Generator[Any, None, None]) -> Generator[Any, None, None]:
+        try:
+            for batch in steps:
+                yield batch
+                self._check_process()
+        finally:
+            if self._process == os.getpid():
+                steps.close()
+            else:  # closing it would end the parent's workers
+                _INHERITED.append(steps)
+
+    @contextmanager
+    def _timing(self, name: str, jobs: Iterable[JobFiles], position: Callable[[], dict[str, int]]) -> Iterator[Clock]:
+        (rank, world), clock = self._rank, self._clock
+
+        def measure() -> dict[str, Any]:
+            others = {"rank": rank, "replaced": self._failed, "padding": self._padding / (clock.steps or 1)}
+            return {**position(), **clock.reading(), **others}
+
+        with reporting(self._word, name[:2000], world, self._workers.client, jobs, measure):
+            yield clock
+
+    def _after_on_batch(self, batch: Any, *step: object) -> Any:
+        assert self._on_batch
+        with restoring_generators():
+            seed_globals(seed_of(self._seed, *step, self._rank[0], "on_batch"))
+            result = self._on_batch(batch)
+        if result is None:
+            raise UsageError("on_batch returned None. Return the batch.")
+        return result
+
+    def _end_workers_on_error(self, kind: type[BaseException] | None, *_: object) -> None:
+        """After a `break` they stay, as they do between epochs."""
+        if kind not in (None, GeneratorExit):
+            self._workers.close()
+
+
+def _choose_workers(workers: Any, builder: Any) -> InProcessWorkers:
+    if workers is None:
+        cores = rank_discovery.own_cores(cpu_count()) if any(builder.branches) or builder.collate else 0
+        workers = min(cores, _MOST_DEFAULT_WORKERS)
+    is_named = isinstance(workers, str | os.PathLike) and re.search(r":|\.(json|ya?ml)$", os.fspath(workers))
+    if is_named or hasattr(workers, "scheduler_info"):
+        return DaskWorkers(builder, workers)
+    size = checked_count("workers", workers, 0)
+    return ChildWorkers(builder, size) if size else InProcessWorkers(builder)

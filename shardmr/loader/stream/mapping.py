@@ -1,0 +1,213 @@
+"""Runs a branch's ops on one lane's samples, ahead of need, and keeps each result's mark.
+
+A branch's mark is that of its input, how many results of the next input it has given, and how many results in all.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from shardmr.common.errors import ChildError, SampleError, UsageError
+from shardmr.common.threads import Background, awaited
+from shardmr.loader.stream.reading import EMPTY_PASSES
+from shardmr.loader.stream.work import Item, Samples, sample_error
+from shardmr.ops.base import Op, OpKind
+from shardmr.ops.chain import Outcome
+from shardmr.ops.failures import Failure
+
+START = (None, 0, 0)
+_CHUNK_SECONDS, _FIRST_CHUNK, _LARGEST_CHUNK = 0.03, 2, 512
+_MANY_DROPPED, _MOST_DROPPED = 20_000, 1_000_000
+
+
+class Node(Protocol):
+    round: int
+    """The pass that it reads."""
+
+    def start(self) -> None:
+        """Ask for its first block, without waiting."""
+
+    def prepare(self) -> None:
+        """Set the workers going, so that the lanes' first chunks do not run one after the other."""
+
+    def next(self) -> Item: ...
+
+
+@dataclass
+class Mapping:
+    """What all the lanes of a rank share for one branch."""
+
+    number: int
+    ops: Sequence[Op]
+    label: str
+    call: Callable[[Samples], Outcome]
+    threads: Background | None
+    """None if the ops run in the thread that asks for a sample."""
+    depth: int
+    """How many chunks a lane has under way."""
+    chunk_bytes: int
+    lanes: int
+    budget: float
+    """How many samples may fail. Below 0, a failure is an error."""
+    check: Callable[[], None]
+    chunk: int = _LARGEST_CHUNK
+    """The size that suits the last chunk's time and bytes. It has no bearing on the results."""
+
+    @property
+    def batch_size(self) -> int:
+        """If the ops need their samples in fixed groups."""
+        return max(
+            (getattr(op, "batch_size", 0) for op in self.ops if op.kind is OpKind.BATCH and not op.is_per_sample),
+            default=0,
+        )
+
+    def run(self, items: Sequence[Item]) -> Outcome:
+        """If a worker dies, the samples run one by one, to find the cause."""
+        try:
+            outcome = self.call(Samples.of(self.number, items))
+        except ChildError as error:
+            if len(items) == 1 or self.batch_size:
+                value, place, (label, form), _, _ = items[0]
+                key = (
+                    value[:100].partition(b".")[0].decode(errors="replace") if form == "tar" else f"number {place[-1]}"
+                )
+                known = {"__key__": key, "__url__": label, **(value if isinstance(value, dict) else {})}
+                return Outcome(failures=[Failure.of(0, known, "A worker", error)])
+            outcome = Outcome()
+            for at, own in enumerate(self.run([item]) for item in items):
+                outcome.absorb(
+                    replace(
+                        own,
+                        origins=[at] * len(own.values),
+                        failures=[replace(each, position=at) for each in own.failures],
+                    )
+                )
+            return outcome
+        fits = min(_CHUNK_SECONDS / (outcome.seconds or 1e-9), self.chunk_bytes / (outcome.nbytes or 1))
+        self.chunk = int(min(max(len(items) * fits, _FIRST_CHUNK), _LARGEST_CHUNK))
+        return outcome
+
+
+class Passed:
+    """A branch whose ops make one result of each sample, and so can wait until its batch is made."""
+
+    def __init__(self, input: Node, mark: Any) -> None:
+        self._input, self._seen, self.start = input, mark[2], input.start
+
+    def prepare(self) -> None:
+        self._input.prepare()
+
+    def next(self) -> Item:
+        value, place, origin, mark, failures = self._input.next()
+        self._seen += 1
+        return value, place, origin, (mark, 0, self._seen), failures
+
+
+class Mapped:
+    def __init__(self, mapping: Mapping, input: Node, mark: Any) -> None:
+        self._mapping, self._input, self.start = mapping, input, input.start
+        self._before, self._given, self._seen = mark
+        self._ready: deque[Any] = deque()
+        self._coming: deque[tuple[list[Item], Future[Outcome] | None, Exception | None]] = deque()
+        self._failures: dict[tuple[str, str], Failure] = {}
+        self._size, self._fixed, self._dropped, self._found_in = _FIRST_CHUNK, mapping.batch_size, 0, input.round
+
+    @property
+    def round(self) -> int:
+        return self._input.round
+
+    def prepare(self) -> None:
+        self._input.prepare()
+        self._send_ahead()
+
+    def _send_ahead(self) -> None:
+        while (
+            self._mapping.threads
+            and len(self._coming) < self._mapping.depth
+            and not (self._coming and self._coming[-1][2])
+        ):
+            self._send()
+
+    def next(self) -> Item:
+        while not self._ready:
+            self._receive()
+        if type(item := self._ready.popleft()) is not tuple:
+            raise item
+        return item
+
+    def _send(self) -> None:
+        mapping, error = self._mapping, None
+        items: list[Item] = []
+        try:
+            for _ in range(self._fixed or self._size):
+                items.append(self._input.next())
+        except Exception as caught:  # it is raised in its turn
+            items, error = [] if self._fixed else items, caught
+        self._size = min(2 * self._size, mapping.chunk)
+        future = mapping.threads.submit(lambda: mapping.run(items)) if mapping.threads and items else None
+        self._coming.append((items, future, error))
+
+    def _receive(self) -> None:
+        self._mapping.check()
+        if not self._coming:
+            self._send()
+        items, future, error = self._coming.popleft()
+        if items:
+            self._take(items, awaited(future, self._mapping.check) if future else self._mapping.run(items))
+        if error:
+            self._ready.append(error)
+        else:
+            self._send_ahead()
+
+    def _take(self, items: list[Item], outcome: Outcome) -> None:
+        results: list[list[Any]] = [[] for _ in items]
+        failed: dict[int, list[Failure]] = {}
+        if self._fixed:  # the whole chunk is then one input
+            items, results = [(*items[-1][:4], [own for item in items for own in item[4]])], [outcome.values]
+        for origin, value in () if self._fixed else zip(outcome.origins, outcome.values, strict=True):
+            results[origin or 0].append(value)
+        for failure in outcome.failures:
+            failed.setdefault(0 if self._fixed else failure.position or 0, []).append(failure)
+        for at, ((_, place, (label, _), after, earlier), values) in enumerate(zip(items, results, strict=True)):
+            if earlier or at in failed:
+                self._failures |= {(own.url, own.key): own for own in (*earlier, *failed.get(at, ()))}
+                if self._mapping.budget < 0:
+                    return self._ready.append(sample_error(failed[at][0]))
+            for given in range(self._given + 1, len(values) + 1):
+                self._seen += 1
+                mark = (after, 0, self._seen) if given == len(values) else (self._before, given, self._seen)
+                self._ready.append((values[given - 1], place, (label, "ready"), mark, tuple(self._failures.values())))
+                self._failures, self._dropped = {}, 0
+            self._before, self._given, self._dropped = after, 0, self._dropped + (not values) * (self._fixed or 1)
+        if self._ready:
+            self._found_in = self.round
+        else:
+            self._check_some_pass()
+
+    def _check_some_pass(self) -> None:
+        mapping, failures = self._mapping, list(self._failures.values())
+        if len(failures) > mapping.budget >= 0:
+            raise too_many(failures[-1], len(failures))
+        if is_barren(self._dropped, self.round - self._found_in, mapping.lanes):
+            why = (
+                f"The first failure: {failures[0]}"
+                if failures
+                else "Loosen the filter. If it rightly keeps so few, write those first."
+            )
+            raise UsageError(
+                f"A lane found no sample in {mapping.label}: its ops let none of {self._dropped:,} in a row through. {why}"
+            )
+
+
+def is_barren(dropped: int, passes: int, lanes: int) -> bool:
+    """Whether to give up on a lane that has had nothing from so many samples and passes."""
+    return dropped >= (_MANY_DROPPED if passes > 1 else _MOST_DROPPED) or passes > EMPTY_PASSES * lanes
+
+
+def too_many(failure: Failure, count: int) -> SampleError:
+    return sample_error(
+        failure,
+        f"That is failure {count:,}, and more than max_failures allows. stream.failures lists others. Fix them, or raise it.",
+    )

@@ -1,0 +1,206 @@
+"""Lists a source's parts for a stream, measures them as far as that is cheap, and opens each when a lane needs it."""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Literal
+
+from shardmr.common.errors import ShardError, TableError, UsageError
+from shardmr.common.threads import map_io
+from shardmr.formats import compression
+from shardmr.loader.stream.blocks import Block, Indexed, Listed, Opened, Size, damage, outline_of
+from shardmr.loader.stream.dealing import Dealer, Piece
+from shardmr.loader.stream.sequential import Sequential, Spools, Table
+from shardmr.loader.stream.tar_blocks import Head, Unindexed
+from shardmr.run.views.subset import Subset
+from shardmr.sources.base import Part, RandomAccessPart, Source
+from shardmr.sources.shards import Shards
+from shardmr.sources.table_folders import is_parquet
+from shardmr.sources.tables import TablePart
+from shardmr.storage.backends.base import Stat
+from shardmr.storage.commits import Commit, load_commit, load_record, short_hash
+from shardmr.storage.hedging import hedged
+from shardmr.storage.job_files import Folder, shuffled_place
+from shardmr.storage.shard_reader import StoredShard
+
+Measure = Literal["counts", "sizes", "split", "whole", "job"]
+"""What the parts are dealt by. The last three take them to be equal: cut anywhere, not cut, or in a running job's order."""
+
+_SPLIT_SHARDS = 8  # for each lane. With more, one shard more or less matters little
+_MOST_RECORDS = 2000
+_THREADS = 48
+
+
+class _Damaged(Opened):
+    def __init__(self, label: str, error: ShardError | TableError) -> None:
+        self._block = Block(None, [], [], "sample", 0, "", 1, [damage(label, error)])
+
+    def blocks(self, piece: Piece, round: int, start: Any, size: Size) -> Any:
+        return iter([self._block])
+
+
+class StreamSource:
+    """Any thread may use it."""
+
+    def __init__(self, source: Source, lanes: int) -> None:
+        self.label, self._lanes = str(source), lanes
+        inner = source.inner if isinstance(source, Subset) else source
+        self.parts = inner.unread_parts()
+        if isinstance(source, Subset) and (source.steps or source.may_attach(self.parts)):
+            self.parts = source.parts()
+        if not self.parts:
+            raise self._empty()
+        self._files = [part.shard or (part.file if isinstance(part, TablePart) else None) for part in self.parts]
+        self._follows = isinstance(inner, Shards) and inner.catalog.follow
+        self._producers = {file.producer for file in self._files if file and file.producer}
+        self.jobs, self.is_nearby = {own.job for own in self._producers}, all(part.is_nearby for part in self.parts)
+        self.is_nearby &= all(file.location.is_local for file in self._files if file) and not self._follows
+        self._names = [
+            file.location.name if file else part.name for part, file in zip(self.parts, self._files, strict=True)
+        ]
+        self.names_hash, self.home_hash = short_hash(self._names)[:10], short_hash(source.home().label)[:6]
+        self.spools, self._lock = Spools(), threading.Lock()
+        self._opened: dict[int, Future[Opened]] = {}
+        self._measured: dict[Measure, tuple[Sequence[int], str] | None] = {}
+        self._has_records = self._follows or any(part.shard and self._commit(part.shard) for part in self.parts[:1])
+
+    def measure(self) -> Measure:
+        """The best way to deal it. It must be the same on every rank, so it does not depend on how far a job is."""
+        if self._follows:
+            return "job"
+        is_distant_table = not self._has_records and any(
+            file and not file.location.is_local for file in self._files[:1]
+        )
+        are_few = len(self.parts) <= (self._lanes if is_distant_table else _MOST_RECORDS)
+        if (are_few or self._has_records or not self._files[0]) and self.measured("counts"):
+            return "counts"
+        if len(self.parts) < self._lanes:
+            return "sizes" if self.measured("sizes") else "split"
+        return "split" if self._can_enter() and len(self.parts) < _SPLIT_SHARDS * self._lanes else "whole"
+
+    def measured(self, measure: Measure) -> tuple[Sequence[int], str] | None:
+        """Each part's measure, and a hash of what is known of their content. None if they cannot be measured so."""
+        if measure not in self._measured:
+            if measure == "counts":
+                found = self._counts()
+            elif measure == "sizes":
+                sizes: list[Any] = map_io(lambda file: file and self._with_stat(file).stat.size, self._files, _THREADS)
+                is_known = None not in sizes and not any(file and file.is_once for file in self._files)
+                found = ([max(size, 1) for size in sizes], sizes) if is_known else None
+            else:
+                sizes = [file and file.stat.size for file in self._files]
+                found = (
+                    [1 if measure == "whole" else self._lanes] * len(sizes),
+                    None if None in sizes or self._follows else sizes,
+                )
+            if found and not any(found[0]):
+                raise self._empty()
+            self._measured[measure] = found and (found[0], short_hash(found[1])[:10] if found[1] else "")
+        return self._measured[measure]
+
+    def dealer(self, measure: Measure, seed: int) -> Dealer:
+        measured, order = self.measured(measure), list[int]()
+        assert measured
+        if measure == "job":
+            order = sorted(range(len(self.parts)), key=lambda at: shuffled_place(self._names[at]))
+        return Dealer(measured[0], self._lanes, seed, self._can_enter() and not is_parquet(self._names[0]), order)
+
+    def check_producers(self) -> None:
+        while self._producers:
+            with suppress(KeyError):
+                self._producers.pop().check_ending()
+
+    def open(self, number: int, check: Callable[[], None] = lambda: None) -> Opened:
+        if (file := self._files[number]) and file.producer:
+            file.wait(check)
+        with self._lock:
+            is_new = (future := self._opened.pop(number, None)) is None
+            self._opened[number] = future = future or Future()
+            if len(self._opened) > 2 * self._lanes:
+                del self._opened[next(iter(self._opened))]
+        if is_new:
+            try:
+                future.set_result(self._open(self.parts[number], file))
+            except (ShardError, TableError) as error:
+                future.set_result(_Damaged(self.parts[number].label, error))
+            except BaseException as error:
+                self._opened.pop(number, None)
+                future.set_exception(error)
+        return future.result()
+
+    def _open(self, part: Part, file: StoredShard | None) -> Opened:
+        if isinstance(part, RandomAccessPart):
+            return Listed(part)
+        if file is None or file.is_once:
+            return Sequential(part, self.spools, part.samples, part.length)
+        file = self._with_stat(file)
+        file = replace(file, location=hedged(file.location, file.stat))
+        if isinstance(part, TablePart):
+            return Opened() if (table := part.reading(file)).is_empty() else Table(table, self.spools)
+        record = load_record(hedged(file.location)) if self._has_records and not file.location.is_signed else None
+        has_ranges = bool(file.stat.size and (file.stat.ranges or file.cache))
+        if record and record[0].may_describe(file.location, file.stat):
+            if has_ranges and not compression.by_name(file.location.name):
+                return Indexed(file, record[1], record[0].digest)
+            return Sequential(part, self.spools, file.stream, record[0].ledger.written)
+        head = Head(file) if has_ranges else None
+        if head and head.is_in_order and head.can_cut and not head.compression:
+            return Unindexed(file, head.data)
+        return Sequential(part, self.spools, file.regrouped if head and not head.is_in_order else file.stream, None)
+
+    def _can_enter(self) -> bool:
+        """As far as the names tell."""
+        return all(
+            not file.is_once and (name.lower().endswith(".tar") or is_parquet(name))
+            if file
+            else isinstance(part, RandomAccessPart)
+            for part, file, name in zip(self.parts, self._files, self._names, strict=True)
+        )
+
+    def _counts(self) -> tuple[Sequence[int], Any] | None:
+        if all(part.length is not None for part in self.parts):
+            counts, first = [part.length or 0 for part in self.parts], self.parts[0]
+            return counts, (counts, outline_of(first.sample(0)) if first.entries else "")
+        if all(map(is_parquet, self._names)) and all(self._files):
+            tables = map_io(self.open, range(len(self.parts)), 1 if self.parts[0].locations()[0].is_local else _THREADS)
+            # A damaged file gets one place, so that a lane finds it.
+            counts = [sum(own.groups or [0]) if isinstance(own, Table) else 1 for own in tables]
+            return counts, counts
+        shards = [part.shard for part in self.parts if part.shard]
+        if not self._has_records or len(shards) < len(self.parts):
+            return None
+        folders = {folder: _manifests(Folder(hedged(folder))) for folder in {shard.location.parent for shard in shards}}
+        listed = [folders[shard.location.parent].get(name) for shard, name in zip(shards, self._names, strict=True)]
+        if listed.count(None) > _MOST_RECORDS:
+            return None
+        others = iter(
+            map_io(self._commit, [own for own, commit in zip(shards, listed, strict=True) if not commit], _THREADS)
+        )
+        commits = [found for commit in listed if (found := commit or next(others))]
+        counts = [commit.ledger.written for commit in commits]
+        if len(commits) < len(shards):
+            return None
+        # A shard that was replaced since must be opened, even if its record says that it was empty.
+        are_same = (shard.stat.size in (None, commit.size) for shard, commit in zip(shards, commits, strict=True))
+        return [count or int(not same) for count, same in zip(counts, are_same, strict=True)], [
+            own.digest for own in commits
+        ]
+
+    @staticmethod
+    def _commit(shard: StoredShard) -> Commit | None:
+        return None if shard.is_once else load_commit(hedged(shard.location))
+
+    @staticmethod
+    def _with_stat(file: StoredShard) -> StoredShard:
+        if file.stat == Stat() and not file.is_once:
+            file.stat = hedged(file.location).stat()
+        return file
+
+    def _empty(self) -> UsageError:
+        return UsageError(f"{self.label} has no samples to stream.")
+
+
+def _manifests(folder: Folder) -> dict[str, Commit]:
+    return {name: commit for job in folder.jobs for name, commit in job.manifest().items()}

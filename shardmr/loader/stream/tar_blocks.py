@@ -1,0 +1,188 @@
+"""Reads blocks of a plain tar that has no index, by ranges of bytes.
+
+Lanes that share such a tar cut it by bytes. A cut moves on to the next header, and from there to the end of the sample that
+has the member after that. The lanes on both sides work that out from the same bytes, so they agree.
+"""
+
+import os
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import groupby, pairwise
+from operator import itemgetter
+from typing import Any
+
+from shardmr.common.errors import DisorderError, ShardError, TruncatedError
+from shardmr.formats import compression, tar_headers
+from shardmr.formats.names import text
+from shardmr.formats.tar.grouping import KeyTable
+from shardmr.formats.tar.reader import LINK, Member, Scanner
+from shardmr.formats.tar_headers import BLOCK, padded
+from shardmr.loader.stream.blocks import Block, Opened, Size, damage, hash_of
+from shardmr.loader.stream.dealing import Piece
+from shardmr.storage.shard_reader import StoredShard
+
+_LOCAL_HEAD, _REMOTE_HEAD, _SMALL = 2**20, 2**14, 2**18
+_MAGIC, _MAGIC_AT = b"ustar", 257
+_STEP = 2**13
+
+
+class Head:
+    """What the start of a tar says about how to read it."""
+
+    def __init__(self, shard: StoredShard) -> None:
+        size, label = shard.stat.size or 0, shard.location.label
+        self.data = _read(
+            shard, 0, size if size <= _SMALL else min(size, _LOCAL_HEAD if shard.location.is_local else _REMOTE_HEAD)
+        )
+        self.compression = compression.by_content(self.data)
+        content = b""
+        with suppress(ShardError):
+            for piece in compression.decompress([self.data], self.compression, label):
+                if len(content := content + piece) >= _LOCAL_HEAD:
+                    break
+        members = _members(content, 0, 2**62, label)[0]
+        samples = [{member[1] for member in run} for _, run in groupby(members, itemgetter(0))]
+        self.is_in_order = LINK not in map(itemgetter(3), members) and (
+            len(samples) < 3 or bool(set.intersection(*samples[:-1]))
+        )
+        """Whether each sample seems to be in one place."""
+        has_tars = any(
+            content.startswith(_MAGIC, member[2] + _MAGIC_AT) or member[1].endswith("tar") for member in members
+        )
+        self.can_cut = content.startswith(_MAGIC, _MAGIC_AT) and not has_tars
+        """Whether what looks like a header is one."""
+
+
+class _Window:
+    """Some consecutive bytes of a shard, so that none is fetched twice."""
+
+    def __init__(self, shard: StoredShard, head: bytes) -> None:
+        self.shard, self.size, self.base, self.data = shard, shard.stat.size or 0, 0, head
+
+    def cover(self, start: int, stop: int) -> None:
+        """And forget what lies before."""
+        stop, end = min(stop, self.size), self.base + len(self.data)
+        if not self.base <= start <= end:
+            self.base, self.data, end = start, b"", start
+        if stop > end:
+            self.base, self.data = start, self.data[start - self.base :] + _read(self.shard, end, stop)
+
+    def header_from(self, start: int, kept: int) -> int:
+        """The offset of the first header from `start` on, or the size. The bytes from `kept` on stay."""
+        at = start
+        while at < self.size:
+            self.cover(min(kept, start), at + max(_STEP, at - start))
+            found = self.data.find(_MAGIC, at - self.base)
+            while found >= 0:
+                offset = found - _MAGIC_AT
+                if (
+                    offset >= at - self.base
+                    and not offset % BLOCK
+                    and tar_headers.parse(self.data[offset : offset + BLOCK])
+                ):
+                    return self.base + offset
+                found = self.data.find(_MAGIC, found + 1)
+            at = self.base + len(self.data)
+        return self.size
+
+
+class Unindexed(Opened):
+    def __init__(self, shard: StoredShard, head: bytes) -> None:
+        self._shard, self._label, self._head = shard, shard.location.label, head if len(head) <= _SMALL else b""
+
+    def blocks(self, piece: Piece, round: int, start: Any, size: Size) -> Iterator[Block]:
+        window, keys = _Window(self._shard, self._head), KeyTable()
+        low, high = (min(padded(own), window.size) for own in piece.within(window.size))
+        if low == high or not (start is None or (isinstance(start, int) and start < window.size and not start % BLOCK)):
+            return
+        while True:
+            if start is None and low:
+                window.cover(low, min(low + size(), high + _STEP))
+            origin = start if start is not None else window.header_from(low, low) if low else 0
+            if origin == window.size and low:
+                return
+            samples, first, error, is_last = self._samples(window, origin, start is None and low > 0, high, size())
+            edges = [origin, *(padded(run[-1][2] + run[-1][3]) for run in samples)][first:]
+            for run in samples[first:]:
+                self._check_order(run, keys)
+            data, base = window.data, window.base
+            values, whole = (
+                [data[a - base : b - base] for a, b in pairwise(edges)],
+                memoryview(data)[edges[0] - base : edges[-1] - base],
+            )
+            check, done = hash_of(whole) + f"{window.size:x}", min((edges[-1] - low) / max(high - low, 1), 1)
+            yield Block(
+                start, values, edges[:-1], "tar", len(whole), check, done, [damage(self._label, error)] if error else ()
+            )
+            del whole, data
+            if is_last:
+                return
+            start = edges[-1]
+            window.base, window.data = min(start, high), window.data[min(start, high) - window.base :]
+
+    def _samples(
+        self, window: _Window, origin: int, is_cut: bool, high: int, size: int
+    ) -> tuple[Sequence[list[Member]], int, ShardError | None, bool]:
+        """A block's samples, how many of those are another piece's, the damage after them, and whether it is the last."""
+        stop = min(origin + size, max(origin, high) + _STEP)
+        while True:
+            window.cover(min(origin, high), stop := min(padded(stop), window.size))
+            data = window.data[origin - window.base : stop - window.base]
+            members, error = _members(data, origin, window.size, self._label)
+            if isinstance(error, TruncatedError) and stop < window.size:
+                error = None
+            is_last = bool(error) or stop == window.size
+            runs = [list(run) for _, run in groupby(members, itemgetter(0))]
+            whole = len(runs) - bool(runs and (error or not is_last))  # the last may have more members
+            headers = [run[-1][2] - BLOCK for run in runs]
+            first = bisect_right(headers, origin) + 1 if is_cut else 0
+            if stop > high and (end := bisect_right(headers, self._cut(window, origin, high, members)) + 1) <= whole:
+                return runs[:end], min(first, end), None, True
+            if is_last or whole > first:
+                return runs[:whole], min(first, whole), error, is_last
+            _, _, offset, length, _ = members[-1] if members else (b"", "", origin, 0, None)
+            stop = max(stop, offset + length) + max(_STEP, min(length, 2**18), (stop - origin) // 4)
+
+    def _cut(self, window: _Window, origin: int, high: int, members: Sequence[Member]) -> int:
+        header = window.header_from(high, origin)
+        if inside := next(
+            (own for own in members if own[2] <= header < own[2] + own[3] and header < window.size), None
+        ):
+            raise DisorderError(
+                f'{self._label} has a tar within "{text(inside[0])}.{inside[1]}", so lanes cannot share it without an index, and '
+                "one may have taken its files for samples. Copy the shards with write(folder), and stream those."
+            )
+        return header
+
+    def _check_order(self, run: Sequence[Member], keys: KeyTable) -> None:
+        _, fields, _, sizes, _ = zip(*run, strict=True)
+        if LINK in sizes or keys.continues(run[0][0], fields):
+            raise out_of_order(self._label, f'the files of sample "{text(run[0][0])}" lie apart, or are links')
+
+
+def out_of_order(label: str, what: str) -> DisorderError:
+    return DisorderError(
+        f"A stream reads {label} in one pass, and {what}. Copy the shards with write(folder), and stream those, or use loader."
+    )
+
+
+def _members(data: bytes, start: int, size: int, label: str) -> tuple[list[Member], ShardError | None]:
+    """Those whose headers lie in some bytes of a tar of this size, and what ended them."""
+    pieces, members, left = [b"", data], [], size - start - len(data)
+    scanner = Scanner(
+        lambda _: pieces.pop() if pieces else b"", label, skip=lambda count: count * (count <= left), start=start
+    )
+    try:
+        for found in scanner:
+            members += found
+    except ShardError as error:
+        return members, error.with_traceback(None)
+    return members, None
+
+
+def _read(shard: StoredShard, start: int, end: int) -> bytes:
+    if copy := shard.cached():
+        with copy:
+            return os.pread(copy.fileno(), end - start, start)
+    return shard.location.read(start, end, shard.stat)

@@ -1,0 +1,145 @@
+"""What a stream's workers do: run a branch's ops on some samples, or make a whole batch. It never imports torch."""
+
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from shardmr.common.errors import SampleError, ShardError
+from shardmr.common.spans import Where
+from shardmr.formats.tar.single_sample import SampleParser
+from shardmr.loader.batch_builder import BatchBuilder, seeded_chain
+from shardmr.loader.range_reader import BatchRequest
+from shardmr.ops.base import Op
+from shardmr.ops.chain import Chunk, Outcome
+from shardmr.ops.failures import Failure
+from shardmr.ops.rewriting import fields_used
+from shardmr.ops.spool import thaw
+from shardmr.processes.pool import weigh
+
+Item = tuple[Any, tuple[Any, ...], tuple[str, str], Any, Sequence[Failure]]
+"""What a lane passes on: a value; what seeds its draws; its shard's label and its `Form`; the *mark* from which to go on after
+it; and the failures since the item before."""
+
+
+class Samples(NamedTuple):
+    """Some items of one branch. For a value that is ready, the branch does not matter."""
+
+    branch: int
+    chunk: Chunk
+    origins: Sequence[tuple[str, str]]
+
+    @classmethod
+    def of(cls, branch: int, items: Sequence[Item]) -> "Samples":
+        values, places, origins, _, _ = zip(*items, strict=True)
+        where = Where(origins[0][0].rpartition("/")[2], 0, "loader")
+        return cls(branch, Chunk(places[0], 0, list(values), scattered=list(places), where=where), origins)
+
+
+class Batch(NamedTuple):
+    groups: Sequence[Samples]
+    order: Sequence[int]
+    """The group of each sample."""
+    request: BatchRequest
+    """For the seed of `collate`."""
+
+
+@dataclass(frozen=True)
+class StreamBuilder:
+    """A stream's ops, as they travel. Calling it gives the function that does a task."""
+
+    branches: tuple[tuple[Op, ...], ...]
+    batches: BatchBuilder
+
+    @property
+    def collate(self) -> Any:
+        return self.batches.collate
+
+    @property
+    def runs_user_code(self) -> bool:
+        return replace(self.batches, branches=self.branches).runs_user_code
+
+    def __call__(self) -> Callable[[Samples | Batch], Any]:
+        runners, collate = list(map(_Runner, self.branches)), self.batches.collating()
+
+        def values_of(group: Samples) -> list[Any]:
+            if group.origins[0][1] == "ready":
+                return group.chunk.samples
+            outcome = runners[group.branch](group)
+            if outcome.failures:
+                raise sample_error(outcome.failures[0])
+            return outcome.values
+
+        def run(task: Samples | Batch) -> Any:
+            if isinstance(task, Samples):
+                return runners[task.branch](task)
+            groups = [iter(values_of(group)) for group in task.groups]
+            return collate([next(groups[at]) for at in task.order], task.request)
+
+        return run
+
+
+def collated_here(builder: StreamBuilder) -> Callable[[Batch], Any]:
+    """For samples that are ready, so that they need not go to a worker again."""
+    return replace(builder, branches=())()
+
+
+def sample_error(failure: Failure, advice: str = "") -> SampleError:
+    advice = (
+        advice
+        or f'To leave out {"such samples" if failure.key else "the rest of a damaged shard"}, pass on_error="skip".'
+    )
+    error = failure.error(advice)
+    error.args = error.args if failure.key else (f"{failure.caught.summary}\n{advice}",)
+    return error
+
+
+class _Runner:
+    def __init__(self, ops: tuple[Op, ...]) -> None:
+        self._chain, self._is_used = (
+            seeded_chain(ops, any(op.runs_user_code for op in ops), traces=True),
+            fields_used(ops),
+        )
+        self._parser = SampleParser(self._is_used)
+
+    def __call__(self, task: Samples) -> Outcome:
+        started, had_torch = time.perf_counter(), "torch" in sys.modules
+        outcome = self._run(task, self._parser)
+        if had_torch != ("torch" in sys.modules):  # an op has imported it, too late for it to be seeded
+            outcome = self._run(task, self._parser)
+        if outcome.failures and self._is_used:  # an error should know of all the fields
+            failed = [own.position or 0 for own in outcome.failures]
+            again = self._run(task, SampleParser(), failed).failures
+            outcome.failures = again if len(again) == len(failed) else outcome.failures
+        outcome.seconds, outcome.nbytes = (
+            time.perf_counter() - started,
+            weigh(outcome.values[:4], 4) * len(outcome.values) // 4,
+        )
+        return outcome
+
+    def _run(self, task: Samples, parse: SampleParser, only: Sequence[int] = ()) -> Outcome:
+        chunk, samples, kept, bad = task.chunk, [], [], []
+        for at in only or range(len(chunk.samples)):
+            value, (label, form) = chunk.samples[at], task.origins[at]
+            try:
+                samples.append(parse(value, label) if form == "tar" else thaw(value) if form == "frozen" else value)
+                kept.append(at)
+            except (ShardError, ValueError) as error:
+                why = (
+                    error
+                    if isinstance(error, ShardError)
+                    else ShardError(f"{label} is damaged, or is not as its record says.")
+                )
+                key = value[:100].partition(b".")[0].strip(b"\0").decode(errors="replace") or "unknown"
+                bad.append(Failure.of(at, {"__key__": key, "__url__": label}, "Reading", why))
+        places = [(chunk.scattered or ())[at] for at in kept]
+        outcome = self._chain.run(replace(chunk, samples=samples, scattered=places)) if samples else Outcome()
+        if len(kept) < len(chunk.samples):
+            outcome.origins = [None if at is None else kept[at] for at in outcome.origins]
+        for failure in outcome.failures:
+            at = kept[failure.position or 0]
+            key = failure.key if failure.key != str(failure.position) else f"number {places[failure.position or 0][-1]}"
+            bad.append(replace(failure, position=at, key=key, url=failure.url or task.origins[at][0], made=None))
+        outcome.failures = sorted(bad, key=lambda own: own.position or 0)
+        return outcome
