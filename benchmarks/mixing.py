@@ -75,6 +75,11 @@ def training(source: Path, folder: str) -> None:
         smr.from_items(items, samples_per_shard=PER_SHARD).write(folder, **WRITE).dataset.decode().to_tuple("npy cls")
     )
 
+    with smr.ShardWriter(f"{folder}-foreign/%03d.tar", maxcount=100) as writer:
+        for at, item in enumerate(items):
+            writer.write({"__key__": str(at), **item})
+    foreign = smr.read(f"{folder}-foreign").decode().to_tuple("npy cls")
+
     def epochs(count: int, first: int = 0, **options):
         (loader := data.loader(BATCH, workers=0, **options)).set_epoch(first)
         return (batch for _ in range(count) for batch in loader)
@@ -83,6 +88,10 @@ def training(source: Path, folder: str) -> None:
         'shuffle="full"': lambda count, seed: epochs(count, seed=seed, shuffle="full"),
         "a loader": lambda count, seed: epochs(count, seed=seed, first=1),
         "a job's first epoch": lambda count, seed: epochs(count, seed=seed),
+        "a stream": lambda count, seed: data.stream(BATCH, count * len(items) // BATCH, seed=seed, workers=0),
+        "a stream, 600 shards": lambda count, seed: foreign.stream(
+            BATCH, count * len(items) // BATCH, seed=seed, workers=0
+        ),
     }
     torch.set_num_threads(1)
     for (model, (make, count)), (order, batches) in itertools.product(MODELS.items(), orders.items()):

@@ -277,13 +277,17 @@ class Background:
     """Runs calls on up to so many threads. Unlike an executor's, they never keep the process from ending."""
 
     def __init__(self, most: int) -> None:
-        self._most = most
+        self.most = most
         self.reset()
 
     def reset(self) -> None:
         """Forget its threads, as a forked process must."""
         self._changed, self._calls = threading.Condition(), deque[tuple[Callable[[], Any], Future[Any]]]()
         self._threads, self._idle, self._is_closed = 0, 0, False
+
+    @property
+    def is_short_of_work(self) -> bool:
+        return len(self._calls) + self._threads - self._idle < self.most
 
     def __enter__(self) -> "Background":
         return self
@@ -299,7 +303,7 @@ class Background:
         with self._changed:
             self._calls.append((call, future))
             self._changed.notify()
-            if is_needed := self._idle < len(self._calls) and self._threads < self._most:
+            if is_needed := self._idle < len(self._calls) and self._threads < self.most:
                 self._threads += 1
         if is_needed:
             run = contextvars.copy_context().run

@@ -92,7 +92,7 @@ class Catalog:
 
 
 def _may_have_jobs(shard: Location) -> bool:
-    return shard.can_list or not (shard.is_stream or shard.is_signed)
+    return not (shard.is_stream or shard.is_signed)
 
 
 class _FirstHalfError(Exception):
@@ -124,8 +124,8 @@ class _Search:
             elif stat.is_folder:
                 shards += self._whole(location)
             else:
-                if _may_have_jobs(location):
-                    self._check_first_halves(self._folder(location.parent), location.name.__eq__)
+                if _may_have_jobs(location) and (folder := self._folder(location.parent)).first_halves:
+                    self._check_first_halves(folder, location.name.__eq__)
                 shards.append(self._shard(location, stat))
         return shards
 

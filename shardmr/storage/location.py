@@ -25,6 +25,7 @@ PathLike = str | os.PathLike[str]
 _SIGNING = re.compile(
     r"(?i)(x-amz-[\w-]+|x-goog-[\w-]+|[\w-]*(signature|token|accessid|keyid|pair-id)|expires|policy|sig|s[a-z]|sk\w+)="
 )
+_PLAIN_URL = re.compile(r"\w+://[\w.:-]+/[\w./-]*")
 _ALIASES = {
     "s3a://": "s3://",
     "gcs://": "gs://",
@@ -110,7 +111,7 @@ class Location:
 
     @property
     def name(self) -> str:
-        if self.url[0] == "/":
+        if self.url[0] == "/" or _PLAIN_URL.fullmatch(self.url):
             return self.url.rpartition("/")[2]
         name = (self.label.split()[-1] if self.is_stream else self.label).rpartition("/")[2]
         return unquote(name).replace("/", "_") if self.protocol in ("http", "https") else name
@@ -122,7 +123,7 @@ class Location:
 
     @property
     def can_list(self) -> bool:
-        return self._store.can_list
+        return not self.url.startswith(("http://", "https://")) and self._store.can_list
 
     def relative_to(self, folder: "Location") -> str:
         """A name for records in `folder`: relative on a local disk, so that the two can move together."""

@@ -211,7 +211,8 @@ def test_packed_weights_count_tokens_and_no_token_is_lost_or_repeated_as_they_ch
         assert counts.sum() >= 128 * 400 * (1 if split else 0.97)
         tokens += np.concatenate(rows).tolist()
     stored_tokens = {token for data in (short, long, extra) for sample in data for token in sample["ids.npy"].tolist()}
-    assert len(distinct := set(tokens)) == len(tokens)
+    distinct = set(tokens)
+    assert len(distinct) == len(tokens)
     assert all(token % 1000 == 0 or token - 1 in distinct for token in tokens)
     cut_off = sum(token + 1 in stored_tokens and token + 1 not in distinct for token in tokens)
     assert cut_off <= 4 * split

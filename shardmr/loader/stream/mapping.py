@@ -32,6 +32,9 @@ class Node(Protocol):
     def prepare(self) -> None:
         """Set the workers going, so that the lanes' first chunks do not run one after the other."""
 
+    def is_ready(self) -> bool:
+        """False if `next` would have to wait for storage."""
+
     def next(self) -> Item: ...
 
 
@@ -120,15 +123,15 @@ class Mapped:
 
     def prepare(self) -> None:
         self._input.prepare()
-        self._send_ahead()
-
-    def _send_ahead(self) -> None:
-        while (
-            self._mapping.threads
-            and len(self._coming) < self._mapping.depth
-            and not (self._coming and self._coming[-1][2])
-        ):
+        if self._mapping.threads and not self._coming:
             self._send()
+
+    def _send_ahead(self, depth: int) -> bool:
+        """Whether there was room and input for another chunk."""
+        is_open = self._mapping.threads and len(self._coming) < depth and not (self._coming and self._coming[-1][2])
+        if sends := bool(is_open and self._input.is_ready()):
+            self._send()
+        return sends
 
     def next(self) -> Item:
         while not self._ready:
@@ -141,7 +144,7 @@ class Mapped:
         mapping, error = self._mapping, None
         items: list[Item] = []
         try:
-            for _ in range(self._fixed or self._size):
+            while len(items) < (self._fixed or self._size) and (self._fixed or not items or self._input.is_ready()):
                 items.append(self._input.next())
         except Exception as caught:  # it is raised in its turn
             items, error = [] if self._fixed else items, caught
@@ -153,13 +156,18 @@ class Mapped:
         self._mapping.check()
         if not self._coming:
             self._send()
+        threads, future = self._mapping.threads, self._coming[0][1]
+        while (
+            threads and future and not future.done() and threads.is_short_of_work and self._send_ahead(threads.most + 1)
+        ):
+            pass  # this lane is likely to need more, and the others have what they need
         items, future, error = self._coming.popleft()
         if items:
             self._take(items, awaited(future, self._mapping.check) if future else self._mapping.run(items))
         if error:
             self._ready.append(error)
-        else:
-            self._send_ahead()
+        while not error and self._send_ahead(self._mapping.depth):
+            pass
 
     def _take(self, items: list[Item], outcome: Outcome) -> None:
         results: list[list[Any]] = [[] for _ in items]

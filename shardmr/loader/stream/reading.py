@@ -3,10 +3,12 @@
 import functools
 import itertools
 import json
+import threading
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import closing
-from dataclasses import dataclass
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from shardmr.common import spans
@@ -20,7 +22,7 @@ from shardmr.loader.stream.sources import StreamSource
 from shardmr.loader.stream.work import Item, sample_error
 from shardmr.ops.failures import Failure
 
-_FIRST_BYTES, _GROWTH = 2**16, 12
+_FIRST_BYTES, _GROWTH = 2**16, 10
 LOOSE = "?"
 """Before a block's `check`, it lets the block have changed."""
 EMPTY_PASSES = 40  # for each lane. A lane may get none of a very small source for many passes, but not for so many
@@ -42,7 +44,7 @@ class BlockName(NamedTuple):
     """And how much further each sample takes it."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Reading:
     """What all the lanes of a rank share for one source."""
 
@@ -54,6 +56,15 @@ class Reading:
     skips: bool
     threads: Background
     check: Callable[[], None]
+    readers: list["Reader"] = field(default_factory=list)
+    latest: "Reader | None" = None
+    """The one that was last asked for a sample."""
+    ahead: int = 0
+    """The bytes that each lane keeps fetched. It grows if one turn of a lane, as with a filter, takes several blocks."""
+
+    def close(self) -> None:
+        while self.readers:
+            self.readers.pop().close()
 
 
 _Fetched = tuple[BlockName, Block, str, str, Sequence[Failure]]
@@ -66,32 +77,62 @@ class Reader:
         self._resumed = position and position[:3]
         self._reading, self._lane, self.round = reading, lane, position.round if position else 0
         self._blocks, self._items = _blocks(reading, lane, position), list[Item]()
-        self._coming: Future[_Fetched] | None = None
-        self._fetch_at = 0
+        self._coming, self._lock = deque[Future[_Fetched]](), threading.Lock()
+        self._fetch_at = self._bytes_in_turn = 0
+        reading.readers.append(self)
         if position and position.piece < len(pieces := reading.dealer.pieces(position.round, lane)):
             reading.source.spools.expect(pieces[position.piece].part, position.round, position.start)
 
     def start(self) -> None:
         if not (self._coming or self._items):
-            self._fetch()
+            self._fetch(1)
 
     def prepare(self) -> None:
         pass
 
+    def is_ready(self) -> bool:
+        return bool(self._items or (self._coming and self._coming[0].done()))
+
     def next(self) -> Item:
+        if self._reading.latest is not self:
+            self._reading.latest, self._bytes_in_turn = self, 0
         while not self._items:
             self._take_block()
         if len(self._items) == self._fetch_at:
-            self._fetch()
+            self._fetch(1)
         return self._items.pop()
 
-    def _fetch(self) -> None:
-        self._coming = self._reading.threads.submit(self._blocks.__next__)
+    def close(self) -> None:
+        with suppress(ValueError):  # if it is running, it ends at its next check
+            self._blocks.close()
+        self._items = []
+        self._coming.clear()
+
+    def _fetch(self, least: int = 0) -> None:
+        """One block after the other, until so many bytes are there."""
+        with self._lock:
+            coming = list(self._coming.copy())
+            if coming and (not coming[-1].done() or coming[-1].exception()):
+                return
+            if sum(own.result()[1].nbytes + 1 for own in coming) >= max(self._reading.ahead, least):
+                return
+            self._coming.append(future := self._reading.threads.submit(self._blocks.__next__))
+        future.add_done_callback(lambda _: self._fetch())
 
     def _take_block(self) -> None:
+        reading = self._reading
         self.start()
-        assert self._coming
-        position, block, label, name, failures = awaited(self._coming, self._reading.check)
+        if (
+            not self._coming[0].done()
+            and (wanted := min(2 * self._bytes_in_turn, 3 * reading.block_bytes)) > reading.ahead
+        ):
+            reading.ahead = wanted
+            for reader in reading.readers:
+                if reader._coming or reader._items:
+                    reader._fetch()
+        position, block, label, name, failures = awaited(self._coming[0], reading.check)
+        self._coming.popleft()
+        self._bytes_in_turn += block.nbytes
         if failures and not self._reading.skips:
             raise sample_error(failures[0])
         values, numbers, origin, salt = (
@@ -106,7 +147,7 @@ class Reader:
             (values[order[at]], (salt, name, numbers[order[at]]), origin, (position, at + 1), () if at else failures)
             for at in range(len(values) - 1, given - 1, -1)
         ]
-        self._coming, self._given, self._fetch_at, self.round = None, 0, len(self._items) * 3 // 4 + 1, position.round
+        self._given, self._fetch_at, self.round = 0, max(len(self._items) * 3 // 4, 1), position.round
 
 
 def _blocks(reading: Reading, lane: int, resumed: BlockName | None) -> Generator[_Fetched, None, None]:

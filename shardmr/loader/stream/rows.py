@@ -70,6 +70,9 @@ class Packer:
         for member in self._in_use():
             member.prepare()
 
+    def is_ready(self) -> bool:
+        return True
+
     def next(self) -> Item:
         if self._unread:
             self._read_again(self._unread)

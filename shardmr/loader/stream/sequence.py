@@ -125,6 +125,7 @@ class Sequencer:
             readings[branch] = Reading(
                 source, dealer, state.seed, block_bytes[branch], start.lanes, self._budget >= 0, readers, check
             )
+            stack.callback(readings[branch].close)
         for number, branch in enumerate(branches):
             if number >= len(self._branches) or not self._can_wait(branch):
                 mappings[branch] = mapping.Mapping(

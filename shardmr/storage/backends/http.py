@@ -5,9 +5,12 @@ Requests go through the session of fsspec's HTTP file system, but not through it
 """
 
 import base64
+import os
 import re
+import sys
+import time
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
@@ -19,7 +22,7 @@ from shardmr.storage.backends.base import CHUNK, Backend, Stat, Upload
 from shardmr.storage.backends.errors import StatusError, scrub
 from shardmr.storage.backends.object_store import FsspecBackend
 
-_SILENCE_SECONDS = 60
+_SILENCE_SECONDS, _GATHER_SECONDS = 60, 0.02
 
 
 class HttpBackend(Backend):
@@ -75,7 +78,8 @@ class HttpBackend(Backend):
         credentials = _take_credentials(client) | _take_credentials(options)
         headers = {"Accept-Encoding": "identity", **({"Range": span} if span else {})}
         client = {
-            "auto_decompress": False, "read_bufsize": 4 * CHUNK, "trust_env": True, "requote_redirect_url": False, **client,
+            "auto_decompress": False, "read_bufsize": 4 * CHUNK, "trust_env": _has_settings(),
+            "requote_redirect_url": False, **client,
         }  # fmt: skip
         fs = fsspec.filesystem("http", client_kwargs=client, get_client=_new_session)
         options.setdefault("timeout", aiohttp.ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS))
@@ -101,6 +105,12 @@ class HttpBackend(Backend):
             yield response, fs.loop
         finally:
             fs.loop.call_soon_threadsafe(response.release)
+
+
+def _has_settings() -> bool:
+    """Whether there may be a proxy or a .netrc. aiohttp looks anew for each request, which doubles its cost."""
+    names = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NETRC")
+    return sys.platform != "linux" or any(map(os.environ.get, names)) or os.path.exists(os.path.expanduser("~/.netrc"))
 
 
 async def _new_session(**options: Any) -> Any:
@@ -133,6 +143,15 @@ def bare_etag(etag: str) -> str:
 
 
 async def _read_some(response: Any) -> bytes:
+    """What arrives in a moment, since each call costs two switches of thread."""
+    pieces, deadline = [await _read_once(response)], time.monotonic() + _GATHER_SECONDS
+    with suppress(Exception):  # the next call raises it
+        while pieces[-1] and sum(map(len, pieces)) < 8 * CHUNK and time.monotonic() < deadline:
+            pieces.append(await _read_once(response))
+    return b"".join(pieces)
+
+
+async def _read_once(response: Any) -> bytes:
     # Once a connection breaks, aiohttp withholds what came before. On a link that always breaks, that is all progress.
     if response.content.exception() and (held := getattr(response.content, "_read_nowait", lambda _: b"")(-1)):
         return held

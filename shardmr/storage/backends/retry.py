@@ -31,7 +31,7 @@ def pause_after(failures: int, first: float = 0.1) -> None:
 def back_off(error: TransientError, failures: int) -> None:
     """Wait before another try, or raise if there have been enough."""
     global _last_notice
-    if failures > limits.io_retries:
+    if failures > limits.io_retries or (not threading.main_thread().is_alive() and threading.current_thread().daemon):
         raise StorageError(f"{error}, in {failures} tries. Run again when it is back; a job resumes.") from None
     if error.retry_after > _LONGEST_WAIT:
         raise StorageError(
