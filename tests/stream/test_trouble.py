@@ -221,12 +221,9 @@ def test_a_server_without_ranges_feeds_more_lanes_than_a_client_has_connections(
 
 @pytest.mark.parametrize("kind", ["tar", "ours", "parquet"])
 def test_a_bucket_gives_the_sequence_of_a_disk(kind, bucket, tmp_path):
-    from shardmr.storage.location import Location
-
     local, folder = stored(kind, tmp_path / "data", [60] * 3), tmp_path / "data" / ("out" if kind == "ours" else "")
-    for file in filter(os.path.isfile, folder.rglob("*")):
-        Location.of(f"{bucket}/data/{file.relative_to(folder)}").write(file.read_bytes())
-    remote = (smr.from_table if kind == "parquet" else smr.read)(f"{bucket}/data/")
+    bucket.upload(folder, "data")
+    remote = (smr.from_table if kind == "parquet" else smr.read)(f"{bucket.url}/data/", storage_options=bucket.options)
     assert keys(remote, 40, 5, lanes=4)[0] == keys(local, 40, 5, lanes=4)[0]
 
 
