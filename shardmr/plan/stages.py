@@ -10,6 +10,7 @@ from shardmr.ops.exchange_ops import InOrder
 from shardmr.ops.loop_ops import Repeat, Window
 from shardmr.ops.per_sample import Shuffle, gpus_of
 from shardmr.ops.rewriting import fused
+from shardmr.plan.for_stream import for_stream
 from shardmr.plan.planner import Needs, plan
 from shardmr.run.loops.whole_stream import Streamed
 from shardmr.run.stored import Cached, Stored
@@ -91,6 +92,11 @@ def explain(pipeline: Pipeline) -> str:
             lines.append(
                 f"  stage {n}, before that, runs {stage.runs}\n    It stores {stage.stores}, since {stage.why}."
             )
+    try:
+        for_stream(pipeline)
+        lines.append("stream: exact and resumable, with the ops on the fly")
+    except UsageError as error:
+        lines.append(f"stream: refused. {error}")
     return _Text("\n".join(lines))
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -11,8 +11,11 @@ from shardmr.common.arguments import checked_count
 from shardmr.common.errors import UsageError
 from shardmr.dataset import Dataset
 from shardmr.loader.loader import Loader
+from shardmr.loader.stream.stream import Stream
 from shardmr.storage.location import Location
 from shardmr.training import checkpoints, states
+
+_Feed = TypeVar("_Feed", Loader, Stream)
 
 
 @dataclass(eq=False, repr=False)
@@ -28,7 +31,7 @@ class TrainContext:
     _ranks: int
     _checkpoint: Location | None
     _notify: Callable[..., None]
-    _loaders: list[Loader] = field(default_factory=list)
+    _loaders: list[Loader | Stream] = field(default_factory=list)
     _loader_states: list[dict[str, Any]] = field(default_factory=list)
 
     def loader(self, batch_size: int | None, *, dataset: Dataset | None = None, **options: Any) -> Loader:
@@ -36,19 +39,32 @@ class TrainContext:
 
         `batch_size` or `max_total` is for each of the ranks that were asked for. On fewer ranks the batches grow to keep each step.
         """
-        total = 0
         if batch_size is None and isinstance(options.get("max_total"), int | float):
             options["max_total"] *= self._ranks / self.world_size
         else:
-            total = checked_count("batch_size", batch_size) * self._ranks
-            self._notify("batch", total)
+            batch_size = self._grown(batch_size)
+        return self._kept((self.dataset if dataset is None else dataset).loader(batch_size, **self._on_device(options)))
+
+    def stream(
+        self, batch_size: int, steps: int | None = None, *, dataset: Dataset | None = None, **options: Any
+    ) -> Stream:
+        """The same for a stream. Options are `Dataset.stream`'s."""
+        data = self.dataset if dataset is None else dataset
+        return self._kept(data.stream(self._grown(batch_size), steps, **self._on_device(options)))
+
+    def _grown(self, batch_size: int | None) -> int:
+        total = checked_count("batch_size", batch_size) * self._ranks
+        self._notify("batch", total)
         if total % self.world_size:
             raise UsageError(
                 f"A global batch of {total} does not divide among the {self.world_size} ranks that are left."
             )
-        if options.get("format") != "numpy":
-            options.setdefault("device", self.device)
-        loader = (self.dataset if dataset is None else dataset).loader(total // self.world_size or None, **options)
+        return total // self.world_size
+
+    def _on_device(self, options: dict[str, Any]) -> dict[str, Any]:
+        return options if options.get("format") == "numpy" else {"device": self.device, **options}
+
+    def _kept(self, loader: _Feed) -> _Feed:
         if len(self._loaders) < len(self._loader_states):
             loader.load_state_dict(self._loader_states[len(self._loaders)])
         self._loaders.append(loader)
@@ -74,7 +90,8 @@ class TrainContext:
         ranks = {
             "states": {name: states.differences(state) for name, state in whole.items()},
             "values": states.differences(values),
-            "loaders": states.differences(loaders),
+            # Rank 0's state of a stream serves all, though another's may be worded differently.
+            "loaders": states.differences([{} if "stream" in state else state for state in loaders]),
         }
         if self.rank == 0:
             content = {"states": whole, "values": values, "loaders": loaders, "generators": generators, "ranks": ranks}

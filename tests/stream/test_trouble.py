@@ -181,9 +181,9 @@ def test_only_the_shards_in_use_are_asked_for_and_ranks_fetch_nothing_twice(web,
     keys(far, 4, 1, lanes=4)
     assert len({path for path, _ in web.requests}) <= 8
     web.sent, data = 0, smr.read(f"{web.url}/data/{{000..009}}.tar")
-    found = keys(data, 25, 30, 4, lanes=4)[0]
+    found = keys(data, 25, 30, 4, lanes=4, buffer=2**19)[0]
     assert web.sent < 1.1 * sum(file.stat().st_size for file in (tmp_path / "data").iterdir())
-    assert found == keys(smr.read(tmp_path / "data"), 100, 30, lanes=4)[0]
+    assert found == keys(smr.read(tmp_path / "data"), 100, 30, lanes=4, buffer=2**19)[0]
 
 
 @pytest.mark.parametrize("kind", ["tar", "ours", "jsonl", "parquet"])

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -138,8 +138,8 @@ class _Runner:
         if len(kept) < len(chunk.samples):
             outcome.origins = [None if at is None else kept[at] for at in outcome.origins]
         for failure in outcome.failures:
-            at = kept[failure.position or 0]
-            key = failure.key if failure.key != str(failure.position) else f"number {places[failure.position or 0][-1]}"
+            at, sample = kept[own := failure.position or 0], samples[own]
+            key = failure.key if isinstance(sample, Mapping) and "__key__" in sample else f"number {places[own][-1]}"
             bad.append(replace(failure, position=at, key=key, url=failure.url or task.origins[at][0], made=None))
         outcome.failures = sorted(bad, key=lambda own: own.position or 0)
         return outcome
