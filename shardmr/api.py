@@ -50,6 +50,7 @@ def read(
     partial: bool = False,
     follow_timeout: float = SILENT_SECONDS,
     cache_size: float = 50e9,
+    index: PathLike | bool = True,
 ) -> Dataset:
     """The samples of tar shards, plain or compressed.
 
@@ -63,9 +64,17 @@ def read(
         storage_options: For the store's fsspec driver.
         partial: Read the shards that an unfinished job has made so far.
         follow_timeout: Seconds without a heartbeat after which a followed job counts as gone.
+        index: A folder of indexes that all hosts share, as `shardmr index -o` fills it. By default they are looked for
+            beside the shards. False uses none, and no counts that the data set has published.
     """
     cache = None if cache_dir is None else ShardCache(os.path.abspath(os.path.expanduser(cache_dir)), cache_size)
-    return Dataset(Shards(Catalog(tuple(locate(source, storage_options)), follow, follow_timeout, partial, cache)))
+    items = tuple(locate(source, storage_options))
+    indexes = (
+        index
+        if isinstance(index, bool)
+        else Location.of(index, assigned(storage_options, (own.url for own, _ in items), [index]))
+    )
+    return Dataset(Shards(Catalog(items, follow, follow_timeout, partial, cache, indexes)))
 
 
 def from_files(

@@ -138,10 +138,10 @@ def is_given(name: str) -> bool:
     return click.get_current_context().get_parameter_source(name) is not click.core.ParameterSource.DEFAULT
 
 
-def read(options: dict[str, Any]) -> shardmr.Dataset:
+def read(options: dict[str, Any], **more: Any) -> shardmr.Dataset:
     """The dataset that the `reading` options name. They are taken out of `options`."""
     reading = {name: options.pop(name) for name in ("partial", "cache_dir")}
-    return shardmr.read(list(options.pop("sources")), **reading, storage_options=options["storage_options"])
+    return shardmr.read(list(options.pop("sources")), **reading, **more, storage_options=options["storage_options"])
 
 
 def simplified(dataset: shardmr.Dataset, field: str | None, options: dict[str, Any]) -> shardmr.Dataset:

@@ -32,6 +32,11 @@ def identity(
     return known, *shards.identity(numbers, known)
 
 
+def _is_same(content: str, saved: str) -> bool:
+    """Either may lack its second half, which is of the shards' digests."""
+    return bool(content and saved) and (content.startswith(saved) or saved.startswith(content))
+
+
 def difference(state: Mapping[str, Any], saved: Saved, shards: ShardSet, size: float, ranks: int) -> str | None:
     """Why a state does not name a step of this loader, if it does not. `ranks` counts those of accumulating too."""
     active, mix = [own for own in saved.sources if own.weight], shards.mix
@@ -46,7 +51,7 @@ def difference(state: Mapping[str, Any], saved: Saved, shards: ShardSet, size: f
     for own, name, numbers in zip(active, now, shards.sources, strict=True):
         found = identity(shards, numbers, own.origin, own.known)[1:] if own.shards == len(numbers) else ("", "")
         where = f" for the source {name!r}" * bool(mix)
-        if found[0] != own.content:
+        if not _is_same(found[0], own.content):
             return (
                 f"This state was saved on other data{where}: {own.shards:,} shards that differ in name, number or content "
                 f"from these {len(numbers):,}. Read the same shards, or start a new epoch here with set_epoch. If shards "
@@ -101,7 +106,7 @@ def matched(
         """Where the saved shards lie among the source's, if they are its first or its last."""
         for first in dict.fromkeys((0, len(numbers) - own.shards)) if own.shards <= len(numbers) else ():
             _, content, columns = identity(shards, numbers[first : first + own.shards], own.now, own.known)
-            if content == own.content and (columns == own.columns or not needs_columns):
+            if _is_same(content, own.content) and (columns == own.columns or not needs_columns):
                 return first
         return None
 

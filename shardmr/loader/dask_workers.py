@@ -40,7 +40,6 @@ class _GroupSlice:
     group: FetchGroup
     parts: Pickled[dict[int, Part]]
     salt: Salt
-    use_cache: bool
     is_last: bool
     """Whether it completes its group."""
     replaces: bool
@@ -109,7 +108,7 @@ class DaskWorkers(InProcessWorkers):
                     is_dense=group.is_dense,
                 )
                 is_last = is_whole or piece is pieces[-1]
-                yield _GroupSlice(own, parts, rest.salt, rest.shard_set.fits_cache(), is_last, bool(rest.replacer))
+                yield _GroupSlice(own, parts, rest.salt, is_last, bool(rest.replacer))
 
     def _whole(self, piece: _GroupSlice, batches: list[Any], rest: EpochRest, spare: Pool) -> Iterator[BuiltBatch]:
         """A batch with a bad sample is made again in a child of this process, which knows what may replace it."""
@@ -132,7 +131,7 @@ def _built(batch: Any, places: Places, rest: EpochRest) -> BuiltBatch:
 
 
 def _build_slice(program: Pickled[Callable[[], Any]], piece: _GroupSlice, context: TaskContext) -> bytes:
-    reader = context.keep("fetcher", lambda: RangeReader(piece.use_cache))
+    reader = context.keep("fetcher", RangeReader)
     steps = reader.fetch(piece.group, piece.parts.open(), piece.salt, context.check)
     # Always in a child: the ops seed global generators, which a worker's threads would share.
     pool = context.pool(program)

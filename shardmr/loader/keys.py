@@ -16,7 +16,7 @@ def keys_of(shards: ShardSet, builder: BatchBuilder, batches: Sequence[Places]) 
     """A sample that is no dict stands for itself."""
     places = np.concatenate(batches)
     group = FetchGroup(0, [places], frozenset(places[:, 0].tolist()))
-    (request,) = RangeReader(shards.fits_cache()).fetch(group, shards.parts, (0, 0), lambda: None)
+    (request,) = RangeReader().fetch(group, shards.parts, (0, 0), lambda: None)
     keys = []
     for sample, branch in zip(read_samples(request, SampleParser()), request.branches().tolist(), strict=True):
         first = next(iter(builder.branches[branch]), None)

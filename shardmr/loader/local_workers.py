@@ -152,7 +152,7 @@ def build_in(pool: Pool, request: BatchRequest, check: Callable[[], None] = lamb
 
 def _requests(rest: EpochRest) -> Generator[BatchRequest, None, None]:
     shard_set, groups, salt, check, *_ = rest
-    reader = RangeReader(shard_set.fits_cache())
+    reader = RangeReader()
     fetched = (reader.fetch(group, shard_set.parts, salt, check) for group in groups)
     with closing(read_ahead(fetched, 1, check)) as ahead:
         for steps in ahead:

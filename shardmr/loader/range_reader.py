@@ -2,23 +2,25 @@
 
 import os
 import pickle
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardmr.common import spans
-from shardmr.common.errors import ShardError
+from shardmr.common.errors import ShardError, printable
 from shardmr.common.spans import Where
 from shardmr.common.threads import map_io
+from shardmr.formats.tar.grouping import KeyTable
 from shardmr.formats.tar.single_sample import SampleParser
 from shardmr.formats.tar_headers import BLOCK
 from shardmr.loader.order.places import FetchGroup, Places
 from shardmr.sources.base import Part
 from shardmr.sources.pairs import pair_of
 from shardmr.storage import index
+from shardmr.storage.claims import checked_index
 from shardmr.storage.ranges import check_unchanged, cut_run, read_range, runs_of, shard_changed_error
 from shardmr.storage.shard_reader import StoredShard
 from shardmr.storage.unpacked import UnpackedShard
@@ -111,6 +113,26 @@ class _LocalRanges(_Ranges):
         return np.stack([starts, ends - starts], 1)
 
 
+class _ClaimedRanges(_Ranges):
+    """Its offsets are from a file that may be out of date. They cover the shard, so it is enough that each is one sample."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._parse, self._keys, self._lock = SampleParser(), KeyTable(), threading.Lock()
+
+    def wrap(self, data: bytes) -> Any:
+        try:
+            sample = self._parse(data, self.part.label)
+        except (ShardError, ValueError):
+            raise self.shard.claim.error(self.shard, "its samples lie elsewhere, or it is damaged") from None
+        with self._lock:
+            if self._keys.continues(sample["__key__"], tuple(sample)):
+                raise self.shard.claim.error(
+                    self.shard, f'the files of sample "{printable(sample["__key__"])}" lie apart'
+                )
+        return data
+
+
 class _Unpacked(_Ranges):
     """A shard without usable ranges, read from a local copy."""
 
@@ -151,8 +173,7 @@ class _Pairs(_PartReader):
 class RangeReader:
     """Keeps a reader for each shard of the present window. Several threads may use it."""
 
-    def __init__(self, use_cache: bool) -> None:
-        self._use_cache = use_cache
+    def __init__(self) -> None:
         self._readers: dict[int, _PartReader] = {}
 
     def fetch(
@@ -216,14 +237,14 @@ class RangeReader:
             return _Pairs(part, [self._open(side, check) for side in part.sides])
         if part.shard is None:
             return _PartReader(part)
-        shard = part.shard if self._use_cache else replace(part.shard, cache=None)
-        digest = part.digest or ""
-        if part.shard.location.is_local:  # elsewhere each reply shows the version
-            check_unchanged(part.shard, digest)
-        found = index.index_of(part.shard)
-        if not found.summary.is_direct or not (shard.stat.ranges or shard.cache):
+        shard, digest = part.shard, part.digest or ""
+        if shard.location.is_local:  # elsewhere each reply shows the version
+            check_unchanged(shard, digest)
+        found = checked_index(shard, shard.claim) if shard.claim else index.index_of(shard)
+        if not (found.summary.is_direct and shard.can_seek()):
             return _Unpacked(part, shard, check)
-        kind = _LocalRanges if shard.location.is_local and not shard.cache else _Ranges
+        is_local = shard.location.is_local and not shard.cache
+        kind = _LocalRanges if is_local else _Ranges if found.summary.digest else _ClaimedRanges
         offsets = BLOCK * np.cumsum([0, *found.blocks])
         return kind(part, shard, offsets.astype(np.uint32) if offsets[-1] < 2**32 else offsets, digest)
 

@@ -32,7 +32,7 @@ class FailedSample:
 class Replacer:
     def __init__(self, shards: ShardSet, salt: Salt, check: Callable[[], None]) -> None:
         self._shards, self._salt, self._check = shards, salt, check
-        self._attach, self._reader = Attacher(shards, check), RangeReader(shards.fits_cache())
+        self._attach, self._reader = Attacher(shards, check), RangeReader()
 
     def fetch(self, places: Places) -> BatchRequest:
         group = self._attach(FetchGroup(0, [places], frozenset(places[:, 0].tolist())))

@@ -104,7 +104,7 @@ def samples_at(part: Part, places: Any, context: ReadContext) -> Samples:
             context.consumed += 1
             yield part.sample(place)
         return
-    if (shard := part.shard) and (shard.stat.ranges or shard.cache):
+    if (shard := part.shard) and shard.can_seek():
         found = index.index_of(shard)
         if found.summary.is_direct and len(places) < _STREAMED_SHARE * found.summary.count:
             yield from _by_ranges(shard, found, places, context)

@@ -4,13 +4,15 @@ import fcntl
 import functools
 import hashlib
 import logging
+import math
 import os
 import re
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import BinaryIO
 
 from shardmr.storage.backends.base import Stat
@@ -94,10 +96,27 @@ def cache_key(shard: Location, stat: Stat) -> str:
 
 @dataclass(frozen=True)
 class ShardCache:
-    """Whole shards in a folder, `limit` bytes at most, downloads under way included. The least recently used go."""
+    """Whole shards in a folder, `limit` bytes at most, downloads under way included. The least recently used go.
+
+    But no shard makes room for another of its own dataset: a pass over more than fits would then never find one.
+    """
 
     folder: str
     limit: float
+    since: float = math.inf
+    """Copies that were used from then on stay. It is in nanoseconds, by the folder's own clock."""
+
+    def keeping(self, shards: Iterable[tuple[Location, Stat]]) -> "ShardCache":
+        """The cache for a dataset with these shards. Their copies count as used now."""
+        with suppress(OSError):
+            os.makedirs(self.folder, exist_ok=True)
+            (stamp := Path(self.folder, "room.lock")).touch()
+            since, names = stamp.stat().st_mtime_ns, set(os.listdir(self.folder))
+            for name in names.intersection(f"{cache_key(*shard)}.shard" for shard in shards if shard[1].size):
+                with suppress(FileNotFoundError):
+                    os.utime(os.path.join(self.folder, name))
+            return replace(self, since=since)
+        return self
 
     def open(self, shard: Location, stat: Stat) -> BinaryIO | None:
         """The cached copy, fetched if need be, or None if it does not fit. An open file outlives its eviction."""
@@ -153,13 +172,13 @@ class ShardCache:
                         (entry.name.endswith(".shard"), entry.stat().st_mtime_ns, entry.stat().st_size, entry.path)
                     )
         excess = sum(entry[2] for entry in entries) + size - self.limit
-        for is_whole, _, length, path in sorted(entries):
+        for is_whole, used, length, path in sorted(entries):
             with suppress(BlockingIOError, FileNotFoundError):
                 if not is_whole:
                     with locked(self._lock_of(path), wait=False):  # if it is free, the downloader has died
                         os.unlink(path)
                     excess -= length
-                elif excess > 0:
+                elif excess > 0 and used < self.since:
                     os.unlink(path)
                     excess -= length
         return excess <= 0

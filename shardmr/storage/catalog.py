@@ -57,6 +57,7 @@ class Catalog:
     follow_timeout: float = SILENT_SECONDS
     partial: bool = False
     cache: ShardCache | None = None
+    indexes: Location | bool = True
 
     @property
     def label(self) -> str:
@@ -127,6 +128,9 @@ class _Search:
                 if _may_have_jobs(location) and (folder := self._folder(location.parent)).first_halves:
                     self._check_first_halves(folder, location.name.__eq__)
                 shards.append(self._shard(location, stat))
+        cache = self.catalog.cache and self.catalog.cache.keeping((own.location, own.stat) for own in shards)
+        for shard in shards:
+            shard.cache, shard.indexes = cache, self.catalog.indexes
         return shards
 
     def _folder(self, location: Location) -> Folder:
@@ -229,7 +233,7 @@ class _Search:
         unfinished = self._unfinished(folder.location)
         for name in sorted(filter(wanted, (present | planned.keys()) - own)):
             if name in present and name not in unfinished:
-                yield StoredShard(folder.location / name, folder.files[name], self.catalog.cache)
+                yield StoredShard(folder.location / name, folder.files[name])
                 continue
             is_coming = name in unfinished and name not in folder.recorded
             if self.catalog.partial and (is_coming or name not in present):
@@ -245,9 +249,9 @@ class _Search:
         catalog = self.catalog
         job = self._unfinished(location.parent).get(location.name) if _may_have_jobs(location) else None
         if job is None or catalog.partial:
-            return StoredShard(location, stat or location.stat(), catalog.cache)
+            return StoredShard(location, stat or location.stat())
         if catalog.follow:
-            return StoredShard(location, Stat(), catalog.cache, Producer(job, catalog.follow_timeout))
+            return StoredShard(location, producer=Producer(job, catalog.follow_timeout))
         state, total = job.state(), len(job.header.outputs)
         raise JobError(
             f"{job.folder} holds an unfinished job ({state.word if state else 'vanished'}): "

@@ -1,5 +1,7 @@
-"""How many samples a shard has, and where they lie: from its commit record, or from a scan that is cached."""
+"""How many samples a shard has, and where they lie: from its commit record, or from a scan that is kept."""
 
+import functools
+import logging
 import operator
 import os
 from collections.abc import Sequence
@@ -9,11 +11,12 @@ from typing import NamedTuple
 
 import xxhash
 
-from shardmr.common.errors import StorageError
+from shardmr.common.errors import ShardmrError, StorageError
 from shardmr.common.threads import map_io
 from shardmr.formats import compression
 from shardmr.formats.tar.reader import plain_sample_ends
 from shardmr.formats.tar_headers import BLOCK, padded
+from shardmr.storage import shared_indexes
 from shardmr.storage.cache import cache_key, kind_folder, making, mark_used
 from shardmr.storage.commits import Commit, load_json, save_json
 from shardmr.storage.copies import is_as_recorded
@@ -62,12 +65,21 @@ def from_commit(shard: StoredShard, commit: Commit | None) -> ShardSummary | Non
 def summarise(shards: Sequence[StoredShard]) -> list[ShardSummary]:
     """Each shard's summary. Those without one are indexed in parallel."""
 
-    def complete(pair: tuple[StoredShard, Commit | None]) -> ShardSummary:
-        return from_commit(*pair) or index_of(pair[0]).summary
-
     for shard in shards:
         shard.wait()
-    return map_io(complete, zip(shards, find_commits(shards), strict=True), threads=8)
+    found = map_io(lambda pair: from_commit(*pair), zip(shards, find_commits(shards), strict=True), threads=8)
+    others = [shard for shard, summary in zip(shards, found, strict=True) if not summary]
+    pairs = zip(others, listed_summaries(others), strict=True)
+    rest = iter(map_io(lambda pair: pair[1] or index_of(pair[0]).summary, pairs, threads=8))
+    return [summary or next(rest) for summary in found]
+
+
+def listed_summaries(shards: Sequence[StoredShard]) -> list[ShardSummary | None]:
+    """Those that `shardmr index` has stored for all hosts."""
+    return [
+        next((ShardSummary(*own.summary) for own in entries if own.describes(shard)), None)
+        for shard, entries in zip(shards, shared_indexes.listed(shards), strict=True)
+    ]
 
 
 def index_of(shard: StoredShard) -> Index:
@@ -92,11 +104,36 @@ def _scan_once(shard: StoredShard) -> Index:
     with making(file) if file else nullcontext():
         index = cached_index(shard)
         if index is None:
-            index = _scan(shard)
-            if file:
-                with suppress(StorageError):
-                    save_json(file, {**index.summary._asdict(), "blocks": index.blocks}, durable=False)
+            keep_on_host(shard, index := _shared_index(shard))
         return index
+
+
+def keep_on_host(shard: StoredShard, index: Index) -> None:
+    if file := _index_file(shard):
+        with suppress(StorageError):
+            save_json(file, {**index.summary._asdict(), "blocks": index.blocks}, durable=False)
+
+
+def _shared_index(shard: StoredShard) -> Index:
+    """A new one is stored only in a folder that the user has named."""
+    folder = shared_indexes.folder_of(shard) if shard.has_version else None
+    stored = shared_indexes.load(folder, shared_indexes.Entry.of(shard, ())) if folder else None
+    if stored and stored[0].describes(shard):
+        return Index(ShardSummary(*stored[0].summary), stored[1])
+    index = _scan(shard)
+    if folder and folder == shard.indexes:
+        try:
+            shared_indexes.save(folder, shared_indexes.Entry.of(shard, index.summary), index.blocks)
+        except ShardmrError:
+            _warn_of_unwritable(folder)
+    return index
+
+
+@functools.cache
+def _warn_of_unwritable(folder: Location) -> None:
+    logging.getLogger("shardmr").warning(
+        "%s lacks some indexes and cannot be written, so this host makes its own.", folder
+    )
 
 
 def _scan(shard: StoredShard) -> Index:
@@ -123,7 +160,7 @@ def _index_from(ends: list[int], descriptor: int, is_direct: bool) -> Index:
 
 
 def _index_file(shard: StoredShard) -> Location | None:
-    if shard.is_once or shard.stat.size is None or shard.stat.version is None:
+    if not shard.has_version:
         return None  # nothing would tell when the index is out of date
     return (
         kind_folder("index", shard.cache.folder if shard.cache else None)

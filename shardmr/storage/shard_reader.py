@@ -4,7 +4,7 @@ import os
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, BinaryIO
@@ -61,6 +61,21 @@ class StoredShard:
     cache: ShardCache | None = None
     producer: Producer | None = None
     """Set while a job has yet to commit the shard."""
+    indexes: Location | bool = True
+    """Where shared indexes are: in this folder, beside the shard, or nowhere."""
+    claim: Any = None
+    """The `Claim` that a loader has taken its count from."""
+    is_turned_away: bool = False
+    """Whether the cache has had no room for it."""
+
+    @property
+    def has_version(self) -> bool:
+        return not (self.is_once or self.stat.size is None or self.stat.version is None)
+
+    def can_seek(self) -> bool:
+        """A server without Range support needs a cached copy, which this fetches."""
+        with (None if self.stat.ranges else self.cached()) or nullcontext() as copy:
+            return self.stat.ranges or copy is not None
 
     @property
     def is_once(self) -> bool:
@@ -174,7 +189,11 @@ class StoredShard:
             yield table, file, is_plain
 
     def cached(self) -> BinaryIO | None:
-        return self.cache.open(self.location, self.stat) if self.cache and not self.is_once else None
+        if not self.cache or self.is_once or self.is_turned_away:
+            return None
+        copy = self.cache.open(self.location, self.stat)
+        self.is_turned_away = copy is None
+        return copy
 
     def regrouped(self, context: ReadContext | None = None) -> Generator[Sample, None, None]:
         """The samples by way of the table. A stream is saved to a temporary file first."""

@@ -266,7 +266,7 @@ def test_an_epoch_fetches_the_data_once_in_large_ranges(tmp_path, web, ours):
     assert dataset.count() == 2400 and web.sent < (0.05 if ours else 1.05) * stored  # an index is made once
     web.sent, web.requests = 0, []
     assert len(steps_of(ranks_of(dataset, 4, 32))) == 75
-    assert web.sent < 1.05 * stored and len(web.requests) < 2400 / 3
+    assert web.sent < 1.05 * stored and len(web.requests) < 600 * (1 + ours)  # a job's first epoch has two windows
 
 
 def test_class_sorted_shards_mix_nearly_as_well_as_a_full_shuffle(tmp_path):

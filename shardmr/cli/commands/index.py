@@ -6,26 +6,29 @@ from shardmr.cli import index_exports, options
 from shardmr.cli.options import option
 from shardmr.common.errors import UsageError
 from shardmr.monitor.progress import counted
-from shardmr.storage import index
+from shardmr.run.gather.indexing import index_shards
 from shardmr.storage.location import Location
 
 
 @click.command("index")
 @options.reading
+@option("--beside", "Store the indexes beside the shards, where every host finds them.", is_flag=True)
+@option("-o --output out", "Store them in this folder, for read(index=FOLDER).", metavar="FOLDER")
 @option("--wids", "Also write an index for wids, a JSON file.", metavar="FILE")
 @option("--dali", "Also write an index for DALI here, a SHARD.idx for each shard.", metavar="FOLDER")
+@options.cluster
 @options.storage_options
-def command(wids: str | None, dali: str | None, **given: Any) -> None:
-    """Index shards that have no commit records, so that a loader starts at once.
+def command(beside: bool, out: str | None, wids: str | None, dali: str | None, **given: Any) -> None:
+    """Index shards that have no commit records, so that a loader starts at once. Running it again does what is missing.
 
-    The index is kept in ~/.cache/shardmr, or in SHARDMR_CACHE or --cache-dir, which hosts can share.
+    Without --beside or -o, the indexes are kept for this host: in ~/.cache/shardmr, SHARDMR_CACHE or --cache-dir.
 
-    $ shardmr index 'train-{0000..0099}.tar' --wids train.json
+    $ shardmr index 's3://bucket/train-{0000..0099}.tar' --beside
     """
-    shards = [part.shard for part in options.read(given)._source.parts() if part.shard]
-    if once := next((shard for shard in shards if shard.is_once), None):
-        raise UsageError(f"{once.location} can be read only once, so an index is no use. Save it as a file first.")
-    summaries = index.summarise(shards)
+    if beside and out:
+        raise UsageError("The indexes go to one place. Pass --beside or -o, and not both.")
+    shards = [part.shard for part in options.read(given, index=out or True)._source.parts() if part.shard]
+    summaries = index_shards(shards, beside or bool(out), given["client"], not given["quiet"])
     if wids or dali:
         index_exports.check_direct(shards, summaries)
     if wids:

@@ -720,6 +720,7 @@ def released_state(plan: EpochPlan, step: int, world: int, changes: Sequence[Any
 
 def _identity(shards: ShardSet, known: int) -> str:
     """Stands for the parts' names, and for the content of the first `known`."""
+    shards.index_claimed()
     contents, mix = [(summary.count, summary.digest) for summary in map(shards.summary, range(known))], shards.mix
     own = mix and (mix.weights, mix.seed, mix.until_all, *["by length"] * mix.by_length)
     extras = own, str(shards.slices or ""), [shards.totals(n).digest for n in range(known) if shards.selects]

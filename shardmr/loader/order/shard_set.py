@@ -15,6 +15,7 @@ from shardmr.run.views.selector import Selector
 from shardmr.run.views.subset import Subset
 from shardmr.sources.base import Part, Pipeline
 from shardmr.storage import index
+from shardmr.storage.claims import claims_on
 from shardmr.storage.commits import load_commit, short_hash
 from shardmr.storage.index import ShardSummary
 from shardmr.storage.job_files import JobFiles, shuffled_place
@@ -68,8 +69,10 @@ class ShardSet:
         for at, shard, commit in zip(numbers, stored, commits, strict=True):
             self._summaries[at] = index.from_commit(shard, commit)
             unindexed += [] if self._summaries[at] or shard.producer else [(at, shard)]
-        for (at, _), summary in zip(unindexed, index.summarise([shard for _, shard in unindexed]), strict=True):
-            self._summaries[at] = summary
+        if not (self.selects or self.attaches or self.slices):  # columns are stored by a shard's digest
+            for (at, shard), claim in zip(unindexed, claims_on([shard for _, shard in unindexed]), strict=True):
+                shard.claim, self._summaries[at] = claim, claim and claim.summary
+        self._index([at for at, shard in unindexed if not shard.claim])
         for part, known in zip(self.parts, self._summaries, strict=True):
             if known and part.shard:
                 part.digest = known.digest
@@ -78,7 +81,6 @@ class ShardSet:
             order = self.in_job_order(range(len(stored)))
             self.parts, self._summaries = [self.parts[at] for at in order], [self._summaries[at] for at in order]
             self.origins = [self.origins[at] for at in order]
-        self._cache_share = sum((shard.stat.size or 0) / shard.cache.limit for shard in stored if shard.cache)
         self._identities: dict[object, tuple[str, str]] = {}
         self._check_options()
         if self.selects or self.attaches:
@@ -202,9 +204,14 @@ class ShardSet:
             producer.check_ending()
         self._producers = set()
 
-    def fits_cache(self) -> bool:
-        """A window is read all over at once, so a cache that cannot hold everything would fetch shards over and over."""
-        return self._cache_share <= 1
+    def index_claimed(self) -> None:
+        """For a state that knows its shards by their digests alone."""
+        self._index([at for at, part in enumerate(self.parts) if part.shard and part.shard.claim])
+
+    def _index(self, numbers: Sequence[int]) -> None:
+        shards = [shard for at in numbers if (shard := self.parts[at].shard)]
+        for at, shard, summary in zip(numbers, shards, index.summarise(shards), strict=True):
+            self._summaries[at], self.parts[at].digest, shard.claim = summary, summary.digest, None
 
     def known(self, numbers: Sequence[int]) -> int:
         """How many of these parts, from the first on, can be identified without waiting."""
@@ -214,13 +221,21 @@ class ShardSet:
     def identity(self, numbers: Sequence[int], known: int) -> tuple[str, str]:
         """Hashes of these parts' names with the content of the first `known`, and of their subset and columns.
 
-        They survive a move or a copy.
+        They survive a move or a copy. The first ends before its part for the digests if some counts are only claimed.
         """
         if (key := (tuple(numbers), known)) not in self._identities:
-            contents = [
-                (own.count, own.digest, str(self.slices.get(n))) for n in numbers[:known] for own in [self.summary(n)]
+            summaries, slices = (
+                list(map(self.summary, numbers[:known])),
+                [str(self.slices.get(n)) for n in numbers[:known]],
+            )
+            shapes = [
+                (own.count, own.bytes, own.is_direct) if self.parts[n].shard else own.count
+                for n, own in zip(numbers, summaries, strict=False)
             ]
+            content = short_hash([self.parts[n].name for n in numbers], shapes, slices)[:8]
+            if not any((shard := self.parts[n].shard) and shard.claim for n in numbers):
+                content += short_hash([own.digest for own in summaries])[:8]
             columns = short_hash([self.totals(number).digest for number in numbers[:known]]) if self.selects else ""
             self._identities = dict(list(self._identities.items())[-len(self.sizes) :])
-            self._identities[key] = short_hash([self.parts[n].name for n in numbers], contents)[:12], columns[:8]
+            self._identities[key] = content, columns[:8]
         return self._identities[key]

@@ -140,7 +140,7 @@ class StreamSource:
         if isinstance(part, TablePart):
             return Opened() if (table := part.reading(file)).is_empty() else Table(table, self.spools)
         record = load_record(hedged(file.location)) if self._has_records and not file.location.is_signed else None
-        has_ranges = bool(file.stat.size and (file.stat.ranges or file.cache))
+        has_ranges = bool(file.stat.size and file.can_seek())
         if record and record[0].may_describe(file.location, file.stat):
             if has_ranges and not compression.by_name(file.location.name):
                 return Indexed(file, record[1], record[0].digest)
