@@ -21,11 +21,11 @@ class ShardPart(Part):
         self.shard, self.location, self.label = shard, shard.location, shard.location.label
         name = shard.location.name
         suffix = shard_suffix(name)
-        is_nameless = shard.location.is_stream and not suffix
+        is_nameless = not suffix and shard.location.is_stream
         self.name = numbered_name(number) if is_nameless else name[: len(name) - len(suffix)] + ".tar"
         self.is_nearby = shard.location.is_local
         self.is_repeatable = not shard.is_once or shard.location.url.startswith("pipe:")
-        self.is_portable = self.is_repeatable and shard.location.protocol != "memory"
+        self.is_portable = self.is_repeatable and not shard.location.url.startswith("memory://")
 
     @property
     def program(self) -> Literal["command"] | None:  # type: ignore[override]

@@ -125,9 +125,10 @@ class _Search:
             elif stat.is_folder:
                 shards += self._whole(location)
             else:
-                if _may_have_jobs(location) and (folder := self._folder(location.parent)).first_halves:
+                folder = self._folder(location.parent) if _may_have_jobs(location) else None
+                if folder and folder.first_halves:
                     self._check_first_halves(folder, location.name.__eq__)
-                shards.append(self._shard(location, stat))
+                shards.append(self._shard(location, stat) if folder and folder.jobs else StoredShard(location, stat))
         cache = self.catalog.cache and self.catalog.cache.keeping((own.location, own.stat) for own in shards)
         for shard in shards:
             shard.cache, shard.indexes = cache, self.catalog.indexes

@@ -60,7 +60,8 @@ class Location:
         if not isinstance(name, str | os.PathLike) or not os.fspath(name):
             raise UsageError(f"{name!r} is not a path or a URL.")
         if isinstance(name, str):
-            name = next((new + name[len(old) :] for old, new in _ALIASES.items() if name.startswith(old)), name)
+            if (scheme := name[: name.find("://") + 3]) in _ALIASES:
+                name = _ALIASES[scheme] + name[len(scheme) :]
             if name == "-" or name.startswith("pipe:"):
                 return cls(name)
             if "://" in name:

@@ -33,7 +33,7 @@ def scrub(text: str, options: Mapping[str, Any] | None = None) -> str:
 
     for secret in _secrets(options or {}, False):
         text = text.replace(secret, "***")
-    return _URL.sub(bare, text)
+    return _URL.sub(bare, text) if "@" in text or "?" in text else text
 
 
 def _secrets(value: Any, hidden: bool) -> Iterator[str]:
