@@ -128,7 +128,7 @@ function ranks(job) {
     ? (job.as_of - (rank.heard || job.as_of) > 30 ? "silent" : "running")
     : job.kind === "job" ? "outlasted the job" : "silent";
   return titled("Training", table(
-    ["rank", "host", "state", "epoch", "step", "steps a second", "waiting for data", "replaced samples", "padding"],
+    ["rank", "host", "state", "epoch", "step", "steps a second", "waiting for data", "bad samples", "padding"],
     job.ranks.map(rank => [String(rank.rank), rank.host, state(rank), String(rank.epoch), number(rank.step),
       number(rank.steps_per_second), percent(rank.wait_share) + (rank.state === "ended" ? " overall" : ""),
       number(rank.replaced || 0), percent(rank.padding || 0)]), { class: "wide" }));

@@ -257,7 +257,7 @@ def test_ranks_without_a_job_show_their_replaced_samples_and_padding(tmp_path, c
     card = page.locator("section", has_text=f"{tmp_path}/in")
     card.locator("td", has_text="ended").nth(1).wait_for()
     assert card.locator("[data-name=padding]").all_inner_texts() == ["25%", "25%"]
-    assert sorted(card.locator("[data-name='replaced samples']").all_inner_texts()) == ["0", "1"] and fits_a_phone(page)
+    assert sorted(card.locator("[data-name='bad samples']").all_inner_texts()) == ["0", "1"] and fits_a_phone(page)
     until(lambda: "shardmr-reports" not in [thread.name for thread in threading.enumerate()])
 
 

@@ -10,6 +10,7 @@ from itertools import islice
 import numpy as np
 import psutil
 import pytest
+import stored_streams
 from stream_support import key_list, keys, states, stored
 from support import INLINE, encoded, held_before_its_last_shard, photo, until
 
@@ -132,3 +133,25 @@ def test_a_profile_has_its_reading_its_ops_and_its_waiting(tmp_path):
     with smr.profile() as profile:
         list(data.stream(10, 5, workers=1, lanes=2, format="numpy"))
     assert all(name in str(profile) for name in ("read", "filter", "decode", "wait"))
+
+
+def test_train_keeps_a_streams_position_through_a_restart(tmp_path):
+    def train_fn(context):
+        stream = context.stream(4, 6, workers=0, lanes=4, collate=list)
+        seen = context.restore().get("seen", [])
+        for batch in stream:
+            seen += [sample["__key__"] for sample in batch]
+            if stream.step == 3:
+                context.save(seen=seen)
+            assert context.restarts or stream.step < 5
+        return seen
+
+    data = stored("tar", tmp_path / "data", [20] * 2)
+    report = smr.train(train_fn, data, checkpoint=tmp_path / "run", **INLINE)
+    assert (report.restarts, report.result) == (1, keys(data, 24, 1, lanes=4)[0])
+
+
+@pytest.mark.parametrize("name", stored_streams.CASES)
+def test_a_state_of_format_1_goes_on_with_the_same_samples(name, tmp_path):
+    saved = json.loads(stored_streams.FILE.read_text())[name]
+    assert stored_streams.samples_after(name, tmp_path, saved["state"]) == saved["then"]

@@ -7,6 +7,7 @@ import tarfile
 from itertools import islice
 
 import pytest
+import stores
 from stream_support import HERE, foreign_tar, key_list, keys, run, states, stored
 from support import tar_bytes
 
@@ -231,3 +232,12 @@ def test_ranks_that_do_not_divide_the_lanes_are_told(caplog):
     with caplog.at_level(logging.WARNING, "shardmr"):
         run(smr.range(50), 1, 1, 7, lanes=10, collate=list)
     assert "lanes=14" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["tar", "parquet"])
+def test_the_hub_gets_few_requests_for_a_file_however_many_blocks_are_read(kind, tmp_path):
+    local = stored(kind, tmp_path / "hub", [300] * 4)
+    with stores.hub(tmp_path / "hub") as hub:
+        remote = (smr.from_table if kind == "parquet" else smr.read)(hub.store.url, storage_options=hub.store.options)
+        assert keys(remote, 100, 24, lanes=8, buffer=2**18)[0] == keys(local, 100, 24, lanes=8, buffer=2**18)[0]
+        assert sum("/resolve/" in path for path, _ in hub.requests) <= 3 * 4 < len(hub.downloads.requests) / 4
