@@ -27,6 +27,8 @@ _EXIT_SECONDS = 5.0
 LINGER_SECONDS = 2.0
 """How long leaving a loop waits for a call that is under way."""
 _maps: "weakref.WeakValueDictionary[int, _BoundedMap[Any, Any]]" = weakref.WeakValueDictionary()
+_backgrounds: "weakref.WeakValueDictionary[int, Background]" = weakref.WeakValueDictionary()
+os.register_at_fork(after_in_child=_backgrounds.clear)
 _serving: contextvars.ContextVar[tuple["_BoundedMap[Any, Any]", ...]] = contextvars.ContextVar(
     "shardmr_flow", default=()
 )
@@ -217,8 +219,8 @@ def bounded_map(
 
 @atexit.register
 def _at_exit() -> None:
-    """A thread that is inside PyTorch when Python shuts down aborts the process, so calls get some time to end."""
-    if "torch" not in sys.modules:
+    """A thread that is inside PyTorch or Arrow when Python shuts down aborts the process, so calls get some time to end."""
+    if "torch" not in sys.modules and "pyarrow" not in sys.modules:
         return
     states = [state for ref in _maps.valuerefs() if (state := ref()) and any(each.is_alive() for each in state.threads)]
     deadline = time.monotonic() + _EXIT_SECONDS
@@ -226,6 +228,8 @@ def _at_exit() -> None:
         state.stop(0)
     for state in states:
         state.stop(deadline - time.monotonic())
+    for background in [found for ref in _backgrounds.valuerefs() if (found := ref())]:
+        background.close(deadline - time.monotonic())
 
 
 def is_abandoned() -> bool:
@@ -290,17 +294,25 @@ class Background:
         return len(self._calls) + self._threads - self._idle < self.most
 
     def __enter__(self) -> "Background":
+        _backgrounds[id(self)] = self
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close(0)
+
+    def close(self, linger: float) -> None:
+        """Start no more calls, and give those under way so many seconds to end."""
         with self._changed:
             self._is_closed = True
             self._calls.clear()
             self._changed.notify_all()
+            self._changed.wait_for(lambda: not self._threads, linger)
 
     def submit(self, call: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
         with self._changed:
+            if self._is_closed:
+                return future
             self._calls.append((call, future))
             self._changed.notify()
             if is_needed := self._idle < len(self._calls) and self._threads < self.most:
@@ -318,6 +330,8 @@ class Background:
                 self._idle -= 1
                 if not self._calls:
                     self._threads -= 1
+                    if self._is_closed:
+                        self._changed.notify_all()
                     return
                 call, future = self._calls.popleft()
             try:

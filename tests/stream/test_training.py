@@ -12,7 +12,7 @@ import psutil
 import pytest
 import stored_streams
 from stream_support import key_list, keys, states, stored
-from support import INLINE, encoded, held_before_its_last_shard, photo, until
+from support import INLINE, encoded, first_time, held_before_its_last_shard, photo, until
 
 import shardmr as smr
 
@@ -143,12 +143,13 @@ def test_train_keeps_a_streams_position_through_a_restart(tmp_path):
             seen += [sample["__key__"] for sample in batch]
             if stream.step == 3:
                 context.save(seen=seen)
-            assert context.restarts or stream.step < 5
+            assert stream.step < 5 or not first_time(tmp_path / "failed")
         return seen
 
     data = stored("tar", tmp_path / "data", [20] * 2)
-    report = smr.train(train_fn, data, checkpoint=tmp_path / "run", **INLINE)
-    assert (report.restarts, report.result) == (1, keys(data, 24, 1, lanes=4)[0])
+    with pytest.raises(smr.ShardmrError, match="Training failed"):
+        smr.train(train_fn, data, checkpoint=tmp_path / "run", **INLINE)
+    assert smr.train(train_fn, data, checkpoint=tmp_path / "run", **INLINE).result == keys(data, 24, 1, lanes=4)[0]
 
 
 @pytest.mark.parametrize("name", stored_streams.CASES)

@@ -3,6 +3,8 @@
 import io
 import logging
 import os
+import subprocess
+import sys
 import tarfile
 from itertools import islice
 
@@ -234,10 +236,27 @@ def test_ranks_that_do_not_divide_the_lanes_are_told(caplog):
     assert "lanes=14" in caplog.text
 
 
-@pytest.mark.parametrize("kind", ["tar", "parquet"])
+@pytest.mark.parametrize("kind", ["tar", "parquet", "jsonl"])
 def test_the_hub_gets_few_requests_for_a_file_however_many_blocks_are_read(kind, tmp_path):
     local = stored(kind, tmp_path / "hub", [300] * 4)
     with stores.hub(tmp_path / "hub") as hub:
-        remote = (smr.from_table if kind == "parquet" else smr.read)(hub.store.url, storage_options=hub.store.options)
+        remote = (smr.read if kind == "tar" else smr.from_table)(hub.store.url, storage_options=hub.store.options)
         assert keys(remote, 100, 24, lanes=8, buffer=2**18)[0] == keys(local, 100, 24, lanes=8, buffer=2**18)[0]
         assert sum("/resolve/" in path for path, _ in hub.requests) <= 3 * 4 < len(hub.downloads.requests) / 4
+
+
+@pytest.mark.parametrize("end", ["batches.close()", "pass"])
+def test_a_script_exits_cleanly_while_its_lanes_are_reading(end, tmp_path):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    for number in range(4):
+        pq.write_table(pa.table({"text": [f"{n} " * 900 for n in range(8000)]}), tmp_path / f"{number}.parquet", 1000)
+    script = f"""
+import shardmr as smr
+batches = iter(smr.from_table(".").stream(64, workers=0, format="numpy"))
+[next(batches) for _ in range(20)]
+{end}
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, "")

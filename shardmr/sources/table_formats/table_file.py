@@ -153,7 +153,7 @@ class TableFile:
     def start(self) -> bytes:
         location, stat = self.stored.location, self.stored.stat
         if stat.ranges and stat.size and not self.stored.is_once:
-            start = location.read(0, min(stat.size, _START))
+            start = location.read(0, min(stat.size, _START), stat)
             if compression.by_content(start) is None:
                 return start
         with closing(self.chunks()) as chunks:
@@ -249,7 +249,8 @@ class TableFile:
         return start
 
     def check_unchanged(self) -> None:
-        if not self.stored.is_once and self.stored.location.stat()[:2] != self.stored.stat[:2]:
+        is_checked = self.stored.stat.version and not self.stored.location.is_local  # by each reply
+        if not (self.stored.is_once or is_checked) and self.stored.location.stat()[:2] != self.stored.stat[:2]:
             raise changed_error(self.label)
 
     def _replayed(self, stream: Iterator[bytes]) -> Iterator[bytes]:
