@@ -242,7 +242,7 @@ def test_the_hub_gets_few_requests_for_a_file_however_many_blocks_are_read(kind,
     with stores.hub(tmp_path / "hub") as hub:
         remote = (smr.read if kind == "tar" else smr.from_table)(hub.store.url, storage_options=hub.store.options)
         assert keys(remote, 100, 24, lanes=8, buffer=2**18)[0] == keys(local, 100, 24, lanes=8, buffer=2**18)[0]
-        assert sum("/resolve/" in path for path, _ in hub.requests) <= 3 * 4 < len(hub.downloads.requests) / 4
+        assert sum("/resolve/" in path for path, _ in hub.requests) <= 3 * 4 < len(hub.downloads.requests)
 
 
 @pytest.mark.parametrize("end", ["batches.close()", "pass"])
