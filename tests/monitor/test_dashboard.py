@@ -261,6 +261,20 @@ def test_ranks_without_a_job_show_their_replaced_samples_and_padding(tmp_path, c
     until(lambda: "shardmr-reports" not in [thread.name for thread in threading.enumerate()])
 
 
+def test_a_stream_shows_its_skipped_samples_and_its_rows_padding(tmp_path, client, page, monkeypatch):
+    monkeypatch.setenv("SHARDMR_CLUSTER", client.scheduler.address)
+    ids = smr.read(make_shards(tmp_path / "in", [8])).map(lambda sample: {"ids": np.ones(3 // (sample["cls"] != b"5"))})
+    list(ids.pack_sequences("ids", 8, split=False).stream(2, 5, lanes=1, workers=0, format="numpy", on_error="skip"))
+    open_dashboard(page, client)
+    row = page.locator("section", has_text=f"{tmp_path}/in").locator("tr", has_text="ended")
+    assert [row.locator(f"[data-name='{name}']").inner_text() for name in ("step", "bad samples", "padding")] == [
+        "5",
+        "1",
+        "25%",
+    ]
+    until(lambda: "shardmr-reports" not in [thread.name for thread in threading.enumerate()])
+
+
 def test_a_workers_start_up_is_no_straggling():
     def stragglers(firsts, others):
         stage = StageView("write", [*"abcdefgh"], Progress([1] * 8, shown=False))

@@ -43,9 +43,24 @@ class _Waiting:
     left: int
 
 
+@dataclass
+class Filling:
+    """Of all the rows that a rank has made."""
+
+    used: int = 0
+    room: int = 0
+
+    @property
+    def padding(self) -> float:
+        return 1 - self.used / self.room if self.room else 0
+
+
 class Packer:
-    def __init__(self, branch: Branch, members: Sequence[Mapped], lane: int, lanes: int, seed: int, mark: Any) -> None:
+    def __init__(
+        self, branch: Branch, members: Sequence[Mapped], lane: int, lanes: int, seed: int, mark: Any, filling: Filling
+    ) -> None:
         assert branch.pack
+        self._filling = filling
         self._branch, self._pack, self._members, self._lane, self._lanes = branch, branch.pack, members, lane, lanes
         self._rows, self._salt = mark[0], (seed, str(branch.name), lane)
         records = [Record(*own) for own in mark[1]]
@@ -79,6 +94,8 @@ class Packer:
         self._weights, self._unread = self._weights_now(), None
         spans = self._split() if self._pack.splits else self._fitted()
         row, self._rows = self._pack.row(f"{spans[0][0][0]}_{spans[0][1]}", spans), self._rows + 1
+        self._filling.used += sum(stop - start for _, start, stop in spans)
+        self._filling.room += self._pack.length
         failures, self._failures = self._failures, []
         form = "sample" if self._branch.ops else "ready"
         return row, (*self._salt, self._rows), (str(self._pack), form), (self._rows, self._records()), failures

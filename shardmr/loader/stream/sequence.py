@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from shardmr.common.threads import Background
 from shardmr.loader.stream import mapping
 from shardmr.loader.stream.reading import Reader, Reading
-from shardmr.loader.stream.rows import Packer
+from shardmr.loader.stream.rows import Filling, Packer
 from shardmr.loader.stream.sources import StreamSource
 from shardmr.loader.stream.state import Position
 from shardmr.loader.stream.turns import Turns
@@ -34,6 +34,8 @@ class Step(NamedTuple):
     """Those of this rank's lanes, after the step."""
     failures: list[tuple[int, Failure]]
     """Each with the place of the sample after it."""
+    padding: float
+    """The mean share of it in packed rows so far."""
 
 
 class Workers(NamedTuple):
@@ -59,6 +61,7 @@ class Sequencer:
         """`budget` is how many samples may fail. Below 0, a failure is an error."""
         self._branches, self._sources, self._start, self._budget = branches, sources, start, budget
         self._turns = Turns(branches, start.lanes) if len(branches) > 1 else None
+        self._filling = Filling()
 
     def steps(
         self, size: int, rank: int, world: int, workers: Workers, check: Callable[[], None]
@@ -100,7 +103,9 @@ class Sequencer:
                         failures += [(place, failure) for failure in item[4]] if item[4] else ()
                 check()
                 taken = range(low + (rank - low) % world, low + size, world)
-                yield Step(items, taken, {lane: tuple(each) for lane, each in marks.items()}, failures)
+                yield Step(
+                    items, taken, {lane: tuple(each) for lane, each in marks.items()}, failures, self._filling.padding
+                )
 
     def _maker(
         self, stack: ExitStack, own: int, workers: Workers, check: Callable[[], None]
@@ -138,7 +143,7 @@ class Sequencer:
                 members = [
                     make(member, record[0], lane) for member, record in zip(branch.members, mark[0][1], strict=True)
                 ]
-                node: Any = Packer(branch, members, lane, start.lanes, start.seed, mark[0])
+                node: Any = Packer(branch, members, lane, start.lanes, start.seed, mark[0], self._filling)
             else:
                 node = Reader(readings[branch], lane, mark[0])
             return mapping.Mapped(mappings[branch], node, mark) if branch in mappings else mapping.Passed(node, mark)

@@ -291,7 +291,7 @@ class Stream(Feed):
         with closing(steps if not workers.size else built), closing(built):
             for step, batch in built:
                 taken.append(step)
-                self._padding += batch.padding
+                self._padding += batch.padding or step.padding
                 yield batch
 
     def _count(self, place: int, failure: Failure) -> None:
