@@ -8,6 +8,7 @@ import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal
 
 from shardmr.common.arguments import Fields, checked_count, checked_fields
@@ -67,6 +68,8 @@ def read(
         index: A folder of indexes that all hosts share, as `shardmr index -o` fills it. By default they are looked for
             beside the shards. False uses none, and no counts that the data set has published.
     """
+    if not (isinstance(cache_size, Real) and cache_size >= 0):
+        raise UsageError(f"cache_size={cache_size!r} must be a number of bytes, such as 25e9.")
     cache = None if cache_dir is None else ShardCache(os.path.abspath(os.path.expanduser(cache_dir)), cache_size)
     items = tuple(locate(source, storage_options))
     indexes = (
@@ -74,6 +77,10 @@ def read(
         if isinstance(index, bool)
         else Location.of(index, assigned(storage_options, (own.url for own, _ in items), [index]))
     )
+    if isinstance(indexes, Location) and indexes.is_local and not os.path.isdir(indexes.url):
+        raise UsageError(
+            f"There is no folder of indexes {indexes}. Check its name, or make it with `shardmr index -o`."
+        )
     return Dataset(Shards(Catalog(items, follow, follow_timeout, partial, cache, indexes)))
 
 

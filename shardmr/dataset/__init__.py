@@ -281,13 +281,14 @@ class Dataset(PerSampleMethods, ColumnMethods, AcrossMethods, LoopMethods, Reduc
         from shardmr.loader.stream.stream import Stream
 
         def counted(name: str, value: Any, least: int = 1) -> Any:
+            value = int(value) if isinstance(value, float) and value.is_integer() else value
             return None if value is None else checked_count(name, value, least)
 
         named = {Kind.IMAGE: images, Kind.MASK: masks, Kind.BOXES: boxes}
         check_together(named, on_device, collate, on_batch, on_error, max_failures, "skip")
         return Stream(
             self._pipeline(), checked_count("batch_size", batch_size), steps=counted("steps", steps, 0), seed=seed,
-            lanes=counted("lanes", lanes), buffer=counted("buffer", int(buffer) if isinstance(buffer, float) else buffer),
+            lanes=counted("lanes", lanes), buffer=counted("buffer", buffer),
             budget=-1 if on_error == "raise" else math.inf if max_failures is None else max_failures, named=named, collate=collate,
             delivery=Delivery(format, device, on_device, [kind for kind in named if named[kind] is not None]),
             workers=workers, rank=rank, world_size=world_size, on_batch=on_batch,

@@ -25,6 +25,7 @@ from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import ReadContext, StoredShard
 
 _PROBES, _PROBE_BYTES = 16, 4096
+_TRIED = 16
 
 
 class ShardSummary(NamedTuple):
@@ -50,8 +51,15 @@ def find_commits(shards: Sequence[StoredShard]) -> list[Commit | None]:
     for shard, (folder, name) in zip(shards, keys, strict=True):
         if not (shard.is_once or shard.location.is_signed or shard.producer):
             names.setdefault(folder, []).append(name)
-    found = {folder: Folder(folder).commits(listed) for folder, listed in names.items()}
+    found = {folder: _commits_in(Folder(folder), listed) for folder, listed in names.items()}
     return [found.get(folder, {}).get(name) for folder, name in keys]
+
+
+def _commits_in(folder: Folder, names: Sequence[str]) -> dict[str, Commit]:
+    """Where each costs a request, a few shards tell whether any has one. `index_of` still finds one that is passed over."""
+    if len(names) > _TRIED and not (folder.can_list or folder.jobs or folder.commits(names[:: len(names) // _TRIED])):
+        return {}
+    return folder.commits(names)
 
 
 def from_commit(shard: StoredShard, commit: Commit | None) -> ShardSummary | None:

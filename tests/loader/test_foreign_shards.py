@@ -184,6 +184,9 @@ def test_a_cluster_fills_a_folder_of_indexes_once(data, web, client, tmp_path, n
 def test_a_named_folder_keeps_what_a_loader_indexed_and_tells_namesakes_apart(data, web, tmp_path, new_host):
     shutil.copytree(data, tmp_path / "other")
     foreign_tar(tmp_path / "other/0.tar", range(29, -1, -1))
+    with pytest.raises(smr.ShardmrError, match="no folder of indexes"):
+        smr.read(data, index=tmp_path / "indexes")
+    (tmp_path / "indexes").mkdir()
     expected = [list(loader_on(urls(web, name), index=tmp_path / "indexes")) for name in ("data", "other")]
     new_host()
     web.sent = 0

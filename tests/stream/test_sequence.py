@@ -137,7 +137,7 @@ def test_the_lanes_shares_of_a_pass_are_the_data(kind, seed, tmp_path):
     rng = random.Random(seed)
     counts, lanes = [rng.choice([1, 2, 40, 150]) for _ in range(rng.choice([1, 3, 9]))], rng.choice([2, 7, 96])
     source = StreamSource(stored(kind, tmp_path / "data", counts)._source, lanes)
-    dealer = source.dealer(source.measure(), seed)
+    dealer = source.dealer(source.measure(), [1, 3, 8][seed], seed)
     for round in range(2):
         pieces = [piece for lane in range(lanes) for piece in dealer.pieces(round, lane)]
         blocks = [
@@ -215,7 +215,7 @@ def test_packed_weights_count_tokens_and_no_token_is_lost_or_repeated_as_they_ch
     assert len(distinct) == len(tokens)
     assert all(token % 1000 == 0 or token - 1 in distinct for token in tokens)
     cut_off = sum(token + 1 in stored_tokens and token + 1 not in distinct for token in tokens)
-    assert cut_off <= 4 * split
+    assert cut_off <= 4 * 3 * split  # one for each lane and source
     (whole := mixed.stream(1)).load_state_dict(state)
     assert list(whole.seen.values()) == np.bincount(np.array(tokens) // 10**7).tolist()
 
@@ -238,3 +238,23 @@ def test_sources_go_on_where_they_were_through_other_ops_weights_and_sources(tmp
         more, streams = keys(mixed, 10, 6, 2, state, strict=False, lanes=4)
         found, state = found + more, states(streams)
     assert len(set(found)) == len(found) and streams[0].seen == Counter(key[0] for key in found)
+
+
+@pytest.mark.parametrize(("kind", "files"), [("tar", 4), ("ours", 4), ("parquet", 4), ("jsonl", 4), ("tar.gz", 100)])
+def test_a_filter_that_keeps_more_of_some_files_does_not_repeat_the_others(kind, files, tmp_path):
+    def is_kept(sample):
+        return int(sample["cls"]) % (1 if int(sample["cls"]) < 600 else 30) == 0
+
+    data = stored(kind, tmp_path / "data", [2400 // files] * files).filter(is_kept)
+    found = [int(key) for key in keys(data, 660, 1, lanes=12)[0]]
+    assert len(set(found)) > 0.85 * 660 and sum(number >= 600 for number in found) < 1.6 * 60
+
+
+@pytest.mark.parametrize("long", [30, 20_000])
+def test_packed_weights_hold_from_the_start_however_long_the_samples_are(long):
+    both = [smr.from_items([{"ids.npy": np.full(size, n)}] * 9) for n, size in enumerate((20, long))]
+    stream = smr.mix(both, [9, 1]).pack_sequences("ids.npy", 64).stream(96, 12, **HERE)
+    shares = np.array([batch["ids.npy"].mean() for batch in stream])
+    assert shares.reshape(3, 4).mean(1) == pytest.approx(0.1, abs=0.025) and shares.mean() == pytest.approx(
+        0.1, abs=0.01
+    )

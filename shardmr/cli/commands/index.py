@@ -1,3 +1,4 @@
+import os
 from typing import Any
 
 import click
@@ -27,6 +28,8 @@ def command(beside: bool, out: str | None, wids: str | None, dali: str | None, *
     """
     if beside and out:
         raise UsageError("The indexes go to one place. Pass --beside or -o, and not both.")
+    if out and (folder := Location.of(out)).is_local:
+        os.makedirs(folder.url, exist_ok=True)
     shards = [part.shard for part in options.read(given, index=out or True)._source.parts() if part.shard]
     summaries = index_shards(shards, beside or bool(out), given["client"], not given["quiet"])
     if wids or dali:

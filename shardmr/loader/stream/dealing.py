@@ -1,7 +1,8 @@
 """Deals a source's shards to the lanes, anew for each pass. Saved states name its pieces, so it must never change.
 
-The shards lie on a line in their listed order, and each lane gets one stretch of it. So at any time the lanes read from all
-over the data, even if it is stored by class. A shard that a cut falls in is shared.
+The shards lie on a line in their listed order. A pass has some *phases*, and in each a lane reads one stretch of the line. So at
+any time the lanes read from all over the data, even if it is stored by class. And in a pass each lane does, so that a filter
+leaves about as much to each. A shard that a cut falls in is shared.
 """
 
 import functools
@@ -33,13 +34,15 @@ class Piece(NamedTuple):
 
 
 class Dealer:
-    def __init__(self, sizes: Any, lanes: int, seed: int, can_enter: bool, job_order: Sequence[int] = ()) -> None:
+    def __init__(
+        self, sizes: Any, lanes: int, phases: int, seed: int, can_enter: bool, job_order: Sequence[int] = ()
+    ) -> None:
         """With a `job_order`, the first pass takes the shards in that, a few at a time.
 
         Unless a reader `can_enter` a shard anywhere, lanes that share one are put on the same rank where that is possible.
         """
         self._sizes, self._lanes, self._seed = np.asarray(sizes, np.int64), lanes, seed
-        self._can_enter, self._job_order = can_enter, np.array(job_order, np.int64)
+        self._phases, self._can_enter, self._job_order = phases, can_enter, np.array(job_order, np.int64)
         self._lines: dict[int, list[tuple[Any, Any, Any, int]]] = {}
 
     def pieces(self, round: int, lane: int) -> list[Piece]:
@@ -48,34 +51,39 @@ class Dealer:
             self._lines = dict([*list(self._lines.items())[-7:], (round, lines := self._lines_of(round))])
         found = []
         for parts, edges, stretches, start in lines:
-            (low, high), total = (stretches[lane] + start).tolist(), int(edges[-1])
-            own = [
-                *_between(parts, edges, low, min(high, total)),
-                *_between(parts, edges, max(low - total, 0), high - total),
-            ]
-            found += [own[at] for at in permutation(len(own), seed_of(self._seed, round, lane)).tolist()]
+            total = int(edges[-1])
+            for phase, (low, high) in enumerate((stretches[lane] + start).tolist()):
+                own = [
+                    *_between(parts, edges, low, min(high, total)),
+                    *_between(parts, edges, max(low - total, 0), high - total),
+                ]
+                found += [own[at] for at in permutation(len(own), seed_of(self._seed, round, lane, phase)).tolist()]
         return found
 
     def _lines_of(self, round: int) -> list[tuple[Any, Any, Any, int]]:
         seed, count = seed_of(self._seed, round), len(self._sizes)
         if len(self._job_order) and not round:
             return [
-                self._line(self._job_order[low:high], 0, seed + low) for low, high in pairwise(growing_edges(count))
+                self._line(self._job_order[low:high], 0, seed + low, 1) for low, high in pairwise(growing_edges(count))
             ]
         is_shared = count < self._lanes and not self._can_enter
-        return [self._line(evenly_shuffled(count, seed) if is_shared else np.arange(count), round, seed)]
+        return [self._line(evenly_shuffled(count, seed) if is_shared else np.arange(count), round, seed, self._phases)]
 
-    def _line(self, parts: Any, round: int, seed: int) -> tuple[Any, Any, Any, int]:
-        """The parts, their edges, each lane's stretch, and where the stretches start."""
+    def _line(self, parts: Any, round: int, seed: int, phases: int) -> tuple[Any, Any, Any, int]:
+        """The parts, their edges, each lane's stretch in each phase, and where the stretches start."""
         edges, lanes = np.append(0, np.cumsum(self._sizes[parts])), np.arange(self._lanes)
         total = int(edges[-1])
         # A lane gets as many as it has places in this pass of the sequence. With counts, passes are then exact epochs.
         shares = total // self._lanes + ((lanes - round * total % self._lanes) % self._lanes < total % self._lanes)
         is_shared = len(parts) < self._lanes and not self._can_enter
         order = _by_rank(self._lanes, seed) if is_shared else permutation(self._lanes, seed % 2**64)
-        ends = np.empty_like(shares)
-        ends[order] = np.cumsum(shares[order])
-        return parts, edges, np.stack([ends - shares, ends], 1), 0 if is_shared else seed % total
+        sizes = np.diff(shares[:, None] * np.arange(phases + 1) // phases)
+        # The line has a slot for each lane, with a stretch for each phase. From phase to phase, all lanes move on by some slots.
+        owners = order[(lanes[:, None] + np.arange(phases) * self._lanes // phases) % self._lanes], np.arange(phases)
+        ends = np.empty_like(sizes)
+        ends[owners] = np.cumsum(sizes[owners]).reshape(sizes.shape)
+        stretches = np.stack([ends - sizes, ends], 2)[:, evenly_shuffled(phases, seed)]
+        return parts, edges, stretches, 0 if is_shared else seed % total
 
 
 def _between(parts: Any, edges: Any, low: int, high: int) -> list[Piece]:

@@ -3,6 +3,7 @@
 A branch's mark is that of its input, how many results of the next input it has given, and how many results in all.
 """
 
+import logging
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -19,7 +20,7 @@ from shardmr.ops.failures import Failure
 
 START = (None, 0, 0)
 _CHUNK_SECONDS, _FIRST_CHUNK, _LARGEST_CHUNK = 0.03, 2, 512
-_MANY_DROPPED, _MOST_DROPPED = 20_000, 1_000_000
+_FEW_DROPPED, _MANY_DROPPED, _MOST_DROPPED = 2000, 20_000, 1_000_000
 
 
 class Node(Protocol):
@@ -57,6 +58,7 @@ class Mapping:
     check: Callable[[], None]
     chunk: int = _LARGEST_CHUNK
     """The size that suits the last chunk's time and bytes. It has no bearing on the results."""
+    has_warned: bool = False
 
     @property
     def batch_size(self) -> int:
@@ -198,6 +200,15 @@ class Mapped:
         mapping, failures = self._mapping, list(self._failures.values())
         if len(failures) > mapping.budget >= 0:
             raise too_many(failures[-1], len(failures))
+        if self._dropped >= _FEW_DROPPED and not mapping.has_warned:
+            mapping.has_warned = True
+            why = (
+                f"The first failure: {failures[0]}"
+                if failures
+                else "If a filter drops whole files, name only the others."
+            )
+            message = "The stream waits for a lane, whose ops have let none of %s samples of %s through. %s"
+            logging.getLogger("shardmr").warning(message, f"{self._dropped:,}", mapping.label, why)
         if is_barren(self._dropped, self.round - self._found_in, mapping.lanes):
             why = (
                 f"The first failure: {failures[0]}"

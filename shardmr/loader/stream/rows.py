@@ -4,7 +4,7 @@ Its mark is its number of rows, and a `Record` for each member. A resume reads e
 not wholly in a row.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -107,11 +107,18 @@ class Packer:
         return [member.weight(self._rows * self._lanes + self._lane) for member in self._branch.members]
 
     def _split(self) -> list[Span]:
-        spans, room = [], self._pack.length
+        """The rest of a long sample waits until its member is due again, so the weights hold from row to row."""
+        spans, room, waiting = [], self._pack.length, self._waiting
+
+        def first_of(member: int) -> int:
+            while (at := next((at for at, own in enumerate(waiting) if own.member == member), None)) is None:
+                self._take(member)
+            return at
+
         while room:
-            if not self._waiting:
-                self._take()
-            spans.append(span := self._place(0, min(self._waiting[0].left, room)))
+            member = self._most_due(lambda own: min(waiting[first_of(own)].left, room))  # noqa: B023 - called at once
+            spans.append(span := self._place(at := first_of(member), min(waiting[at].left, room)))
+            self._charge(member, span[2] - span[1])
             room -= span[2] - span[1]
         return spans
 
@@ -120,7 +127,9 @@ class Packer:
         waiting, room = self._waiting, self._pack.length
         total = sum(own.left for own in waiting)
         while total < _WAITING_ROWS * room or len(waiting) < _WAITING_SAMPLES:
-            total += self._take()
+            member = self._most_due(lambda own: len(self._head(own)[0][1][0]))
+            self._charge(member, size := self._take(member))
+            total += size
         chosen = []
         for at in [0, *sorted(range(1, len(waiting)), key=lambda at: -waiting[at].left)]:
             if waiting[at].left <= room or not at:
@@ -136,13 +145,16 @@ class Packer:
             del self._waiting[at]
         return span
 
-    def _take(self) -> int:
-        """Add the next sample that has tokens to those that wait. Returns their number."""
+    def _head(self, member: int) -> Item:
+        head = self._heads[member] = self._heads[member] or self._members[member].next()
+        return head
+
+    def _take(self, member: int) -> int:
+        """Add a member's next sample that has tokens to those that wait. Returns their number."""
         empty, first = 0, None
         while True:
-            at = self._most_due() if len(self._members) > 1 else 0
-            (sample, _, _, mark, failures), self._heads[at] = self._heads[at] or self._members[at].next(), None
-            before, self._marks[at], size = self._marks[at], mark, len(sample[1][0])
+            (sample, _, _, mark, failures), self._heads[member] = self._head(member), None
+            before, self._marks[member], size = self._marks[member], mark, len(sample[1][0])
             self._failures += failures
             if size:
                 break
@@ -151,20 +163,22 @@ class Packer:
                 raise UsageError(
                     f'A lane found nothing for {self._pack}: {empty:,} samples in a row are empty, such as "{sample[0]}".'
                 )
+        self._waiting.append(_Waiting(member, mark[2], before, sample, 0, size))
+        return size
+
+    def _charge(self, member: int, size: int) -> None:
         if len(self._members) > 1:
             self._owed = [
                 owed + weight * size if weight else 0 for owed, weight in zip(self._owed, self._weights, strict=True)
             ]
-            self._owed[at] -= size
-        self._waiting.append(_Waiting(at, mark[2], before, sample, 0, size))
-        return size
+            self._owed[member] -= size
 
-    def _most_due(self) -> int:
-        def due(at: int) -> float:
-            head = self._heads[at] = self._heads[at] or self._members[at].next()
-            return (self._phases[at] * len(head[0][1][0]) - self._owed[at]) / self._weights[at]
+    def _most_due(self, size_of: Callable[[int], int]) -> int:
+        def due(member: int) -> float:
+            size = size_of(member)
+            return (self._phases[member] * size - self._owed[member]) / self._weights[member] - size / 2
 
-        return min((at for at, weight in enumerate(self._weights) if weight), key=due)
+        return min((at for at, weight in enumerate(self._weights) if weight), key=due) if len(self._members) > 1 else 0
 
     def _records(self) -> list[Any]:
         waiting: list[list[tuple[int, int, int]]] = [[] for _ in self._members]

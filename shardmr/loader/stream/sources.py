@@ -30,6 +30,7 @@ Measure = Literal["counts", "sizes", "split", "whole", "job"]
 
 _SPLIT_SHARDS = 8  # for each lane. With more, one shard more or less matters little
 _MOST_RECORDS = 2000
+_PHASES, _GROUPS_IN_A_STRETCH, _SMALL_BYTES = 8, 4, 2**26
 _THREADS = 48
 
 
@@ -100,12 +101,27 @@ class StreamSource:
             self._measured[measure] = found and (found[0], short_hash(found[1])[:10] if found[1] else "")
         return self._measured[measure]
 
-    def dealer(self, measure: Measure, seed: int) -> Dealer:
+    def phases(self, measure: Measure, is_uneven: bool) -> int:
+        """Each costs a lane two more cuts. That is worth it if the ops make more of some samples than of others."""
+        most, is_table = len(self.parts) // self._lanes, is_parquet(self._names[0])
+        if is_uneven and self._can_enter() and not is_table:
+            return _PHASES
+        if is_uneven and is_table and measure == "counts" and not self._has_records:
+            tables = map_io(self.open, range(len(self.parts)), _THREADS)
+            groups = sum(len(own.groups or ()) for own in tables if isinstance(own, Table))
+            most = max(most, groups // (_GROUPS_IN_A_STRETCH * self._lanes))
+        if is_uneven and len(self.parts) < 2 * self._lanes and measure != "job" and (sizes := self.measured("sizes")):
+            most = _PHASES if sum(sizes[0]) < _SMALL_BYTES else most  # each rank then reads all of it
+        return min(max(most, 1), _PHASES)
+
+    def dealer(self, measure: Measure, phases: int, seed: int) -> Dealer:
         measured, order = self.measured(measure), list[int]()
         assert measured
         if measure == "job":
             order = sorted(range(len(self.parts)), key=lambda at: shuffled_place(self._names[at]))
-        return Dealer(measured[0], self._lanes, seed, self._can_enter() and not is_parquet(self._names[0]), order)
+        return Dealer(
+            measured[0], self._lanes, phases, seed, self._can_enter() and not is_parquet(self._names[0]), order
+        )
 
     def check_producers(self) -> None:
         while self._producers:

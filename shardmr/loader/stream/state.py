@@ -15,6 +15,7 @@ from shardmr.common.seeds import seed_of
 from shardmr.loader.stream.reading import LOOSE, BlockName
 from shardmr.loader.stream.rows import Record
 from shardmr.loader.stream.sources import Measure, StreamSource
+from shardmr.ops.base import OpKind
 from shardmr.ops.outline import differ, outline
 from shardmr.plan.for_stream import Branch
 from shardmr.run.loops.mix import Name
@@ -22,6 +23,7 @@ from shardmr.storage.commits import short_hash
 
 FORMAT = 1
 _MOST_BYTES = 2**28
+_UNEVEN = (OpKind.FILTER, OpKind.FLAT, OpKind.BATCH)
 _LOOSELY = "pass strict=False, and each source goes on where it was"
 
 
@@ -34,6 +36,7 @@ class SourceState:
     """These are hashes of its shards' names, of what is known of their content, and of where they are."""
     home: str
     measure: Measure
+    phases: int
     seed: int
     ops: str
     weights: str
@@ -229,6 +232,7 @@ def _new(
     levels = (branch,) if outer is branch else (branch, outer)
     ops = outline([op for own in levels for op in (own.pack, *own.ops) if op])
     weights = short_hash(repr([(own.shares, own.seeds) for own in levels]))[:8]
+    is_uneven = outer is not branch or any(op.kind in _UNEVEN and not op.is_per_sample for op in branch.ops)
     own_seed = like.seed if like else seed_of(seed, branch.seeds, branch.name) % 2**48
     return SourceState(
         branch.name,
@@ -237,6 +241,7 @@ def _new(
         content,
         source.home_hash,
         measure,
+        like.phases if like else source.phases(measure, is_uneven),
         own_seed,
         ops,
         weights,
