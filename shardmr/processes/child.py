@@ -1,6 +1,7 @@
 """The child process of a pool, and the messages between it and its parent."""
 
 import importlib
+import io
 import pickle
 import socket
 import struct
@@ -15,6 +16,8 @@ from shardmr.common import spans
 from shardmr.common.errors import ChildError
 from shardmr.ops.failures import Caught
 from shardmr.processes.spawn import die_with
+
+_SMALL_BYTES = 2**15
 
 
 class Note(NamedTuple):
@@ -56,15 +59,20 @@ def encode(value: Any) -> list[Any]:
 
 
 def send(connection: socket.socket, parts: list[Any]) -> None:
-    connection.sendall(struct.pack(f"<{len(parts) + 1}Q", len(parts), *map(len, parts)))
+    """The sizes, the small parts together, and then the others. Each call on a socket costs a turn at the GIL."""
+    sizes = struct.pack(f"<{len(parts) + 1}Q", len(parts), *map(len, parts))
+    connection.sendall(b"".join([sizes, *(part for part in parts if len(part) < _SMALL_BYTES)]))
     for part in parts:
-        connection.sendall(part)
+        if len(part) >= _SMALL_BYTES:
+            connection.sendall(part)
 
 
 def receive(connection: socket.socket) -> list[Any]:
     """A message's parts. Raises EOFError if the other side has gone."""
     (count,) = struct.unpack("<Q", _exactly(connection, 8))
-    return [_exactly(connection, size) for size in struct.unpack(f"<{count}Q", _exactly(connection, 8 * count))]
+    sizes = struct.unpack(f"<{count}Q", _exactly(connection, 8 * count))
+    small = io.BytesIO(_exactly(connection, sum(size for size in sizes if size < _SMALL_BYTES)))
+    return [bytearray(small.read(size)) if size < _SMALL_BYTES else _exactly(connection, size) for size in sizes]
 
 
 def decode(parts: list[Any]) -> Any:

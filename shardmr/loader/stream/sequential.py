@@ -109,6 +109,8 @@ class Spools:
     def __init__(self) -> None:
         self._lock, self._open = threading.Lock(), list[tuple[Hashable, _Spool]]()
         self._expected: dict[Hashable, Any] = {}
+        self.hold_row_groups = True
+        """Where few lanes share each, it costs less to let each read up to its own rows."""
 
     def expect(self, part: int, round: int, start: Any) -> None:
         """A lane is about to resume at this block. The spool then starts early enough for all that do."""
@@ -254,6 +256,8 @@ class Table(Sequential):
         if self.groups is None:
             return super().shares(piece)
         (low, high), shares = piece.within(sum(self.groups)), list[_Share]()
+        if not self._spools.hold_row_groups:
+            return [_Share(low, high - low, Piece(piece.part, 0, 1, 1))] * (low < high)
         for first, end in pairwise(accumulate(self.groups, initial=0)):
             if max(low, first) < min(high, end):
                 own = Piece(piece.part, max(low, first) - first, min(high, end) - first, end - first)

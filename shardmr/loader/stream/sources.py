@@ -63,6 +63,7 @@ class StreamSource:
         ]
         self.names_hash, self.home_hash = short_hash(self._names)[:10], short_hash(source.home().label)[:6]
         self.spools, self._lock = Spools(), threading.Lock()
+        self._group_count = 0
         self._opened: dict[int, Future[Opened]] = {}
         self._measured: dict[Measure, tuple[Sequence[int], str] | None] = {}
         self._has_records = self._follows or any(part.shard and self._commit(part.shard) for part in self.parts[:1])
@@ -106,17 +107,20 @@ class StreamSource:
         most, is_table = len(self.parts) // self._lanes, is_parquet(self._names[0])
         if is_uneven and self._can_enter() and not is_table:
             return _PHASES
-        if is_uneven and is_table and measure == "counts" and not self._has_records:
-            tables = map_io(self.open, range(len(self.parts)), _THREADS)
-            groups = sum(len(own.groups or ()) for own in tables if isinstance(own, Table))
-            most = max(most, groups // (_GROUPS_IN_A_STRETCH * self._lanes))
+        if is_uneven and is_table:
+            most = max(most, self._row_groups(measure) // (_GROUPS_IN_A_STRETCH * self._lanes))
         if is_uneven and len(self.parts) < 2 * self._lanes and measure != "job" and (sizes := self.measured("sizes")):
             most = _PHASES if sum(sizes[0]) < _SMALL_BYTES else most  # each rank then reads all of it
         return min(max(most, 1), _PHASES)
 
+    def _row_groups(self, measure: Measure) -> int:
+        """At least so many. They are known where the rows have been counted."""
+        return max(self._group_count * (measure == "counts"), len(self.parts))
+
     def dealer(self, measure: Measure, phases: int, seed: int) -> Dealer:
         measured, order = self.measured(measure), list[int]()
         assert measured
+        self.spools.hold_row_groups = self._row_groups(measure) < self._lanes * phases
         if measure == "job":
             order = sorted(range(len(self.parts)), key=lambda at: shuffled_place(self._names[at]))
         return Dealer(
@@ -181,6 +185,7 @@ class StreamSource:
             return counts, (counts, outline_of(first.sample(0)) if first.entries else "")
         if all(map(is_parquet, self._names)) and all(self._files):
             tables = map_io(self.open, range(len(self.parts)), 1 if self.parts[0].locations()[0].is_local else _THREADS)
+            self._group_count = sum(len(own.groups or ()) for own in tables if isinstance(own, Table))
             # A damaged file gets one place, so that a lane finds it.
             counts = [sum(own.groups or [0]) if isinstance(own, Table) else 1 for own in tables]
             return counts, counts
