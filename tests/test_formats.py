@@ -12,6 +12,7 @@ from support import INLINE, captions, cli, plain
 import shardmr as smr
 from shardmr.formats.lossless import from_sample
 from shardmr.ops.near.signatures import of_text, of_vector
+from shardmr.storage import index
 
 FIXTURES = Path(__file__).with_name("fixtures")
 
@@ -46,11 +47,22 @@ def test_a_loader_state_continues_with_the_same_batches(stored, source, file, si
 def test_a_cached_index_is_used(stored):
     dataset = smr.read(stored / "foreign.tar", cache_dir=stored / "cache")
     dataset.count()
-    (index,) = stored.glob("cache/index/*.json")
-    shutil.copyfile(stored / "foreign-index.json", index)
-    written = index.stat().st_mtime_ns
+    (file,) = stored.glob("cache/index/*.json")
+    shutil.copyfile(stored / "foreign-index.json", file)
+    written = file.stat().st_mtime_ns
     (batch,) = dataset.loader(3, shuffle=False, format="numpy")
-    assert (batch["cls"], index.stat().st_mtime_ns) == ([b"0", b"1", b"2"], written)
+    assert (batch["cls"], file.stat().st_mtime_ns) == ([b"0", b"1", b"2"], written)
+
+
+def test_a_shared_index_spares_the_scan(stored, web, monkeypatch):
+    monkeypatch.setattr("shardmr.storage.claims.QUICK_BYTES", 0)
+    shutil.copyfile(stored / "foreign.tar", stored / "first.tar")
+    shutil.copytree(FIXTURES / "v3" / "shared-index-1", stored / ".shardmr" / "index")
+    scanned, scan = [], index._scan
+    (stored / "sizes.json").write_text('{"first.tar": 3}')  # the first shard with a claim is always scanned, as a check
+    monkeypatch.setattr(index, "_scan", lambda shard, *rest: scanned.append(shard.location.name) or scan(shard, *rest))
+    (batch,) = smr.read(f"{web.url}/stored/{{first,foreign}}.tar").loader(6, shuffle=False, format="numpy", workers=0)
+    assert batch["cls"] == [b"0", b"1", b"2"] * 2 and scanned == ["first.tar"]
 
 
 def test_a_checkpoint_restores(stored):

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from shardmr.common.errors import UsageError
 from shardmr.ops.base import Op, after_last
 from shardmr.ops.columns import HashKey
 from shardmr.ops.loop_ops import Batch, Repeat, Skip, StreamOp, Take
-from shardmr.ops.packing import Pack
 from shardmr.ops.per_sample import Filter, Shuffle
 from shardmr.run.loops.mix import Mixed, Name
 from shardmr.run.loops.schedule import Shares
@@ -16,6 +15,9 @@ from shardmr.run.views.steps import HashRange, KeyList
 from shardmr.run.views.subset import Subset
 from shardmr.sources.base import Pipeline, Source
 from shardmr.sources.exchanged import Exchanged
+
+if TYPE_CHECKING:
+    from shardmr.ops.packing import Pack
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +27,7 @@ class Branch:
     name: Name
     ops: tuple[Op, ...]
     source: Source | None = None
-    pack: Pack | None = None
+    pack: "Pack | None" = None
     members: tuple["Branch", ...] = ()
     shares: tuple[tuple[Shares, int], ...] = ()
     """Its weight is the product of these: each mix that it is in, with its number there."""
@@ -44,8 +46,7 @@ def for_stream(pipeline: Pipeline, name: Name | None = None, seeds: tuple[int, .
     source, ops = pipeline.source, tuple(op for op in pipeline.ops if _is_needed(op))
     own_name = 0 if name is None else name
     if cut := after_last(ops, lambda op: op.packs):
-        members, pack = for_stream(Pipeline(source, ops[: cut - 1]), name, seeds), ops[cut - 1]
-        assert isinstance(pack, Pack)
+        members, pack = for_stream(Pipeline(source, ops[: cut - 1]), name, seeds), cast("Pack", ops[cut - 1])
         if any(member.pack for member in members):
             raise UsageError(f"A stream packs a sample only once, and {pack} follows rows. Leave one of the two out.")
         return (Branch(own_name, ops[cut:], pack=pack, members=members),)

@@ -1,9 +1,11 @@
+import io
 import json
 import os
 import pty
 import subprocess
 import sys
 
+import soundfile
 from click.testing import CliRunner
 from support import INLINE, cli, make_shards, write_tar
 
@@ -38,7 +40,8 @@ def test_check_can_decode_every_field(tmp_path):
 
 
 def test_decoding_without_the_extra_is_an_error(tmp_path, monkeypatch):
-    write_tar(tmp_path / "a.tar", [{"__key__": "a", "wav": b"RIFF"}])
+    soundfile.write(sound := io.BytesIO(), [0.0] * 800, 8000, format="WAV")
+    write_tar(tmp_path / "a.tar", [{"__key__": "a", "wav": sound.getvalue()}])
     monkeypatch.setitem(sys.modules, "soundfile", None)
     run = CliRunner().invoke(main, ["check", "--decode", str(tmp_path), "--client", "inline"])
     assert run.exit_code == 1 and '"audio" extra' in run.output

@@ -161,7 +161,9 @@ def test_a_filter_after_a_mix_lowers_the_weight_of_what_it_drops():
 
 def test_get_and_subset_work_on_a_mix(data):
     mixed = smr.mix([data, smr.from_items([{"__key__": "other", "cls": 1}])], [20, 1], until="all").decode()
-    assert mixed.get("other")["cls"] == 1 and set(keys(mixed.subset(["s00002"]))) == {"s00002"}
+    assert mixed.get("other")["cls"] == 1 and set(keys(mixed.subset(["s00002", "other"]))) == {"s00002", "other"}
+    with pytest.raises(smr.ShardmrError, match=r"subset.* has no samples to mix"):
+        keys(mixed.subset(["s00002"]))
 
 
 @pytest.mark.parametrize("make", [lambda data: data.filter(picky), lambda data: data.map(picky).filter(bool)])
