@@ -62,6 +62,7 @@ ACCELERATE = """
     gathered = [n for batch in val for n in accelerator.gather_for_metrics(batch[0]).tolist()]
     stock = accelerator.prepare(torch.utils.data.DataLoader(data.to_torch(), batch_size=5))
     print(json.dumps([seen, resumed, skipped, gathered, [n for batch in stock for n in batch[0].tolist()]]))
+    accelerator.end_training()  # gloo's threads can abort a process that exits with its group open
 """
 
 
