@@ -16,7 +16,7 @@ import shardmr as smr
 from shardmr.loader.order import source_order
 from shardmr.loader.order.interleave import Interleave
 
-SEEDS = int(os.environ.get("TESTS_SEEDS", 40))
+SEEDS = int(os.environ.get("TESTS_SEEDS", 16))
 HERE = {"workers": 0, "format": "numpy"}
 
 

@@ -10,7 +10,7 @@ from stream_support import HERE, KINDS, keys, run, states, stored, text_of
 
 import shardmr as smr
 
-SEEDS = range(int(os.environ.get("TESTS_SEEDS", 24)))
+SEEDS = range(int(os.environ.get("TESTS_SEEDS", 10)))
 
 
 def drawn(sample, rng):

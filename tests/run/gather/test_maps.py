@@ -47,8 +47,11 @@ def test_an_exception_or_a_dead_child_is_an_error_that_names_the_item():
 
 
 def test_busy_children_die_with_their_parent(tmp_path):
-    # A regular expression holds the interpreter's lock, so no thread of the child could end it.
-    source = "import re\nlist(smr.imap_unordered(lambda n: open(f'busy{n}', 'w') and re.match('(a*)*b', 'a' * 99), [0, 1], 2))"
+    # A call through PyDLL holds the interpreter's lock, so no thread of the child could end it.
+    source = """
+        import ctypes
+        list(smr.imap_unordered(lambda n: open(f"busy{n}", "w") and ctypes.PyDLL(None).sleep(999), [0, 1], 2))
+    """
     parent = start_script(tmp_path, source)
     until(lambda: len(list(tmp_path.glob("busy*"))) == 2)
     pids = [child.pid for child in psutil.Process(parent.pid).children()]
