@@ -11,13 +11,17 @@ unexport PYTHONDONTWRITEBYTECODE
 # One more than two cores need, since a test often waits for a process or a timeout.
 JOBS ?= 3
 
-.PHONY: demo test test-stores test-oldest lint sanitize install
+.PHONY: demo test test-slow test-stores test-oldest lint sanitize install
 
 demo: install
 	$(BIN)/shardmr demo
 
 test: install
 	$(BIN)/pytest -q -n $(JOBS) --dist worksteal
+
+# Also the tests that take long, and more seeds of the random ones.
+test-slow: install
+	TESTS_SEEDS=120 $(BIN)/pytest -q -n $(JOBS) --dist worksteal -m ''
 
 # Also runs the backends' tests on MinIO, Azurite and an emulator of GCS. Needs micromamba and npm.
 test-stores: install

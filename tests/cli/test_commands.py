@@ -60,6 +60,7 @@ def test_verbose_shows_the_traceback_in_the_users_function(tmp_path):
     assert 'f.py", line 2, in fail' in run.stderr
 
 
+@pytest.mark.slow
 def test_the_demo_learns(tmp_path):
     first, last = re.search(
         r"Loss went from ([\d.]+) to (\d+\.\d+)", cli("demo", "--steps", 150, cwd=tmp_path).stdout

@@ -80,14 +80,21 @@ def finish(process, tmp_path, status):
     assert process.returncode == status and (tmp_path / "sprung").exists(), errors
 
 
-@pytest.mark.parametrize("step", DRIVER_STEPS)
+def on_both_stores(steps, quick_on_s3):
+    cases = [pytest.param("s3", step, marks=[pytest.mark.slow] * (step not in quick_on_s3)) for step in steps]
+    return pytest.mark.parametrize(
+        ("output", "step"), [*(("disk", step) for step in steps), *cases], indirect=["output"]
+    )
+
+
+@on_both_stores(DRIVER_STEPS, ["before publishing", "before the record"])
 def test_a_killed_driver_resumes(tmp_path, output, step):
     finish(start_job(output, step, "driver", pool=0), tmp_path, -signal.SIGKILL)
     report = output.rerun_and_compare()
     assert step not in ("after the record", "before the manifest") or report.shards_reused
 
 
-@pytest.mark.parametrize("step", STEPS)
+@on_both_stores(STEPS, ["mid-shard"])
 def test_a_job_survives_a_killed_worker(tmp_path, output, step):
     finish(start_job(output, step, "worker", pool=0), tmp_path, 0)
     assert output.rerun_and_compare().shards_run == 0

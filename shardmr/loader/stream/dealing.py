@@ -44,20 +44,25 @@ class Dealer:
         self._sizes, self._lanes, self._seed = np.asarray(sizes, np.int64), lanes, seed
         self._phases, self._can_enter, self._job_order = phases, can_enter, np.array(job_order, np.int64)
         self._lines: dict[int, list[tuple[Any, Any, Any, int]]] = {}
+        self._kept = 255 if len(self._sizes) < lanes else 7  # in very small data, the lanes are many passes apart
 
     def pieces(self, round: int, lane: int) -> list[Piece]:
         """A lane's share of a pass, in the order in which it reads them."""
         if (lines := self._lines.get(round)) is None:
-            self._lines = dict([*list(self._lines.items())[-7:], (round, lines := self._lines_of(round))])
+            self._lines = dict([*list(self._lines.items())[-self._kept :], (round, lines := self._lines_of(round))])
         found = []
         for parts, edges, stretches, start in lines:
             total = int(edges[-1])
             for phase, (low, high) in enumerate((stretches[lane] + start).tolist()):
+                if low == high:
+                    continue
                 own = [
                     *_between(parts, edges, low, min(high, total)),
                     *_between(parts, edges, max(low - total, 0), high - total),
                 ]
-                found += [own[at] for at in permutation(len(own), seed_of(self._seed, round, lane, phase)).tolist()]
+                if len(own) > 1:
+                    own = [own[at] for at in permutation(len(own), seed_of(self._seed, round, lane, phase)).tolist()]
+                found += own
         return found
 
     def _lines_of(self, round: int) -> list[tuple[Any, Any, Any, int]]:
