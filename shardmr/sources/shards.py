@@ -25,7 +25,7 @@ class ShardPart(Part):
         self.name = numbered_name(number) if is_nameless else name[: len(name) - len(suffix)] + ".tar"
         self.is_nearby = shard.location.is_local
         self.is_repeatable = not shard.is_once or shard.location.url.startswith("pipe:")
-        self.is_portable = self.is_repeatable and not shard.location.url.startswith("memory://")
+        self.is_portable = self.is_repeatable and shard.location.protocol != "memory"
 
     @property
     def program(self) -> Literal["command"] | None:  # type: ignore[override]

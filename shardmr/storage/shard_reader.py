@@ -74,8 +74,10 @@ class StoredShard:
 
     def can_seek(self) -> bool:
         """A server without Range support needs a cached copy, which this fetches."""
-        with (None if self.stat.ranges else self.cached()) or nullcontext() as copy:
-            return self.stat.ranges or copy is not None
+        if self.stat.ranges:
+            return True
+        with self.cached() or nullcontext() as copy:
+            return copy is not None
 
     @property
     def is_once(self) -> bool:

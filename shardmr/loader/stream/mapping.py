@@ -200,21 +200,14 @@ class Mapped:
         mapping, failures = self._mapping, list(self._failures.values())
         if len(failures) > mapping.budget >= 0:
             raise too_many(failures[-1], len(failures))
+        cause = f"The first failure: {failures[0]}" if failures else ""
         if self._dropped >= _FEW_DROPPED and not mapping.has_warned:
             mapping.has_warned = True
-            why = (
-                f"The first failure: {failures[0]}"
-                if failures
-                else "If a filter drops whole files, name only the others."
-            )
+            why = cause or "If a filter drops whole files, name only the others."
             message = "The stream waits for a lane, whose ops have let none of %s samples of %s through. %s"
             logging.getLogger("shardmr").warning(message, f"{self._dropped:,}", mapping.label, why)
         if is_barren(self._dropped, self.round - self._found_in, mapping.lanes):
-            why = (
-                f"The first failure: {failures[0]}"
-                if failures
-                else "Loosen the filter. If it rightly keeps so few, write those first."
-            )
+            why = cause or "Loosen the filter. If it rightly keeps so few, write those first."
             raise UsageError(
                 f"A lane found no sample in {mapping.label}: its ops let none of {self._dropped:,} in a row through. {why}"
             )

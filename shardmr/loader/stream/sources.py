@@ -104,10 +104,10 @@ class StreamSource:
 
     def phases(self, measure: Measure, is_uneven: bool) -> int:
         """Each costs a lane two more cuts. That is worth it if the ops make more of some samples than of others."""
-        most, is_table = len(self.parts) // self._lanes, is_parquet(self._names[0])
-        if is_uneven and self._can_enter() and not is_table:
+        most = len(self.parts) // self._lanes
+        if is_uneven and self._cuts_cheaply():
             return _PHASES
-        if is_uneven and is_table:
+        if is_uneven and is_parquet(self._names[0]):
             most = max(most, self._row_groups(measure) // (_GROUPS_IN_A_STRETCH * self._lanes))
         if is_uneven and len(self.parts) < 2 * self._lanes and measure != "job" and (sizes := self.measured("sizes")):
             most = _PHASES if sum(sizes[0]) < _SMALL_BYTES else most  # each rank then reads all of it
@@ -123,9 +123,11 @@ class StreamSource:
         self.spools.hold_row_groups = self._row_groups(measure) < self._lanes * phases
         if measure == "job":
             order = sorted(range(len(self.parts)), key=lambda at: shuffled_place(self._names[at]))
-        return Dealer(
-            measured[0], self._lanes, phases, seed, self._can_enter() and not is_parquet(self._names[0]), order
-        )
+        return Dealer(measured[0], self._lanes, phases, seed, self._cuts_cheaply(), order)
+
+    def _cuts_cheaply(self) -> bool:
+        """Whether a lane can start at any sample. In Parquet it can start only at a row group."""
+        return self._can_enter() and not is_parquet(self._names[0])
 
     def check_producers(self) -> None:
         while self._producers:
