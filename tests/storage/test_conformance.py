@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 import stores
+import stream_support
 from stores import Store
 from support import INLINE, captions, keys, members_of, plain, tar_bytes, upper
 
@@ -154,3 +155,15 @@ def test_a_reader_follows_a_job(store):
     reader.join()
     assert plain(found) == list(dataset) and dataset.write(f"{store.url}/out", **options).shards_reused == 3
     assert smr.attach(f"{store.url}/out", storage_options=store.options).status().written == 6
+
+
+@on(LISTABLE)
+@pytest.mark.parametrize("kind", ["tar", "tar.gz", "parquet", "jsonl", "csv"])
+def test_a_stream_gives_the_sequence_of_a_disk_through_a_resume(store, kind, tmp_path_factory):
+    local = stream_support.stored(kind, folder := tmp_path_factory.mktemp("streamed") / "data", [60] * 3)
+    for file in folder.iterdir():
+        store.put(f"d/{file.name}", file.read_bytes())
+    remote = (smr.read if "tar" in kind else smr.from_table)(f"{store.url}/d/", storage_options=store.options)
+    first, streams = stream_support.keys(remote, 10, 5, 2, lanes=4)
+    rest, _ = stream_support.keys(remote, 20, 10, 1, stream_support.states(streams))
+    assert first + rest == stream_support.keys(local, 300, 1, lanes=4)[0]
