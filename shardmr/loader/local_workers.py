@@ -154,7 +154,7 @@ def _requests(rest: EpochRest) -> Generator[BatchRequest, None, None]:
     shard_set, groups, salt, check, *_ = rest
     reader = RangeReader()
     fetched = (reader.fetch(group, shard_set.parts, salt, check) for group in groups)
-    with closing(read_ahead(fetched, 1, check)) as ahead:
+    with closing(reader), closing(read_ahead(fetched, 1, check)) as ahead:
         for steps in ahead:
             steps.reverse()
             while steps:

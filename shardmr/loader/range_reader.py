@@ -232,6 +232,10 @@ class RangeReader:
             for step, own, content in zip(group.steps, own_ranges, contents, strict=True)
         ]
 
+    def close(self) -> None:
+        """Give up the temporary copies of shards now, since something else may still refer to this reader."""
+        self._readers = {}
+
     def _open(self, part: Part, check: Callable[[], None]) -> _PartReader:
         if part.sides:
             return _Pairs(part, [self._open(side, check) for side in part.sides])

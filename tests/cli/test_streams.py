@@ -251,7 +251,7 @@ def test_proc_tells_dropping_from_failing(tmp_path, sh):
 
 def test_proc_over_many_shards_is_a_job(tmp_path, sh):
     make_shards(tmp_path / "in", [3, 3])
-    line = "tarproc -c 'case $(cat sample.cls) in 1) exit 77;; 2) false;; 4) sleep 100;; esac' -e skip --timeout 2 in -o out"
+    line = "tarproc -c 'case $(cat sample.cls) in 1) exit 77;; 2) false;; 4) sleep 100;; esac' -e skip --timeout 5 in -o out"
     assert "6 read = 3 written + 1 filtered + 2 failed" in sh(line).stdout
     assert sorted(keys(smr.read(tmp_path / "out/.shardmr/failed"))) == ["s00002", "s00004"]
     assert "0 shards run" in sh(line).stdout

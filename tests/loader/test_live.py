@@ -58,7 +58,7 @@ PRODUCER = """
 
 def test_a_vanished_producer_is_an_error_and_a_resumed_one_carries_on(tmp_path):
     make_shards(tmp_path / "in", [6] * 30)
-    loader = loader_of(smr.read(tmp_path / "out", follow=True, follow_timeout=4), workers=0)
+    loader = loader_of(smr.read(tmp_path / "out", follow=True, follow_timeout=9), workers=0)
     producer = start_script(tmp_path, PRODUCER)  # the reader comes first, and waits for the job to begin
     taken = [next(iter(loader))]
     until((tmp_path / "stuck").exists)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import pytest
 import stores
 from fsspec.implementations.memory import MemoryFileSystem
-from support import INLINE, captions, cli, make_shards, plain, write_tar
+from support import INLINE, captions, cli, make_shards, plain, until, write_tar
 
 import shardmr as smr
 from shardmr.storage.backends import gcs, retry
@@ -186,3 +186,14 @@ def test_ranks_share_one_unpacked_copy_of_a_compressed_shard(tmp_path, web, monk
     del loaders, passes
     gc.collect()
     assert not list(tmp_path.rglob("*.samples"))
+
+
+def test_the_copies_of_shards_from_a_server_without_ranges_go_with_the_epoch(tmp_path, web, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    for at in range(8):
+        write_tar(tmp_path / f"{at}.tar", captions(range(20 * at, 20 * at + 20)))
+    web.ranges = False
+    batches = iter(smr.read(f"{web.url}/{{0..7}}.tar").loader(8, workers=0, collate=list))
+    assert len(next(batches)) == 8 and list(tmp_path.rglob("*.samples"))
+    assert len(list(batches)) == 19
+    until(lambda: not list(tmp_path.rglob("*.samples")), 4)
