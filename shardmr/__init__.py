@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from shardmr.loader.stream.stream import Stream
     from shardmr.monitor.profiles import Profile, profile
     from shardmr.monitor.status import Status
+    from shardmr.ops.attention import cumulative_lengths
     from shardmr.ops.padding import Pad
     from shardmr.run.jobs.handle import Job, Report
     from shardmr.training.context import TrainContext as TrainContext
@@ -69,6 +70,7 @@ __all__ = [
     "WebDataset",
     "attach",
     "audio",
+    "cumulative_lengths",
     "distributed_map_unordered",
     "from_files",
     "from_generator",
@@ -89,6 +91,7 @@ __all__ = [
 
 # Imported on first use, so that reading a shard starts at once.
 _LAZY = {
+    "cumulative_lengths": "ops.attention",
     "Description": "viewing.description",
     "Grid": "viewing.grid",
     "Job": "run.jobs.handle",

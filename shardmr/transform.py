@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from shardmr.common.errors import FieldError
 from shardmr.formats import codecs
+from shardmr.formats.entries import Entries
 from shardmr.formats.kinds import Kind, tag_of
 from shardmr.formats.names import is_meta
 
@@ -59,7 +60,8 @@ def media_field(sample: Any, field: str | None, kind: Kind) -> str:
 def reading(sample: Mapping[str, Any], field: str, kind: Kind) -> Iterator[Any]:
     """A field's value, unzipped. Errors in the block get its name."""
     try:
-        value = sample[field]
+        if isinstance(value := sample[field], Entries):
+            raise FieldError("it is a list, as in a packed row. Put this op before pack_sequences.")
         yield codecs.gunzip(field, value) if isinstance(value, bytes) and field.endswith(".gz") else value
     except FieldError as error:
         raise FieldError(f'Field "{field}" does not work as {kind.name.lower()}: {error}') from None

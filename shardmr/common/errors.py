@@ -59,6 +59,10 @@ class FieldError(ShardmrError):
     _cause = "bad field"
 
 
+class MissingValueError(FieldError):
+    """A sample lacks a field, or a value within one."""
+
+
 class SampleError(ShardmrError):
     """An op failed on a sample. The op's own exception is the cause."""
 

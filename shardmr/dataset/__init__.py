@@ -232,7 +232,7 @@ class Dataset(PerSampleMethods, ColumnMethods, AcrossMethods, LoopMethods, Reduc
         named = {Kind.IMAGE: images, Kind.MASK: masks, Kind.BOXES: boxes}
         check_together(named, on_device, collate, on_batch, on_error, max_failures)
         return Loader(
-            pipeline, order, builder=BatchBuilder.of(pipeline, named, collate, on_error == "replace" and not pack),
+            pipeline, order, builder=BatchBuilder.of(pipeline, named, collate, on_error == "replace"),
             delivery=Delivery(format, device, on_device, [kind for kind in named if named[kind] is not None]),
             seed=seed, workers=workers, rank=rank, world_size=world_size,
             on_batch=on_batch, max_failures=max_failures,

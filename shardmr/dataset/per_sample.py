@@ -231,18 +231,32 @@ class PerSampleMethods(DatasetBase):
         self,
         field: Fields,
         length: int,
-        split: bool = True,
+        split: bool | None = None,
         eos: float | Mapping[str, float] | None = None,
         pad: float | Mapping[str, float] = 0,
+        *,
+        keep: Fields | None = None,
+        limits: Mapping[str, float] | None = None,
+        positions: bool = False,
+        too_long: Literal["error", "cut", "skip"] = "error",
     ) -> Self:
         """Replace the samples with rows of `length` items of their sequences. `field` may name several of equal length.
 
-        A row's `segments.npy` numbers each item's sample from 1, and has 0 for padding. With `split=False`, samples stay
-        whole. `eos` ends each sample; it and `pad` may be dicts by field. A loader draws the rows anew each epoch.
+        A row's `segments.npy` numbers each item's sample from 1, and has 0 for padding. A loader draws the rows anew each
+        epoch. With any of the last four arguments, a row's `__keys__` lists its samples.
 
             dataset.pack_sequences("ids.npy", 4096, eos=2).loader(8)
-        """
-        from shardmr.ops.packing import Pack, ReadSequences
 
-        pack = Pack.of(checked_fields([field]), checked_count("length", length), bool(split), eos, pad)
+        Args:
+            split: Whether a sample may go on in another row. By default it may, unless `keep`, `limits` or `too_long` is given.
+            eos, pad: What ends each sample, and what fills a row. Each may be a dict by field.
+            keep: Fields or patterns. Each field becomes a list with an entry for each of the row's samples, or None.
+            limits: The most that a row may have of a column, a field or a path, as in `{"json.images": 18}`.
+            positions: Add `positions.npy`, which counts each sample's items from 0.
+            too_long: What becomes of a sample that fits no row. "cut" shortens its sequences.
+        """
+        from shardmr.ops.packing import Pack
+        from shardmr.ops.sequences import ReadSequences
+
+        pack = Pack.of(field, length, split, eos, pad, keep, limits, positions, too_long)
         return self._then(ReadSequences(pack))._then(pack)

@@ -1,6 +1,7 @@
 """Divide a dataset into pieces that do their own share of the work."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate, groupby, pairwise
 
 from shardmr.common.errors import UsageError
@@ -41,7 +42,7 @@ def split(pipeline: Pipeline, pieces: int, equal: bool) -> list[Pipeline]:
     shares = _by_part(parts, pieces) if counts is None else _by_epoch(parts, counts, pieces, equal)
     return [
         Pipeline(
-            Chosen.of(source, share, f"piece {number + 1} of {pieces} of {source}"),
+            replace(Chosen.of(source, share, f"piece {number + 1} of {pieces} of {source}"), is_piece=pieces > 1),
             with_own_caches(ops),
         )
         for number, share in enumerate(shares)

@@ -8,12 +8,13 @@ from typing import Any
 
 from shardmr.common.errors import FieldError, import_extra
 from shardmr.formats import cells, codecs
+from shardmr.formats.entries import Entries
 from shardmr.formats.kinds import ARRAY, Kind, is_array, tagged
-from shardmr.formats.names import is_meta
+from shardmr.formats.names import is_meta, is_stored
 from shardmr.formats.table_values import NAME_OF, Pairs
 
 _NOTE = b"shardmr"
-"""In a column's metadata: "json", or "array" and the sizes of its arrays' later axes, if they all have the same."""
+"""In a column's metadata: "json", "entries", or "array" and the sizes of its arrays' later axes, if they all have the same."""
 
 
 def pyarrow() -> Any:
@@ -28,7 +29,7 @@ def row_of(sample: Any, quality: int) -> dict[str, Any]:
     for name, value in sample.items():
         if not isinstance(name, str) or not name or (name.lower() in row and not is_meta(name)):
             raise FieldError(f"{name!r} cannot name a column, or names two in lower case. Rename it.")
-        if not is_meta(name):
+        if is_stored(name):
             value = value.to_write(sample) if isinstance(value, cells.FileHolder) else value
             row[_checked_text(name, name.lower())] = _value(name, value, quality, key)
     return row
@@ -36,8 +37,11 @@ def row_of(sample: Any, quality: int) -> dict[str, Any]:
 
 def _value(name: str, value: Any, quality: int, key: str) -> Any:
     kind = codecs.kind_of(name)
+    if kind is not Kind.DATA and codecs.holds_entries(name, value):
+        return Entries(None if entry is None else _value(name, entry, quality, key) for entry in value)
     if kind is Kind.DATA:
-        value = codecs.decode(name, value, "raw", False) if isinstance(value, bytes) else value
+        value = codecs.decode_stored(name, value)
+        value = list(value) if isinstance(value, Entries) else value
         return codecs.encode("json", value, quality, key).decode() if _is_json(name) else _plain(name, value)
     if isinstance(value, bytes) and (kind in (Kind.TEXT, Kind.INTEGER) or codecs.extension(name) == "npy"):
         value = _decoded(name, value)
@@ -126,6 +130,8 @@ def _array(name: str, values: Sequence[Any]) -> tuple[Any, str | None]:
         return (pa.array(values, pa.string()), None) if name == "__key__" else (pa.array(values, pa.json_()), "json")
     if present and all(isinstance(value, np.ndarray) for value in present):
         return _nested(values, present)
+    if present and all(isinstance(value, Entries) for value in present):
+        return array_of([None if value is None else list(value) for value in values]), "entries"
     return array_of(values), None
 
 
@@ -237,6 +243,8 @@ def restored(field: Any, array: Any) -> list[Any]:
     kind, *axes = (field.metadata or {}).get(_NOTE, b"").split() or [b""]
     if kind == b"json" and (texts := values_of(array)):
         return [None if text is None else _parsed(text) for text in texts]
+    if kind == b"entries":
+        return [None if own is None else Entries(own) for own in values_of(array)]
     if kind != b"array":
         return values_of(array)
     inner, depth = field.type, 0

@@ -7,17 +7,18 @@ value. docs/formats.md has the stored form.
 import functools
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any, NamedTuple
 
 from shardmr.common.errors import FieldError
 from shardmr.formats import table_values
+from shardmr.formats.entries import Entries
 from shardmr.formats.table_values import Nested, in_json
 
 TEXT, JSON, MSGPACK = b"shardmr:text", b"shardmr:json", b"shardmr:msgpack"
-NESTED, NPY = b"shardmr:nested", b"shardmr:npy"
+NESTED, NPY, LIST = b"shardmr:nested", b"shardmr:npy", b"shardmr:list"
 _SCALARS = {name: f"shardmr:{name}".encode() for name in table_values.SCALARS}
 
 _NUMBER = re.compile(r"[-+]?(?!0\d)(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan", re.IGNORECASE | re.ASCII)
@@ -62,6 +63,12 @@ def marked_class(value: Any) -> Marked:
     return Marked(b"%d" % whole)
 
 
+def marked_list(entries: Iterable[Marked | None]) -> Marked:
+    import msgpack
+
+    return Marked(msgpack.packb([own and ([own.mark, own.data] if own.mark else own.data) for own in entries]), LIST)
+
+
 def readers(has_codec: Callable[[str], bool]) -> dict[bytes, Callable[[bytes, str], Any]]:
     """For each mark, the function from a member's bytes and its field to its value. Damage is a `ValueError`."""
 
@@ -83,7 +90,18 @@ def readers(has_codec: Callable[[str], bool]) -> dict[bytes, Callable[[bytes, st
         NPY: table_values.load_array,
         **{_SCALARS[name]: functools.partial(_load_scalar, kind) for name, kind in table_values.SCALARS.items()},
     }  # fmt: skip
-    return {mark: reader(load) for mark, load in loaders.items()}
+
+    def read_list(data: bytes, field: str) -> Entries:
+        try:
+            return Entries(
+                own if own is None or type(own) is bytes else by_mark[own[0]](own[1], field)
+                for own in _load_msgpack(data)
+            )
+        except (RecursionError, TypeError, LookupError, AttributeError) as error:
+            raise ValueError(error) from None
+
+    by_mark = {LIST: read_list, **{mark: reader(load) for mark, load in loaders.items()}}
+    return by_mark
 
 
 def _load_scalar(kind: Callable[[str], Any], data: bytes) -> Any:

@@ -54,7 +54,8 @@ _tags: dict[int, tuple[Any, Tag]] = {}
 _rates: set[int] = set()
 """The rates and depths that this process has met. While there are none, no encoder needs tags."""
 _DEEPEST = 32  # what lies deeper is data such as JSON, and has no tags
-_SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
+_NUMBERS_AND_TEXT = frozenset({str, int, float, bool})
+_SCALARS = _NUMBERS_AND_TEXT | {bytes, type(None)}
 
 
 def tagged(value: Any, tag: Tag) -> Any:
@@ -91,7 +92,7 @@ def list_tags(value: Any, path: Path = ()) -> list[tuple[Path, Tag]]:
         return []
     if isinstance(value, dict):
         return [found for name, part in value.items() for found in list_tags(part, (*path, name))]
-    if isinstance(value, tuple) or (isinstance(value, list) and value and type(value[0]) not in _SCALARS):
+    if isinstance(value, tuple) or (isinstance(value, list) and value and type(value[0]) not in _NUMBERS_AND_TEXT):
         return [found for at, part in enumerate(value) for found in list_tags(part, (*path, at))]
     return [(path, tag)] if (tag := tag_of(value)) else []
 

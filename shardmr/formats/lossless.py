@@ -7,15 +7,17 @@ from typing import Any
 
 from shardmr.common.errors import FieldError
 from shardmr.formats import codecs
+from shardmr.formats.entries import Entries
 from shardmr.formats.kinds import Kind, Tag, list_tags, restore_tags
 from shardmr.formats.names import is_meta
 from shardmr.formats.table_values import NAME_OF, Nested
 from shardmr.formats.tar.writer import pack
 
-FORMAT = 4
+FORMAT = 5
 NOTE = "shardmr.json"
 
 _WIDENED = ".float32.npy"
+_SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "entries": Entries}
 
 
 def to_sample(value: Any, spare_key: str) -> dict[str, Any]:
@@ -42,6 +44,8 @@ def to_sample(value: Any, spare_key: str) -> dict[str, Any]:
     if kinds or any(name.endswith(_WIDENED) or type(data) is not bytes for name, data in fields.items()):
         formats = (4 if own[6:] else 3 if own[1] in ("AUDIO", "VIDEO") else 2 for own in kinds)
         note |= {"format": max(formats, default=2), "kinds": kinds}
+    if '["entries", [' in json.dumps(note["value"]):
+        note["format"] = 5
     return {"__key__": value["__key__"] if is_sample else spare_key, **fields, NOTE: json.dumps(note).encode()}
 
 
@@ -112,7 +116,8 @@ def _described(value: Any, name: Any, fields: dict[str, Any]) -> list[Any]:
             [[_described(key, None, fields), _described(part, key, fields)] for key, part in value.items()],
         ]
     elif isinstance(value, list | tuple):
-        described = ["list" if isinstance(value, list) else "tuple", [_described(part, name, fields) for part in value]]
+        kind = "entries" if isinstance(value, Entries) else "list" if isinstance(value, list) else "tuple"
+        described = [kind, [_described(part, name, fields) for part in value]]
     else:
         raise FieldError(
             f"A {type(value).__name__} cannot be cached at a path. Map it to bytes, text, numbers, arrays, tensors or "
@@ -137,8 +142,8 @@ def _rebuilt(description: list[Any], sample: Mapping[str, Any]) -> Any:
         return content
     if kind == "dict":
         return {_rebuilt(key, sample): _rebuilt(part, sample) for key, part in content}
-    if kind in ("list", "tuple"):
-        return (list if kind == "list" else tuple)(_rebuilt(part, sample) for part in content)
+    if kind in _SEQUENCES:
+        return _SEQUENCES[kind](_rebuilt(part, sample) for part in content)
     data = sample[content]
     if kind in ("array", "scalar", "tensor") or kind.startswith("torch."):
         array = codecs.decode("npy", data, "raw", False).view()  # a view has no tag

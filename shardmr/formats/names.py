@@ -1,7 +1,11 @@
 """How a member's name maps to a key and a field."""
 
+import functools
 import posixpath
 import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Any
 
 _LITTER = re.compile(rb"(^|/)(\._[^/]*|\.DS_Store|Thumbs\.db)$|(^|/)__MACOSX/|^__meta__(/|$)")
 _SLASH = "%slash%"
@@ -19,6 +23,28 @@ def is_meta(field: str) -> bool:
     return field.startswith("__") and field.endswith("__")
 
 
+def is_stored(entry: str) -> bool:
+    """Whether a sample's entry gets a member in a shard."""
+    return entry == KEYS or not is_meta(entry)
+
+
+def is_pattern(name: str) -> bool:
+    return "*" in name or "?" in name
+
+
+def matching(fields: Iterable[Any], pattern: str) -> list[str]:
+    """The fields that a name or a pattern stands for. `;` separates alternatives, and "*.jpg" also matches "jpg"."""
+    return [field for field in fields if _matches(field, pattern)]
+
+
+@functools.lru_cache(maxsize=4096)
+def _matches(field: Any, pattern: str) -> bool:
+    if not isinstance(field, str) or is_meta(field):
+        return False
+    choices = pattern.lower().replace("[", "[[]").split(";")
+    return any(fnmatchcase(dot + field.lower(), own) for own in choices for dot in ("", "." * own.startswith("*")))
+
+
 def drop_dot_slash(name: bytes) -> bytes:
     while name.startswith(b"./"):
         name = name[2:]
@@ -34,7 +60,7 @@ def split_name(name: bytes) -> tuple[bytes, str] | None:
         return None
     field = text(name[dot + 1 :]).lower()
     field = field if ".." in field else field.replace(_SLASH, "/")
-    return None if is_meta(field) else (name[:dot], field)
+    return (name[:dot], field) if is_stored(field) else None
 
 
 def suffix_of(field: str) -> str:
@@ -67,5 +93,7 @@ MASK_NAME, BOXES_NAME = re.compile(r"(mask|seg)\w*\.\w+"), re.compile(r"boxes(\.
 """The usual names of such fields."""
 COLUMNS = "__columns__"
 """The entry in which a sample carries the columns that a later `select` or `to_tuple` names."""
+KEYS = "__keys__"
+"""The keys of a packed row's samples."""
 SIDES = "__sides__"
 """Holds the two samples of an aligned join, until they are joined."""

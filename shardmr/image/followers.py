@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shardmr.common.errors import FieldError
+from shardmr.formats.entries import Entries
 from shardmr.formats.kinds import Kind, list_tags
+from shardmr.formats.names import is_pattern, matching
 
 
 class Followers(NamedTuple):
@@ -36,13 +38,18 @@ def found_in(
 
 
 def _present(sample: Mapping[str, Any], names: Sequence[str]) -> list[str]:
-    found = (next((name for name in choices.split(";") if name in sample), None) for choices in names)
-    return [name for name in found if name]
+    return [
+        name
+        for own in names
+        for name in (
+            matching(sample, own) if is_pattern(own) else [name for name in own.split(";") if name in sample][:1]
+        )
+    ]
 
 
 def _tagged(sample: Mapping[str, Any], kind: Kind) -> list[str]:
     paths = [path for path, tag in list_tags(dict(sample)) if tag.kind is kind]
-    if nested := next((path for path in paths if path[1:] and not isinstance(sample[path[0]], tuple)), None):
+    if nested := next((path for path in paths if path[1:] and not isinstance(sample[path[0]], tuple | Entries)), None):
         raise FieldError(
             f'The {kind.name.lower()} inside "{nested[0]}" would not move with the image. Keep masks and boxes as fields of '
             "their own until after the last image op, or pass masks=[] and boxes=[] to leave them."

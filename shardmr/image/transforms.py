@@ -15,8 +15,9 @@ from shardmr.common.errors import FieldError, UsageError
 from shardmr.common.seeds import seed_of
 from shardmr.formats import codecs
 from shardmr.formats.codecs.registry import tag_by_name
+from shardmr.formats.entries import Entries, each_entry
 from shardmr.formats.kinds import IMAGE, Kind, tag_of, tagged
-from shardmr.formats.names import is_meta
+from shardmr.formats.names import is_meta, is_pattern, matching
 from shardmr.image.followers import Followers, found_in
 
 Size = int | tuple[int, int]
@@ -96,12 +97,47 @@ class ImageOp:
             raise FieldError(f"{self!r} needs a dict sample or an image, not a tuple. Put it before to_tuple.")
         if type(sample) is not dict and not isinstance(sample, Mapping):
             return self._changes({"image": sample}, (["image"], *self._followers(sample)), seed, context)["image"]
+        patterns, named = ([own for own in _listed(self.field) if is_pattern(own) is kind] for kind in (True, False))
+        matched = [name for pattern in patterns for name in matching(sample, pattern) if name not in self._mask_names()]
+        if patterns and not (matched or named):
+            return sample
         masks, boxes = self._followers(sample)
         if context.followers:
             more_masks, more_boxes = found_in(sample, context.followers, _listed(self.field))
             masks, boxes = more_masks if self.masks is None else masks, more_boxes if self.boxes is None else boxes
-        images = image_fields(sample, self.field, type(self).__name__, masks)
-        return {**sample, **self._changes(sample, (images, masks, boxes), seed, context)}
+        changed = dict(sample)
+        if named or not patterns:
+            images = image_fields(sample, named if patterns else self.field, type(self).__name__, masks)
+            changed |= self._of_entries(sample, (images, masks, boxes), seed, context)
+            matched, masks, boxes = [name for name in matched if name not in (*images, *masks)], [], []
+        if len(matched := [name for name in dict.fromkeys(matched) if name not in masks]) > 1 and (masks or boxes):
+            raise FieldError(
+                f'It is unclear which of {", ".join(matched)} "{(masks + boxes)[0]}" belongs to. Give each image an op '
+                "of its own, with field= and its masks or boxes."
+            )
+        for name in matched:
+            changed |= self._of_entries(sample, ([name], masks, boxes), seed_of(seed, name), context)
+        return changed
+
+    def _of_entries(self, sample: Mapping[str, Any], names: _Names, seed: int, context: Context) -> dict[str, Any]:
+        """As `_changes`, also for fields that are lists of images. Each entry gets its own draws."""
+        if not isinstance(first := sample[names[0][0]], list):
+            return self._changes(sample, names, seed, context)
+        lists = {name: sample[name] for own in names for name in own}
+        if odd := next(
+            (name for name, own in lists.items() if not isinstance(own, list) or len(own) != len(first)), None
+        ):
+            raise FieldError(f'"{names[0][0]}" is a list of {len(first)} images, and "{odd}" is not as long a list.')
+
+        def changed(at: int) -> dict[str, Any]:
+            entry = {name: own[at] for name, own in lists.items()}
+            images, masks, boxes = ([name for name in own if entry[name] is not None] for own in names)
+            return entry | (
+                self._of_entries(entry, (images, masks, boxes), seed_of(seed, at), context) if images else {}
+            )
+
+        entries = each_entry(first, changed, sample)
+        return {name: Entries(entry[name] for entry in entries) for name in lists}
 
     def _followers(self, sample: Any) -> tuple[list[str], list[str]]:
         if self.masks is self.boxes is None:
@@ -331,7 +367,8 @@ def image_fields(
     if len(found) != 1:
         raise FieldError(
             f"The sample has {'several image fields' if found else 'no image field'} among {', '.join(present)}. "
-            f"Choose with field=, as in {op}(..., field={(found or ['jpg'])[0]!r}), and name any masks with masks=."
+            f"Choose with field=, as in {op}(..., field={(found or ['jpg'])[0]!r}), and name any masks with masks=. "
+            "A pattern such as '*.jpg' takes any number of images."
         )
     return found
 

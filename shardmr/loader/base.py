@@ -5,7 +5,7 @@ import os
 import re
 import time
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -18,8 +18,11 @@ from shardmr.loader.batch_builder import restoring_generators, seed_globals
 from shardmr.loader.dask_workers import DaskWorkers
 from shardmr.loader.delivery import Delivery
 from shardmr.loader.local_workers import ChildWorkers, InProcessWorkers
+from shardmr.loader.probe import check_sought
 from shardmr.loader.reporting import reporting
+from shardmr.ops.base import Op
 from shardmr.processes.spawn import cpu_count
+from shardmr.sources.base import Part
 from shardmr.storage.job_files import JobFiles
 
 if TYPE_CHECKING:
@@ -75,7 +78,7 @@ class Feed:
         self._given_rank: tuple[int | None, int | None] = rank, world_size
         rank_discovery.resolve(rank, world_size)
         self._workers, self._clock = _choose_workers(workers, builder), Clock()
-        self._padding, self._failed = 0.0, 0
+        self._padding, self._failed, self._has_probed = 0.0, 0, False
         self._process: int | None = None
         """The one whose threads and workers serve it, if any do."""
         self._active: Callable[[], Generator[Any, None, None] | None] = lambda: None
@@ -115,6 +118,15 @@ class Feed:
         if rank_discovery.from_process_group():
             self._given_rank = found
         return found
+
+    def _datasets(self) -> Iterator[tuple[Callable[[], Sequence[Part]], Sequence[Op]]]:
+        """For each source, what lists its parts, and all the ops that its samples go through."""
+        raise NotImplementedError
+
+    def _check_sought(self) -> None:
+        if not self._has_probed:
+            check_sought([(parts(), ops) for parts, ops in self._datasets() if any(op.sought for op in ops)])
+        self._has_probed = True
 
     def _started(self, batches: Generator[Any, None, None]) -> Iterator[Any]:
         """The new loop, after ending any other."""

@@ -3,7 +3,7 @@
 import os
 import random
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -26,7 +26,7 @@ from shardmr.ops.base import Op, OpKind, after_last
 from shardmr.ops.chain import Chain, Chunk, Outcome
 from shardmr.ops.collate import Collator
 from shardmr.ops.failures import Failure
-from shardmr.ops.packing import Pack
+from shardmr.ops.packing import Pack, Span
 from shardmr.ops.padding import Pad
 from shardmr.ops.per_sample import FunctionOp, ToTuple
 from shardmr.ops.rewriting import fields_used, keeping_masks
@@ -199,7 +199,7 @@ class BatchBuilder:
             return [next(streams[branch]) for branch in branches.tolist()]
 
         make = mixed if len(makers) > 1 else makers[0]
-        return _RowMaker(make, self.on_rows) if self.on_rows else make
+        return _RowMaker(make, self.on_rows, self.replaces) if self.on_rows else make
 
 
 def _by_user(collate: Callable[[list[Any]], Any], samples: list[Any], request: BatchRequest) -> Collated:
@@ -263,28 +263,46 @@ class _SampleMaker:
 class _RowMaker:
     """Puts spans together into packed rows, and runs the later ops on those."""
 
-    def __init__(self, make_samples: Callable[[BatchRequest], Any], ops: tuple[Op, ...]) -> None:
+    def __init__(self, make_samples: Callable[[BatchRequest], Any], ops: tuple[Op, ...], replaces: bool) -> None:
         assert isinstance(ops[0], Pack)
-        self._make_samples, self._pack = make_samples, ops[0]
+        self._make_samples, self._pack, self._replaces = make_samples, ops[0], replaces
         self._chain = seeded_chain(ops[1:], any(op.runs_user_code for op in ops))
 
-    def __call__(self, request: BatchRequest) -> list[Any]:
-        samples, edges = self._make_samples(request), Items.of(request.places).edges
+    def __call__(self, request: BatchRequest) -> Any:
+        samples, edges = self._make_samples(request), Items.of(request.places).edges.tolist()
+        if isinstance(samples, BadSamples):
+            return samples
         spans = [(sample, *own) for sample, own in zip(samples, request.places[:, START:].tolist(), strict=True)]
-        for (key, arrays), _, stop in spans:
-            if len(arrays[0]) < stop:
+        for sample, _, stop in spans:
+            if len(sample.arrays[0]) < stop:
                 raise SampleError(
-                    f'Sample "{key}" is shorter than when it was measured. The ops before {self._pack} must repeat.'
+                    f'Sample "{sample.key}" is shorter than when it was measured. The ops before {self._pack} must repeat.'
                 )
-        rows = [
-            self._pack.row(f"{spans[low][0][0]}_{spans[low][1]}", spans[low:high])
-            for low, high in pairwise(edges.tolist())
-        ]
+        rows = [self._pack.row_from(spans[low:high]) for low, high in pairwise(edges)]
         if not self._chain.ops:
             return rows
         places = _draw_places(request.salt, request.parts, request.places[edges[:-1]])
         chunk = Chunk(None, 0, rows, scattered=places, where=Where(places[0][1], request.salt[1], "loader"))
-        return _values(self._chain, self._chain.run(chunk, stop_at_failure=True), len(rows))
+        outcome = self._chain.run(chunk, stop_at_failure=not self._replaces)
+        blamed = [
+            replace(own, position=edges[at] + (own.position or 0))
+            for failure in outcome.failures
+            if (at := failure.position) is not None
+            for own in failing_alone(self._chain, self._pack, spans[edges[at] : edges[at + 1]], places[at])
+        ]
+        if blamed and self._replaces:
+            return BadSamples(blamed)
+        return _values(self._chain, replace(outcome, failures=blamed or outcome.failures), len(rows))
+
+
+def failing_alone(chain: Chain, pack: Pack, spans: Sequence[Span], place: tuple[Any, ...]) -> list[Failure]:
+    """The samples of a failed row that also fail in a row of their own, each with its position among the spans."""
+    rows = [{**pack.row_from([span]), "__key__": span[0].key, "__url__": span[0].url} for span in spans]
+    return [
+        replace(failure, position=at)
+        for at, row in enumerate(rows)
+        for failure in chain.run(Chunk(None, 0, [row], scattered=[place])).failures
+    ]
 
 
 @contextmanager

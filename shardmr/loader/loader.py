@@ -26,9 +26,10 @@ from shardmr.loader.order.places import FetchGroup
 from shardmr.loader.order.shard_set import ShardSet
 from shardmr.loader.replacement import FailedSample, Replacer
 from shardmr.loader.state import LoaderState, Plan, loaded
+from shardmr.ops.base import Op
 from shardmr.ops.failures import Failure
 from shardmr.run.loops.mix import Name
-from shardmr.sources.base import Pipeline
+from shardmr.sources.base import Part, Pipeline
 
 
 class Loader(Feed):
@@ -194,6 +195,13 @@ class Loader(Feed):
         total = (self._options.batch_size or self._options.max_total or 0) * self._rank[1] * self._options.accumulate
         return int(rounded) if (rounded := round(float(total), 6)).is_integer() else rounded
 
+    def _datasets(self) -> Iterator[tuple[Callable[[], Sequence[Part]], Sequence[Op]]]:
+        source = self._pipeline.source
+        for (own, _), ops in zip(
+            source.branches if self._shards.mix else [self._pipeline], self._builder.branches, strict=True
+        ):
+            yield own.parts, (*ops, *self._builder.on_rows)
+
     def _plan(self) -> Plan:
         return self._position.plan(self._shards, self._size)
 
@@ -245,6 +253,7 @@ class Loader(Feed):
         with ExitStack() as stack:
             stack.push(self._end_workers_on_error)
             self._workers.start()  # first, so that they load while the shards are indexed
+            self._check_sought()
             if self._options.regroups and world > 1 and not (self._options.drop_last or self._options.pad_last):
                 with suppress(UnknownLengthError):
                     len(self)  # which raises now, and not at the epoch's end, if a short batch cannot serve every rank
@@ -315,5 +324,5 @@ class Loader(Feed):
             raise failure.error(advice) if failure else SampleError(f"{what}.\n{advice}")
         self._failures[url, key] = FailedSample(key, url, error)
         self._failed = len(self._failures)
-        fate = "Another sample takes its place" if failure else "It is left out"
+        fate = "Another sample takes its place" if failure and not self._options.pack else "It is left out"
         logging.getLogger("shardmr").warning("%s. %s.", what, fate)

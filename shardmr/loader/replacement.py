@@ -1,4 +1,7 @@
-"""Puts another sample in the place of one that fails. The pick depends on that sample, and not on its rank."""
+"""Puts another sample in the place of one that fails. The pick depends on that sample, and not on its rank.
+
+A packed row only loses the sample, unless it has no other.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -11,6 +14,7 @@ from shardmr.common.seeds import seed_of
 from shardmr.formats.tar.single_sample import SampleParser
 from shardmr.loader.batch_builder import BadSamples, BuiltBatch, read_samples
 from shardmr.loader.order.attaching import Attacher
+from shardmr.loader.order.batching import START, STARTS_ROW, Items
 from shardmr.loader.order.places import FetchGroup, Places
 from shardmr.loader.order.shard_set import ShardSet
 from shardmr.loader.range_reader import BatchRequest, RangeReader, Salt
@@ -40,18 +44,34 @@ class Replacer:
 
     def build(self, request: BatchRequest, make: Callable[[BatchRequest], Any]) -> BuiltBatch:
         """`make` gives a batch or `BadSamples`, and raises `ChildError` if its process dies twice."""
-        planned, failures = request.places, list[Failure]()
+        failures, starts = list[Failure](), Items.of(request.places).edges
+        planned = request.places if starts is None else request.places[starts[:-1]]
         tries = np.zeros(len(planned), np.int64)
         while isinstance(made := self._attempt(request, make), BadSamples):
-            places = np.zeros((len(planned), 3), np.int64)
+            places = np.zeros((len(request.places), max(request.places.shape[1], STARTS_ROW)), np.int64)
             places[:, : request.places.shape[1]] = request.places
+            rows = np.arange(len(places)) if starts is None else np.cumsum(places[:, STARTS_ROW]) - 1
+            is_kept = np.ones(len(places), bool)
             for failure in made.failures:
                 at = failure.position or 0
                 failures.append(replace(failure, url=failure.url or request.parts[int(places[at, 0])][0]))
-                pick = self._pick(planned[at].tolist(), int(tries[at])) if tries[at] < _MOST_TRIES else None
+                if is_kept[rows == (row := rows[at])].sum() > 1:  # a packed row goes on with its other samples
+                    is_kept[at] = False
+                    continue
+                pick = (
+                    self._pick(planned[row, :STARTS_ROW].tolist(), int(tries[row]))
+                    if tries[row] < _MOST_TRIES
+                    else None
+                )
                 if pick is None:
-                    raise failures[-1].error(f"After {tries[at]} others like it, none is left to try. Fix the op.")
-                places[at], tries[at] = pick, tries[at] + 1
+                    raise failures[-1].error(f"After {tries[row]} others like it, none is left to try. Fix the op.")
+                places[at, :STARTS_ROW], tries[row] = pick, tries[row] + 1
+                if pack := self._shards.options.pack:
+                    columns = self._shards.columns(pick[0], self._check)
+                    places[at, START:] = 0, min(columns.length[columns.at(pick[1])], pack.length)
+            if starts is not None:
+                places = places[is_kept]
+                places[:, STARTS_ROW] = np.diff(rows[is_kept], prepend=-1)
             request = self.fetch(places)
         return BuiltBatch.of(made, request, tuple(failures))
 
@@ -63,7 +83,9 @@ class Replacer:
         failures = []
         for at in range(len(request.places)):
             try:
-                make(alone := request.take([at]))
+                alone = request.take([at])
+                alone.places[:, STARTS_ROW:START] = 1
+                make(alone)
             except ChildError as error:
                 sample = read_samples(alone, SampleParser())[0]
                 failures.append(
@@ -85,6 +107,7 @@ class Replacer:
             columns = own if other == number else self._shards.columns(other, self._check)
             fits = (columns.places != place) | (other != number)
             fits &= True if columns.weights is None else columns.weights > 0
+            fits &= True if self._shards.options.pack is None else columns.length > 0
             for ours, theirs in ((own.balance, columns.balance), (own.bucket_by, columns.bucket_by)):
                 fits &= True if ours is None else theirs == ours[row]
             if own.length is not None and fits.any():

@@ -41,7 +41,7 @@ class TorchDataset:
         return {**vars(self), "_share": share}
 
     def __iter__(self) -> Iterator[Any]:
-        return iterate(*self._next_pass())
+        return iterate(*self._next_pass(), is_whole=False)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's draws. Persistent workers miss this, but count passes by themselves."""

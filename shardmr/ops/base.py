@@ -51,6 +51,11 @@ class Op:
     downloads: ClassVar[bool] = False
     """Whether it asks the network for each sample, so that a second pass is costly and may differ."""
 
+    column_names: ClassVar[tuple[str, ...]] = ()
+    """The names that it looks up in a sample, and that may be columns."""
+    sought: ClassVar[tuple[str, ...]] = ()
+    """The names and patterns that any one sample may lack, but not all. See `sightings`."""
+
     def __init_subclass__(cls, id: str) -> None:
         cls.stable_id = id
         dataclass(cls, frozen=True)
@@ -66,6 +71,10 @@ class Op:
     def function(self) -> Callable[..., Any]:
         """What does the op's work, with the arguments that its kind says."""
         raise NotImplementedError
+
+    def sightings(self, sample: Any) -> list[tuple[str, int]]:
+        """The tallies of what a sample has of the `sought`."""
+        return []
 
 
 def describe(fn: Any) -> str:
@@ -97,6 +106,11 @@ class Parallel(NamedTuple):
 
 def after_last(ops: Sequence[Op], is_wanted: Callable[[Op], bool]) -> int:
     return max((at + 1 for at, op in enumerate(ops) if is_wanted(op)), default=0)
+
+
+def before_draws(ops: Sequence[Op]) -> int:
+    """How many ops come before the first random one."""
+    return next((at for at, op in enumerate(ops) if op.kind is OpKind.SEEDED), len(ops))
 
 
 def count_draws(ops: Sequence[Op]) -> int:

@@ -118,12 +118,19 @@ class Chain:
                 fn = naming_tags(fn, tag_by_name)
             elif op.runs_user_code and op.kind not in (_FILTER, OpKind.BATCH) and (at < tracked or not op.ends_samples):
                 fn = (keeping_tags if at < tracked else keeping_rates)(fn, tag_by_name, op.kind is OpKind.FLAT)
-            self._steps.append((op.kind, fn, first_draw))
+            self._steps.append((op.kind, self._sighting(op, fn) if op.sought else fn, first_draw))
             first_draw += op.kind is OpKind.SEEDED
         self._barriers = [at for at, op in enumerate(ops) if op.kind is OpKind.BATCH]
         self._traces, self._keeps_places = traces or bool(self._barriers), keeps_places
         self._at = self._untimed = 0
-        self._seconds = [0.0] * len(ops)
+        self._seconds, self._tallies = [0.0] * len(ops), list[tuple[str, int]]()
+
+    def _sighting(self, op: Op, fn: Callable[..., Any]) -> Callable[..., Any]:
+        def call(sample: Any, *rest: Any) -> Any:
+            self._tallies += op.sightings(sample) if isinstance(sample, Mapping) else ()
+            return fn(sample, *rest)
+
+        return call
 
     def run(self, chunk: Chunk, stop_at_failure: bool = False) -> Outcome:
         return (self._profile if spans.recording() and chunk.samples else self._run)(chunk, stop_at_failure)
@@ -174,7 +181,7 @@ class Chain:
 
     def _run_each(self, entries: Iterable[_Entry], start: int, end: int, stop_at_failure: bool) -> Outcome:
         outcome = Outcome()
-        push, values, traces = self._push, outcome.values, self._traces
+        push, values, traces, self._tallies = self._push, outcome.values, self._traces, outcome.tallies
         for position, sample, place in entries:
             before = len(values), outcome.added, outcome.filtered, len(outcome.tallies)
             try:

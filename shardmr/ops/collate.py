@@ -18,7 +18,9 @@ from shardmr.common.errors import FieldError, UsageError, nested_error
 from shardmr.formats.codecs.arrays import Array, as_array, is_torch_only
 from shardmr.formats.codecs.images import is_picture, to_uint8
 from shardmr.formats.codecs.registry import tag_by_name
+from shardmr.formats.entries import Entries
 from shardmr.formats.kinds import ARRAY, IMAGE, Kind, Tag, is_tensor, keeping_tags, tag_of, tagged
+from shardmr.formats.names import KEYS
 
 
 @dataclass
@@ -91,6 +93,8 @@ class Collator:
                     key: self._collate([value[key] for value in values], str(key), False, declared.get(key, kind))
                     for key in first
                 }
+            if is_top and (rows := _with_all_lists(values)):
+                return self._collate(rows, name, is_slot, kind, is_top)
             if is_top:
                 raise FieldError(
                     f'The samples "{first.get("__key__")}" and "{odd.get("__key__")}" differ in the fields '
@@ -152,6 +156,16 @@ class Collator:
             tag = tag._replace(layout=(is_tensor(first), first.ndim))
         has_one_dtype = is_torch_only(first) and all(getattr(value, "dtype", None) == first.dtype for value in values)
         return Column(stacked, tag, name, is_images, is_guess, str(first.dtype)[6:] if has_one_dtype else None)
+
+
+def _with_all_lists(rows: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]] | None:
+    """Packed rows with the same fields, if they differ only in lists that none of a row's samples has an entry for."""
+    fields = {name: value for row in rows for name, value in row.items()}
+    if not all(
+        KEYS in row and all(isinstance(fields[name], list) for name in fields.keys() - row.keys()) for row in rows
+    ):
+        return None
+    return [{name: row[name] if name in row else Entries([None] * len(row[KEYS])) for name in fields} for row in rows]
 
 
 def _numbers(values: Sequence[Any]) -> Any:

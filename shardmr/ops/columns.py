@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from shardmr.common.errors import FieldError, StorageError, UsageError
+from shardmr.common.errors import FieldError, MissingValueError, StorageError, UsageError
 from shardmr.common.seeds import seed_of
 from shardmr.formats import codecs
 from shardmr.formats.cells import number_in
@@ -60,16 +60,6 @@ class DropColumns(Op, id="DropColumns"):
         return lambda sample: (
             {name: sample[name] for name in sample if name != COLUMNS} if type(sample) is dict else sample
         )
-
-
-class IsReadable(Op, id="IsReadable"):
-    """A filter that keeps every sample that gets as far as it."""
-
-    kind = OpKind.FILTER
-    label = "finding bad samples"
-
-    def function(self) -> Callable[..., Any]:
-        return lambda sample: True
 
 
 class HashKey(Op, id="HashKey"):
@@ -164,16 +154,16 @@ def value_at(sample: Any, path: str) -> Any:
     field, rest = _longest_name(sample, path, True)
     if field is None:
         have = ", ".join(name for name in map(str, sample) if not is_meta(name))
-        raise FieldError(f'There is no column or field "{path}". The fields are {have}; with_columns adds columns.')
-    value = sample[field]
-    if isinstance(value, bytes) and codecs.kind_of(field) in _DECODED:
-        value = codecs.decode(field, value, "raw", False)
+        raise MissingValueError(
+            f'There is no column or field "{path}". The fields are {have}; with_columns adds columns.'
+        )
+    value = codecs.decode_stored(field, sample[field]) if codecs.kind_of(field) in _DECODED else sample[field]
     while rest:
         within = dict(zip(map(str, range(len(value))), value, strict=True)) if isinstance(value, list) else value
         name, later = _longest_name(within, rest, False) if isinstance(within, Mapping) else (None, rest)
         if name is None:
             have = f"only {', '.join(map(str, within))}" if isinstance(within, Mapping) else f"a {type(value).__name__}"
-            raise FieldError(f'"{path}" is missing: where "{rest}" should be, there is {have[:200]}.')
+            raise MissingValueError(f'"{path}" is missing: where "{rest}" should be, there is {have[:200]}.')
         value, rest = within[name], later
     return value
 

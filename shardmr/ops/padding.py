@@ -12,7 +12,7 @@ from shardmr.common.errors import FieldError, UsageError
 from shardmr.formats.codecs.arrays import as_array
 from shardmr.formats.kinds import ARRAY, tag_of, tagged
 from shardmr.ops.collate import Collator, deliver, to_numpy
-from shardmr.ops.packing import check_fill
+from shardmr.ops.sequences import check_fill
 
 
 class Pad:

@@ -12,11 +12,14 @@ from typing import Any, ClassVar
 from shardmr.common.errors import FieldError, UsageError
 from shardmr.common.seeds import seed_of
 from shardmr.formats import codecs
-from shardmr.formats.kinds import Kind, tag_of
-from shardmr.formats.names import COLUMNS, is_meta
+from shardmr.formats.codecs.registry import tag_by_name
+from shardmr.formats.entries import each_entry
+from shardmr.formats.kinds import IMAGE, Kind, tag_of
+from shardmr.formats.names import COLUMNS, is_meta, is_pattern, matching
 from shardmr.image.followers import Followers
 from shardmr.image.transforms import Context, ImageOp
 from shardmr.ops.base import Op, OpKind, Parallel, describe
+from shardmr.ops.sightings import tally
 
 _BUILDING = threading.RLock()
 
@@ -105,6 +108,15 @@ class MapImage(Map, id="MapImage"):
             return self.fn
         return functools.partial(self.fn._seeded, seed=0, context=self._context())
 
+    @property
+    def sought(self) -> tuple[str, ...]:  # type: ignore[override]
+        return tuple(filter(is_pattern, self.fn._named().images))
+
+    def sightings(self, sample: Any) -> list[tuple[str, int]]:
+        """A sample without any image says nothing against a pattern."""
+        found = {pattern: bool(matching(sample, pattern)) for pattern in self.sought}
+        return [tally(*own) for own in found.items() if own[1] or any(tag_by_name(name) is IMAGE for name in sample)]
+
     def _context(self) -> Context:
         later = self.decoded_by
 
@@ -157,13 +169,25 @@ class Decode(Op, id="Decode"):
         return bool(self.own_codecs)
 
     def wants(self, name: str) -> bool:
-        return not is_meta(name) and (self.only is None or name in self.only or codecs.extension(name) in self.only)
+        if self.only is None or name in self.only or codecs.extension(name) in self.only:
+            return not is_meta(name)
+        return any(matching([name], own) for own in self.only if is_pattern(own))
 
     def function(self) -> Callable[..., Any]:
         decoder_of = functools.lru_cache(maxsize=1024)(self._decoder_of)
 
         def decode(sample: Any) -> Any:
-            return {name: fn(value) if (fn := decoder_of(name)) else value for name, value in _as_dict(sample).items()}
+            return {
+                name: (fn(value) if type(value) is bytes else entries(name, value, sample))
+                if (fn := decoder_of(name))
+                else value
+                for name, value in _as_dict(sample).items()
+            }
+
+        def entries(name: str, value: Any, sample: Any) -> Any:
+            if codecs.holds_entries(name, value):
+                return each_entry(value, lambda at: entries(name, value[at], sample), sample)
+            return decoder_of(name)(value)  # type: ignore[misc]
 
         return decode
 

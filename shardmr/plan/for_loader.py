@@ -1,12 +1,13 @@
 """Plans a pipeline for a loader: samples that can be fetched in any order, and ops that make one sample of each."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from shardmr.common.errors import UsageError
-from shardmr.ops.base import Op, OpKind, after_last, count_draws
-from shardmr.ops.columns import DropColumns, IsReadable
+from shardmr.ops.base import Op, OpKind, after_last, before_draws, count_draws
+from shardmr.ops.columns import DropColumns
 from shardmr.ops.loop_ops import Batch, Cache, Repeat, Skip, StreamOp, Take
-from shardmr.ops.per_sample import Shuffle
+from shardmr.ops.per_sample import Decode, MapImage, Select, Shuffle
 from shardmr.plan import subsets
 from shardmr.plan.for_tasks import stored
 from shardmr.run.loops.mix import Ending, Mixed, Name
@@ -70,10 +71,15 @@ class _Planner:
                 raise UsageError(f"A loader makes the batches itself. Leave {op} out, or use to_torch().")
             if isinstance(op, Shuffle) and not self.shuffles:
                 raise UsageError(f"A loader does the shuffling itself. Leave {op} out, or leave shuffle=False out.")
-            if op.packs and count_draws(kept):
-                raise UsageError(f"A loader measures the samples for {op} once, so put it before random ops.")
-            if op.packs and self.max_failures:  # no sample can be replaced within a row, so bad ones are found first
-                kept.append(IsReadable())
+            if op.packs and not _can_measure(kept):
+                raise UsageError(
+                    f"A loader measures the samples for {op} once, so a random op may come before it only if that is a "
+                    "built-in one for images, and no function follows. Move the random op after it, or use stream."
+                )
+            if op.packs and self.max_failures:  # a bad sample cannot be measured, so those are found first
+                from shardmr.ops.sequences import IsPackable
+
+                kept.insert(min(before_draws(kept), len(kept) - 1), IsPackable(op))  # type: ignore[arg-type]
             if not (isinstance(op, Shuffle) or (isinstance(op, StreamOp) and op.is_hint)):
                 kept.append(op)
         return tuple(kept)
@@ -85,6 +91,16 @@ class _Planner:
             return replace(mix, branches=whole)
         branches = tuple(self.planned(Pipeline(source, (*ops, *first)), True) for source, ops in whole)
         return replace(mix, branches=branches, unfiltered=tuple(branch.source for branch in whole))
+
+
+def _can_measure(ops: Sequence[Op]) -> bool:
+    """Whether a sample's lengths after these ops are the same in every epoch."""
+    return all(
+        isinstance(op, MapImage | Select | Shuffle)
+        or (isinstance(op, Decode) and not op.runs_user_code)
+        or op.stable_id == "ReadSequences"
+        for op in ops[before_draws(ops) :]
+    )
 
 
 def _obstacle(pipeline: Pipeline, at: int, is_branch: bool) -> str | None:
@@ -152,7 +168,7 @@ def _packed_after_mixing(pipeline: Pipeline) -> Pipeline:
     if (
         min(cuts) < 0
         or any(tail != tails[0] for tail in tails)
-        or any(count_draws(own.ops[:cut]) for own, cut in zip(source.branches, cuts, strict=True))
+        or not all(_can_measure(own.ops[:cut]) for own, cut in zip(source.branches, cuts, strict=True))
     ):
         return pipeline
     branches = tuple(

@@ -125,11 +125,12 @@ def with_steps(pipeline: Pipeline, what: str, make: Callable[[Sequence[Op]], Ite
 
 
 def attaching(pipeline: Pipeline, later: Sequence[Op] = ()) -> Pipeline:
-    """The pipeline, with its source knowing the names in the first `select` or `to_tuple`, since they may be columns."""
+    """The pipeline, with its source knowing the names in the first `select` or `to_tuple` and in a pack: they may be columns."""
     source, ops = pipeline
     if isinstance(source, Mixed):
         return Pipeline(replace(source, branches=tuple(attaching(own, (*ops, *later)) for own in source.branches)), ops)
     fields = next((op.fields for op in (*ops, *later) if isinstance(op, Select | ToTuple)), ())
+    fields += tuple(name for op in (*ops, *later) for name in op.column_names)
     names = tuple(name for each in fields for name in each.split(";") if not is_meta(name))
     if isinstance(source, Shards) and not all(map(codecs.kind_of, names)):  # their job may have written columns
         source = Subset(source)

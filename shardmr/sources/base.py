@@ -129,6 +129,8 @@ class Source:
     """The datasets that it is made from, for a mix or an exchange. Such a source cannot list its parts by itself."""
     is_mix = False
     """Whether it draws from its branches sample by sample, so that it is one stream."""
+    is_piece = False
+    """Whether `split` made it. What none of its samples has, another piece may have."""
 
     def __str__(self) -> str:
         raise NotImplementedError
@@ -249,6 +251,7 @@ class Chosen(Source):
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     url: str = field(default="/", compare=False, repr=False)
     """With `options`, that source's `home`."""
+    is_piece: bool = field(default=False, compare=False, repr=False)
 
     def __str__(self) -> str:
         return self.label

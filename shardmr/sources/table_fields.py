@@ -14,6 +14,7 @@ import xxhash
 from shardmr.common.errors import MissingError, RefusedError, TableError
 from shardmr.common.threads import Concurrency, bounded_map
 from shardmr.formats import cells, codecs
+from shardmr.formats.entries import Entries
 from shardmr.formats.kinds import Kind
 from shardmr.formats.names import is_meta, split_path
 from shardmr.formats.table_values import Nested, Pairs, in_json, nested
@@ -87,7 +88,7 @@ def field_of(name: str, cell: Any) -> Any:
     """A cell's value as it is, unless the column's name promises text or JSON."""
     if isinstance(cell, str):
         return cells.as_json(cell) if codecs.kind_of(name) is Kind.DATA and "js" in codecs.extension(name) else cell
-    is_text = codecs.kind_of(name) is Kind.TEXT and cells.can_mark(cell)
+    is_text = codecs.kind_of(name) is Kind.TEXT and cells.can_mark(cell) and not isinstance(cell, Entries)
     if is_text and isinstance(cell, Nested):
         return json.dumps(cell, default=in_json)
     return cells.marked(cell).data.decode(errors="surrogateescape") if is_text else cell
@@ -120,7 +121,7 @@ def _without_files(value: Any, name: str, files: dict[str, bytes]) -> Any:
         return {part: inner for part, inner in value.items() if part != "bytes"}
     if isinstance(value, dict):
         return {part: _without_files(inner, f"{name}.{part.lower()}", files) for part, inner in value.items()}
-    if isinstance(value, list) and not isinstance(value, Pairs):
+    if isinstance(value, list) and not isinstance(value, Pairs | Entries):
         return [_without_files(inner, f"{name}.{at}", files) for at, inner in enumerate(value)]
     return value
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from shardmr.common.errors import FieldError, ShardmrError, UsageError, with_cause
 from shardmr.common.settings import limits, past_limit
 from shardmr.formats import cells, compression
+from shardmr.formats.entries import Entries
 from shardmr.formats.kinds import ARRAY, IMAGE, Kind, Tag, alias, is_array, tag_of, tagged
 from shardmr.formats.names import MASK_NAME, is_meta
 from shardmr.formats.table_values import Nested, in_json
@@ -81,6 +82,16 @@ def is_image(field: str) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
+def is_media(field: Any) -> bool:
+    return isinstance(field, str) and (is_image(field) or extension(field) in (*AUDIO_EXTENSIONS, *VIDEO_EXTENSIONS))
+
+
+def holds_entries(field: str, value: Any) -> bool:
+    """Whether a value is a list of the field's values. In a field for an image or a text, no list can be anything else."""
+    return isinstance(value, Entries) or (type(value) is list and kind_of(field) in (Kind.IMAGE, Kind.TEXT))
+
+
+@functools.lru_cache(maxsize=4096)
 def tag_by_name(field: Any) -> Tag | None:
     """What a field's name says of an array in it. `;` separates alternatives."""
     kinds = set(map(kind_of, field.split(";"))) if isinstance(field, str) else set()
@@ -137,6 +148,13 @@ def decode(field: str, data: bytes, kind: str, allow_pickle: bool, own: Callable
         raise FieldError(f'Field "{field}" cannot be decoded: {_reason(error)}') from error
 
 
+def decode_stored(field: str, value: Any) -> Any:
+    """A value of any form, with what is still bytes in it decoded."""
+    if isinstance(value, Entries):
+        return Entries(decode_stored(field, entry) for entry in value)
+    return decode(field, value, "raw", False) if isinstance(value, bytes) else value
+
+
 def encode(field: str, value: Any, quality: int, key: str) -> bytes:
     """The bytes of a field. Bytes are kept as they are."""
     return encode_marked(field, value, quality, key).data
@@ -156,6 +174,8 @@ def encode_marked(field: str, value: Any, quality: int, key: str) -> cells.Marke
     """The bytes of a field, with the mark of its type if its extension does not give that."""
     if isinstance(value, bytes | bytearray | memoryview):
         return cells.Marked(bytes(value))
+    if holds_entries(field, value):
+        return cells.marked_list(None if own is None else encode_marked(field, own, quality, key) for own in value)
     name, codec, mark = extension(field), codec_of(field), None
     try:
         if value is None and name not in ("json", "jsn"):

@@ -16,7 +16,9 @@ class SampleParser:
         """Fields for which `is_used` is false are left out."""
         self._is_used = is_used
         self._fields = Memo(
-            lambda rest: field if (field := plain_field(rest)) and (not is_used or is_used(field)) else None
+            lambda rest: (
+                field if (field := plain_field(rest)) and (not is_used or is_meta(field) or is_used(field)) else None
+            )
         )
 
     def __call__(self, data: bytes, label: str) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from shardmr.formats import compression
 from shardmr.formats import tar_headers as headers
 from shardmr.formats.cells import FileHolder
 from shardmr.formats.codecs.registry import encode_marked
-from shardmr.formats.names import is_meta, raw, split_name, suffix_of
+from shardmr.formats.names import is_stored, raw, split_name, suffix_of
 from shardmr.formats.tar.grouping import KeyTable
 
 Packed = tuple[str, tuple[str, ...], bytes]
@@ -77,7 +77,7 @@ def _layout(entries: tuple[Any, ...]) -> tuple[list[tuple[str, str, bytes]], tup
     for entry in entries:
         if not isinstance(entry, str) or not entry or ("/" in entry and ".." in entry) or "\0" in entry:
             raise FieldError(f'{entry!r} cannot name a field. Use a word or an extension, such as "seg.png".')
-        if not is_meta(entry) and fields.setdefault(entry.lower(), entry) != entry:
+        if is_stored(entry) and fields.setdefault(entry.lower(), entry) != entry:
             raise FieldError(
                 f'The fields "{fields[entry.lower()]}" and "{entry}" are the same in lower case. Rename one of them.'
             )

@@ -263,7 +263,7 @@ class EpochPlan:
                 rows[opened:] = opened + _by_items(
                     taken.sources[opened:], (taken.drawn.lengths - taken.starts)[opened:]
                 )
-            steps, left = packed_steps(batcher, taken.drawn.lengths, Left(rows, taken.starts[rows], opened), is_last)
+            steps, left = packed_steps(batcher, taken.drawn, Left(rows, taken.starts[rows], opened), is_last)
         else:
             items = Items(rows[:, None], taken.drawn.lengths, taken.drawn.buckets)
             steps, rest = batcher.batches(items, is_last and not options.drop_last)

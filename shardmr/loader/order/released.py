@@ -26,7 +26,8 @@ from shardmr.loader.order.places import FetchGroup, Places, by_shard, real_of_ba
 from shardmr.loader.order.selection import ShardColumns, ShardTotals
 from shardmr.loader.order.shard_set import ShardSet
 from shardmr.loader.order.shuffles import even_edges, growing_edges, permutation, scramble
-from shardmr.ops.packing import Pack, best_fit
+from shardmr.ops.fitting import best_fit
+from shardmr.ops.packing import Pack
 from shardmr.storage.commits import short_hash
 
 _WINDOW_SHARDS, _UNPACKED_BYTES = 256, 4 * 2**30

@@ -9,7 +9,9 @@ import numpy as np
 from shardmr.loader.order.batching import START, STARTS_ROW, STOP, Batcher, Items, Steps, split_rows
 from shardmr.loader.order.places import Places
 from shardmr.loader.order.shuffles import joined_ranges
-from shardmr.ops.packing import best_fit
+from shardmr.loader.order.windows import Drawn
+from shardmr.ops.fitting import best_fit, row_numbers
+from shardmr.ops.packing import Pack
 
 
 class Left(NamedTuple):
@@ -22,15 +24,15 @@ class Left(NamedTuple):
     """How many of the first of them were cut by the end of a row."""
 
 
-def packed_steps(batcher: Batcher, lengths: Any, waiting: Left, is_last: bool) -> tuple[Steps, Left]:
+def packed_steps(batcher: Batcher, drawn: Drawn, waiting: Left, is_last: bool) -> tuple[Steps, Left]:
     """The spans have the samples' numbers in place of shards. `waiting` has all the samples, in their order."""
     pack, keeps_rest = batcher.options.pack, is_last and not batcher.options.drop_last
     assert pack
     spans = np.zeros((len(waiting.numbers), STOP + 1), np.int64)
-    spans[:, 0], spans[:, START], spans[:, STOP] = waiting.numbers, waiting.starts, lengths[waiting.numbers]
+    spans[:, 0], spans[:, START], spans[:, STOP] = waiting.numbers, waiting.starts, drawn.lengths[waiting.numbers]
     spans = spans[spans[:, STOP] > spans[:, START]]
     if not pack.splits:
-        rows, rest = _whole(spans, pack.length, batcher, is_last)
+        rows, rest = _whole(spans, drawn.amounts, pack, batcher, is_last)
     else:
         rows, rest, opened = spans[:0], spans, 0
         if batcher.options.shuffle:
@@ -50,10 +52,16 @@ def packed_steps(batcher: Batcher, lengths: Any, waiting: Left, is_last: bool) -
     return steps, Left(numbers[in_order], rest[firsts[in_order], START])
 
 
-def _whole(spans: Places, length: int, batcher: Batcher, is_last: bool) -> tuple[Places, Places]:
+def _whole(spans: Places, amounts: Any, pack: Pack, batcher: Batcher, is_last: bool) -> tuple[Places, Places]:
     """Rows of whole samples, and the samples of the emptiest, which may find company later."""
-    numbers = best_fit(spans[:, STOP], length)
-    is_later = numbers == np.bincount(numbers, spans[:, STOP]).argmin() if len(spans) and not is_last else numbers < 0
+    if not len(spans):
+        return spans, spans
+    if pack.limits:
+        numbers = row_numbers(np.column_stack([spans[:, STOP], amounts[spans[:, 0]]]), pack.room)
+        is_later = (numbers >= numbers.max() - 1) & (not is_last)
+    else:
+        numbers = best_fit(spans[:, STOP], pack.length)
+        is_later = (numbers == np.bincount(numbers, spans[:, STOP]).argmin()) & (not is_last)
     rest, spans, numbers = spans[is_later], spans[~is_later], numbers[~is_later]
     spans = spans[order := np.argsort(numbers, kind="stable")]
     spans[:, STARTS_ROW] = np.diff(numbers[order], prepend=-1) != 0

@@ -35,6 +35,7 @@ class Drawn(NamedTuple):
     """A number from 0 to 1 for each lane."""
     lengths: Any = None
     buckets: Any = None
+    amounts: Any = None
 
     def take(self, rows: Any) -> "Drawn":
         return Drawn(*(None if values is None else values[rows] for values in self))
@@ -84,12 +85,15 @@ class Table:
         self.is_kept = None if is_all else np.zeros(self.size, bool)
         self._lengths = np.zeros(self.size) if options.length or options.pack else None
         self._buckets = np.zeros(self.size, np.uint64) if options.bucket_by else None
+        limits = len(options.pack.limits) if options.pack else 0
+        self._amounts = np.zeros((self.size, limits), np.int64) if limits else None
         for run, start in zip(runs, self.starts, strict=False) if options.regroups or not is_all else ():
             columns = shards.columns(run.shard, check)
             for values, own in (
                 (self.is_kept, True),
                 (self._lengths, columns.length),
                 (self._buckets, columns.bucket_by),
+                (self._amounts, columns.amounts),
             ):
                 if values is not None:
                     values[columns.places + (start - run.first)] = own
@@ -107,7 +111,7 @@ class Table:
             places,
             offsets,
             offsets % width * GOLDEN % 1,
-            *(None if own is None else own[numbers] for own in (self._lengths, self._buckets)),
+            *(None if own is None else own[numbers] for own in (self._lengths, self._buckets, self._amounts)),
         )
 
 

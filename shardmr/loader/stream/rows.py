@@ -8,11 +8,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from shardmr.common.errors import UsageError
 from shardmr.loader.order.shuffles import GOLDEN
 from shardmr.loader.stream.mapping import START, Mapped, is_barren
 from shardmr.loader.stream.work import Item
 from shardmr.ops.failures import Failure
+from shardmr.ops.fitting import fill_row, wants_more
 from shardmr.ops.packing import Sequences, Span
 from shardmr.plan.for_stream import Branch
 
@@ -93,7 +96,7 @@ class Packer:
             self._read_again(self._unread)
         self._weights, self._unread = self._weights_now(), None
         spans = self._split() if self._pack.splits else self._fitted()
-        row, self._rows = self._pack.row(f"{spans[0][0][0]}_{spans[0][1]}", spans), self._rows + 1
+        row, self._rows = self._pack.row_from(spans), self._rows + 1
         self._filling.used += sum(stop - start for _, start, stop in spans)
         self._filling.room += self._pack.length
         failures, self._failures = self._failures, []
@@ -123,19 +126,24 @@ class Packer:
         return spans
 
     def _fitted(self) -> list[Span]:
-        """The oldest sample starts the row, so that none waits long. Then comes the longest that fits, again and again."""
-        waiting, room = self._waiting, self._pack.length
-        total = sum(own.left for own in waiting)
-        while total < _WAITING_ROWS * room or len(waiting) < _WAITING_SAMPLES:
-            member = self._most_due(lambda own: len(self._head(own)[0][1][0]))
-            self._charge(member, size := self._take(member))
-            total += size
-        chosen = []
-        for at in [0, *sorted(range(1, len(waiting)), key=lambda at: -waiting[at].left)]:
-            if waiting[at].left <= room or not at:
-                chosen.append(at)
-                room -= min(waiting[at].left, room)
-        return [self._place(at, min(waiting[at].left, self._pack.length)) for at in sorted(chosen, reverse=True)][::-1]
+        """The oldest sample starts the row, so that none waits long. Without limits, the longest that fits comes next."""
+        waiting, pack = self._waiting, self._pack
+        sizes = [(own.left, *own.sample.amounts) for own in waiting]
+        total = [sum(size[at] for size in sizes) for at in range(len(pack.room))]
+        while wants_more(len(waiting), total, pack.room, _WAITING_ROWS, _WAITING_SAMPLES):
+            member = self._most_due(lambda own: self._head(own)[0].size[0])
+            self._charge(member, self._take(member))
+            sizes.append(waiting[-1].sample.size)
+            total = [sum(pair) for pair in zip(total, sizes[-1], strict=True)]
+        if pack.limits:
+            chosen = np.flatnonzero(fill_row(np.minimum(sizes, pack.room), np.array(pack.room))).tolist()
+        else:
+            chosen, room = [], pack.length
+            for at in [0, *sorted(range(1, len(waiting)), key=lambda at: -waiting[at].left)]:
+                if waiting[at].left <= room or not at:
+                    chosen.append(at)
+                    room -= min(waiting[at].left, room)
+        return [self._place(at, min(waiting[at].left, pack.length)) for at in sorted(chosen, reverse=True)][::-1]
 
     def _place(self, at: int, count: int) -> Span:
         own = self._waiting[at]
@@ -160,8 +168,9 @@ class Packer:
                 break
             empty, first = empty + 1, self.round if first is None else first
             if is_barren(empty, self.round - first, self._lanes):
+                what = "too long" if sample.is_skipped else "empty"
                 raise UsageError(
-                    f'A lane found nothing for {self._pack}: {empty:,} samples in a row are empty, such as "{sample[0]}".'
+                    f'A lane found nothing for {self._pack}: {empty:,} samples in a row are {what}, such as "{sample[0]}".'
                 )
         self._waiting.append(_Waiting(member, mark[2], before, sample, 0, size))
         return size

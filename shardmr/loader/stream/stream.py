@@ -27,12 +27,13 @@ from shardmr.loader.stream.sequence import Sequencer, Step, Workers, numbered, o
 from shardmr.loader.stream.sources import StreamSource
 from shardmr.loader.stream.turns import Turns
 from shardmr.loader.stream.work import Batch, Samples, StreamBuilder, collated_here
+from shardmr.ops.base import Op
 from shardmr.ops.failures import Failure
 from shardmr.ops.padding import Pad
 from shardmr.plan.for_stream import for_stream, source_names
 from shardmr.processes.pool import weigh
 from shardmr.run.loops.mix import Name
-from shardmr.sources.base import Pipeline, Source
+from shardmr.sources.base import Part, Pipeline, Source
 from shardmr.storage.commits import short_hash
 
 LANES, BUFFER = 96, 2**28
@@ -70,7 +71,9 @@ class Stream(Feed):
         builders = [BatchBuilder.of(Pipeline(Source(), own.ops), named, collate, False) for own in self._branches]
         members = numbered(self._branches)[len(builders) :]
         self._builder = StreamBuilder(
-            (*(own.branches[0] for own in builders), *(own.ops for own in members)), builders[0]
+            (*(own.branches[0] for own in builders), *(own.ops for own in members)),
+            builders[0],
+            {at: own.pack for at, own in enumerate(self._branches) if own.pack and own.pack.lists_samples},
         )
         super().__init__(seed, self._builder, delivery, workers, rank, world_size, on_batch)
         self._listed: tuple[int, dict[Name, StreamSource]] | None = None
@@ -175,6 +178,13 @@ class Stream(Feed):
             )
         return self._listed[1]
 
+    def _datasets(self) -> Iterator[tuple[Callable[[], Sequence[Part]], Sequence[Op]]]:
+        sources = self._sources(self._position(asks_others=False).lanes)
+        for branch in self._branches:
+            for own in branch.members or [branch]:
+                ops = (*own.ops, branch.pack, *branch.ops) if branch.pack else own.ops
+                yield functools.partial(list, sources[own.name].parts), ops
+
     def _position(self, asks_others: bool = True) -> state.Position:
         if self._start is None:
             count, buffer = self._given[0] or LANES, self._given[1] or BUFFER
@@ -217,6 +227,7 @@ class Stream(Feed):
             self._workers.start()  # first, so that they load while the sources are listed
             position = self._position(asks_others=False)
             self._check_has_lanes(position)
+            self._check_sought()
             if position.lanes % world:
                 _warn_of_shared_lanes(position.lanes, world)
             name = f"{self._pipeline}.stream({self._batch_size}, seed={position.seed})"

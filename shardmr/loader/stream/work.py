@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 from shardmr.common.errors import SampleError, ShardError
 from shardmr.common.spans import Where
 from shardmr.formats.tar.single_sample import SampleParser
-from shardmr.loader.batch_builder import BatchBuilder, seeded_chain
+from shardmr.loader.batch_builder import BatchBuilder, failing_alone, seeded_chain
 from shardmr.loader.range_reader import BatchRequest
 from shardmr.ops.base import Op
 from shardmr.ops.chain import Chunk, Outcome
 from shardmr.ops.failures import Failure
+from shardmr.ops.packing import Pack
 from shardmr.ops.rewriting import fields_used
 from shardmr.ops.spool import thaw
 from shardmr.processes.pool import weigh
@@ -51,6 +52,8 @@ class StreamBuilder:
 
     branches: tuple[tuple[Op, ...], ...]
     batches: BatchBuilder
+    packs: Mapping[int, Pack]
+    """Of the branches whose ops get rows that list their samples."""
 
     @property
     def collate(self) -> Any:
@@ -61,7 +64,8 @@ class StreamBuilder:
         return replace(self.batches, branches=self.branches).runs_user_code
 
     def __call__(self) -> Callable[[Samples | Batch], Any]:
-        runners, collate = list(map(_Runner, self.branches)), self.batches.collating()
+        runners = [_Runner(ops, self.packs.get(at)) for at, ops in enumerate(self.branches)]
+        collate = self.batches.collating()
 
         def values_of(group: Samples) -> list[Any]:
             if group.origins[0][1] == "ready":
@@ -96,7 +100,8 @@ def sample_error(failure: Failure, advice: str = "") -> SampleError:
 
 
 class _Runner:
-    def __init__(self, ops: tuple[Op, ...]) -> None:
+    def __init__(self, ops: tuple[Op, ...], pack: Pack | None) -> None:
+        self._pack = pack
         self._chain, self._is_used = (
             seeded_chain(ops, any(op.runs_user_code for op in ops), traces=True),
             fields_used(ops),
@@ -112,11 +117,30 @@ class _Runner:
             failed = [own.position or 0 for own in outcome.failures]
             again = self._run(task, SampleParser(), failed).failures
             outcome.failures = again if len(again) == len(failed) else outcome.failures
+        if outcome.failures and self._pack:
+            outcome = self._without_bad_samples(task, self._pack, outcome.failures)
         outcome.seconds, outcome.nbytes = (
             time.perf_counter() - started,
             weigh(outcome.values[:4], 4) * len(outcome.values) // 4,
         )
         return outcome
+
+    def _without_bad_samples(self, task: Samples, pack: Pack, failures: Sequence[Failure]) -> Outcome:
+        """Runs the rows again. One that failed now lacks the samples that are to blame, if it has others."""
+        rows, blamed, lost = list(task.chunk.samples), list[Failure](), set[int]()
+        for at in {own.position or 0 for own in failures}:
+            spans = pack.spans_of(rows[at])
+            bad = {
+                own.position: own for own in failing_alone(self._chain, pack, spans, (task.chunk.scattered or ())[at])
+            }
+            blamed += [replace(own, position=at) for own in bad.values()]
+            if len(bad) < len(spans):
+                rows[at] = pack.row(rows[at]["__key__"], [own for n, own in enumerate(spans) if n not in bad])
+            else:
+                lost.add(at)
+        outcome = self._run(task._replace(chunk=replace(task.chunk, samples=rows)), self._parser)
+        others = (own for own in outcome.failures if own.position not in lost)
+        return replace(outcome, failures=sorted([*blamed, *others], key=lambda own: own.position or 0))
 
     def _run(self, task: Samples, parse: SampleParser, only: Sequence[int] = ()) -> Outcome:
         chunk, samples, kept, bad = task.chunk, [], [], []

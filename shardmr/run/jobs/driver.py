@@ -24,6 +24,7 @@ from shardmr.ops.base import Op
 from shardmr.ops.fingerprint import fingerprint
 from shardmr.ops.media import CountTokens, token_field
 from shardmr.ops.per_sample import gpus_of
+from shardmr.ops.sightings import check_all_seen
 from shardmr.processes.pickling import Pickled
 from shardmr.processes.spawn import cpu_count, stopping_on_sigterm
 from shardmr.run.jobs.added_inputs import Inputs, in_earlier_order
@@ -87,7 +88,7 @@ class Driver(Listener):
 
     def _prepare(self, source: Source, ops: Sequence[Op], out: Names, options: Options, sink: Sink | None) -> None:
         self.started = time.monotonic()
-        self.options, self.id = options, self._work.id
+        self.options, self.id, self._is_piece = options, self._work.id, source.is_piece
         self._sink = sink or TarSink.of(options)
         write = self._sink.encoder()
         code = (*fingerprint(ops, options.version), *fingerprint([write], None))
@@ -227,6 +228,8 @@ class Driver(Listener):
             self._run_on(self._runner())
         elif PARENT_VARIABLE in os.environ and self._client == os.environ.get(CLUSTER_VARIABLE):
             self._runner()  # a submitted script's job is listed even if nothing was left to do
+        if not self._is_piece:
+            check_all_seen(name for pair in self.plan.pairs if pair.commit for name in pair.commit.ledger.tallies)
         changed = self._sink.finish({pair.output: pair.commit for pair in self.plan.pairs if pair.commit})
         for pair in self.plan.pairs if changed else ():
             pair.commit = changed.get(pair.output, pair.commit)

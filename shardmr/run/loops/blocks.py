@@ -88,12 +88,15 @@ class IterationContext:
     input_count: InputCount | None = None
     set_aside: Callable[[dict[str, Any], ShardmrError], None] | None = None
     """A job's way to take a source's bad input as a failed sample."""
+    sighted: set[str] = field(default_factory=set)
+    """The names of all the tallies so far."""
     resources: ExitStack = field(default_factory=ExitStack)
     runners: dict[int, Any] = field(default_factory=dict)
     lock: threading.Lock = field(default_factory=threading.Lock)
     stop: StopFlag = field(default_factory=StopFlag)
 
-    def tally(self, counts: Iterable[tuple[str, int]]) -> None:
+    def tally(self, counts: Sequence[tuple[str, int]]) -> None:
+        self.sighted.update(map(itemgetter(0), counts))
         if self.input_count:
             self.input_count.tallies.extend(counts)
 

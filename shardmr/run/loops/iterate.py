@@ -27,6 +27,7 @@ from shardmr.ops.loop_ops import (
     Window,
 )
 from shardmr.ops.per_sample import Shuffle
+from shardmr.ops.sightings import check_all_seen
 from shardmr.run.loops import basic, interleave, memory_cache, windows
 from shardmr.run.loops.blocks import (
     BlockId,
@@ -83,10 +84,28 @@ def _awaited(stream: Blocks) -> Blocks:
         start = time.time()
 
 
+def _checked(stream: Blocks, context: IterationContext) -> Blocks:
+    """After a whole epoch, every name that an op seeks must have been seen."""
+    first = None
+    with closing(stream):
+        for block_id, block in stream:
+            first = block_id.epoch if first is None else first
+            if block_id.epoch > first + 1:  # since steps run ahead and behind
+                check_all_seen(context.sighted.copy())
+            yield block_id, block
+    check_all_seen(context.sighted.copy())
+
+
 @contextmanager
-def open_blocks(pipeline: Pipeline, is_consumed: bool = False, **settings: Any) -> Iterator[Blocks]:
+def open_blocks(
+    pipeline: Pipeline, is_consumed: bool = False, is_whole: bool = True, **settings: Any
+) -> Iterator[Blocks]:
+    """`is_whole` is false for one reader's share of a dataset."""
     context = IterationContext(_samples, budget=limits.autotune_bytes / max(_tuned(pipeline), 1), **settings)
-    with context.resources, closing(_composed(pipeline, context)(0)) as stream:
+    stream = _composed(pipeline, context)(0)
+    if is_whole and not pipeline.source.is_piece and not any(isinstance(op, Take) for op in pipeline.ops):
+        stream = _checked(stream, context)
+    with context.resources, closing(stream):
         try:
             yield _awaited(stream) if is_consumed and spans.recording() else stream
         finally:
