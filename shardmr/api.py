@@ -196,7 +196,8 @@ def from_table(
         quoting: Whether a cell may be enclosed in quotes. "shardmr" reads what `shardmr tsv --nokey` prints.
         columns: Read only these columns, and the key's.
         into: Gather the small columns in this one field, such as "json".
-        files: For each field, the column that holds its file or names it, from the table's folder.
+        files: For each field, the column that holds its file or names it, from the table's folder. With a `*`, as
+            in `{"*.jpg": "image"}`, a row may have any number of files, and they are `0.jpg`, `1.jpg` and so on.
         root: One or more folders that those files may also lie in. By default they must be under the table's.
         segments: Whether the columns `offset` and `duration` select a stretch of an audio file, as in NeMo's manifests.
         recursive: Also read a folder's subfolders.

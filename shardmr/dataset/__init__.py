@@ -299,5 +299,5 @@ class Dataset(PerSampleMethods, ColumnMethods, AcrossMethods, LoopMethods, Reduc
 
         It allows every op, but has no exact resume, and ranks may get different numbers of samples.
         """
-        rank_discovery.resolve(rank, world_size)
+        rank_discovery.check(rank, world_size)
         return TorchDataset(*self._pipeline(), (rank, world_size))

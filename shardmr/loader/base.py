@@ -1,13 +1,15 @@
 """What a loader and a stream share: their rank, their workers, their one loop at a time, and their reports."""
 
+import functools
 import inspect
 import os
 import re
+import sys
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from shardmr.common import spans
 from shardmr.common.arguments import checked_count
@@ -17,6 +19,8 @@ from shardmr.loader import rank_discovery
 from shardmr.loader.batch_builder import restoring_generators, seed_globals
 from shardmr.loader.dask_workers import DaskWorkers
 from shardmr.loader.delivery import Delivery
+from shardmr.loader.frameworks import for_accelerate, for_lightning, internals
+from shardmr.loader.frameworks.dataloader import Batches, Steps
 from shardmr.loader.local_workers import ChildWorkers, InProcessWorkers
 from shardmr.loader.probe import check_sought
 from shardmr.loader.reporting import reporting
@@ -62,6 +66,12 @@ class Clock:
 
 
 class Feed:
+    prefetch_factor = None
+    """As in a `DataLoader` without workers of its own, for Accelerate."""
+    _has_epochs: ClassVar[bool]
+    _batch_size: int | None
+    _builder: Any
+
     def __init__(
         self,
         seed: int,
@@ -76,18 +86,53 @@ class Feed:
             raise UsageError(f"seed={seed!r} must be a whole number, the same on every rank.")
         self._seed, self._delivery, self._on_batch = int(seed), delivery, on_batch
         self._given_rank: tuple[int | None, int | None] = rank, world_size
-        rank_discovery.resolve(rank, world_size)
-        self._workers, self._clock = _choose_workers(workers, builder), Clock()
+        rank_discovery.check(rank, world_size)
+        self._builder, self._given_workers, self._clock = builder, workers, Clock()
+        if workers is not None:
+            self._workers  # noqa: B018 - which checks them
+        self._was_left = False
+        """Whether the position is where one of its own loops stopped, and not one that was loaded."""
+        self._starts_over = self._is_prepared = False
+        """Whether Lightning wants the next loop whole, and whether Accelerate's `prepare` has had it."""
+        self._before_loop: Callable[[], object] = int
+        self._unused: Callable[[], bool] = bool
+        """Whether a trainer holds the last batch handed over for later."""
         self._padding, self._failed, self._has_probed = 0.0, 0, False
         self._process: int | None = None
         """The one whose threads and workers serve it, if any do."""
         self._active: Callable[[], Generator[Any, None, None] | None] = lambda: None
-        weakref.finalize(self, self._workers.close)
 
     @property
     def wait_share(self) -> float:
         """The share of the time in its loops that training spent waiting for a batch."""
         return self._clock.waited / self._clock.elapsed if self._clock.elapsed else 0.0
+
+    @property
+    def sampler(self) -> Any:
+        """For code that calls `sampler.set_epoch`."""
+        return self if self._has_epochs else Steps(self)
+
+    @property
+    def batch_sampler(self) -> Any:
+        """With `dataset` and `collate_fn`, what Lightning and Accelerate look for in a `DataLoader`."""
+        return Steps(self)
+
+    @property
+    def dataset(self) -> Any:
+        """Its `len` is the number of samples in an epoch, or in all of a stream's steps."""
+        return Batches(self)
+
+    @staticmethod
+    def collate_fn(batches: list[Any]) -> Any:
+        """Takes the one batch out of a list."""
+        return batches[0]
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # Accelerate's `prepare` only asks for this, through isinstance, and then hands the object back.
+        if sys._getframe(1).f_globals.get("__name__") == "accelerate.accelerator":
+            for_accelerate.prepare(self)
+        return type(self)
 
     def __bool__(self) -> bool:
         return True
@@ -104,8 +149,16 @@ class Feed:
     def close(self) -> None:
         """End the workers, which otherwise stay for the next loop. It can still be used."""
         self._interrupt()
-        self._workers.close()
+        if "_workers" in vars(self):
+            self._workers.close()
         self._process = None
+
+    @functools.cached_property
+    def _workers(self) -> InProcessWorkers:
+        """Chosen late, since the ranks that share this host's cores may be started after it is made."""
+        workers = _choose_workers(self._given_workers, self._builder)
+        weakref.finalize(self, workers.close)
+        return workers
 
     @property
     def _word(self) -> str:
@@ -128,10 +181,43 @@ class Feed:
             check_sought([(parts(), ops) for parts, ops in self._datasets() if any(op.sought for op in ops)])
         self._has_probed = True
 
+    def _rewind(self) -> None:
+        """Go back to the first batch."""
+        raise NotImplementedError
+
+    def _step_back(self) -> None:
+        """Undo the last batch handed over."""
+        raise NotImplementedError
+
+    def _in_trainer(self, batches: Generator[Any, None, None]) -> Generator[Any, None, None]:
+        """A batch that a trainer has taken early and then drops comes again."""
+        clock, taken = self._clock, for_lightning.batches_taken(self)
+        self._before_loop()
+        first, self._before_loop = clock.steps, int
+        self._unused = lambda: clock.steps - first > taken()
+        try:
+            yield from batches
+        except GeneratorExit:
+            if self._unused():
+                self._step_back()
+            raise
+        finally:
+            self._unused = bool
+
+    def _handing_over(self, size: int, epoch: int, is_last: bool, real: int | None = None) -> ExitStack:
+        """Around the `yield` of a batch. If it is padded, so many of all ranks' samples are `real`."""
+        self._was_left, self._starts_over = True, False
+        with ExitStack() as stack:
+            stack.enter_context(self._clock.handing_over(size, epoch))
+            if self._is_prepared or real is not None:
+                stack.enter_context(internals.accelerate_step(is_last or real is not None, real or 0))
+            return stack.pop_all()
+
     def _started(self, batches: Generator[Any, None, None]) -> Iterator[Any]:
         """The new loop, after ending any other."""
         self._interrupt()
         self._process = os.getpid()
+        batches = self._in_trainer(batches)
         self._active = weakref.ref(batches)  # weak, so that leaving a loop ends its threads and processes
         return batches
 
@@ -188,7 +274,9 @@ class Feed:
 
 def _choose_workers(workers: Any, builder: Any) -> InProcessWorkers:
     if workers is None:
-        cores = rank_discovery.own_cores(cpu_count()) if any(builder.branches) or builder.collate else 0
+        trainer = for_lightning.calling_trainer()
+        cores = rank_discovery.own_cores(cpu_count(), trainer.num_devices if trainer else 1)
+        cores = cores if any(builder.branches) or builder.collate else 0
         workers = min(cores, _MOST_DEFAULT_WORKERS)
     is_named = isinstance(workers, str | os.PathLike) and re.search(r":|\.(json|ya?ml)$", os.fspath(workers))
     if is_named or hasattr(workers, "scheduler_info"):

@@ -205,7 +205,8 @@ class BatchBuilder:
 def _by_user(collate: Callable[[list[Any]], Any], samples: list[Any], request: BatchRequest) -> Collated:
     seed_globals(seed_of(_draw_places(request.salt, request.parts, request.places[:1]), "collate"))
     try:
-        return Collated(collate(samples))
+        with spans.timing("collate", Where("", request.salt[1], "loader"), len(samples)):
+            return Collated(collate(samples))
     except Exception as error:
         label = request.parts[int(request.places[0, 0])][0]
         first = {"__url__": label, "__key__": f"number {request.places[0, 1]}"}

@@ -2,18 +2,16 @@
 
 import functools
 import logging
-import sys
-import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, nullcontext, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from itertools import chain, pairwise, repeat
 from typing import Any
 
 from shardmr.common.arguments import checked_count
 from shardmr.common.errors import SampleError, UnknownLengthError, UsageError, printable
 from shardmr.common.threads import StopFlag
-from shardmr.loader import frameworks
 from shardmr.loader.base import Feed
 from shardmr.loader.batch_builder import BatchBuilder, BuiltBatch
 from shardmr.loader.changes import names_of
@@ -38,8 +36,7 @@ class Loader(Feed):
     Iterating gives the rest of the present epoch. Only taking its last batch moves on to the next.
     """
 
-    prefetch_factor = None
-    """As in a `DataLoader` without workers of its own, for Accelerate."""
+    _has_epochs = True
 
     def __init__(
         self,
@@ -56,17 +53,11 @@ class Loader(Feed):
         max_failures: int | None,
     ) -> None:
         super().__init__(seed, builder, delivery, workers, rank, world_size, on_batch)
-        self._pipeline, self._options, self._builder = pipeline, options, builder
+        self._pipeline, self._options, self._batch_size = pipeline, options, options.batch_size
         self._max_failures, self._left_out = max_failures, 0
-        self._position = LoaderState(self._seed, self._rank[1] * options.accumulate)
         self._failures: dict[tuple[str, str], FailedSample] = {}
         self._length: tuple[object, int] | None = None
-        self._valid = 0
-        self._was_left = False
-        """Whether the position is where a loop over this very loader stopped."""
-        self._starts_over = False
-        self._unused: Callable[[], int] = int
-        """How many of the batches handed over a trainer holds for later."""
+        self._valid, self._is_padded = 0, False
 
     @property
     def epoch(self) -> int:
@@ -86,35 +77,6 @@ class Loader(Feed):
         """
         seen = self._position.seen_now(self._shards, self._size)
         return {name: seen[name] for name in (*names_of(self._shards), *seen)}
-
-    @property
-    def sampler(self) -> "Loader":
-        """The loader itself, for code that calls `loader.sampler.set_epoch`, as Lightning does."""
-        return self
-
-    @property
-    def batch_sampler(self) -> Any:
-        """With `dataset` and `collate_fn`, what Lightning and Accelerate look for in a `DataLoader`."""
-        return frameworks.Steps(self)
-
-    @property
-    def dataset(self) -> Any:
-        """Its `len` is the number of samples in an epoch."""
-        return frameworks.Batches(self)
-
-    @staticmethod
-    def collate_fn(batches: list[Any]) -> Any:
-        """Takes the one batch out of a list."""
-        return batches[0]
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        # Accelerate's `prepare` only asks for this, through isinstance, and then hands the loader back.
-        if sys._getframe(1).f_code.co_name == "_prepare_one" and (
-            found := frameworks.caller("accelerate", "Accelerator")
-        ):
-            frameworks.save_with(found, self)
-        return type(self)
 
     @property
     def valid(self) -> int:
@@ -137,10 +99,7 @@ class Loader(Feed):
         return self._length[1]
 
     def __iter__(self) -> Iterator[Any]:
-        batches = self._started(self._rest_of_epoch())
-        if self._starts_over:
-            self._go_to(self.epoch)
-        return batches
+        return self._started(self._rest_of_epoch())
 
     def __repr__(self) -> str:
         (rank, world), size = self._rank, self._options.batch_size or f"{self._options.max_total:g} in all"
@@ -167,7 +126,7 @@ class Loader(Feed):
         """
         position = loaded(state, self._shards, self._size, self._rank[1], strict)
         self._interrupt()
-        self._position, self._was_left, self._starts_over, self._unused = position, False, False, int
+        self._position, self._was_left, self._starts_over = position, False, False
         self._length, self._seed = None, position.seed
 
     def batch_at(self, step: int, epoch: int | None = None) -> Any:
@@ -184,6 +143,10 @@ class Loader(Feed):
         """The keys of a step's samples on all ranks, rank by rank. No op runs, so a replaced sample has its own key."""
         found = [self._one_step(step, epoch, rank, may_lack=rank > 0)[1] for rank in range(self._rank[1])]
         return keys_of(self._shards, self._builder, [group.steps[0] for groups in found for group in groups])
+
+    @functools.cached_property
+    def _position(self) -> LoaderState:
+        return LoaderState(self._seed, self._rank[1] * self._options.accumulate)
 
     @functools.cached_property
     def _shards(self) -> ShardSet:
@@ -225,17 +188,37 @@ class Loader(Feed):
         self._position.go_to(epoch, self._shards if self.step else None, self._size)
         self._was_left = self._starts_over = False
 
-    def _from_step(self, step: int) -> Iterator[Any]:
+    def _rewind(self) -> None:
         self._interrupt()
+        self._go_to(0)
+
+    def _step_back(self) -> None:
+        self._position.step -= 1
+
+    def _from_step(self, step: int) -> Iterator[Any]:
+        """Step 0 after an epoch's last batch is that of the next epoch."""
+        self._interrupt()
+        if not step and self.step and self.step >= len(self):
+            self._go_to(self.epoch + 1)
         self._position.step, self._was_left, self._starts_over = step, False, False
         return iter(self)
 
+    def _samples_in_all(self) -> int:
+        self._shards.check_complete()
+        return self._plan().samples()
+
+    def _for_evaluation(self) -> "Loader":
+        """Another loader, which leaves out no sample and keeps the ranks in step."""
+        (rank, world), options = self._rank, self._options
+        return Loader(
+            self._pipeline, replace(options, drop_last=False, pad_last=options.pad_last or world > 1, accumulate=1),
+            builder=self._builder, delivery=self._delivery, seed=self._seed, workers=self._given_workers, rank=rank,
+            world_size=world, on_batch=self._on_batch, max_failures=self._max_failures,
+        )  # fmt: skip
+
     def _rest_of_epoch(self) -> Generator[Any, None, None]:
-        # Without a length, Lightning takes each batch one step early. A saved state must not count that one.
-        prefetcher = frameworks.caller("lightning", "_PrefetchDataFetcher")
-        unused = prefetcher and weakref.ref(prefetcher)
-        self._unused = (lambda: len(getattr(unused(), "batches", ()))) if unused else int
-        del prefetcher
+        if self._starts_over:
+            self._go_to(self.epoch)
         was_left, start = self._was_left, self.step
         yield from self._in_own_process(self._steps())
         if was_left and self.step == start:  # the last loop took every batch, and did not ask for one more
@@ -259,21 +242,20 @@ class Loader(Feed):
                     len(self)  # which raises now, and not at the epoch's end, if a short batch cannot serve every rank
             name = f"{self._pipeline}.loader({self._options.batch_size}, seed={position.seed})"
             timing = self._timing(name, self._shards.jobs(), lambda: {"epoch": position.epoch, "step": position.step})
-            clock = stack.enter_context(timing)
+            stack.enter_context(timing)
             groups = self._plan().groups(rank, world, position.step, position.ranks, stop.check)
             batches = stack.enter_context(closing(self._delivered(position.epoch, groups, self._workers, stop.check)))
             stack.callback(stop.set)
-            for batch, size, real, padding, failures in batches:
+            # Accelerate must know the last batch for one, so there the next is waited for.
+            pairs = pairwise(chain(batches, [None])) if self._is_prepared else zip(batches, repeat(True))
+            for (batch, size, real, padding, failures), later in pairs:  # type: ignore[misc]
                 self._note(failures)
                 self._valid = size if real is None else min(max(real - rank * size, 0), size)
                 self._padding += 1 - (1 - padding) * self._valid / (size or 1) if size else 0
                 batch = self._after_on_batch(batch, self.epoch, self.step) if self._on_batch else batch
                 position.step, position.ranks = position.step + 1, world * self._options.accumulate
-                self._was_left, self._starts_over = True, False
-                with (
-                    clock.handing_over(size, position.epoch),
-                    nullcontext() if real is None else frameworks.dropping_padding(real),
-                ):
+                self._is_padded = real is not None
+                with self._handing_over(size, position.epoch, not later, real):
                     yield batch
             self._shards.check_producers()
 

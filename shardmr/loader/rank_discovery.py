@@ -14,6 +14,12 @@ def from_process_group() -> tuple[int, int] | None:
     return None
 
 
+def check(rank: int | None, world_size: int | None) -> None:
+    """As far as can be told now. Lightning's own launcher tells a process its rank only later."""
+    if rank is not None or "RANK" in os.environ or "LOCAL_RANK" not in os.environ:
+        resolve(rank, world_size)
+
+
 def resolve(rank: int | None, world_size: int | None) -> tuple[int, int]:
     """The arguments, else `torch.distributed`, else the variables of torchrun or srun, else one rank."""
     try:
@@ -24,6 +30,11 @@ def resolve(rank: int | None, world_size: int | None) -> tuple[int, int]:
     world_size = found[1] if world_size is None else world_size
     if rank is None:
         rank = 0 if world_size == 1 else found[0]
+    if rank == found[0] == -1 and "LOCAL_RANK" in os.environ:
+        raise UsageError(
+            "This process does not know its rank yet. Under Lightning, ask for a length in a hook such as "
+            "configure_optimizers, or start the script with torchrun."
+        )
     if not 0 <= rank < world_size:
         raise UsageError(f"With world_size={world_size}, the rank must be from 0 to {world_size - 1}. Pass both.")
     return rank, world_size
@@ -38,11 +49,11 @@ def _is_under_srun() -> bool:
     return not (is_batch_script or getattr(getattr(sys.modules.get("distributed"), "Worker", None), "_instances", None))
 
 
-def own_cores(cores: int) -> int:
-    """This rank's share of the cores that it can use."""
+def own_cores(cores: int, neighbours: int = 1) -> int:
+    """This rank's share of the cores that it can use. Unless a launcher says, so many ranks are on this host."""
     env = os.environ
     if env.get("LOCAL_WORLD_SIZE") or not _is_under_srun():
-        return max(cores // max(int(env.get("LOCAL_WORLD_SIZE") or 1), 1), 1)
+        return max(cores // max(int(env.get("LOCAL_WORLD_SIZE") or neighbours), 1), 1)
     listed = env.get("SLURM_STEP_TASKS_PER_NODE") or env.get("SLURM_NTASKS_PER_NODE") or env.get("SLURM_TASKS_PER_NODE")
     spread = -(-int(env["SLURM_NTASKS"]) // int(env.get("SLURM_NNODES") or 1))
     ranks = max(map(int, re.findall(r"(?:^|,)(\d+)", listed or "")), default=spread)

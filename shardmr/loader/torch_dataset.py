@@ -7,7 +7,8 @@ from itertools import islice
 from typing import Any
 
 from shardmr.common.seeds import seed_of
-from shardmr.loader import frameworks, rank_discovery
+from shardmr.loader import rank_discovery
+from shardmr.loader.frameworks import for_accelerate
 from shardmr.ops.base import Op, after_last
 from shardmr.ops.loop_ops import Skip, Take
 from shardmr.ops.per_sample import Shuffle
@@ -28,6 +29,8 @@ class TorchDataset:
         """`share` has the rank and the world size that the user gave. With None, only `torch.distributed` counts."""
         self._source, self._ops, self._share = source, ops, share
         self._epoch = 0
+        self._found: tuple[int, int] | None = None
+        """The rank of the process that has spawned this one."""
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -37,8 +40,8 @@ class TorchDataset:
         return type(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        share = self._rank() if rank_discovery.from_process_group() else self._share  # a spawned worker has no group
-        return {**vars(self), "_share": share}
+        is_known = rank_discovery.from_process_group()  # a spawned worker has no group
+        return {**vars(self), "_found": self._rank() if is_known else self._found}
 
     def __iter__(self) -> Iterator[Any]:
         return iterate(*self._next_pass(), is_whole=False)
@@ -49,11 +52,10 @@ class TorchDataset:
 
     def _rank(self) -> tuple[int, int]:
         """Accelerate divides an `IterableDataset` among the ranks itself, so there each reads all of it."""
-        if (
-            self._share in (None, (None, None))
-            and frameworks.caller("accelerate", "DataLoaderDispatcher", "IterableDatasetShard") is not None
-        ):
+        if self._share in (None, (None, None)) and for_accelerate.divides_the_data():
             return 0, 1
+        if self._found and not rank_discovery.from_process_group():
+            return self._found
         return rank_discovery.resolve(*self._share) if self._share else rank_discovery.from_process_group() or (0, 1)
 
     def _next_pass(self) -> tuple[Pipeline, object]:
@@ -63,7 +65,7 @@ class TorchDataset:
         # A fresh worker has a copy of the first count, so the DataLoader's seed for this pass counts too.
         epoch = (
             (self._epoch, worker.seed - worker.id)
-            if worker and frameworks.caller("accelerate", "IterableDatasetShard") is None
+            if worker and not for_accelerate.divides_the_data(in_workers_only=True)
             else self._epoch
         )
         self._epoch += 1

@@ -30,6 +30,7 @@ _ADVICE = {
     "train": "The input keeps up, so no setting of it will help.",
     "write": "Add workers, so that more shards are written at once, or write to a faster store.",
     "encode": "Add workers, or choose a quicker format: JPEG encodes many times faster than PNG.",
+    "collate": "Raise workers=, or move what it does to each sample into a map, and do that once, with write.",
     "cache": "Add prefetch(AUTOTUNE) after it, or cache batches in place of samples.",
 }
 
@@ -84,7 +85,8 @@ class Profile:
         by_runner = _FOR_READING if slowest.step in ("open", "read") else _FOR_OPS
         advice = _ADVICE.get(slowest.step) or by_runner[slowest.runner]
         if slowest.step == "train" and _waits_much(lanes):
-            advice = "It also waits for its input: end the dataset with prefetch(AUTOTUNE), so that both work at once."
+            cure = "raise workers=" if slowest.runner == "loader" else "end the dataset with prefetch(AUTOTUNE)"
+            advice = f"It also waits for its input: {cure}, so that both work at once."
         return "\n".join([*lines, f"Bottleneck: {slowest.step}. {advice}"])
 
     def save(self, path: PathLike, *, annotate: bool = False, title: str = "") -> None:
@@ -116,7 +118,7 @@ class Profile:
         steps: defaultdict[str, list[Span]] = defaultdict(list)
         for span in self.spans:
             steps[span.step].append(span)
-        places = {"open": -3, "read": -2, "encode": 1, "write": 2, "wait": 3, "train": 4}
+        places = {"open": -3, "read": -2, "collate": 1, "encode": 1, "write": 2, "wait": 3, "train": 4}
         lanes = {}
         for step, own in sorted(steps.items(), key=lambda entry: places.get(entry[0], 0)):
             covered = reached = 0.0

@@ -48,7 +48,12 @@ def fields_of(
 
     for field, column in dialect.files:
         read = functools.partial(_file, column=column, table=table, roots=dialect.roots)
-        if isinstance(cell := row.get(column), list):
+        cell = row.get(column)
+        if "*" in field:
+            is_none = cell is None or (isinstance(cell, str) and not cell.strip())
+            for at, each in enumerate(cell if isinstance(cell, list) else [] if is_none else [cell]):
+                add(field.replace("*", str(at)), read(each))
+        elif isinstance(cell, list):
             stem, dot, extension = field.partition(".")
             for at, each in enumerate(cell):
                 add(f"{stem}.{at}.{extension}" if dot else f"{column}.{at}.{field}", read(each))
@@ -56,7 +61,7 @@ def fields_of(
             add(field, cutter.of(row, field, column, functools.partial(read, cell)))
         else:
             add(field, read(cell))
-    taken = {column: row.pop(column) for column in {column for _, column in dialect.files}}
+    taken = {column: row.pop(column, None) for column in {column for _, column in dialect.files}}
     for column, value in taken.items():
         path = value.get("path") if isinstance(value, dict) else value
         is_named = isinstance(path, str) or (isinstance(path, list) and all(isinstance(own, str) for own in path))

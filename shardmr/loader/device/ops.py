@@ -239,6 +239,8 @@ def decode_ordinary(images: list[bytes], device: torch.device) -> dict[int, Tens
     places = [
         at for at, found in enumerate(headers) if found and found.orientation == 1 and found.data.endswith(b"\xff\xd9")
     ]
+    # nvJPEG writes on a stream of its own, into memory that work queued on ours may still be using.
+    torch.cuda.current_stream(device).synchronize()
     try:
         return dict(
             zip(places, decode_jpeg([images[at] for at in places], device=device) if places else [], strict=True)

@@ -1,7 +1,8 @@
 """The device stage: pin a batch, copy it on a side stream and run its ops there, all ahead of the training step."""
 
+import dataclasses
 from collections.abc import Callable, Collection, Generator, MutableMapping, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,9 @@ _SIGNED = {
 class DeviceTransfer:
     def __init__(self, device: Any, ops: Sequence[Any], named: Collection[Kind]) -> None:
         """`named` has masks or boxes if the user has listed them all."""
-        self._device = _checked_device(device)
+        self._device = self._given = _checked_device(device)
+        self._sides: dict[torch.device, Any] = {}
+        """One stream for each device, since PyTorch keeps freed memory for each stream apart."""
         self._is_cuda = self._device.type == "cuda"
         self._streams: Any = torch.cuda if self._is_cuda else torch.cpu  # torch.cpu's streams and events do nothing
         self._ops = list(ops) if isinstance(ops, Sequence) else [ops]
@@ -43,27 +46,33 @@ class DeviceTransfer:
     def stream(
         self, built: Generator[BuiltBatch, None, None], ahead: bool, check: Callable[[], None]
     ) -> Generator[Any, None, None]:
+        if self._is_cuda and self._given.index is None:  # by now the rank has chosen its GPU, on this thread
+            self._device = torch.device("cuda", torch.cuda.current_device())
+        if self._device not in self._sides:
+            self._sides[self._device] = self._streams.Stream(self._device) if self._is_cuda else self._streams.Stream()
         staged = self._staged(built)
         with closing(read_ahead(staged, _BATCHES_AHEAD, check) if ahead else staged) as ready:
-            for batch, tensors, event in ready:
+            for batch, is_users, tensors, event in ready:
                 if self._is_cuda:
                     current = self._streams.current_stream(self._device)
                     current.wait_event(event)
                     for tensor in tensors:
                         tensor.record_stream(current)  # or the side stream could reuse its memory during the step
-                yield batch
+                # What moves itself does so here, on the training's stream, since its tensors are not known.
+                yield _with_tensors(batch, None, self._device) if is_users else batch
 
     def _staged(
         self, built: Generator[BuiltBatch, None, None]
-    ) -> Generator[tuple[Any, list[torch.Tensor], Any], None, None]:
-        side = self._streams.Stream(self._device) if self._is_cuda else self._streams.Stream()
+    ) -> Generator[tuple[Any, bool, list[torch.Tensor], Any], None, None]:
         with closing(built):
             for item in built:
-                with self._streams.stream(side), torch.no_grad():
+                # A new thread starts on GPU 0, and leaving a stream's block would select that.
+                own = torch.cuda.device(self._device) if self._is_cuda else nullcontext()
+                with own, self._streams.stream(side := self._sides[self._device]), torch.no_grad():
                     batch, tensors = self._move(item)
                     event = self._streams.Event()
                     event.record(side)
-                yield batch, tensors, event
+                yield batch, isinstance(item.batch, Collated), tensors, event
 
     def _move(self, item: BuiltBatch) -> tuple[Any, list[torch.Tensor]]:
         tensors: list[torch.Tensor] = []
@@ -219,26 +228,32 @@ def _checked_device(name: Any) -> torch.device:
         device = torch.device(name)
     except (RuntimeError, TypeError) as error:
         raise UsageError(f"device={name!r} is not a torch device: {error}") from None
-    if device.type != "cuda":
-        return device
-    if (device.index or 0) >= torch.cuda.device_count():
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise UsageError(f'device={name!r}, but PyTorch sees {torch.cuda.device_count()} CUDA GPUs. Use device="cpu".')
-    # The current device belongs to a thread, and the stage has a thread of its own.
-    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+    return device
 
 
 def _may_follow(tensor: torch.Tensor, images: torch.Tensor) -> bool:
     return tensor.shape[-2:] == images.shape[-2:] or (tensor.ndim > 1 and tensor.shape[-1] == 4)
 
 
-def _with_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    """The value with each array and tensor in its dicts, lists and tuples changed."""
-    if isinstance(value, np.ndarray):
+def _with_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor] | None, device: Any = None) -> Any:
+    """The value with each array and tensor in its dicts, lists, tuples and dataclasses changed.
+
+    With a `device`, each object that has a `to` method, as a `PackedSequence` does, is asked to move there instead.
+    """
+    if isinstance(value, np.ndarray) and change:
         value = to_tensor(np.require(value, requirements=["C", "W"]))
     if isinstance(value, torch.Tensor):
-        return change(value)
+        return change(value) if change else value
     if isinstance(value, MutableMapping):
-        value.update({name: _with_tensors(part, change) for name, part in value.items()})
+        value.update({name: _with_tensors(part, change, device) for name, part in value.items()})
+    elif callable(getattr(value, "to", None)):
+        moved = value if device is None else value.to(device)
+        return value if moved is None else moved
     elif isinstance(value, list | tuple):
-        return getattr(value, "_make", type(value))([_with_tensors(part, change) for part in value])
+        return getattr(value, "_make", type(value))([_with_tensors(part, change, device) for part in value])
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        for field in dataclasses.fields(value):
+            object.__setattr__(value, field.name, _with_tensors(getattr(value, field.name), change, device))
     return value

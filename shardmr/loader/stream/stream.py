@@ -43,6 +43,9 @@ _MOST_LANES = 2**16
 class Stream(Feed):
     """Batches of one endless sequence, from `Dataset.stream`. After a `break`, the next loop goes on with the next batch."""
 
+    _has_epochs = False
+    _batch_size: int
+
     def __init__(
         self,
         pipeline: Pipeline,
@@ -82,6 +85,8 @@ class Stream(Feed):
         self._step = self._samples = 0
         self._marks: dict[int, Sequence[Any]] = {}
         """Those of this rank's lanes, if it has taken a step since."""
+        self._before = 0, 0, self._marks
+        """Those three, one step earlier."""
         self._notes: Notes | None = None
         self._failures: dict[tuple[str, str], tuple[int, FailedSample]] = {}
 
@@ -145,7 +150,13 @@ class Stream(Feed):
 
         Under `torch.distributed` it is whole on any rank, and no other rank has to call this. Otherwise it has this rank's lanes.
         """
-        return self._position().save()
+        now = self._step, self._samples, self._marks
+        try:
+            if self._unused():
+                self._step_back()
+            return self._position().save()
+        finally:
+            self._step, self._samples, self._marks = now
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]], strict: bool = True) -> None:
         """Continue from a saved position, with any ranks, workers and batch size. It brings its seed and its lanes.
@@ -166,9 +177,29 @@ class Stream(Feed):
             replace(saved, buffer=buffer or saved.buffer), self._branches, self._sources(saved.lanes), strict
         )
         self._check_has_lanes(position)
+        self._go_to(position)
+
+    def _go_to(self, position: state.Position) -> None:
         self._interrupt()
         self._start, self._step, self._samples, self._seed = position, position.step, position.samples, position.seed
-        self._marks, self._notes = {}, None
+        self._marks, self._notes, self._was_left, self._starts_over = {}, None, False, False
+
+    def _rewind(self) -> None:
+        if self._start:
+            self._go_to(self._start)
+
+    def _step_back(self) -> None:
+        self._step, self._samples, self._marks = self._before
+
+    def _from_step(self, step: int) -> Iterator[Any]:
+        if step != self._step:
+            raise UsageError(
+                f"The stream is at step {self._step:,}, and cannot go to step {step:,}. Load its state instead."
+            )
+        return iter(self)
+
+    def _samples_in_all(self) -> int:
+        return len(self) * self._batch_size * self._rank[1]
 
     def _sources(self, lanes: int) -> dict[Name, StreamSource]:
         if not self._listed or self._listed[0] != lanes:
@@ -217,6 +248,8 @@ class Stream(Feed):
             )
 
     def _batches(self) -> Generator[Any, None, None]:
+        if self._starts_over and self._start:
+            self._step, self._samples, self._marks, self._notes = self._start.step, self._start.samples, {}, None
         (rank, world), stop = self._rank, StopFlag()
         size, left = self._batch_size * world, None if self._steps is None else max(self._steps - self._step, 0)
         if left == 0:
@@ -241,7 +274,7 @@ class Stream(Feed):
                 )
             sources = self._sources(position.lanes)
             jobs = {job for source in sources.values() for job in source.jobs}
-            clock = stack.enter_context(self._timing(name, jobs, lambda: {"epoch": 0, "step": self._step}))
+            stack.enter_context(self._timing(name, jobs, lambda: {"epoch": 0, "step": self._step}))
             workers = Workers(*stack.enter_context(self._workers.calling(stop.check)))
             steps = Sequencer(self._branches, sources, position, self._budget).steps(
                 size, rank, world, workers, stop.check
@@ -255,8 +288,9 @@ class Stream(Feed):
                 for failure in step.failures:
                     self._count(*failure)
                 batch = self._after_on_batch(batch, "stream", self._samples) if self._on_batch else batch
+                self._before = self._step, self._samples, self._marks
                 self._step, self._samples, self._marks = self._step + 1, self._samples + size, step.marks
-                with clock.handing_over(self._batch_size):
+                with self._handing_over(self._batch_size, 0, self._step == self._steps):
                     yield batch
 
     def _noted(self, steps: Generator[Step, None, None], count: int | None) -> Generator[Step, None, None]:
