@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # One more than two cores need, since a test often waits for a process or a timeout.
 JOBS ?= 3
 
-.PHONY: demo test test-slow test-stores test-oldest lint sanitize install
+.PHONY: demo test test-slow test-stores test-oldest test-recipes lint sanitize install
 
 demo: install
 	$(BIN)/shardmr demo
@@ -30,6 +30,10 @@ test-stores: install
 # The lowest declared versions, on Python 3.10. Set OLDEST_PYTHON if that is not on the PATH.
 test-oldest: install
 	.ci/test-oldest
+
+# The recipes for open_clip, timm and JAX, which it installs.
+test-recipes: install
+	.ci/test-recipes
 
 lint: install
 	$(BIN)/ruff check .

@@ -13,5 +13,6 @@ setup(
     ext_modules=[
         kernel("_image", ["image.c", "resample.c"], libraries=["jpeg", "m"], depends=["shardmr/native/resample.h"]),
         kernel("_tar", ["tar.c"]),
+        kernel("_fit", ["fit.c"]),
     ]
 )

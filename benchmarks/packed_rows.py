@@ -97,7 +97,7 @@ def speed(folder: Path, rounds: int) -> None:
             "--num-workers",
             "2",
         ]
-        subprocess.run([Path(sys.executable).with_name("energon"), "prepare", folder, *options], check=True)
+        subprocess.check_output([Path(sys.executable).with_name("energon"), "prepare", folder, *options])
     timed("loader", folder, 1)  # which stores its index and its columns, as Energon's `prepare` has
     runs = [{name: timed(name, folder, SAMPLES) for name in candidates} for _ in range(rounds)]
     for name in candidates:
@@ -116,6 +116,6 @@ def speed(folder: Path, rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    args = arguments(__doc__)
+    args = arguments(__doc__).parse_args()
     fill()
     speed(chat_shards(args.photos, args.scratch / "chats"), args.pairs)

@@ -1,9 +1,9 @@
 """Run open_clip's own trainer on shardmr's loader. It takes open_clip's arguments.
 
-torchrun --nproc-per-node 8 jobs/train_open_clip.py --train-data shards/ --model ViT-B-32 --batch-size 256 --resume latest
+torchrun --nproc-per-node 8 -- jobs/train_open_clip.py --train-data shards/ --model ViT-B-32 --name run --resume latest
 
 The shards have `jpg` and `txt`. Each epoch has every sample once, so --train-num-samples is not needed. open_clip saves
-between epochs, and a resumed run gets the batches and the crops of an undisturbed one, on any number of ranks.
+between epochs, and a resumed run gets the batches and the crops of an undisturbed one.
 """
 
 import sys

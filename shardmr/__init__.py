@@ -1,6 +1,7 @@
 """Map-reduce over WebDataset tar shards on Dask, streamed into PyTorch training.
 
-The public API is the names in `__all__` here, and in the modules `image`, `text`, `audio`, `video` and `device`.
+The public API is the names in `__all__` here, and in the modules `image`, `text`, `audio`, `video`, `device` and
+`transformers`.
 
 Every other module is internal.
 """

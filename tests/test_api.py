@@ -13,6 +13,7 @@ from pathlib import Path
 import click
 
 import shardmr as smr
+import shardmr.transformers
 from shardmr import cli
 
 PAGE = Path(__file__).parent.parent / "docs" / "api.md"
@@ -61,7 +62,7 @@ def reference():
         smr: [*smr.__all__, "range", "TrainContext"],
         smr.image: smr.image.__all__,
         **{module: module.__all__ for module in (smr.text, smr.audio, smr.video)},
-        smr.device: smr.device.__all__,
+        **{module: module.__all__ for module in (smr.device, shardmr.transformers)},
     }
     for module, names in modules.items():
         lines += [f"## `{module.__name__}`", ""]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import stored_rows
 from support import INLINE, captions, cli, plain
 
 import shardmr as smr
@@ -124,3 +125,18 @@ def test_a_stored_table_gives_its_values_back_and_is_reused(tmp_path):
 def test_signatures_stay_the_same_since_they_decide_which_near_duplicates_are_kept():
     signatures = of_text("One fish, two fish; red fish, blue fish. दिन") + of_vector(np.arange(-5, 9))
     assert hashlib.sha256(signatures).hexdigest()[:16] == "5d455960af4ef670"
+
+
+@pytest.mark.parametrize("name", ["list.tar", "cache-5.tar"])
+def test_a_stored_row_has_its_lists(name):
+    (row,) = smr.read(stored_rows.FOLDER / name).map(from_sample).decode(only="npy")
+    numbers = list(map(int, row["__keys__"]))
+    assert len(numbers) > 2 and row["score"] == [n / 2 for n in numbers] and row["segments.npy"].max() == len(numbers)
+    assert row["1.jpg"] == [b"%d" % n if n % 4 > 1 else None for n in numbers]
+
+
+def test_a_state_with_limits_goes_on_with_the_same_rows():
+    saved = json.loads((stored_rows.FOLDER / "states.json").read_text())
+    for name, feed in stored_rows.feeds().items():
+        feed.load_state_dict(saved[name]["state"])
+        assert stored_rows.rest_of(feed) == saved[name]["then"]

@@ -24,6 +24,9 @@ image = _load("_image")
 tar = _load("_tar")
 """`scan`, `parse_sample`, `index_file` and `pack`, for regular files with simple names. They leave all else to Python."""
 
+fit = _load("_fit")
+"""`fill_row(sizes, room)` takes contiguous int64, and gives a byte for each sample."""
+
 
 def summary() -> str:
     if image:

@@ -2,11 +2,13 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import compress
+from itertools import chain, compress
+from operator import add
 from typing import TypeVar
 
 import numpy as np
 
+from shardmr import native
 from shardmr.formats.codecs.arrays import Array
 
 T = TypeVar("T")
@@ -27,7 +29,7 @@ def filled_rows(samples: Iterable[T], size_of: Callable[[T], Sequence[int]], roo
                 break
             waiting.append(sample)
             new.append(size_of(sample))
-            total = [sum(pair) for pair in zip(total, new[-1], strict=True)]
+            total = list(map(add, total, new[-1]))
         if not waiting:
             return
         sizes = np.concatenate([sizes, new]) if new else sizes
@@ -38,10 +40,8 @@ def filled_rows(samples: Iterable[T], size_of: Callable[[T], Sequence[int]], roo
 
 def row_numbers(sizes: Array, room: Sequence[int]) -> Array:
     """The same for sizes alone: the number of each one's row."""
-    numbers = np.empty(len(sizes), np.int64)
-    for number, members in enumerate(filled_rows(range(len(sizes)), sizes.tolist().__getitem__, room)):
-        numbers[members] = number
-    return numbers
+    rows = list(filled_rows(range(len(sizes)), sizes.tolist().__getitem__, room))
+    return np.repeat(np.arange(len(rows)), list(map(len, rows)))[np.argsort(list(chain.from_iterable(rows)))]
 
 
 def wants_more(count: int, total: Sequence[int], room: Sequence[int], rows: int, samples: int) -> bool:
@@ -55,7 +55,10 @@ def fill_row(sizes: Array, room: Array) -> Array:
     The oldest starts the row, so that none waits long. Large samples come next, while small ones are left to fill gaps,
     and then the others as they came, which keeps the data's own balance between the limits. Last, samples are swapped for
     ones that fill the row better. A limit counts the more, the more of it the waiting samples need.
+    No sample may be larger than a row.
     """
+    if native.fit:
+        return np.frombuffer(native.fit.fill_row(*(np.ascontiguousarray(own, np.int64) for own in (sizes, room))), bool)
     shares = (sizes / room * _WHOLE).astype(np.int64)
     needs = shares.sum(0)
     worth = (shares * ((needs * 256 // max(needs.max(), 1)) ** 4 >> 24)).sum(1)

@@ -1,10 +1,12 @@
 """Accelerate and Trainer, on one rank."""
 
+import json
+
 import accelerate
 import pytest
 import torch
 import transformers
-from support import make_shards
+from support import ROOT, make_shards
 
 import shardmr as smr
 from shardmr.transformers import Trainer
@@ -110,3 +112,20 @@ def test_a_streams_steps_are_the_runs_and_its_mix_may_change(data, tmp_path):
 def test_arguments_that_disagree_are_refused(data, tmp_path, make, options, message):
     with pytest.raises(smr.ShardmrError, match=message):
         trainer_of(tmp_path, make(data), **options).train()
+
+
+def test_a_stored_position_goes_on_and_a_checkpoint_without_one_is_refused(data, tmp_path):
+    def resumed(callbacks):
+        file = tmp_path / "run/checkpoint-3/trainer_state.json"
+        state = json.loads(file.read_text())
+        state["stateful_callbacks"].pop("ShardmrPosition", None)
+        file.write_text(json.dumps({**state, "stateful_callbacks": state["stateful_callbacks"] | callbacks}))
+        (trainer := trainer_of(tmp_path, numbers.loader(4, **HERE), max_steps=8)).train(str(file.parent))
+        return trainer.model.seen
+
+    stored = json.loads((ROOT / "tests/fixtures/v3/trainer-1.json").read_text())
+    numbers = smr.from_items([{"labels": n} for n in range(40)])
+    trainer_of(tmp_path, data.loader(4, **HERE), max_steps=3).train()
+    with pytest.raises(smr.ShardmrError, match="ignore_data_skip=True"):
+        resumed({})
+    assert resumed({"ShardmrPosition": stored["saved"]}) == stored["then"]

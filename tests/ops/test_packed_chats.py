@@ -276,3 +276,15 @@ def test_cumulative_lengths_cover_every_item(rows):
     wanted = np.cumsum([0, *(size for row in rows for size in (*row, 12 - sum(row)) if size)]).tolist()
     array, tensor = smr.cumulative_lengths(np.array(segments)), smr.cumulative_lengths(torch.tensor(segments))
     assert (array.tolist(), tensor.tolist(), array.dtype, tensor.dtype) == (wanted, wanted, np.int32, torch.int32)
+
+
+def test_a_table_gives_each_chat_any_number_of_images(tmp_path):
+    for name in "ab":
+        (tmp_path / name).write_bytes(name.encode())
+    cells = [{}, {"image": None}, {"image": ""}, {"image": []}, {"image": "b"}, {"image": ["b", "a"]}]
+    (tmp_path / "chats.json").write_text(json.dumps([{"id": 1, **own} for own in cells]))
+    found = smr.from_table(tmp_path / "chats.json", files={"*.jpg": "image"})
+    images = [{name: sample[name] for name in sample if name.endswith("jpg")} for sample in found]
+    assert images == [{}, {}, {}, {}, {"0.jpg": b"b"}, {"0.jpg": b"b", "1.jpg": b"a"}]
+    with pytest.raises(smr.ShardmrError, match='no column "images"'):
+        list(smr.from_table(tmp_path / "chats.json", files={"*.jpg": "images"}))

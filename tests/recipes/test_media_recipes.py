@@ -4,7 +4,9 @@ import re
 import numpy as np
 import pytest
 from media_files import WORDS, movie, sound, tone, word_tokenizer
-from support import recipe, torchrun
+from support import encoded, photo, recipe, torchrun
+
+import shardmr as smr
 
 
 @pytest.fixture(autouse=True)
@@ -57,3 +59,36 @@ def test_random_clips_train_a_model(tmp_path):
         (tmp_path / f"in/{n % 2}").mkdir(parents=True, exist_ok=True)
         movie(tmp_path / f"in/{n % 2}/{n}.mp4", frames)
     assert "epoch 1: batches of (4, 3, 16, 64, 64)" in recipe("train_video.py", tmp_path / "in", "-o", tmp_path / "out")
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_packed_chat_has_the_loss_that_it_has_alone(tmp_path, monkeypatch, ranks):
+    (tmp_path / "a.jpg").write_bytes(encoded(photo(seed=1)))
+    (tmp_path / "b.jpg").write_bytes(encoded(photo(seed=2)))
+    chats = [
+        {
+            **[{}, {"image": "a.jpg"}, {"image": ["b.jpg", "a.jpg"]}][n % 3],
+            "conversations": [
+                {"from": "human", "value": "<image>\n" * (n % 3) + WORDS[1 + n % 5]},
+                {"from": "gpt", "value": " ".join(WORDS[10 : 12 + n % 7])},
+            ],
+        }
+        for n in range(200)
+    ]
+    (tmp_path / "chats.json").write_text(json.dumps(chats))
+    (tmp_path / "text.jsonl").write_text("\n".join([json.dumps({"text": " ".join(WORDS[20:90])})] * 20))
+    word_tokenizer().save(str(tmp_path / "tokenizer.json"))
+    template = (
+        "{% for m in messages %}{{ m.role }} {{ m.content }} {% endfor %}{{ 'assistant ' * add_generation_prompt }}"
+    )
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "[UNK]", "chat_template": template}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    monkeypatch.setenv("SHARDMR_CLUSTER", "inline")
+    said = recipe(
+        "train_llava.py", tmp_path / "chats.json", "-o", tmp_path / "run", "--text", tmp_path / "text.jsonl", "--steps", 10,
+        "--tokenizer", tmp_path, "--length", 128, launcher=torchrun(tmp_path, ranks) if ranks > 1 else (),
+    )  # fmt: skip
+    found = np.array(re.findall(r"with (\d) images: loss (\S+) packed, (\S+) alone", said), float)
+    assert set(found[:, 0]) == {0, 1, 2} and found[:, 1] == pytest.approx(found[:, 2], abs=1e-4)
+    for sample in smr.read(tmp_path / "run/chats").take(7).decode(only="npy"):
+        assert [n for n in sample["labels.npy"] if n >= 0] == [*range(10, 12 + int(sample["__key__"]) % 7)]

@@ -64,6 +64,7 @@ def batches_taken(trainer: Any) -> int:
 def set_epoch_lengths(trainer: Any, lengths: list[float]) -> None:
     """Lightning reads the lengths of its training loaders only once."""
     _replace(trainer, "fit_loop._combined_loader.limits", lengths)
+    _replace(trainer, "fit_loop._combined_loader._iterator.limits", lengths)
     _replace(trainer, "fit_loop.max_batches", total := len(private(trainer, "fit_loop._combined_loader")))
     _replace(trainer, "fit_loop._data_fetcher.length", total)
     if isinstance(trainer.val_check_interval, float) and trainer.val_check_batch:

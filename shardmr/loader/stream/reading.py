@@ -122,10 +122,8 @@ class Reader:
     def _take_block(self) -> None:
         reading = self._reading
         self.start()
-        if (
-            not self._coming[0].done()
-            and (wanted := min(2 * self._bytes_in_turn, 3 * reading.block_bytes)) > reading.ahead
-        ):
+        most = reading.block_bytes * (1 if reading.source.is_nearby else 3)
+        if not self._coming[0].done() and (wanted := min(2 * self._bytes_in_turn, most)) > reading.ahead:
             reading.ahead = wanted
             for reader in reading.readers:
                 if reader._coming or reader._items:

@@ -6,6 +6,7 @@ not wholly in a row.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import add
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from shardmr.ops.packing import Sequences, Span
 from shardmr.plan.for_stream import Branch
 
 _WAITING_ROWS, _WAITING_SAMPLES = 4, 32  # that whole samples are chosen from
+_MORE_WAITING, _MOST_WAITING, _FULL = 8, 96, 0.95
 
 
 class Record(NamedTuple):
@@ -126,24 +128,39 @@ class Packer:
         return spans
 
     def _fitted(self) -> list[Span]:
-        """The oldest sample starts the row, so that none waits long. Without limits, the longest that fits comes next."""
+        """The oldest sample starts the row, so that none waits long."""
         waiting, pack = self._waiting, self._pack
-        sizes = [(own.left, *own.sample.amounts) for own in waiting]
-        total = [sum(size[at] for size in sizes) for at in range(len(pack.room))]
-        while wants_more(len(waiting), total, pack.room, _WAITING_ROWS, _WAITING_SAMPLES):
-            member = self._most_due(lambda own: self._head(own)[0].size[0])
-            self._charge(member, self._take(member))
-            sizes.append(waiting[-1].sample.size)
-            total = [sum(pair) for pair in zip(total, sizes[-1], strict=True)]
-        if pack.limits:
-            chosen = np.flatnonzero(fill_row(np.minimum(sizes, pack.room), np.array(pack.room))).tolist()
-        else:
+        self._take_until(_WAITING_SAMPLES)
+        if pack.fills_rows:
+            chosen = self._filling_samples()
+        else:  # the longest that fits comes next, again and again
             chosen, room = [], pack.length
             for at in [0, *sorted(range(1, len(waiting)), key=lambda at: -waiting[at].left)]:
                 if waiting[at].left <= room or not at:
                     chosen.append(at)
                     room -= min(waiting[at].left, room)
         return [self._place(at, min(waiting[at].left, pack.length)) for at in sorted(chosen, reverse=True)][::-1]
+
+    def _filling_samples(self) -> list[int]:
+        """More samples wait only where the rows need it, since they hold their images."""
+        room = np.array(self._pack.room)
+        while True:
+            sizes = np.minimum([(own.left, *own.sample.amounts) for own in self._waiting], room)
+            are_chosen = fill_row(sizes, room)
+            if len(sizes) >= _MOST_WAITING or (sizes[are_chosen].sum(0) / room).max() >= _FULL:
+                return np.flatnonzero(are_chosen).tolist()
+            self._take_until(len(sizes) + _MORE_WAITING)
+
+    def _take_until(self, count: int) -> None:
+        waiting, room = self._waiting, self._pack.room
+        total = [
+            sum(own.left for own in waiting),
+            *(sum(own.sample.amounts[at] for own in waiting) for at in range(len(room) - 1)),
+        ]
+        while wants_more(len(waiting), total, room, _WAITING_ROWS, count):
+            member = self._most_due(lambda own: self._head(own)[0].size[0])
+            self._charge(member, self._take(member))
+            total = list(map(add, total, waiting[-1].sample.size))
 
     def _place(self, at: int, count: int) -> Span:
         own = self._waiting[at]

@@ -18,6 +18,7 @@ from shardmr.loader.stream.turns import Turns
 from shardmr.loader.stream.work import Item
 from shardmr.ops.base import OpKind
 from shardmr.ops.failures import Failure
+from shardmr.ops.sequences import ReadSequences
 from shardmr.plan.for_stream import Branch
 from shardmr.run.loops.mix import Name
 
@@ -42,6 +43,7 @@ class Workers(NamedTuple):
     call: Callable[[Any], Any]
     size: int
     """0 for the thread that takes the steps."""
+    call_here: Callable[[Any], Any]
 
 
 def numbered(branches: Sequence[Branch]) -> list[Branch]:
@@ -133,8 +135,10 @@ class Sequencer:
             stack.callback(readings[branch].close)
         for number, branch in enumerate(branches):
             if number >= len(self._branches) or not self._can_wait(branch):
+                is_here = _is_only_packed(branch)
                 mappings[branch] = mapping.Mapping(
-                    number, branch.ops, str(branch.source or branch.pack), workers.call, callers, -(-2 * workers.size // own),
+                    number, branch.ops, str(branch.source or branch.pack), workers.call_here if is_here else workers.call,
+                    None if is_here else callers, -(-2 * workers.size // own),
                     block_bytes.get(branch, start.buffer // 2 // start.lanes) // 2, start.lanes, self._budget, check,
                 )  # fmt: skip
 
@@ -155,6 +159,11 @@ class Sequencer:
         if branch.pack and not branch.ops:
             return True
         return self._budget < 0 and all(op.kind in (OpKind.MAP, OpKind.SEEDED) or op.is_per_sample for op in branch.ops)
+
+
+def _is_only_packed(branch: Branch) -> bool:
+    """Whether a worker would only send a sample's files back as they came."""
+    return len(branch.ops) == 1 and isinstance(op := branch.ops[0], ReadSequences) and bool(op.pack.keep)
 
 
 def _most(branch: Branch) -> float:

@@ -275,7 +275,7 @@ class Stream(Feed):
             sources = self._sources(position.lanes)
             jobs = {job for source in sources.values() for job in source.jobs}
             stack.enter_context(self._timing(name, jobs, lambda: {"epoch": 0, "step": self._step}))
-            workers = Workers(*stack.enter_context(self._workers.calling(stop.check)))
+            workers = Workers(*stack.enter_context(self._workers.calling(stop.check)), self._builder.runner())
             steps = Sequencer(self._branches, sources, position, self._budget).steps(
                 size, rank, world, workers, stop.check
             )

@@ -1,5 +1,6 @@
 """What a stream's workers do: run a branch's ops on some samples, or make a whole batch. It never imports torch."""
 
+import functools
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -63,21 +64,25 @@ class StreamBuilder:
     def runs_user_code(self) -> bool:
         return replace(self.batches, branches=self.branches).runs_user_code
 
+    def runner(self) -> Callable[[Samples], Outcome]:
+        """It sets a branch's ops up only if it gets that branch's samples."""
+        runner_of = functools.cache(lambda at: _Runner(self.branches[at], self.packs.get(at)))
+        return lambda task: runner_of(task.branch)(task)
+
     def __call__(self) -> Callable[[Samples | Batch], Any]:
-        runners = [_Runner(ops, self.packs.get(at)) for at, ops in enumerate(self.branches)]
-        collate = self.batches.collating()
+        runner, collate = self.runner(), self.batches.collating()
 
         def values_of(group: Samples) -> list[Any]:
             if group.origins[0][1] == "ready":
                 return group.chunk.samples
-            outcome = runners[group.branch](group)
+            outcome = runner(group)
             if outcome.failures:
                 raise sample_error(outcome.failures[0])
             return outcome.values
 
         def run(task: Samples | Batch) -> Any:
             if isinstance(task, Samples):
-                return runners[task.branch](task)
+                return runner(task)
             groups = [iter(values_of(group)) for group in task.groups]
             return collate([next(groups[at]) for at in task.order], task.request)
 
