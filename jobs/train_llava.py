@@ -133,7 +133,8 @@ def compare_losses(model: Any, chats: smr.Dataset, row: dict[str, Any]) -> None:
 
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("chats", help="JSON or JSON Lines. Paths of images start at its folder")
+    parser.add_argument("chats", help="JSON or JSON Lines")
+    parser.add_argument("--image-folder", help="where the paths of images start, if not at the chats' folder")
     parser.add_argument("-o", "--out", required=True)
     parser.add_argument("--text", help="a table with a column `text`, to mix in")
     parser.add_argument("--text-share", type=float, default=0.2, help="of the tokens")
@@ -155,7 +156,9 @@ def main() -> None:
     )  # fmt: skip
     encoding = {"tokenizer": options.tokenizer}
     with args.main_process_first(local=False):  # the other ranks then find the jobs done
-        chats = smr.from_table(options.chats, files={"*.jpg": "image"}, samples_per_shard=2000)
+        chats = smr.from_table(
+            options.chats, files={"*.jpg": "image"}, root=options.image_folder, samples_per_shard=2000
+        )
         chats = chats.map(EncodeChat, init_kwargs=encoding)
         chats = chats.write(f"{options.out}/chats/", max_failures=options.max_failures).dataset
         rows = packed(chats, options.length, options.images)
@@ -167,8 +170,13 @@ def main() -> None:
     loader = with_pixels(rows).loader(options.global_batch // args.world_size, collate=collate)
 
     transformers.set_seed(args.seed)
-    model = tiny_model(load_tokenizer(options.tokenizer))
     saved = get_last_checkpoint(args.output_dir) if os.path.isdir(args.output_dir) else None
+    # transformers saves this model's weights under older names, which only from_pretrained maps back.
+    model = (
+        transformers.LlavaForConditionalGeneration.from_pretrained(saved)
+        if saved
+        else tiny_model(load_tokenizer(options.tokenizer))
+    )
     Trainer(model, args, train_dataset=loader).train(saved)
     if args.should_save:
         print("Samples so far:", loader.seen)

@@ -16,6 +16,7 @@ from shardmr.common.errors import UsageError
 from shardmr.dataset import Dataset
 from shardmr.loader.torch_dataset import TorchDataset
 from shardmr.ops.base import describe
+from shardmr.ops.rewriting import excusing_text
 from shardmr.run.loops.iterate import map_in_pool
 from shardmr.run.loops.mix import Mixed
 from shardmr.run.loops.schedule import Schedule, Shares
@@ -161,6 +162,9 @@ def mix(
     shares = Shares([1.0] * len(listed) if weights is None else weights, list(named))
     are_used = dict(zip(named, shares.without_unused(), strict=True))
     branches = tuple(dataset._pipeline() for name, dataset in named.items() if are_used[name])
+    packs = {own.ops[-1] if own.ops and own.ops[-1].packs else None for own in branches}
+    if len(packs) > 1 or None in packs or not all(are_used.values()):
+        branches = tuple(own._replace(ops=excusing_text(own.ops)) for own in branches)
     names, schedule = tuple(sorted(named, key=lambda name: not are_used[name])), shares if shares.points[1:] else None
     return Dataset(Mixed(branches, shares.points[0], seed, until == "all", each_rank, names=names, schedule=schedule))
 
@@ -198,7 +202,7 @@ def from_table(
         into: Gather the small columns in this one field, such as "json".
         files: For each field, the column that holds its file or names it, from the table's folder. With a `*`, as
             in `{"*.jpg": "image"}`, a row may have any number of files, and they are `0.jpg`, `1.jpg` and so on.
-        root: One or more folders that those files may also lie in. By default they must be under the table's.
+        root: One or more folders that those files may also lie in, and where a local table's paths may also start.
         segments: Whether the columns `offset` and `duration` select a stretch of an audio file, as in NeMo's manifests.
         recursive: Also read a folder's subfolders.
         samples_per_shard: Split each file into shards of this many rows. By default a file makes one shard.

@@ -200,7 +200,9 @@ class PerSampleMethods(DatasetBase):
     def select(self, *fields: Fields) -> Self:
         """Keep only these fields, and the key. A missing one is an error; `;` gives alternatives.
 
-        dataset.select("jpg;png cls")
+        A pattern such as "*.jpg" keeps any number of fields.
+
+            dataset.select("jpg;png cls")
         """
         return self._then(Select(checked_fields(fields)))
 
@@ -259,4 +261,5 @@ class PerSampleMethods(DatasetBase):
         from shardmr.ops.sequences import ReadSequences
 
         pack = Pack.of(field, length, split, eos, pad, keep, limits, positions, too_long)
-        return self._then(ReadSequences(pack))._then(pack)
+        has_idle = len(getattr(self._source, "names", ())) > len(self._source.branches) > 0
+        return self._then(ReadSequences(pack, may_lack=has_idle))._then(pack)

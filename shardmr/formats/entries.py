@@ -34,3 +34,22 @@ def each_entry(entries: list[Any], change: Callable[[int], Any], sample: Mapping
         url = "".join(getattr(keys, "urls", ())[at : at + 1])
         raise FieldError(f'In the row\'s sample "{keys[at]}"{f" of {url}" * bool(url)}: {error}') from error
     return changed
+
+
+def values_in(value: Any) -> list[Any]:
+    """A field's one value, or all those that its entries hold."""
+    if not isinstance(value, Entries):
+        return [value]
+    return [own for entry in value if entry is not None for own in values_in(entry)]
+
+
+def spread(sample: Mapping[Any, Any]) -> dict[Any, Any]:
+    """For display: each entry as a field of its own, with its sample's key before the name, sample after sample."""
+    lists = {name: value for name, value in sample.items() if isinstance(value, Entries)}
+    fields, keys = {name: sample[name] for name in sample if name not in lists}, sample.get(KEYS) or ()
+    for at in range(max(map(len, lists.values()), default=0)):
+        key = keys[at] if len(set(keys)) == len(keys) > at else at
+        fields |= spread(
+            {f"{key}.{name}": own[at] for name, own in lists.items() if at < len(own) and own[at] is not None}
+        )
+    return fields

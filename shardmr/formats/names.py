@@ -89,7 +89,7 @@ def numbered_key(number: int) -> str:
     return f"{number:09d}"
 
 
-MASK_NAME, BOXES_NAME = re.compile(r"(mask|seg)\w*\.\w+"), re.compile(r"boxes(\.npy|\.json)?")
+MASK_NAME, BOXES_NAME = re.compile(r"(?!segments\.npy$)(mask|seg)\w*\.\w+"), re.compile(r"boxes(\.npy|\.json)?")
 """The usual names of such fields."""
 COLUMNS = "__columns__"
 """The entry in which a sample carries the columns that a later `select` or `to_tuple` names."""

@@ -274,11 +274,8 @@ class _RowMaker:
         if isinstance(samples, BadSamples):
             return samples
         spans = [(sample, *own) for sample, own in zip(samples, request.places[:, START:].tolist(), strict=True)]
-        for sample, _, stop in spans:
-            if len(sample.arrays[0]) < stop:
-                raise SampleError(
-                    f'Sample "{sample.key}" is shorter than when it was measured. The ops before {self._pack} must repeat.'
-                )
+        for low, high in pairwise(edges):
+            self._check_sizes(spans[low:high])
         rows = [self._pack.row_from(spans[low:high]) for low, high in pairwise(edges)]
         if not self._chain.ops:
             return rows
@@ -294,6 +291,20 @@ class _RowMaker:
         if blamed and self._replaces:
             return BadSamples(blamed)
         return _values(self._chain, replace(outcome, failures=blamed or outcome.failures), len(rows))
+
+    def _check_sizes(self, spans: Sequence[Span]) -> None:
+        pack, amounts = self._pack, zip(*(sample.amounts for sample, _, _ in spans), strict=False)
+        odd = [
+            own.key
+            for own, _, stop in spans
+            if len(own.arrays[0]) < stop or (len(own.arrays[0]) > stop and not pack.splits)
+        ]
+        if odd or any(sum(own) > most for own, most in zip(amounts, pack.room[1:], strict=False)):
+            keys = '" or "'.join(odd[:1] or (sample.key for sample, _, _ in spans))
+            raise SampleError(
+                f'Sample "{keys}" has another size than when it was measured. The ops before {pack} must give the same sizes '
+                "each time. Move a random one after it, or use stream."
+            )
 
 
 def failing_alone(chain: Chain, pack: Pack, spans: Sequence[Span], place: tuple[Any, ...]) -> list[Failure]:

@@ -20,7 +20,7 @@ def cumulative_lengths(segments: Any) -> Any:
     if rows.ndim not in (1, 2) or rows.dtype.kind not in "iu" or rows.size >= 2**31:
         raise UsageError(
             'cumulative_lengths takes the "segments.npy" of a row or a batch: whole numbers, fewer than 2**31. It got '
-            f"{rows.dtype} of the shape {rows.shape}."
+            f"{rows.dtype} of the shape {rows.shape}. A stored row needs decode() first."
         )
     is_start = np.ones(rows.shape, bool)
     is_start[..., 1:] = rows[..., 1:] != rows[..., :-1]

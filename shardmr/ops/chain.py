@@ -181,7 +181,7 @@ class Chain:
 
     def _run_each(self, entries: Iterable[_Entry], start: int, end: int, stop_at_failure: bool) -> Outcome:
         outcome = Outcome()
-        push, values, traces, self._tallies = self._push, outcome.values, self._traces, outcome.tallies
+        push, values, traces, self._tallies = self._push, outcome.values, self._traces, []
         for position, sample, place in entries:
             before = len(values), outcome.added, outcome.filtered, len(outcome.tallies)
             try:
@@ -195,6 +195,7 @@ class Chain:
                     break
             if traces:
                 outcome.origins += [position] * (len(values) - before[0])
+        outcome.tallies += self._tallies  # what a sample has counts even if it fails
         return outcome
 
     def _push(self, value: Any, start: int, end: int, place: tuple[Any, ...], outcome: Outcome) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from shardmr.common.errors import SampleError, ShardmrError, StorageError, Terminated, printable
+from shardmr.formats.names import KEYS
 from shardmr.storage.backends.errors import FULL_ERRNOS, scrub, storage_error
 
 _IO_ERRNOS = {*FULL_ERRNOS, errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENFILE}
@@ -101,6 +102,8 @@ class Failure:
     caught: Caught
     made: Any = None
     """That sample, if it has no place."""
+    holds: tuple[str, ...] = ()
+    """The keys of its samples, if it is a packed row."""
 
     @classmethod
     def of(cls, position: int | None, sample: Any, op: str, error: BaseException) -> "Failure":
@@ -111,10 +114,12 @@ class Failure:
         key, url = str(known.get("__key__", position)), str(known.get("__url__", ""))
         if isinstance(error, OSError) and error.errno in _IO_ERRNOS:
             raise storage_error(error, f"run {op} on", f'sample "{key}"', {}) from error
-        return cls(position, key, url, op, Caught.of(error), sample if position is None else None)
+        holds = tuple(map(str, known[KEYS])) if isinstance(known.get(KEYS), list) and known[KEYS] != [key] else ()
+        return cls(position, key, url, op, Caught.of(error), sample if position is None else None, holds)
 
     def __str__(self) -> str:
         sample = printable(f'"{self.key}"{f" of {self.url}" if self.url else ""}')
+        sample += printable(f", a row of {', '.join(self.holds):.300}") * bool(self.holds)
         return f"{self.op} failed on sample {sample}: {self.caught.summary}"
 
     def error(self, advice: str = "Fix the op, or filter the sample out before it.") -> SampleError:

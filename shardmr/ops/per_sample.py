@@ -223,12 +223,27 @@ class Select(Op, id="Select"):
     def __str__(self) -> str:
         return f"select({' '.join(self.fields)!r})"
 
+    @property
+    def sought(self) -> tuple[str, ...]:  # type: ignore[override]
+        return tuple(filter(is_pattern, self.fields))
+
+    def sightings(self, sample: Any) -> list[tuple[str, int]]:
+        return [tally(pattern, bool(matching(sample, pattern))) for pattern in self.sought]
+
     def function(self) -> Callable[..., Any]:
         @functools.lru_cache(maxsize=1024)
         def kept_of(*present: str) -> list[str]:
             return [
                 *filter(is_meta, present),
-                *(codecs.find_field(dict.fromkeys(present), names) for names in self.fields),
+                *(
+                    name
+                    for names in self.fields
+                    for name in (
+                        matching(present, names)
+                        if is_pattern(names)
+                        else [codecs.find_field(dict.fromkeys(present), names)]
+                    )
+                ),
             ]
 
         def select(sample: Any) -> Any:

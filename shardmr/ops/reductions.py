@@ -1,5 +1,6 @@
 """Reductions as ops: the user's own, by key, and the ready-made ones."""
 
+import functools
 import math
 import threading
 from collections.abc import Callable, Iterator
@@ -8,6 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardmr.common.errors import FieldError, SampleError, UsageError
+from shardmr.formats.entries import values_in
+from shardmr.formats.names import is_pattern, matching
 from shardmr.image.transforms import image_fields
 from shardmr.ops import keys
 from shardmr.ops.base import Op, describe
@@ -124,13 +127,20 @@ class ChannelSums:
         return ChannelSums(self.images + other.images, self.pixels + other.pixels, sums, squares)
 
     def with_image(self, sample: Any, field: str | None) -> "ChannelSums":
+        """With a pattern, or in a packed row, a sample may have any number."""
+        if not isinstance(sample, dict):
+            return self._with(sample)
+        names = (
+            matching(sample, field) if field and is_pattern(field) else image_fields(sample, field, "channel_stats")[:1]
+        )
+        return functools.reduce(ChannelSums._with, (own for name in names for own in values_in(sample[name])), self)
+
+    def _with(self, image: Any) -> "ChannelSums":
         import numpy as np
 
         from shardmr.formats.codecs.images import grey_or_rgb
 
-        array = grey_or_rgb(
-            sample[image_fields(sample, field, "channel_stats")[0]] if isinstance(sample, dict) else sample
-        )
+        array = grey_or_rgb(image)
         levels = np.arange(256, dtype=np.int64)
         counts = np.array([np.bincount(array[:, :, at].ravel(), minlength=256) for at in range(array.shape[2])])
         return self + ChannelSums(

@@ -6,8 +6,10 @@ from dataclasses import replace
 from itertools import pairwise
 
 from shardmr.common.arguments import checked_fields
+from shardmr.common.errors import UsageError
 from shardmr.formats import codecs
 from shardmr.formats.codecs.registry import tag_by_name
+from shardmr.formats.names import is_pattern, matching
 from shardmr.image.followers import Followers
 from shardmr.image.transforms import ImageOp, Views
 from shardmr.ops.base import Op, OpKind, after_last
@@ -49,8 +51,11 @@ def fields_used(ops: Sequence[Op]) -> Callable[[str], bool] | None:
         if isinstance(op, Select | ToTuple):
             wanted = {name for each in (*names, *op.fields) for name in each.split(";")}
             has_images = any(isinstance(op, MapImage) for op in ops)
+            patterns = ";".join(filter(is_pattern, wanted))
             return lambda name: (
-                name in wanted or (has_images and tag_by_name(name) is not None and not codecs.is_plain(name))
+                name in wanted
+                or bool(patterns and matching([name], patterns))
+                or (has_images and tag_by_name(name) is not None and not codecs.is_plain(name))
             )
         if isinstance(op, Rename):
             names += itertools.chain.from_iterable(op.new_from_old)
@@ -64,6 +69,7 @@ def fields_used(ops: Sequence[Op]) -> Callable[[str], bool] | None:
 
 def appended(ops: tuple[Op, ...], op: Op) -> tuple[Op, ...]:
     """The ops with one more. Image ops and `decode` learn of each other, so that their order loses nothing."""
+    _check_images_are_kept(ops, op)
     told = list(with_followers_told(ops, op.fn._named()) if isinstance(op, MapImage) else ops)
     op, ops = _with_followers(op, ops), tuple(told)
     for at, earlier in reversed(list(enumerate(ops))):
@@ -114,3 +120,16 @@ def keeping_masks(ops: Sequence[Op], masks: Sequence[str], boxes: Sequence[str])
     names = [name for choices in masks for name in choices.split(";")]
     ops = with_followers_told(ops, Followers((), tuple(masks), tuple(boxes)))
     return tuple(replace(op, masks=(*op.masks, *names)) if names and isinstance(op, Decode) else op for op in ops)
+
+
+def excusing_text(ops: Sequence[Op]) -> tuple[Op, ...]:
+    """For a dataset of a mix that is checked by itself: it need not have the images that its pack keeps."""
+    return tuple(replace(op, may_lack=True) if hasattr(op, "may_lack") else op for op in ops)  # type: ignore[type-var]
+
+
+def _check_images_are_kept(ops: Sequence[Op], op: Op) -> None:
+    at = after_last(ops, lambda own: own.packs or (own.runs_user_code and not isinstance(own, Filter)))
+    if op.sought and isinstance(op, MapImage) and at and not getattr(ops[at - 1], "keep", True):
+        raise UsageError(
+            f'{op} would find no image, since {ops[at - 1]} leaves them out. Give that keep="{op.sought[0]}".'
+        )

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import field, replace
 from numbers import Number
 from typing import Any
 
@@ -22,6 +22,8 @@ from shardmr.ops.packing import POSITIONS, SEGMENTS, Pack, Sequences, in_steps
 
 class ReadSequences(Op, id="ReadSequences"):
     pack: Pack
+    may_lack: bool = field(default=False, compare=False)
+    """Whether all its samples may lack what the pack names, as the plain text of a mix does."""
 
     label = "reading the sequences"
 
@@ -43,7 +45,8 @@ class ReadSequences(Op, id="ReadSequences"):
                 return any(value is not None for value in self._kept(sample, [name]).values())
             return _value_or_none(sample, name) is not None
 
-        return [sightings.tally(name, has(name)) for name in self.sought]
+        is_excused = self.may_lack and not any(map(codecs.is_media, sample))
+        return [sightings.tally(name, is_there) for name in self.sought if (is_there := has(name)) or not is_excused]
 
     def function(self) -> Callable[..., Any]:
         pack, readers = self.pack, list(map(self._reader, range(len(self.pack.fields))))
@@ -148,10 +151,10 @@ class IsPackable(Op, id="IsPackable"):
 def amount_of(sample: Mapping[str, Any], name: str) -> float:
     """A number as it is, the length of a list, and for a pattern or a file the number of files."""
     if is_pattern(name) or (codecs.is_media(name) and name not in sample.get(COLUMNS, ())):
-        return float(sum(_files_in(sample[field]) for field in matching(sample, name)))
+        return float(sum(_files_in(sample[own]) for own in matching(sample, name)))
     value = _value_or_none(sample, name)
     if value is None:  # as in plain text that is mixed in
-        if media := next((field for field in sample if codecs.is_media(field)), None):
+        if media := next(filter(codecs.is_media, sample), None):
             raise FieldError(
                 f'The sample has "{media}" and no "{name}" for limits=. Give it one, or count its files, as in '
                 f'limits={{"*.{codecs.extension(media)}": ...}}.'

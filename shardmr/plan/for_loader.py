@@ -10,6 +10,7 @@ from shardmr.ops.loop_ops import Batch, Cache, Repeat, Skip, StreamOp, Take
 from shardmr.ops.per_sample import Decode, MapImage, Select, Shuffle
 from shardmr.plan import subsets
 from shardmr.plan.for_tasks import stored
+from shardmr.plan.packed_mixes import packed_after_mixing
 from shardmr.run.loops.mix import Ending, Mixed, Name
 from shardmr.run.views.subset import Subset
 from shardmr.sources.base import Pipeline
@@ -17,7 +18,9 @@ from shardmr.sources.exchanged import Exchanged
 
 
 def for_loader(pipeline: Pipeline, shuffles: bool, max_failures: float, columns: tuple[str, ...]) -> Pipeline:
-    return _Planner(shuffles, max_failures, columns).planned(_packed_after_mixing(_flattened(_into_datasets(pipeline))))
+    return _Planner(shuffles, max_failures, columns).planned(
+        packed_after_mixing(_flattened(_into_datasets(pipeline)), _can_measure)
+    )
 
 
 @dataclass(frozen=True)
@@ -98,7 +101,7 @@ def _can_measure(ops: Sequence[Op]) -> bool:
     return all(
         isinstance(op, MapImage | Select | Shuffle)
         or (isinstance(op, Decode) and not op.runs_user_code)
-        or op.stable_id == "ReadSequences"
+        or op.stable_id in ("ReadSequences", "Pack")
         for op in ops[before_draws(ops) :]
     )
 
@@ -156,22 +159,3 @@ def _flattened(pipeline: Pipeline) -> Pipeline:
     return Pipeline(
         replace(source, branches=pipelines, weights=weights, names=(*used, *idle), ending=ending), pipeline.ops
     )
-
-
-def _packed_after_mixing(pipeline: Pipeline) -> Pipeline:
-    """A mix of datasets that are packed alike, as one packed mix whose weights count items."""
-    source, ops = pipeline
-    if not isinstance(source, Mixed):
-        return pipeline
-    cuts = [after_last(branch.ops, lambda op: op.packs) - 2 for branch in source.branches]
-    tails = [branch.ops[cut:] for branch, cut in zip(source.branches, cuts, strict=True)]
-    if (
-        min(cuts) < 0
-        or any(tail != tails[0] for tail in tails)
-        or not all(_can_measure(own.ops[:cut]) for own, cut in zip(source.branches, cuts, strict=True))
-    ):
-        return pipeline
-    branches = tuple(
-        Pipeline(branch.source, branch.ops[:cut]) for branch, cut in zip(source.branches, cuts, strict=True)
-    )
-    return Pipeline(replace(source, branches=branches, by_length=True), (*tails[0], *ops))

@@ -13,10 +13,11 @@ _OUTSIDE = "file outside the folder"
 
 
 def named_file(name: str, table: Location, roots: Sequence[str]) -> Location:
-    """Where a name leads, from the table's folder. It never leads to a command or to another store."""
+    """Where a name leads, from the table's folder or else from a root. It never leads to a command or to another store."""
     if table.is_local or table.is_stream:
         folder = table.parent.url if table.is_local else os.getcwd()
-        file = Location(os.path.abspath(os.path.join(folder, name)))
+        paths = [os.path.abspath(os.path.join(own, name)) for own in (folder, *roots) if "://" not in own]
+        file = Location(next(filter(os.path.lexists, paths), paths[0]) if roots else paths[0])
         # In a download cache, the table and its files are all links into one other folder.
         own = [folder, os.path.dirname(os.path.realpath(table.url))] if table.is_local else [folder]
     else:

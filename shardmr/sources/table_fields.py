@@ -155,7 +155,8 @@ def _file(cell: Any, column: str, table: Location, roots: Sequence[str]) -> byte
         if not file.is_local or os.path.isfile(file.url):
             return file.read()
     raise TableError(
-        f'the column "{column}" names {name!r:.200}, and there is no such file. Paths start at the table\'s folder.'
+        f'the column "{column}" names {name!r:.200}, and there is no such file. Paths start at the table\'s folder, '
+        "or for a local table also at root=."
     )
 
 

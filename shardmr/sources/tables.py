@@ -194,7 +194,7 @@ class TablePart(Part):
             unseen = set()
         if plan:
             file.check_unchanged()
-        seen: Iterable[str] = ()
+        seen: dict[str, Any] = {}
         with closing(reader.rows(file, span)) as rows:
             for number, row in enumerate(islice(rows, span.rows), span.first):
                 if row.cells is not None and (partition or unseen or not is_decided):
@@ -203,7 +203,7 @@ class TablePart(Part):
                         column, is_decided = _key_column(row, dialect), True
                     if unseen:
                         unseen -= row.cells.keys()
-                        seen = list(row.cells)
+                        seen |= dict.fromkeys(row.cells if len(seen) < 100 else ())
                 yield number, row, column
                 file.context.consumed += plan.nbytes // (span.rows or 1) if plan else 0
             if reader.counts_skipped:

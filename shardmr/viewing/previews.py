@@ -16,6 +16,7 @@ from shardmr.formats import codecs
 from shardmr.formats.codecs import images
 from shardmr.formats.codecs.arrays import Array, as_array
 from shardmr.formats.codecs.media import measure
+from shardmr.formats.entries import spread
 from shardmr.formats.kinds import Kind, Tag, is_array, tag_of, tagged
 from shardmr.formats.names import BOXES_NAME, MASK_NAME, is_meta
 from shardmr.monitor.progress import size
@@ -78,7 +79,7 @@ def parts_of(sample: Any, detail: Detail, masks: Collection[str] = (), boxes: Co
 def fields_of(sample: Any) -> dict[str, Any]:
     """A tuple's slots, and an image's views, are named by their numbers."""
     entries = (
-        sample.items()
+        spread(sample).items()
         if isinstance(sample, Mapping)
         else enumerate(sample)
         if isinstance(sample, tuple)

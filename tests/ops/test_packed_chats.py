@@ -288,3 +288,74 @@ def test_a_table_gives_each_chat_any_number_of_images(tmp_path):
     assert images == [{}, {}, {}, {}, {"0.jpg": b"b"}, {"0.jpg": b"b", "1.jpg": b"a"}]
     with pytest.raises(smr.ShardmrError, match='no column "images"'):
         list(smr.from_table(tmp_path / "chats.json", files={"*.jpg": "images"}))
+
+
+def test_a_tables_paths_may_start_at_a_root(tmp_path):
+    for name in ("tables/own.jpg", "images/own.jpg", "images/coco/a.jpg"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    (tmp_path / "tables/a.jsonl").write_text('{"image": ["coco/a.jpg", "own.jpg"]}')
+    (row,) = smr.from_table(tmp_path / "tables/a.jsonl", files={"*.jpg": "image"}, root=tmp_path / "images").select(
+        "*.jpg"
+    )
+    assert (row["0.jpg"], row["1.jpg"]) == (b"images/coco/a.jpg", b"tables/own.jpg")
+
+
+def chats_and_text():
+    text = smr.from_items([{"ids.npy": np.full(9, 7), "labels.npy": np.full(9, 7)}] * 200)
+    return [own.pack_sequences("ids.npy labels.npy", 64, **PACK) for own in (chats([(6, 2)] * 600), text)]
+
+
+@pytest.mark.parametrize("kind", ["loader", "stream"])
+def test_weights_are_shares_of_tokens_where_images_fill_the_rows(kind):
+    options = {"steps": 100, "lanes": 1} if kind == "stream" else {}
+    feed = getattr(smr.mix(chats_and_text(), [0.8, 0.2]), kind)(4, **options, **HERE)
+    ids = np.concatenate([batch["ids.npy"] for batch in feed])
+    assert (ids == 7).sum() / (ids > 0).sum() == pytest.approx(0.2, abs=0.02)
+
+
+@pytest.mark.parametrize("runner", ["loop", "loader", "stream"])
+def test_the_text_of_a_mix_needs_no_images(runner, tmp_path):
+    pictures, text = chats_and_text()
+    for mixed in (smr.mix([pictures, text], [0, 1]), smr.mix([pictures.map(smr.image.Resize(2, field="*.png")), text])):
+        assert rows_by(runner, mixed, tmp_path)
+
+
+def test_sizes_that_change_and_images_that_are_not_kept_are_refused():
+    calls = []
+    changing = chats([(2, 1)] * 8).map(
+        lambda own: calls.append(0) or {**own, **({"1.png": b""} if len(calls) > 8 else {})}
+    )
+    with pytest.raises(smr.ShardmrError, match="has another size than when it was measured"):
+        list(changing.pack_sequences("ids.npy", 64, limits={"*.png": 4}).loader(1, **HERE))
+    with pytest.raises(smr.ShardmrError, match=r'would find no image.*keep="\*.png"'):
+        changing.pack_sequences("ids.npy", 64, limits={"*.png": 4}).map(smr.image.Resize(2, field="*.png"))
+
+
+def test_device_ops_take_all_the_images_of_a_batch():
+    def collate(rows):
+        return np.array([own for row in rows for own in row["0.png"] if own is not None], np.uint8).reshape(-1, 6, 6, 3)
+
+    rows = chats([(2, 1)] * 3 + [(6, 0)]).pack_sequences("ids.npy", 6, keep="0.png").map(smr.image.Resize((6, 6)))
+    ops = [smr.device.RandomCrop(2), smr.device.RandomHorizontalFlip(), smr.device.Normalize((0, 0, 0), (1 / 255,) * 3)]
+    batches = sorted(rows.loader(1, shuffle=False, collate=collate, on_device=ops, workers=0), key=len)
+    assert [own.shape for own in batches] == [(0, 3, 2, 2), (3, 3, 2, 2)] and batches[1][
+        :, 0, 0, 0
+    ].round().tolist() == [0, 1, 2]
+
+
+def test_stored_rows_can_be_looked_at(tmp_path):
+    rows = (
+        chats([(2, 1), (2, 0), (2, 2)])
+        .pack_sequences("ids.npy labels.npy", 8, **PACK)
+        .write(tmp_path / "a", **JOB)
+        .dataset
+    )
+    stats = json.loads(cli("stats", tmp_path / "a", "--json", "--client", "inline", "--field", "*.png").stdout)
+    assert stats["channels"]["images"] == rows.channel_stats("*.png", **INLINE).images == 3
+    assert json.loads(cli("info", tmp_path / "a", "--json").stdout)["fields"]["0.png"]["mean_bytes"] > 2 * len(
+        picture(0, 0)
+    )
+    assert "c2.1.png" in cli("show", tmp_path / "a").stdout
+    rows.show().save(tmp_path / "rows.html")
+    assert (tmp_path / "rows.html").read_text().count("<img") == 3

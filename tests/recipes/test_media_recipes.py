@@ -84,10 +84,17 @@ def test_a_packed_chat_has_the_loss_that_it_has_alone(tmp_path, monkeypatch, ran
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "[UNK]", "chat_template": template}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     monkeypatch.setenv("SHARDMR_CLUSTER", "inline")
-    said = recipe(
-        "train_llava.py", tmp_path / "chats.json", "-o", tmp_path / "run", "--text", tmp_path / "text.jsonl", "--steps", 10,
-        "--tokenizer", tmp_path, "--length", 128, launcher=torchrun(tmp_path, ranks) if ranks > 1 else (),
-    )  # fmt: skip
+
+    def train(out, steps):
+        return recipe(
+            "train_llava.py", tmp_path / "chats.json", "-o", tmp_path / out, "--text", tmp_path / "text.jsonl", "--steps", steps,
+            "--tokenizer", tmp_path, "--length", 128, launcher=torchrun(tmp_path, ranks) if ranks > 1 else (),
+        )  # fmt: skip
+
+    said = train("run", 10)
+    if ranks > 1:
+        whole, resumed = (re.findall(r"loss (\S+) packed", train(out, 20)) for out in ("whole", "run"))
+        assert list(map(float, resumed)) == pytest.approx(list(map(float, whole)), abs=1e-3)
     found = np.array(re.findall(r"with (\d) images: loss (\S+) packed, (\S+) alone", said), float)
     assert set(found[:, 0]) == {0, 1, 2} and found[:, 1] == pytest.approx(found[:, 2], abs=1e-4)
     for sample in smr.read(tmp_path / "run/chats").take(7).decode(only="npy"):

@@ -8,6 +8,7 @@ import click
 
 from shardmr.cli import options
 from shardmr.common.errors import printable
+from shardmr.formats.codecs.registry import encode
 from shardmr.formats.names import is_meta
 from shardmr.monitor.progress import counted, size
 from shardmr.storage import index
@@ -39,7 +40,9 @@ def command(as_json: bool, **given: Any) -> None:
                 looked += 1
                 keys.append(sample["__key__"])
                 having.update(name for name in sample if not is_meta(name))
-                sizes.update({name: len(value) for name, value in sample.items() if not is_meta(name)})
+                sizes.update(
+                    {name: len(encode(name, value, 100, "")) for name, value in sample.items() if not is_meta(name)}
+                )
             if shard.is_once:
                 counts.append(looked + sum(1 for _ in samples))
     total = sum(shard.stat.size or 0 for shard in stored)

@@ -7,6 +7,7 @@ from shardmr.cli.options import option
 from shardmr.common.errors import FieldError, printable
 from shardmr.formats import codecs
 from shardmr.formats.codecs.media import measure
+from shardmr.formats.entries import spread
 from shardmr.formats.names import is_meta
 from shardmr.monitor.progress import counted, size
 from shardmr.storage.location import Location
@@ -29,7 +30,9 @@ def command(count: int | None, fields: str | None, sheet: str | None, labels: st
     """
     if sheet is None:
         for sample in streams.limited(streams.read(given), count):
-            click.echo("".join(f"{printable(name):<12} {_start(name, value)}\n" for name, value in sample.items()))
+            click.echo(
+                "".join(f"{printable(name):<12} {_start(name, value)}\n" for name, value in spread(sample).items())
+            )
         return
     from shardmr.viewing import grid, previews
 

@@ -12,6 +12,7 @@ from shardmr.cli.options import option
 from shardmr.common.errors import FieldError, printable
 from shardmr.formats.codecs.media import amounts_in_words, measure
 from shardmr.formats.codecs.registry import encode, is_image
+from shardmr.formats.entries import values_in
 from shardmr.formats.names import is_meta
 from shardmr.monitor.progress import counted, size
 from shardmr.ops import keys
@@ -43,9 +44,9 @@ class _Totals:
         sizes = {name: len(data) for name, data in stored.items()}
         self.having.update(sizes.keys())
         self.bytes.update(sizes)
-        for name in sizes:
+        for name, value in [(own, value) for own in sizes for value in values_in(sample[own])]:
             try:
-                amounts, form = measure(name, stored[name]) or ({}, "")
+                amounts, form = measure(name, encode(name, value, 100, "")) or ({}, "")
             except FieldError:
                 self.contents[name, "damaged", ""] += 1
                 continue

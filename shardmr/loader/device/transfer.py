@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from shardmr.common.errors import SampleError, ShardmrError, UsageError
+from shardmr.common.seeds import seed_of
 from shardmr.common.threads import read_ahead
 from shardmr.formats.kinds import Kind
 from shardmr.image.transforms import ImageOp
@@ -91,7 +92,8 @@ class DeviceTransfer:
             and not (self._decodes and any(isinstance(part, list) for part in parts))
         ):
             raise UsageError(
-                "on_device found no images in the batch. Decode them first, begin with DecodeJpeg, or name them with images=."
+                "on_device found no images in the batch. Decode them first, begin with DecodeJpeg, or name them with images=. "
+                "Those of packed rows need a collate= that stacks them."
             )
 
         def move(part: Any) -> Any:
@@ -117,10 +119,18 @@ class DeviceTransfer:
         """What the user collated, on the device. Its images are its uint8 batches with 1, 3 or 4 channels."""
         images: list[torch.Tensor] = []
         others: list[torch.Tensor] = []
+        counts: list[int] = []
+
+        def count(tensor: torch.Tensor) -> torch.Tensor:
+            counts.extend(tensor.shape[:1] * _may_be_images(tensor))
+            return tensor
+
+        value = _with_tensors(item.batch.value, count) if self._ops else item.batch.value
+        has_one_each = len(item.places) in counts  # as packed rows have not
 
         def move(tensor: torch.Tensor) -> torch.Tensor:
             is_batch = (
-                bool(self._ops) and tensor.dtype == torch.uint8 and tensor.ndim == 4 and len(tensor) == len(item.places)
+                bool(self._ops) and _may_be_images(tensor) and (len(tensor) == len(item.places) or not has_one_each)
             )
             if is_batch and tensor.shape[1] not in (1, 3, 4) and tensor.shape[3] in (1, 3, 4):
                 tensor = tensor.permute(0, 3, 1, 2)
@@ -130,7 +140,7 @@ class DeviceTransfer:
             tensors.append(self._run_ops(tensor, item, 0, 1, False) if is_images else tensor)
             return tensors[-1]
 
-        batch = _with_tensors(item.batch.value, move)
+        batch = _with_tensors(value, move)
         if self._ops and len(images) != 1:
             raise UsageError(
                 f"on_device needs one batch of uint8 images, NCHW or NHWC, and collate gave {len(images)}. Use on_batch."
@@ -196,7 +206,7 @@ class DeviceTransfer:
                     "DecodeJpeg got images that are decoded already. Use decode(only=...) for the other fields."
                 )
             try:
-                draws = _draws(item, number, view, frames)
+                draws = _draws(item, number, view, frames, len(images))
                 before, images = (
                     images,
                     op._apply(images, draws, self._device) if isinstance(op, DeviceOp) else op(images),
@@ -219,8 +229,16 @@ class DeviceTransfer:
         return images.contiguous(memory_format=torch.channels_last) if images.ndim == 4 else images
 
 
-def _draws(item: BuiltBatch, op: int, view: int, frames: int = 1) -> Draws:
-    return Draws(item.seeds.repeat(frames), (op, view) if view else op)
+def _draws(item: BuiltBatch, op: int, view: int, frames: int = 1, count: int | None = None) -> Draws:
+    """If there are `count` images and they are not the samples', each is seeded by its place in the batch."""
+    seeds = item.seeds.repeat(frames)
+    if count not in (None, len(seeds)):
+        seeds = np.array([seed_of(int(seeds[0]), at) for at in range(count or 0)], np.uint64)
+    return Draws(seeds, (op, view) if view else op)
+
+
+def _may_be_images(tensor: torch.Tensor) -> bool:
+    return tensor.dtype == torch.uint8 and tensor.ndim == 4
 
 
 def _checked_device(name: Any) -> torch.device:

@@ -1,6 +1,7 @@
 """The columns of each shard that a loader's options name, for the samples that its subset keeps."""
 
 import functools
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -75,6 +76,7 @@ class ColumnReader:
             for option, column in options.columns.items()
         }
         self._sizes: dict[tuple[str, ...], ColumnSpec] = {}
+        self._has_warned = False
 
     def __call__(self, rows: Rows) -> ShardColumns:
         found: dict[str, Any] = dict.fromkeys(("weights", "balance", "bucket_by", "length", "amounts"))
@@ -104,7 +106,7 @@ class ColumnReader:
         read, field = tuple(name for name in named if named[name] is None), pack.fields[0]
         if read not in self._sizes:
             spec = ColumnSpec.of(field, field, self._ops, ReadLength)
-            self._sizes[read] = replace(spec, reader=ReadSize(field, read)) if read else spec
+            self._sizes[read] = replace(spec, name="sizes", reader=ReadSize(field, read)) if read else spec
         lengths, *measured = rows.computed(self._sizes[read]).reshape(-1, 1 + len(read)).T
         lengths = self._amounts(rows, "length", field, lengths).astype(np.int64) + bool(pack.ends)
         own = dict(zip(read, measured, strict=True))
@@ -112,7 +114,13 @@ class ColumnReader:
         amounts = [own[name] if name in own else self._amounts(rows, "limits=", name, named[name]) for name in named]
         sizes = np.column_stack([lengths, *map(in_steps, amounts)])
         are_refused = (sizes > pack.room).any(1) & (not pack.splits)
-        if are_refused.any() and pack.too_long != "skip":
+        if are_refused.any() and pack.too_long == "skip" and not self._has_warned:
+            self._has_warned = True
+            logging.getLogger("shardmr").warning(
+                "%s leaves out %d of the %d samples of %s as too long, and any such in later shards.",
+                pack, are_refused.sum(), len(lengths), rows.part.label,
+            )  # fmt: skip
+        elif are_refused.any() and pack.too_long != "skip":
             at = int(are_refused.argmax())
             raise FieldError(
                 f'{pack} cannot pack sample "{rows.key(at)}" of {rows.part.label}: {pack.refusal(sizes[at].tolist())}'
