@@ -9,8 +9,8 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from shardmr.common.errors import UnknownLengthError, UsageError, needs_extra
 from shardmr.dataset import Dataset
-from shardmr.formats.names import is_meta
 from shardmr.loader.base import Feed
+from shardmr.loader.batch_builder import without_meta
 from shardmr.loader.frameworks import internals
 from shardmr.loader.loader import Loader
 
@@ -22,7 +22,7 @@ except ImportError:
 
 __all__ = ["Trainer"]
 _FORMAT = 1
-_UNSET_BATCH_SIZE = 8
+_UNSET_BATCH_SIZE, _UNSET_EPOCHS = 8, 3
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
@@ -63,11 +63,15 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         times = args.gradient_accumulation_steps
         if args.auto_find_batch_size:
             raise UsageError("auto_find_batch_size cannot change a loader's batches. Leave it out.")
-        if feed._was_left:
+        if feed._was_left or getattr(feed, "_ended", None):
             feed._rewind()
         length = None
         with suppress(UnknownLengthError):
             length = len(feed)
+        if not feed._has_epochs and args.max_steps <= 0 and args.num_train_epochs not in (1, _UNSET_EPOCHS):
+            raise UsageError(
+                "A stream has no epochs. Leave num_train_epochs out, and give it steps=, or pass max_steps."
+            )
         if not feed._has_epochs and length is not None:
             args.max_steps = args.max_steps if args.max_steps > 0 else max(length // times, 1)
             if length < args.max_steps * times:
@@ -95,6 +99,15 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             return self.get_eval_dataloader(test_dataset)
         return super().get_test_dataloader(test_dataset)
 
+    def evaluation_loop(self, dataloader: Any, *others: Any, **options: Any) -> Any:
+        """Also for `Seq2SeqTrainer`, the metrics get no repeats."""
+        if (
+            isinstance(dataloader, _EvaluationBatches)
+            and getattr(self, "gather_function", None) == self.accelerator.gather
+        ):
+            self.gather_function = self.accelerator.gather_for_metrics
+        return super().evaluation_loop(dataloader, *others, **options)
+
     def _feed_of(self, data: Any, use: str) -> Any:
         """It is kept, and so are its workers."""
         if (id(data), use) not in self._feeds:
@@ -102,7 +115,20 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             if isinstance(data, Feed):
                 _check_collator(data, self._given_collator)
                 _agree_on_batch_size(args, use, data)
-            feed = data if isinstance(data, Feed) else self._loader_of(data, use == "train")
+            feed: Any = data if isinstance(data, Feed) else self._loader_of(data, use == "train")
+            if feed is not data and use == "train" and args.world_size > 1 and not args.dataloader_drop_last:
+                with suppress(UnknownLengthError):  # without repeats, these ranks would not all have a last batch
+                    if args.train_batch_size == 1 or len(feed) <= args.gradient_accumulation_steps:
+                        feed = self._loader_of(data, True, pads=True)
+            if (
+                use == "train"
+                and isinstance(feed, Loader)
+                and feed._options.accumulate not in (1, args.gradient_accumulation_steps)
+            ):
+                raise UsageError(
+                    f"The loader has accumulate={feed._options.accumulate}, and gradient_accumulation_steps is "
+                    f"{args.gradient_accumulation_steps}. Make them agree."
+                )
             replicas = self.get_total_train_batch_size(args) // args.gradient_accumulation_steps
             if use == "train" and feed._rank[1] * args.train_batch_size != replicas:
                 raise UsageError(
@@ -114,7 +140,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             self._feeds[id(data), use] = data, feed
         return self._feeds[id(data), use][1]
 
-    def _loader_of(self, dataset: Dataset, trains: bool) -> Loader:
+    def _loader_of(self, dataset: Dataset, trains: bool, pads: bool = False) -> Loader:
         args = self.args
         order = "group_by_length" if getattr(args, "group_by_length", False) else "random"
         order = getattr(args, "train_sampling_strategy", order) if trains else "sequential"
@@ -125,7 +151,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             shuffle=order == "random",
             seed=args.seed if args.data_seed is None else args.data_seed,
             accumulate=args.gradient_accumulation_steps if trains else 1,
-            workers=args.dataloader_num_workers or None,
+            workers=args.dataloader_num_workers,
+            drop_last=args.dataloader_drop_last,
+            pad_last=pads and not args.dataloader_drop_last,
             device=args.device if args.device.type == "cuda" else None,
             collate=_Collator(internals.collator_of(self)),
         )
@@ -147,17 +175,12 @@ def _agree_on_batch_size(args: Any, use: str, feed: Feed) -> None:
     setattr(args, name, max((feed._batch_size or 0) // max(args.n_gpu, 1), 1))
 
 
-def _without_meta(batch: Any) -> Any:
-    """No model takes a `__key__`."""
-    return {name: batch[name] for name in batch if not is_meta(str(name))} if isinstance(batch, dict) else batch
-
-
 class _Collator:
     def __init__(self, collator: Any) -> None:
         self._collator = collator
 
     def __call__(self, samples: list[Any]) -> Any:
-        return self._collator(list(map(_without_meta, samples)))
+        return self._collator(list(map(without_meta, samples)))
 
 
 class _TrainingBatches:
@@ -180,7 +203,7 @@ class _TrainingBatches:
     def __getitem__(self, _: int) -> Any:
         for _ in range(3):  # a loaded position may be at the end of its epoch
             for batch in self._rest:
-                return _without_meta(batch)
+                return without_meta(batch)
             self._rest = iter(self.feed)
         raise UsageError(f"{self.feed} has ended before max_steps. Leave steps= out.")
 
@@ -201,7 +224,7 @@ class _EvaluationBatches:
             is_padded = feed._has_epochs and feed._is_padded
             real = feed.valid if feed._has_epochs and feed._rank[1] == 1 and feed._batch_size else 0
             with nullcontext() if is_padded else internals.accelerate_step(feed.step == self._length, real):
-                yield _without_meta(batch)
+                yield without_meta(batch)
 
 
 class ShardmrPosition(transformers.TrainerCallback, ExportableState):  # type: ignore[misc]
@@ -210,6 +233,8 @@ class ShardmrPosition(transformers.TrainerCallback, ExportableState):  # type: i
     _feed: Any = None
 
     def state(self) -> dict[str, Any]:
+        if isinstance(self._feed, Loader):
+            self._feed._leave_ended_epoch()
         return {"args": {}, "attributes": {}, "format": _FORMAT, "position": self._feed and self._feed.state_dict()}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any, **_: Any) -> None:

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 _MOST_DEFAULT_WORKERS = 16
+MOST_UNUSED = 2
 _INHERITED: list[Any] = []
 
 
@@ -90,13 +91,13 @@ class Feed:
         self._builder, self._given_workers, self._clock = builder, workers, Clock()
         if workers is not None:
             self._workers  # noqa: B018 - which checks them
-        self._was_left = False
-        """Whether the position is where one of its own loops stopped, and not one that was loaded."""
+        self._was_left = self._is_loaded = False
+        """Whether the position is where one of its own loops stopped, and whether no batch has come since one was loaded."""
         self._starts_over = self._is_prepared = False
         """Whether Lightning wants the next loop whole, and whether Accelerate's `prepare` has had it."""
         self._before_loop: Callable[[], object] = int
-        self._unused: Callable[[], bool] = bool
-        """Whether a trainer holds the last batch handed over for later."""
+        self._unused: Callable[[], int] = int
+        """How many of the last batches handed over a trainer has yet to train on."""
         self._padding, self._failed, self._has_probed = 0.0, 0, False
         self._process: int | None = None
         """The one whose threads and workers serve it, if any do."""
@@ -110,7 +111,7 @@ class Feed:
     @property
     def sampler(self) -> Any:
         """For code that calls `sampler.set_epoch`."""
-        return self if self._has_epochs else Steps(self)
+        return Steps(self)
 
     @property
     def batch_sampler(self) -> Any:
@@ -136,6 +137,12 @@ class Feed:
 
     def __bool__(self) -> bool:
         return True
+
+    def __getitem__(self, _: object) -> Any:
+        raise TypeError(
+            f"A {self._word} has batches, and is no dataset. Loop over it in place of a DataLoader, or give it to "
+            "shardmr.transformers.Trainer."
+        )
 
     def __reduce__(self) -> Any:
         raise UsageError(f"A {self._word} cannot be sent to another process. Send its dataset and its state_dict().")
@@ -185,28 +192,28 @@ class Feed:
         """Go back to the first batch."""
         raise NotImplementedError
 
-    def _step_back(self) -> None:
-        """Undo the last batch handed over."""
+    def _step_back(self, count: int) -> None:
+        """Undo the last batches handed over."""
         raise NotImplementedError
 
     def _in_trainer(self, batches: Generator[Any, None, None]) -> Generator[Any, None, None]:
         """A batch that a trainer has taken early and then drops comes again."""
-        clock, taken = self._clock, for_lightning.batches_taken(self)
+        clock, taken = self._clock, for_lightning.batches_trained(self)
         self._before_loop()
         first, self._before_loop = clock.steps, int
-        self._unused = lambda: clock.steps - first > taken()
+        self._unused = lambda: int(min(max(clock.steps - first - taken(), 0), MOST_UNUSED))
         try:
             yield from batches
         except GeneratorExit:
-            if self._unused():
-                self._step_back()
+            if count := self._unused():
+                self._step_back(count)
             raise
         finally:
-            self._unused = bool
+            self._unused = int
 
     def _handing_over(self, size: int, epoch: int, is_last: bool, real: int | None = None) -> ExitStack:
         """Around the `yield` of a batch. If it is padded, so many of all ranks' samples are `real`."""
-        self._was_left, self._starts_over = True, False
+        self._was_left, self._starts_over, self._is_loaded = True, False, False
         with ExitStack() as stack:
             stack.enter_context(self._clock.handing_over(size, epoch))
             if self._is_prepared or real is not None:

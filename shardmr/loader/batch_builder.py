@@ -17,7 +17,7 @@ from shardmr.common.errors import SampleError, ShardError, UsageError
 from shardmr.common.seeds import seed_of
 from shardmr.common.spans import Where
 from shardmr.formats.kinds import Kind
-from shardmr.formats.names import COLUMNS
+from shardmr.formats.names import COLUMNS, is_meta
 from shardmr.formats.tar.single_sample import SampleParser
 from shardmr.loader.order.batching import START, STARTS_ROW, Items
 from shardmr.loader.order.places import Places
@@ -202,11 +202,21 @@ class BatchBuilder:
         return _RowMaker(make, self.on_rows, self.replaces) if self.on_rows else make
 
 
+def without_meta(value: Any) -> Any:
+    """A sample or a batch without `__key__` and the like."""
+    return {name: value[name] for name in value if not is_meta(str(name))} if isinstance(value, dict) else value
+
+
+def _pads_every_field(collate: Any) -> bool:
+    """Whether it is one of Hugging Face's collators, which fail on a key."""
+    return any(own.__module__.startswith("transformers.") for own in type(collate).__mro__)
+
+
 def _by_user(collate: Callable[[list[Any]], Any], samples: list[Any], request: BatchRequest) -> Collated:
     seed_globals(seed_of(_draw_places(request.salt, request.parts, request.places[:1]), "collate"))
     try:
         with spans.timing("collate", Where("", request.salt[1], "loader"), len(samples)):
-            return Collated(collate(samples))
+            return Collated(collate(list(map(without_meta, samples)) if _pads_every_field(collate) else samples))
     except Exception as error:
         label = request.parts[int(request.places[0, 0])][0]
         first = {"__url__": label, "__key__": f"number {request.places[0, 1]}"}

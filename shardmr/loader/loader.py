@@ -1,5 +1,6 @@
 """The public `Loader`: it iterates epochs of batches, and saves and restores its position."""
 
+import copy
 import functools
 import logging
 from collections import deque
@@ -58,6 +59,10 @@ class Loader(Feed):
         self._failures: dict[tuple[str, str], FailedSample] = {}
         self._length: tuple[object, int] | None = None
         self._valid, self._is_padded = 0, False
+        self._epochs_behind = 0
+        """Of Lightning's count."""
+        self._ended: LoaderState | None = None
+        """The end of the epoch before, if a trainer has moved on from there and taken no batch since."""
 
     @property
     def epoch(self) -> int:
@@ -112,7 +117,10 @@ class Loader(Feed):
         """Go to the start of an epoch. Naming the present one changes nothing, so a resumed loop can call this."""
         if checked_count("epoch", epoch, 0) != self.epoch:
             self._interrupt()
-            self._go_to(int(epoch))
+            if self._ended and self._ended.epoch == epoch and not self.step:
+                self._position, self._ended = self._ended, None
+            else:
+                self._go_to(int(epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed over, as a small dict for JSON. It is the same on every rank."""
@@ -127,7 +135,7 @@ class Loader(Feed):
         position = loaded(state, self._shards, self._size, self._rank[1], strict)
         self._interrupt()
         self._position, self._was_left, self._starts_over = position, False, False
-        self._length, self._seed = None, position.seed
+        self._length, self._seed, self._is_loaded, self._ended = None, position.seed, True, None
 
     def batch_at(self, step: int, epoch: int | None = None) -> Any:
         """The batch that this rank gets at a step, with its random draws. The position does not move.
@@ -186,20 +194,29 @@ class Loader(Feed):
 
     def _go_to(self, epoch: int) -> None:
         self._position.go_to(epoch, self._shards if self.step else None, self._size)
-        self._was_left = self._starts_over = False
+        self._was_left, self._starts_over, self._ended = False, False, None
+
+    def _leave_ended_epoch(self) -> None:
+        """After an epoch's last batch, go to the next. Trainers that count steps expect no empty loop there."""
+        with suppress(UnknownLengthError):
+            if self.step and self.step >= len(self):
+                self._interrupt()
+                ended = copy.copy(self._position)
+                self._go_to(self.epoch + 1)
+                self._ended = ended
 
     def _rewind(self) -> None:
         self._interrupt()
         self._go_to(0)
 
-    def _step_back(self) -> None:
-        self._position.step -= 1
+    def _step_back(self, count: int) -> None:
+        self._position.step -= count
 
     def _from_step(self, step: int) -> Iterator[Any]:
         """Step 0 after an epoch's last batch is that of the next epoch."""
         self._interrupt()
-        if not step and self.step and self.step >= len(self):
-            self._go_to(self.epoch + 1)
+        if not step:
+            self._leave_ended_epoch()
         self._position.step, self._was_left, self._starts_over = step, False, False
         return iter(self)
 
@@ -208,10 +225,10 @@ class Loader(Feed):
         return self._plan().samples()
 
     def _for_evaluation(self) -> "Loader":
-        """Another loader, which leaves out no sample and keeps the ranks in step."""
+        """Another loader, which keeps the stored order, leaves out no sample and keeps the ranks in step."""
         (rank, world), options = self._rank, self._options
         return Loader(
-            self._pipeline, replace(options, drop_last=False, pad_last=options.pad_last or world > 1, accumulate=1),
+            self._pipeline, replace(options, shuffle=False, drop_last=False, pad_last=options.pad_last or world > 1, accumulate=1),
             builder=self._builder, delivery=self._delivery, seed=self._seed, workers=self._given_workers, rank=rank,
             world_size=world, on_batch=self._on_batch, max_failures=self._max_failures,
         )  # fmt: skip

@@ -142,6 +142,12 @@ def in_transformers():
         found = [trainer.predict(val).predictions.tolist() for _ in range(2)]
         assert found[0] == found[1]
         yield name, found[0] * args.should_save
+    args = transformers.Seq2SeqTrainingArguments(
+        "seq2seq", use_cpu=True, report_to=[], label_names=["labels"], disable_tqdm=True
+    )
+    model.generation_config = transformers.GenerationConfig()
+    trainer = type("Mine", (Trainer, transformers.Seq2SeqTrainer), {})(model, args)
+    yield "evaluation by a subclass", trainer.predict(plain).predictions.tolist() * args.should_save
 
 
 def in_dcp():

@@ -6,6 +6,7 @@ import accelerate
 import pytest
 import torch
 import transformers
+from media_files import word_tokenizer
 from support import ROOT, make_shards
 
 import shardmr as smr
@@ -37,7 +38,7 @@ def test_accumulation_ends_with_the_epoch_as_for_a_stock_loader(data):
     )
 
 
-@pytest.mark.parametrize("skipped", [0, 10])
+@pytest.mark.parametrize("skipped", [0, 10, None, "set_epoch"])
 def test_an_epoch_that_was_saved_on_its_last_batch_does_not_come_again(data, tmp_path, skipped):
     def keys(loader):
         return [batch["__key__"] for batch in loader]
@@ -48,7 +49,9 @@ def test_an_epoch_that_was_saved_on_its_last_batch_does_not_come_again(data, tmp
         accelerator.save_state(tmp_path / "saved")
     wanted = keys(loader)
     accelerator.load_state(tmp_path / "saved")
-    rest = keys(accelerate.skip_first_batches(loader, skipped))
+    if skipped == "set_epoch":
+        loader.set_epoch(0)
+    rest = keys(accelerate.skip_first_batches(loader, skipped) if isinstance(skipped, int) else loader)
     assert (rest + keys(loader) if skipped else rest) == wanted
 
 
@@ -129,3 +132,22 @@ def test_a_stored_position_goes_on_and_a_checkpoint_without_one_is_refused(data,
     with pytest.raises(smr.ShardmrError, match="ignore_data_skip=True"):
         resumed({})
     assert resumed({"ShardmrPosition": stored["saved"]}) == stored["then"]
+
+
+def test_a_dataset_trains_on_every_sample_and_an_epochs_checkpoint_takes_another_batch_size(data, tmp_path):
+    options = {"num_train_epochs": 2, "save_strategy": "epoch"}
+    (first := trainer_of(tmp_path, data, per_device_train_batch_size=4, **options)).train()
+    (later := trainer_of(tmp_path, data, per_device_train_batch_size=5, **options)).train(
+        str(tmp_path / "run/checkpoint-11")
+    )
+    assert sorted(first.model.seen) == sorted([*range(42)] * 2) and 30 < len(later.model.seen) == len(
+        set(later.model.seen)
+    )
+    assert first.predict(data.loader(4, **HERE)).predictions.tolist() == [*range(42)]
+
+
+def test_a_stock_collator_works_in_a_loader():
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=word_tokenizer(), pad_token="[UNK]")
+    texts = smr.from_items([{"input_ids": [5] * n} for n in (1, 3)])
+    (batch,) = texts.loader(2, shuffle=False, collate=transformers.DataCollatorWithPadding(tokenizer), **HERE)
+    assert batch["attention_mask"].tolist() == [[1, 0, 0], [1, 1, 1]]

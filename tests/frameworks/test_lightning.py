@@ -20,6 +20,7 @@ class Module(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.0)
 
     def training_step(self, batch, _):
+        batch = {"cls": torch.cat([own["cls"] for own in batch])} if isinstance(batch, list) else batch
         self.trained.setdefault(self.current_epoch, []).extend(batch["cls"].tolist())
         return self.layer(batch["cls"].float()[:, None]).sum()
 
@@ -30,15 +31,15 @@ class Module(lightning.LightningModule):
         self.validated[-1] += batch["cls"].tolist()
 
 
-def fit(train, val=None, path=None, **options):
+def fit(train, val=None, path=None, module=None, **options):
     quiet = {
         "logger": False,
         "enable_progress_bar": False,
         "enable_model_summary": False,
         "enable_checkpointing": False,
     }
-    trainer = lightning.Trainer(accelerator="cpu", **quiet, **options)
-    trainer.fit(module := Module(), train, val, ckpt_path=path)
+    trainer = lightning.Trainer(accelerator="cpu", **quiet | options)
+    trainer.fit(module := module or Module(), train, val, ckpt_path=path)
     return trainer, module
 
 
@@ -105,3 +106,69 @@ def test_a_version_without_a_private_name_is_refused(data, monkeypatch):
         smr.ShardmrError, match=r'lightning has no "fit_loop._combined_loader.limits".*Install lightning'
     ):
         fit(data.loader(20, **HERE), max_epochs=1)
+
+
+def in_order(*modules):
+    return [n for module in modules for epoch in module.trained.values() for n in epoch]
+
+
+@pytest.mark.parametrize("end", [{"max_epochs": 3}, {"max_steps": 9}])
+@pytest.mark.parametrize("kind", ["same", "accumulating", "two loaders"])
+def test_every_checkpoint_resumes_exactly(tmp_path, kind, end):
+    def make(times=1):
+        data = smr.from_items([{"cls": n} for n in range(12)])
+        loader = data.loader(4 // times, accumulate=times, **HERE)
+        return [loader, data.take(8).loader(4, **HERE)] if kind == "two loaders" else loader
+
+    val, saving = (
+        smr.from_items([{"cls": 0}]).loader(1, drop_last=False, **HERE),
+        lightning.pytorch.callbacks.ModelCheckpoint,
+    )
+    callbacks = [
+        saving(tmp_path, "step {step}", every_n_train_steps=1, save_top_k=-1),
+        saving(tmp_path, "epoch {step}", save_top_k=-1, save_on_train_epoch_end=True),
+        saving(tmp_path, "validation {step}", save_top_k=-1, save_on_train_epoch_end=False, every_n_epochs=2),
+    ]
+    wanted = in_order(fit(make(), val, callbacks=callbacks, enable_checkpointing=True, **end)[1])
+    times, size = 2 if kind == "accumulating" else 1, len(wanted) // 9
+    for file in tmp_path.glob("*=[1-7].ckpt"):
+        _, module = fit(make(times), val, path=file, accumulate_grad_batches=times, **end)
+        assert in_order(module) == wanted[size * int(file.stem[-1]) :], file.name
+
+
+@pytest.mark.parametrize("kind", ["loader", "stream"])
+def test_a_run_that_stopped_or_failed_in_mid_epoch_goes_on_there(data, tmp_path, kind):
+    class Failing(Module):
+        def training_step(self, batch, number):
+            return 1 / 0 if self.global_step == 6 else super().training_step(batch, number)
+
+    def make():
+        return getattr(data, kind)(50, **HERE)
+
+    wanted, (trainer, stopped) = in_order(fit(make(), max_steps=14)[1]), fit(make(), max_steps=6)
+    trainer.save_checkpoint(tmp_path / "stopped.ckpt")
+    with pytest.raises(ZeroDivisionError):
+        saving = lightning.pytorch.callbacks.OnExceptionCheckpoint(tmp_path, "failed")
+        fit(
+            make(),
+            module=Failing(),
+            max_steps=14,
+            callbacks=[saving],
+            enable_checkpointing=True,
+            default_root_dir=tmp_path,
+        )
+    for name in ("stopped", "failed"):
+        assert in_order(stopped, fit(make(), path=tmp_path / f"{name}.ckpt", max_steps=14)[1]) == wanted, name
+
+
+def test_feeds_that_would_repeat_or_end_unseen_are_refused(data):
+    class Reloading(Module):
+        def train_dataloader(self):
+            return data.stream(4, **HERE)
+
+    with pytest.raises(smr.ShardmrError, match="same batches as that of an earlier epoch"):
+        fit(None, module=Reloading(), max_epochs=2, limit_train_batches=2, reload_dataloaders_every_n_epochs=1)
+    with pytest.raises(smr.ShardmrError, match="ends the stream for good"):
+        fit(data.stream(4, steps=2, **HERE), max_epochs=2)
+    with pytest.raises(smr.ShardmrError, match="Make one for each"):
+        fit(loader := data.loader(20, **HERE), loader, max_epochs=1, val_check_interval=2)

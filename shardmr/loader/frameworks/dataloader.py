@@ -17,9 +17,10 @@ class Steps:
         self.sampler, self._feed = self, feed
 
     def set_epoch(self, epoch: int) -> None:
-        if self._feed._has_epochs:
+        if trainer := for_lightning.calling_trainer():
+            for_lightning.begin_epoch(self._feed, trainer, epoch)
+        elif self._feed._has_epochs:
             self._feed.set_epoch(epoch)
-        for_lightning.begin_epoch(self._feed)
 
     def __len__(self) -> int:
         return len(self._feed)
@@ -31,7 +32,7 @@ class Steps:
                     break
             yield [step]
         self._feed._interrupt()
-        self._feed._was_left = True
+        self._feed._was_left = self._feed.step > 0
 
 
 class Batches:

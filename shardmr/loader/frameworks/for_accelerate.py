@@ -30,6 +30,8 @@ def prepare(feed: Any) -> None:
         if (own := reference()) and os.path.exists(os.path.join(folder, name)):
             own.load_state_dict(json.loads((Location.of(folder) / name).read()))
             own._before_loop = count_anew
+            if own._has_epochs:
+                own._leave_ended_epoch()
 
     def count_anew() -> None:
         """After the hooks, Accelerate loads its count of batches, which may be that of another accumulation."""

@@ -56,9 +56,16 @@ def _replace(owner: Any, path: str, value: Any) -> None:
 # Lightning
 
 
-def batches_taken(trainer: Any) -> int:
-    """For training, in all epochs."""
-    return private(trainer, "fit_loop.epoch_loop.batch_progress.total.ready")
+def batches_trained(trainer: Any) -> int:
+    """In all epochs."""
+    return private(trainer, "fit_loop.epoch_loop.batch_progress.total.processed")
+
+
+def is_after_last_batch(trainer: Any) -> bool:
+    progress = private(trainer, "fit_loop.epoch_loop.batch_progress")
+    return private(progress, "is_last_batch") and private(progress, "current.processed") == private(
+        progress, "current.ready"
+    )
 
 
 def set_epoch_lengths(trainer: Any, lengths: list[float]) -> None:
@@ -74,7 +81,7 @@ def set_epoch_lengths(trainer: Any, lengths: list[float]) -> None:
 def set_batches_done(trainer: Any, count: int) -> None:
     """Those of the present epoch. A checkpoint has them as they were counted with its own accumulation."""
     path = "fit_loop.epoch_loop.batch_progress.current"
-    shift = count - private(trainer, f"{path}.ready")
+    shift = count - private(trainer, f"{path}.processed")
     for name in ("ready", "started", "processed", "completed"):
         _replace(trainer, f"{path}.{name}", private(trainer, f"{path}.{name}") + shift)
 

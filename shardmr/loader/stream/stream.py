@@ -3,6 +3,7 @@
 import functools
 import logging
 import math
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -14,7 +15,7 @@ import numpy as np
 from shardmr.common.errors import ChildError, SampleError, UnknownLengthError, UsageError, printable
 from shardmr.common.threads import StopFlag, bounded_map
 from shardmr.formats.kinds import Kind
-from shardmr.loader.base import Feed
+from shardmr.loader.base import MOST_UNUSED, Feed
 from shardmr.loader.batch_builder import BatchBuilder, BuiltBatch
 from shardmr.loader.delivery import Delivery
 from shardmr.loader.local_workers import ReadAhead
@@ -85,8 +86,8 @@ class Stream(Feed):
         self._step = self._samples = 0
         self._marks: dict[int, Sequence[Any]] = {}
         """Those of this rank's lanes, if it has taken a step since."""
-        self._before = 0, 0, self._marks
-        """Those three, one step earlier."""
+        self._before: deque[tuple[int, int, dict[int, Sequence[Any]]]] = deque(maxlen=MOST_UNUSED)
+        """Those three, at the last few steps."""
         self._notes: Notes | None = None
         self._failures: dict[tuple[str, str], tuple[int, FailedSample]] = {}
 
@@ -152,8 +153,8 @@ class Stream(Feed):
         """
         now = self._step, self._samples, self._marks
         try:
-            if self._unused():
-                self._step_back()
+            if count := self._unused():
+                self._step_back(count)
             return self._position().save()
         finally:
             self._step, self._samples, self._marks = now
@@ -178,6 +179,7 @@ class Stream(Feed):
         )
         self._check_has_lanes(position)
         self._go_to(position)
+        self._is_loaded = True
 
     def _go_to(self, position: state.Position) -> None:
         self._interrupt()
@@ -188,8 +190,8 @@ class Stream(Feed):
         if self._start:
             self._go_to(self._start)
 
-    def _step_back(self) -> None:
-        self._step, self._samples, self._marks = self._before
+    def _step_back(self, count: int) -> None:
+        self._step, self._samples, self._marks = self._before[-count]
 
     def _from_step(self, step: int) -> Iterator[Any]:
         if step != self._step:
@@ -288,7 +290,7 @@ class Stream(Feed):
                 for failure in step.failures:
                     self._count(*failure)
                 batch = self._after_on_batch(batch, "stream", self._samples) if self._on_batch else batch
-                self._before = self._step, self._samples, self._marks
+                self._before.append((self._step, self._samples, self._marks))
                 self._step, self._samples, self._marks = self._step + 1, self._samples + size, step.marks
                 with self._handing_over(self._batch_size, 0, self._step == self._steps):
                     yield batch
