@@ -50,6 +50,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             _agree_on_batch_size(args, "train", train_dataset)
         super().__init__(model, args, data_collator, None if is_ours else train_dataset, *others, **options)
         self.train_dataset = train_dataset  # only now, since its length may take a pass over the data
+        each = self.args.train_batch_size * self.args.gradient_accumulation_steps
+        self._replicas = self.get_total_train_batch_size(self.args) // each
         self._given_collator, self._is_strict = data_collator, strict
         self._feeds: dict[tuple[int, str], tuple[Any, Any]] = {}
         if is_ours:
@@ -129,10 +131,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                     f"The loader has accumulate={feed._options.accumulate}, and gradient_accumulation_steps is "
                     f"{args.gradient_accumulation_steps}. Make them agree."
                 )
-            replicas = self.get_total_train_batch_size(args) // args.gradient_accumulation_steps
-            if use == "train" and feed._rank[1] * args.train_batch_size != replicas:
+            if use == "train" and feed._rank[1] != self._replicas:
                 raise UsageError(
-                    f"The model has {replicas // args.train_batch_size} replicas, and the {feed._word} serves "
+                    f"The model has {self._replicas} replicas, and the {feed._word} serves "
                     f"{feed._rank[1]} ranks. Pass a {feed._word} with the rank= and world_size= of data parallelism."
                 )
             if use == "eval" and isinstance(feed, Loader) and not args.dataloader_drop_last:
