@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # One more than two cores need, since a test often waits for a process or a timeout.
 JOBS ?= 3
 
-.PHONY: demo test test-slow test-stores test-oldest test-recipes lint sanitize install
+.PHONY: demo test test-slow test-stores test-oldest test-recipes test-slurm lint sanitize install
 
 demo: install
 	$(BIN)/shardmr demo
@@ -34,6 +34,10 @@ test-oldest: install
 # The recipes for open_clip, timm and JAX, which it installs.
 test-recipes: install
 	.ci/test-recipes
+
+# The files in cluster/, on a real Slurm that it starts. Needs root.
+test-slurm: install
+	.ci/test-slurm
 
 lint: install
 	$(BIN)/ruff check .

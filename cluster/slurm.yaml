@@ -10,7 +10,7 @@ options:
   walltime: "04:00:00"
   job_name: shardmr-worker
   log_directory: slurm-logs
-  # A worker leaves before its time is up, and `adapt` replaces it.
+  # A worker leaves before its time is up. Once all of a batch job's have, another is submitted.
   worker_extra_args: [--lifetime, 230m, --lifetime-stagger, 5m]
   scheduler_options:
     dashboard_address: 127.0.0.1:8787

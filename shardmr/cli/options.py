@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 import shardmr
+from shardmr.processes.spawn import cpu_count
 
 Command = Callable[..., Any]
 
@@ -80,10 +81,9 @@ job_options = together(
     cluster,
     storage_options,
 )
-job = together(
-    option("-o --output out", "A folder, or a pattern with %06d.", metavar="OUT", required=True),
-    job_options,
-)
+_output = option("-o --output out", "A folder, or a pattern with %06d.", metavar="OUT", required=True)
+task = option("--task", "Write only share I of N, counted from 0, as one task of a job array.", metavar="I/N")
+job = together(_output, task, job_options)
 table = together(
     option("--encoding", "The table's encoding. [default: UTF-8 or UTF-16]"),
     option("--header-line", "The line of the table's header. [default: worked out]", type=click.IntRange(1)),
@@ -98,7 +98,9 @@ simplifying = together(
     option("--eight-bits", "Cut images with more bits to 8.", is_flag=True),
 )
 scratch = option("--scratch", "For spills; all workers must reach it. [default: in OUT]", metavar="FOLDER")
-exchange = together(option("--rekey", "Give every sample a new key, if keys clash.", is_flag=True), scratch, job)
+exchange = together(
+    option("--rekey", "Give every sample a new key, if keys clash.", is_flag=True), scratch, _output, job_options
+)
 
 
 class Bytes(click.ParamType):  # type: ignore[type-arg, unused-ignore]
@@ -154,6 +156,13 @@ def simplified(dataset: shardmr.Dataset, field: str | None, options: dict[str, A
 def write(dataset: shardmr.Dataset, options: dict[str, Any]) -> None:
     """Run a job with the `job` options, and print its report."""
     progress = False if options.pop("quiet") else None
+    if (share := options.pop("task", None)) is not None:
+        if not (found := re.fullmatch(r"(\d{1,6})/(\d{1,6})", share.strip())) or int(found[1]) >= int(found[2]):
+            raise click.BadParameter("give I/N, with I from 0 to N - 1, as in 3/100.", param_hint="--task")
+        dataset = dataset.split(int(found[2]))[int(found[1])]
+        options["client"] = options["client"] or "inline"
+        if options["client"] == "inline" and options["pool"] is None and cpu_count() > 1:
+            options["pool"] = cpu_count()
     with profiled(options.pop("profile")):
         click.echo(dataset.write(**options, progress=progress))
 

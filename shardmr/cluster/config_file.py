@@ -8,6 +8,7 @@ import threading
 from typing import Any
 
 from shardmr.cluster import security
+from shardmr.cluster.batch_jobs import Keeper
 from shardmr.common.errors import JobError, UsageError, needs_extra
 
 _KEYS = {
@@ -81,6 +82,7 @@ def _start(path: str, spec: dict[str, Any]) -> Any:
         with dask.config.set(settings):
             cluster = kind(**options)
         atexit.register(cluster.close)
+        Keeper.of(cluster)
         for method in {"scale", "adapt"} & spec.keys():
             size = spec[method]
             getattr(cluster, method)(**size) if isinstance(size, dict) else getattr(cluster, method)(size)

@@ -11,6 +11,7 @@ from itertools import islice
 from typing import Any
 
 from shardmr.cluster import connect, task_context
+from shardmr.cluster.batch_jobs import Keeper
 from shardmr.cluster.scheduler_client import Hear, SchedulerClient, Snapshot
 from shardmr.cluster.session import (
     NotReadyError,
@@ -25,6 +26,7 @@ from shardmr.cluster.workers import (
     Requirements,
     check_connection,
     check_workers,
+    check_workers_may_return,
     host_of,
     threads_of,
     worker_resources,
@@ -104,6 +106,7 @@ class InlineRunner(Runner):
 class DaskRunner(Runner):
     def __init__(self, client: Any, own_workers: int = 0) -> None:
         self.client, self.own_workers = client, own_workers
+        Keeper.of(client.cluster)
         self._scheduler = SchedulerClient(client, is_installed=bool(own_workers))
         self.dashboard_link = self._scheduler.dashboard_link()
 
@@ -132,7 +135,7 @@ class _SubmitLoop:
         self.left = self.left_then = tasks.count
         self.rate = 0.0
         self.threads: Counter[str] = Counter({"127.0.0.1": self.own_workers} if self.own_workers else {})
-        self.counted = -_COUNT_SECONDS
+        self.counted, self.had_workers = -_COUNT_SECONDS, time.monotonic()
         self.first: Prerequisite | None = None
 
     def run(self) -> Generator[tuple[int, Any], None, None]:
@@ -164,6 +167,11 @@ class _SubmitLoop:
             self.threads = Counter()
             for address, threads in threads_of(self.session.client).items():
                 self.threads[host_of(address)] += threads
+        self.had_workers = self.counted if self.threads else self.had_workers
+        if not self.threads:
+            check_workers_may_return(
+                self.session.client, self.tasks.requirements.timeout, self.counted - self.had_workers
+            )
         if not self.rate:
             self.session.warn_if_paused()
         if self.tasks.first:

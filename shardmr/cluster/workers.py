@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardmr.cluster import dask_internals
+from shardmr.cluster.batch_jobs import Keeper
 from shardmr.common.errors import JobError, ShardmrError, UsageError
 from shardmr.common.settings import VERSION
 from shardmr.monitor.progress import counted, duration
@@ -99,6 +100,7 @@ def _await_workers(
     said = -_SAY_SECONDS
     while not (workers := worker_resources(client)) or max(gpus for _, gpus in workers.values()) < requirements.gpus:
         check()
+        _check_hope(client)
         waited = time.monotonic() - started
         if waited >= timeout or is_fixed(client):
             with_gpus = f'Start one with --resources "GPU={requirements.gpus}"'
@@ -118,6 +120,25 @@ def _await_workers(
             )
         time.sleep(0.1)
     return list(workers)
+
+
+def _check_hope(client: Any) -> None:
+    if why := (keeper := Keeper.of(client.cluster)) and keeper.why_hopeless:
+        raise JobError(why)
+
+
+def check_workers_may_return(client: Any, timeout: float | None, seconds: float) -> None:
+    """For a job that has had no worker for so many seconds. It waits longer than for its first, since it has had some."""
+    _check_hope(client)
+    is_given = timeout is not None or bool(os.environ.get(TIMEOUT_VARIABLE))
+    is_queueing = (keeper := Keeper.of(client.cluster)) and keeper.is_queueing
+    if seconds > (worker_wait_seconds(client, timeout) if is_given else _QUEUE_SECONDS) and (
+        is_given or not is_queueing
+    ):
+        raise JobError(
+            f"The cluster has had no worker for {duration(seconds)}. Start some, and run again; a job resumes. To wait longer, "
+            "raise worker_timeout (--worker-timeout)."
+        )
 
 
 def _check_versions(who: str, found: Any) -> None:

@@ -138,7 +138,7 @@ class Dataset(PerSampleMethods, ColumnMethods, AcrossMethods, LoopMethods, Reduc
         from shardmr.run.jobs.handle import OwnJob
 
         tasks, as_one_task = self._plan(Needs("write", "shards"))
-        driver = Driver(*tasks, out, Options(**options), as_one_task=as_one_task)
+        driver = Driver(*tasks, out, Options(**options), as_one_task=as_one_task, piece=tasks.source.piece)
         return OwnJob(driver, lambda catalog: Dataset(Shards(catalog)))
 
     @lists_job_options
@@ -154,7 +154,9 @@ class Dataset(PerSampleMethods, ColumnMethods, AcrossMethods, LoopMethods, Reduc
         from shardmr.run.jobs.table_sink import TableSink
 
         tasks, as_one_task = self._plan(Needs("write", "shards"))
-        driver = Driver(*tasks, out, checked := Options(**options), TableSink.of(checked), as_one_task)
+        driver = Driver(
+            *tasks, out, checked := Options(**options), TableSink.of(checked), as_one_task, tasks.source.piece
+        )
         return OwnJob(driver, lambda catalog: Dataset(tables.stored_source(catalog))).result()
 
     def loader(

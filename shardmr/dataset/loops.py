@@ -158,7 +158,8 @@ class LoopMethods(DatasetBase):
     def split(self, n: int, equal: bool = False) -> list[Self]:
         """`n` disjoint pieces, to send to Dask tasks or ranks. No op runs on a sample twice.
 
-        With `equal` they have exactly as many samples each, and fewer than `n` are left out.
+        With `equal` they have exactly as many samples each, and fewer than `n` are left out. Pieces that are written
+        into one folder are the tasks of a job array: the folder is finished when all of them are.
         """
         return [type(self)(*piece) for piece in split(self._pipeline(), checked_count("n", n), equal)]
 

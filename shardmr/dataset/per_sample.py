@@ -10,7 +10,7 @@ from shardmr.common.errors import UsageError
 from shardmr.common.other_apis import explains_keywords
 from shardmr.dataset.base import DatasetBase, parallel_of
 from shardmr.formats.codecs.registry import check_decoder
-from shardmr.ops.media import map_op
+from shardmr.ops.media import ASYNC_CALLS, map_op
 from shardmr.ops.per_sample import (
     Decode,
     Filter,
@@ -21,6 +21,7 @@ from shardmr.ops.per_sample import (
     Rename,
     Select,
     ToTuple,
+    is_async,
 )
 from shardmr.run.tasks.options import Options
 from shardmr.storage.commits import FILTERED_BY
@@ -65,6 +66,7 @@ class PerSampleMethods(DatasetBase):
         processes: bool = False,
         ordered: bool = True,
         init_kwargs: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
     ) -> Self:
         """Replace each sample with `fn(sample)`. A dict without a `__key__` gets the sample's.
 
@@ -72,9 +74,13 @@ class PerSampleMethods(DatasetBase):
         task of a job, `num_parallel_calls` (or `AUTOTUNE`) run at once: on threads, or with `processes` in children.
         With `ordered=False`, a loop gets results as they finish. A loader has `workers` for that.
 
+        An `async def` has `num_parallel_calls` in flight, or 64, in each task, loop or worker of a loader. A call that takes
+        more than `timeout` seconds fails its sample.
+
             dataset.map(lambda sample: {**sample, "txt": sample["txt"].upper()})
         """
-        return self._then(map_op(fn, init_kwargs, parallel_of(num_parallel_calls, processes, ordered)))
+        calls = ASYNC_CALLS if num_parallel_calls is None and is_async(fn) else num_parallel_calls
+        return self._then(map_op(fn, init_kwargs, parallel_of(calls, processes, ordered), timeout))
 
     def random_map(
         self, fn: Callable[..., Any], *, seed: int = 0, init_kwargs: Mapping[str, Any] | None = None

@@ -5,6 +5,7 @@ import re
 import sys
 
 from shardmr.common.errors import UsageError
+from shardmr.processes.child import is_child
 
 
 def from_process_group() -> tuple[int, int] | None:
@@ -41,9 +42,14 @@ def resolve(rank: int | None, world_size: int | None) -> tuple[int, int]:
 
 
 def _is_under_srun() -> bool:
-    """A batch script, an interactive shell and a Dask worker have Slurm's variables too, and are no ranks."""
+    """A batch script, an interactive shell, a Dask worker and a pool's child have Slurm's variables too, and are no ranks."""
     env = os.environ
-    if "WORLD_SIZE" in env or "SLURM_PTY_PORT" in env or not {"SLURM_PROCID", "SLURM_NTASKS"} <= env.keys():
+    if (
+        is_child()
+        or "WORLD_SIZE" in env
+        or "SLURM_PTY_PORT" in env
+        or not {"SLURM_PROCID", "SLURM_NTASKS"} <= env.keys()
+    ):
         return False
     is_batch_script = "SLURM_JOB_ID" in env and "SLURM_STEP_ID" not in env and env["SLURM_PROCID"] == "0"
     return not (is_batch_script or getattr(getattr(sys.modules.get("distributed"), "Worker", None), "_instances", None))

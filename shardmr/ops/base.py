@@ -51,6 +51,8 @@ class Op:
     downloads: ClassVar[bool] = False
     """Whether it asks the network for each sample, so that a second pass is costly and may differ."""
 
+    awaits: ClassVar[bool] = False
+    """Whether it is an `async def`, whose calls for a whole chunk can start at once."""
     column_names: ClassVar[tuple[str, ...]] = ()
     """The names that it looks up in a sample, and that may be columns."""
     sought: ClassVar[tuple[str, ...]] = ()

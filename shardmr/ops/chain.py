@@ -2,9 +2,11 @@
 
 import functools
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, count, islice, pairwise, repeat
+from types import CoroutineType
 from typing import Any
 
 from shardmr.common import spans
@@ -107,11 +109,13 @@ class Chain:
             if getattr(op, "defers", False):
                 self._labels[at + 1] = f"{self._labels[at]}.{self._labels[at + 1]}"
         self._steps: list[tuple[OpKind, Callable[..., Any], int]] = []
+        self._awaiting: dict[int, tuple[Callable[[Any], Any], deque[Any]]] = {}
+        """For each `async def`, what starts a call, and the calls whose results have yet to be taken."""
         # Tags are carried through the user's functions only as far as something reads them.
         tracked = after_last(ops, lambda op: op.reads_kinds) if ops and ops[-1].ends_samples else len(ops)
         for at, op in enumerate(ops):
             try:
-                fn = op.function()
+                fn = self._replying(at, op) if op.awaits else op.function()
             except Exception as error:
                 raise SampleError(f"{op} could not be set up: {Caught.of(error).summary}") from error
             if at < tracked and op.moves_values:
@@ -124,6 +128,12 @@ class Chain:
         self._traces, self._keeps_places = traces or bool(self._barriers), keeps_places
         self._at = self._untimed = 0
         self._seconds, self._tallies = [0.0] * len(ops), list[tuple[str, int]]()
+
+    def _replying(self, at: int, op: Any) -> Callable[[Any], Any]:
+        from shardmr.ops.awaiting import result_of
+
+        self._awaiting[at] = op.starter(), (replies := deque[Any]())
+        return lambda _: result_of(replies.popleft())
 
     def _sighting(self, op: Op, fn: Callable[..., Any]) -> Callable[..., Any]:
         def call(sample: Any, *rest: Any) -> Any:
@@ -180,6 +190,32 @@ class Chain:
         )
 
     def _run_each(self, entries: Iterable[_Entry], start: int, end: int, stop_at_failure: bool) -> Outcome:
+        """All samples go as far as an `async def` first, so that its calls can run together."""
+        stops = [at for at in self._awaiting if start <= at < end]
+        if not stops:
+            return self._run_in_turn(entries, start, end, stop_at_failure)
+        entries, settings = list(entries), (self._traces, self._keeps_places)
+        total, given = Outcome(), {position: sample for position, sample, _ in entries}
+        self._traces = self._keeps_places = True
+        try:
+            for low, high in pairwise([start, *stops, end]):
+                total.values, total.origins, total.places = [], [], []
+                total.absorb(self._run_in_turn(entries, low, high, stop_at_failure))
+                entries = list(zip(total.origins, total.values, total.places, strict=True))
+                if high < end:
+                    begin, replies = self._awaiting[high]
+                    replies.extend(map(begin, total.values))
+        finally:
+            self._traces, self._keeps_places = settings
+            for _, replies in self._awaiting.values():
+                while replies:
+                    replies.pop().cancel()
+        failures = (own.of_sample(given.get(own.position)) for own in total.failures)
+        total.failures = sorted(failures, key=lambda own: own.position or 0)
+        total.origins, total.places = total.origins * settings[0], total.places * settings[1]
+        return total
+
+    def _run_in_turn(self, entries: Iterable[_Entry], start: int, end: int, stop_at_failure: bool) -> Outcome:
         outcome = Outcome()
         push, values, traces, self._tallies = self._push, outcome.values, self._traces, []
         for position, sample, place in entries:
@@ -203,11 +239,12 @@ class Chain:
             kind, fn, draw = self._steps[at]
             self._at = at
             if kind is _MAP:
-                result = fn(value)
+                if type(result := fn(value)) is CoroutineType:
+                    result = _awaited(result)
             elif kind is _SEEDED:
                 result = fn(value, seed_of(place, draw))
             elif kind is _FILTER:
-                if fn(value):
+                if _awaited(result) if type(result := fn(value)) is CoroutineType else result:
                     continue
                 outcome.filtered += 1
                 if tally := getattr(self.ops[at], "tally", None):
@@ -286,6 +323,13 @@ class Chain:
         if good and error:
             raise batch_error(op, entries[min(entries)][1], len(good), error) from error
         return good, results if good else []
+
+
+def _awaited(call: Any) -> Any:
+    """For a plain function that returns what an `async def` gave it."""
+    from shardmr.ops.awaiting import awaited
+
+    return awaited(call)
 
 
 def _attempt(fn: Callable[[list[Any]], list[Any]], samples: list[Any]) -> tuple[list[Any], BaseException | None]:

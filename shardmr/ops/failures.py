@@ -5,7 +5,7 @@ import pickle
 import traceback
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from shardmr.common.errors import SampleError, ShardmrError, StorageError, Terminated, printable
@@ -116,6 +116,12 @@ class Failure:
             raise storage_error(error, f"run {op} on", f'sample "{key}"', {}) from error
         holds = tuple(map(str, known[KEYS])) if isinstance(known.get(KEYS), list) and known[KEYS] != [key] else ()
         return cls(position, key, url, op, Caught.of(error), sample if position is None else None, holds)
+
+    def of_sample(self, sample: Any) -> "Failure":
+        """Named for the sample that the value which failed was made from."""
+        if self.position is None or not isinstance(sample, Mapping) or "__key__" not in sample:
+            return self
+        return replace(self, key=str(sample["__key__"]), url=str(sample.get("__url__", "")))
 
     def __str__(self) -> str:
         sample = printable(f'"{self.key}"{f" of {self.url}" if self.url else ""}')

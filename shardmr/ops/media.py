@@ -3,15 +3,18 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from shardmr.common.arguments import checked_positive
+from shardmr.common.errors import UsageError
 from shardmr.common.seeds import seed_of
 from shardmr.image.transforms import ImageOp, RandomImageOp
 from shardmr.ops.base import Op, OpKind, Parallel
-from shardmr.ops.per_sample import Map, MapBatches, MapImage, MapRandomImage, Rename
+from shardmr.ops.per_sample import Map, MapAsync, MapBatches, MapImage, MapRandomImage, Rename, is_async
 from shardmr.storage.commits import TOKENIZED
 from shardmr.text import Tokenize
 from shardmr.transform import Transform
 
 _TOKENIZE_BATCH = 256
+ASYNC_CALLS, _MOST_ASYNC_CALLS = 64, 4096
 
 
 class MapTransform(Map, id="MapTransform"):
@@ -33,8 +36,23 @@ class MapTokenize(MapBatches, id="MapTokenize"):
         return self.fn._of_batches()
 
 
-def map_op(fn: Any, init_kwargs: Mapping[str, Any] | None, parallel: Parallel | None) -> Op:
+def map_op(
+    fn: Any, init_kwargs: Mapping[str, Any] | None, parallel: Parallel | None, timeout: float | None = None
+) -> Op:
     """The op for `Dataset.map(fn)`."""
+    if is_async(fn):
+        assert parallel
+        if parallel.processes or parallel.calls > _MOST_ASYNC_CALLS:
+            raise UsageError(
+                f"An async function runs up to {_MOST_ASYNC_CALLS:,} calls, in one process. Leave processes= out, or "
+                "add workers."
+            )
+        timeout = timeout if timeout is None else checked_positive("timeout", timeout)
+        return MapAsync(fn, init_kwargs, parallel=parallel, timeout=timeout)
+    if timeout is not None:
+        raise UsageError(
+            "map's timeout= is for an `async def`. A plain function can be stopped in a job: write(timeout=)."
+        )
     if type(fn) is Tokenize:
         return MapTokenize(fn, init_kwargs, _TOKENIZE_BATCH, parallel=parallel)
     if isinstance(fn, Transform):

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import operator
+import os
 import random
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -22,6 +23,7 @@ from shardmr.ops.base import Op, OpKind, Parallel, describe
 from shardmr.ops.sightings import tally
 
 _BUILDING = threading.RLock()
+_MOST_TUNED_CALLS = 256  # what AUTOTUNE stands for with an `async def`
 
 
 class FunctionOp(Op, id="Call"):
@@ -55,16 +57,63 @@ class FunctionOp(Op, id="Call"):
         return inspect.isclass(self.fn) and any("__call__" in vars(base) for base in self.fn.__mro__)
 
     def _callable(self) -> Callable[..., Any]:
+        if not is_async(self.fn):
+            return self._instance()
+        from shardmr.ops.awaiting import blocking
+
+        return blocking(self._instance())
+
+    def _instance(self) -> Callable[..., Any]:
         if not self.is_factory:
             return self.fn
         with _BUILDING:
-            if not self._built:
+            if not self._built and is_async(self.fn):
+                from shardmr.ops.awaiting import constructed
+
+                self._built.append(constructed(functools.partial(self.fn, **self.init_kwargs or {}), self))
+            elif not self._built:
                 self._built.append(self.fn(**self.init_kwargs or {}))
         return self._built[0]
 
 
+def is_async(fn: Any) -> bool:
+    """Whether it is an `async def`, or an object or a class whose `__call__` is one."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    own = (fn, inspect.getattr_static(fn, "__call__", None))
+    return any(inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each) for each in own)
+
+
 class Map(FunctionOp, id="Map"):
     name = "map"
+
+
+class MapAsync(Map, id="MapAsync"):
+    timeout: float | None = field(default=None, compare=False, kw_only=True)
+    _starters: dict[int, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
+
+    awaits = True
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_starters": {}}
+
+    @property
+    def calls(self) -> int:
+        return self.parallel.calls if self.parallel and self.parallel.calls > 0 else _MOST_TUNED_CALLS
+
+    @property
+    def threads(self) -> tuple[Parallel, int]:
+        """How it runs on threads, and how many samples each takes. More calls than the bound wait, so that none of it is idle."""
+        size = min(max(self.calls // 16, 1), 16)
+        return Parallel(
+            -(-min(size + 1, 4) * self.calls // size), False, not self.parallel or self.parallel.ordered, True
+        ), size
+
+    def starter(self) -> Callable[[Any], Any]:
+        """What starts a call. All the threads of a process share its bound."""
+        from shardmr.ops.awaiting import limited
+
+        return self._starters.setdefault(os.getpid(), limited(self._instance(), self.calls, self.timeout))
 
 
 class Filter(FunctionOp, id="Filter"):
@@ -307,10 +356,12 @@ class MapTuple(Op, id="MapTuple"):
         return f"map_tuple({', '.join(describe(fn) if fn else 'None' for fn in self.fns)})"
 
     def function(self) -> Callable[..., Any]:
+        fns = [Map(fn).function() if is_async(fn) else fn for fn in self.fns]
+
         def map_tuple(sample: Any) -> Any:
             if not isinstance(sample, tuple) or len(sample) < len(self.fns):
                 raise FieldError(f"The sample is not a tuple of at least {len(self.fns)} values. Put to_tuple first.")
-            done = (value if fn is None else fn(value) for fn, value in zip(self.fns, sample, strict=False))
+            done = (value if fn is None else fn(value) for fn, value in zip(fns, sample, strict=False))
             return (*done, *sample[len(self.fns) :])
 
         return map_tuple

@@ -8,7 +8,7 @@ from shardmr.ops.base import Op, OpKind, shown
 from shardmr.ops.columns import ColumnSpec
 from shardmr.ops.exchange_ops import InOrder
 from shardmr.ops.loop_ops import Repeat, Window
-from shardmr.ops.per_sample import Shuffle, gpus_of
+from shardmr.ops.per_sample import MapAsync, Shuffle, gpus_of
 from shardmr.ops.rewriting import fused
 from shardmr.plan.for_stream import for_stream
 from shardmr.plan.planner import Needs, plan
@@ -112,6 +112,8 @@ def _job(pipeline: Pipeline, last: Pipeline) -> str:
 
 
 def _note(op: Op) -> str | None:
+    if isinstance(op, MapAsync):
+        return f"up to {op.calls:,} calls in flight"
     if parallel := getattr(op, "parallel", None):
         where = "in a loop or a job" if op.runs_user_code or op.downloads or parallel.processes else "in a loop"
         return f"{where}, on {shown(parallel.calls)} {'processes' if parallel.processes else 'threads'}"

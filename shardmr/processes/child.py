@@ -39,6 +39,10 @@ _parent: list[socket.socket] = []
 _sending = threading.Lock()
 
 
+def is_child() -> bool:
+    return bool(_parent)
+
+
 def notify(*values: Any) -> None:
     """From a child: tell the parent something, in the middle of a call."""
     with _sending:

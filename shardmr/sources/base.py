@@ -122,6 +122,17 @@ class Part:
         return self.samples(context)
 
 
+class Piece(NamedTuple):
+    number: int
+    pieces: int
+    first: int
+    """How many parts the earlier pieces have."""
+    whole: str
+    """A hash of the names of all the pieces' parts."""
+    has_own_names: bool
+    """Whether no part's name is in two pieces."""
+
+
 class Source:
     """Callers ask a source what it can do, and not what class it is."""
 
@@ -129,8 +140,8 @@ class Source:
     """The datasets that it is made from, for a mix or an exchange. Such a source cannot list its parts by itself."""
     is_mix = False
     """Whether it draws from its branches sample by sample, so that it is one stream."""
-    is_piece = False
-    """Whether `split` made it. What none of its samples has, another piece may have."""
+    piece: Piece | None = None
+    """If `split` made it."""
 
     def __str__(self) -> str:
         raise NotImplementedError
@@ -251,7 +262,7 @@ class Chosen(Source):
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     url: str = field(default="/", compare=False, repr=False)
     """With `options`, that source's `home`."""
-    is_piece: bool = field(default=False, compare=False, repr=False)
+    piece: Piece | None = field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
         return self.label

@@ -12,6 +12,7 @@ from shardmr.common.errors import JobError, MissingError, UsageError, printable
 from shardmr.common.threads import map_io
 from shardmr.formats import codecs
 from shardmr.sources.table_formats.choice import SUFFIXES
+from shardmr.storage.job_arrays import JobArray
 from shardmr.storage.job_files import Folder, io_threads
 from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import StoredShard
@@ -86,6 +87,8 @@ def _name_left_out(folder: str, names: tuple[str, ...]) -> None:
 def _check_finished(location: Location) -> None:
     """What `write_table` has yet to finish, or has lost since, must not pass for the whole."""
     folder = Folder(location)
+    if (array := JobArray.in_folder(folder)) and array.absent:
+        raise JobError(array.refusal(folder, "or name the files that you want"))
     for job in folder.jobs:
         outputs = list(filter(is_table, job.header.outputs))
         if outputs and (folder.is_unfinished(job) or folder.first_halves or not folder.files.keys() >= set(outputs)):

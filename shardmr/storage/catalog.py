@@ -16,6 +16,7 @@ from shardmr.storage.backends.base import Stat
 from shardmr.storage.cache import ShardCache
 from shardmr.storage.commits import OURS
 from shardmr.storage.follow import Producer
+from shardmr.storage.job_arrays import JobArray
 from shardmr.storage.job_files import HEARTBEAT_SECONDS, SILENT_SECONDS, Folder, JobFiles, State, io_threads
 from shardmr.storage.location import Location, PathLike
 from shardmr.storage.shard_reader import StoredShard
@@ -75,8 +76,9 @@ class Catalog:
         while True:
             try:
                 return _Search(self, own, lazily).run()
-            except _FirstHalfError as error:
-                may_restart = time.monotonic() < deadline - self.follow_timeout + 1.5 * HEARTBEAT_SECONDS
+            except _UnplannedError as error:
+                patience = self.follow_timeout if error.is_queued else 1.5 * HEARTBEAT_SECONDS
+                may_restart = time.monotonic() < deadline - self.follow_timeout + patience
                 if not self.follow or not (error.is_running or may_restart):
                     raise JobError(str(error)) from None
                 deadline = time.monotonic() + self.follow_timeout if error.is_running else deadline
@@ -96,14 +98,21 @@ def _may_have_jobs(shard: Location) -> bool:
     return not (shard.is_stream or shard.is_signed)
 
 
-class _FirstHalfError(Exception):
-    def __init__(self, folder: Location, state: State) -> None:
-        super().__init__(
-            f"{folder} holds an unfinished job ({state.word} in {state.stage}), so its shards are missing or out of date. "
-            "Run the job again to finish it, pass follow=True to read while it runs, or pass partial=True (--partial) to read the "
-            f"shards that are there. {state.error or ''}".strip()
-        )
-        self.is_running = state.word == "running"
+class _UnplannedError(Exception):
+    """A job has yet to name some of the shards."""
+
+    def __init__(self, message: str, is_running: bool, is_queued: bool = False) -> None:
+        super().__init__(message)
+        self.is_running, self.is_queued = is_running, is_queued
+
+
+def _in_first_half(folder: Location, state: State) -> _UnplannedError:
+    return _UnplannedError(
+        f"{folder} holds an unfinished job ({state.word} in {state.stage}), so its shards are missing or out of date. "
+        "Run the job again to finish it, pass follow=True to read while it runs, or pass partial=True (--partial) to read the "
+        f"shards that are there. {state.error or ''}".strip(),
+        state.word == "running",
+    )
 
 
 @dataclass
@@ -179,7 +188,7 @@ class _Search:
                     if not state.target or header.target == state.target
                 ]
                 if any(map(wanted, set(names) - (self.own(folder) if self.own else set()))):
-                    raise _FirstHalfError(folder.location, state)
+                    raise _in_first_half(folder.location, state)
 
     def _absent(self, location: Location) -> list[StoredShard]:
         self._check_first_halves(self._folder(location.parent), location.name.__eq__)
@@ -230,6 +239,16 @@ class _Search:
         self._check_first_halves(folder, wanted)
         own = self.own(folder) if self.own else set()
         planned = {name: job for job in folder.jobs for name in job.header.outputs}
+        array = None if self.catalog.partial else JobArray.in_folder(folder)
+        if (
+            array
+            and array.absent
+            and any(map(wanted, {name for job in array.tasks.values() for name in job.header.outputs} - own))
+        ):
+            ways = (
+                "pass follow=True to wait for them, or pass partial=True (--partial) to read the shards that are there"
+            )
+            raise _UnplannedError(array.refusal(folder, ways), bool(array.running()), True)
         present = {name for name, stat in folder.files.items() if not stat.is_folder and not name.startswith(".")}
         unfinished = self._unfinished(folder.location)
         for name in sorted(filter(wanted, (present | planned.keys()) - own)):

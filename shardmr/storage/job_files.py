@@ -42,6 +42,8 @@ class Header:
     """Whether inputs were added in a later run, so that `inputs` need not be in the source's order."""
     began_with_one: bool = False
     """Whether the first input was a lone table, whose keys have no number of a file."""
+    task: dict[str, Any] | None = None
+    """In a job array: its `number`, the `count` of tasks, and hashes of their `code` and of all their `inputs`."""
 
 
 @dataclass(frozen=True)
@@ -219,12 +221,13 @@ class Folder:
         )
         return word == "failed" and all(set(other.header.outputs).isdisjoint(job.header.outputs) for other in others)
 
-    def sweep(self, names: Collection[str], likely: Collection[str] = ()) -> None:
-        """Remove what killed attempts at these outputs left behind."""
+    def sweep(self, names: Collection[str], likely: Collection[str] = (), only: JobFiles | None = None) -> None:
+        """Remove what killed attempts at these outputs left behind, and at the files of any job, or `only` of one."""
         scratch = scratch_of(self.location)
         for temporary in scratch.entries():
             name = final_name(temporary).removesuffix(".json").removesuffix(".failed.tar")
-            if name in names or name == "all" or name.endswith((".header", ".state", ".manifest", ".view")):
+            is_of_job = name == "all" or name.endswith((".header", ".state", ".manifest", ".view"))
+            if name in names or (is_of_job and (only is None or name.startswith(only.id))):
                 (scratch / temporary).remove()
         quarantines = [f"{OURS}/failed/{name}.failed.tar" for name in names]
         self.location.abort_uploads({*names, *quarantines}, likely)

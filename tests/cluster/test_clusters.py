@@ -215,3 +215,20 @@ def test_a_job_and_a_loader_say_so_when_every_worker_is_paused_and_go_on_after(t
             finally:
                 client.run(pause_at, 0.8)
         assert job.result().written == len(batches.result()) == 2
+
+
+def test_a_job_whose_workers_have_all_gone_ends_with_an_error(tmp_path):
+    def slow(sample):
+        (tmp_path / "begun").touch()
+        time.sleep(600)
+
+    with plain_cluster(tmp_path, 1) as client:
+        job = (
+            smr.read(make_shards(tmp_path / "in", [2]))
+            .map(slow)
+            .submit(tmp_path / "out", client=client, worker_timeout=1)
+        )
+        until((tmp_path / "begun").exists)
+        client.retire_workers(list(client.nthreads()), close_workers=True)
+        with pytest.raises(smr.ShardmrError, match="has had no worker for"):
+            job.result()

@@ -33,6 +33,7 @@ _FOR_STREAMS = "sources partial cache_dir storage_options out pool ordered timeo
 @option(
     "-o --output out", "A shard; or for a job, a folder or a pattern. [default: stdout]", metavar="OUT", default="-"
 )
+@options.task
 @options.job_options
 def command(
     line: str | None, script: str | None, on_error: Any, base: str, subdirs: bool, count: int | None, **given: Any

@@ -1,5 +1,6 @@
 import json
 import sys
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -20,6 +21,8 @@ from shardmr.monitor.status import (
     view_of,
 )
 from shardmr.storage.commits import Ledger
+from shardmr.storage.job_arrays import JobArray, in_ranges
+from shardmr.storage.job_files import Folder
 from shardmr.storage.location import Location
 
 
@@ -49,7 +52,9 @@ def command(
         if wait:
             shardmr.attach(job, storage_options=storage_options)._wait(None)
         folder, files = jobs_in(Location.of(job, storage_options))
-        state = _show([status_of(folder, each) for each in files], shards, as_json).state
+        found = [status_of(folder, each) for each in files]
+        array = JobArray.in_folder(folder)
+        state = (_show_array(found, array, folder, shards, as_json) if array else _show(found, shards, as_json)).state
         views = list(map(view_of, files)) if html else []
     if html:
         Location.of(html).write(pages.page(views, is_live=False).encode())
@@ -66,6 +71,24 @@ def _show(found: list[Status], shards: bool, as_json: bool) -> Status:
         click.echo(status)
         for shard, commit in status._commits.items() if shards else ():
             click.echo(f"  {printable(shard.name)}: {ledger_line(commit.ledger) if commit else 'not done'}")
+    return total
+
+
+def _show_array(found: list[Status], array: JobArray, folder: Folder, shards: bool, as_json: bool) -> Status:
+    """As one job. Its counts are of the tasks that have begun."""
+    total, missing, running = Status._sum(found), array.to_submit(folder), len(array.running())
+    total = replace(
+        total, state="running" if running else "interrupted" if array.absent and total.state == "done" else total.state
+    )
+    count = array.agreed["count"]
+    tasks = {"count": count, "done": count - len(missing) - running, "running": running, "missing": in_ranges(missing)}
+    if as_json:
+        click.echo(json.dumps({**total.to_json(), "tasks": tasks}, indent=2))
+        return total
+    _show([total], shards, False)
+    click.echo(f"  {tasks['done']:,} of {count:,} tasks are done" + f", and {running:,} running" * bool(running))
+    if missing:
+        click.echo(f"  Not begun, or stopped: --array={tasks['missing']}")
     return total
 
 

@@ -91,7 +91,8 @@ class Mapping:
                 )
             return outcome
         fits = min(_CHUNK_SECONDS / (outcome.seconds or 1e-9), self.chunk_bytes / (outcome.nbytes or 1))
-        self.chunk = int(min(max(len(items) * fits, _FIRST_CHUNK), _LARGEST_CHUNK))
+        least = max((getattr(op, "calls", 0) for op in self.ops if op.awaits), default=_FIRST_CHUNK)
+        self.chunk = int(min(max(len(items) * fits, least), _LARGEST_CHUNK))
         return outcome
 
 

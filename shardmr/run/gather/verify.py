@@ -20,6 +20,7 @@ from shardmr.run.jobs.sinks import TarSink
 from shardmr.run.jobs.table_sink import TableSink
 from shardmr.storage.catalog import Catalog
 from shardmr.storage.commits import load_commit, record_of
+from shardmr.storage.job_arrays import JobArray
 from shardmr.storage.job_files import Folder
 from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import ReadContext, StoredShard
@@ -75,6 +76,8 @@ def _find_shards(catalog: Catalog, problems: list[str]) -> list[StoredShard]:
 
 
 def _job_problems(folder: Folder, named: set[Location] | None) -> Iterator[str]:
+    if named is None and (array := JobArray.in_folder(folder)) and array.absent:
+        yield array.refusal(folder, "and check again")
     for job in folder.jobs:
         outputs = [name for name in job.header.outputs if named is None or folder.location / name in named]
         if outputs and folder.is_unfinished(job):

@@ -28,6 +28,7 @@ from shardmr.ops.sightings import check_all_seen
 from shardmr.processes.pickling import Pickled
 from shardmr.processes.spawn import cpu_count, stopping_on_sigterm
 from shardmr.run.jobs.added_inputs import Inputs, in_earlier_order
+from shardmr.run.jobs.array_task import as_task
 from shardmr.run.jobs.earlier_downloads import EarlierDownloads
 from shardmr.run.jobs.first_half import FirstHalf
 from shardmr.run.jobs.one_task import wants_one_task
@@ -41,7 +42,7 @@ from shardmr.run.tasks.scratch import Scratch
 from shardmr.run.tasks.stage_config import StageConfig, title_of
 from shardmr.run.tasks.stage_runner import first_inputs
 from shardmr.run.tasks.work import Work
-from shardmr.sources.base import Pipeline, Source
+from shardmr.sources.base import Piece, Pipeline, Source
 from shardmr.sources.exchanged import Exchanged
 from shardmr.storage.catalog import Names
 from shardmr.storage.columns import remove_outdated
@@ -61,8 +62,13 @@ class Driver(Listener):
         options: Options,
         sink: Sink | None = None,
         as_one_task: Pipeline | None = None,
+        piece: Piece | None = None,
     ) -> None:
-        """`as_one_task` is the form to run if `out` names one shard, or holds what that form made."""
+        """`as_one_task` is the form to run if `out` names one shard, or holds what that form made.
+
+        With a `piece`, it is one task of a job array.
+        """
+        self._piece = piece
         self._first_half: FirstHalf | None = None
         self._work = Work(
             "job",
@@ -88,7 +94,7 @@ class Driver(Listener):
 
     def _prepare(self, source: Source, ops: Sequence[Op], out: Names, options: Options, sink: Sink | None) -> None:
         self.started = time.monotonic()
-        self.options, self.id, self._is_piece = options, self._work.id, source.is_piece
+        self.options, self.id, self._is_piece = options, self._work.id, bool(source.piece)
         self._sink = sink or TarSink.of(options)
         write = self._sink.encoder()
         code = (*fingerprint(ops, options.version), *fingerprint([write], None))
@@ -107,9 +113,10 @@ class Driver(Listener):
                 )
         else:
             inputs = Inputs(input_parts(source, target))
-            if options.existing != "overwrite":
+            task = self._piece and as_task(self._piece, inputs.parts, target, code, options)
+            if options.existing != "overwrite" and not task:
                 inputs = in_earlier_order(inputs.parts, target, any(op.downloads for op in ops))
-            self.plan = make_plan(inputs.parts, target, code, options, downloads)
+            self.plan = make_plan(inputs.parts, target, code, options, downloads, task=task)
             self.plan.was_extended, self.plan.began_with_one = inputs[1:]
         self.to_run = self.plan.to_run()
         self.stop_word: str | None = None

@@ -25,6 +25,7 @@ class Target:
         self.folder: Location | None = None
         self.pattern: Location | None = None
         self.names: list[Location] = []
+        self.first_number = 0
         if not isinstance(out, str | os.PathLike):
             self.names = [location for location, _ in locate(out, options)]
             for location in self.names:
@@ -87,9 +88,8 @@ class Target:
                 raise UsageError(f"The output {self.folder} is a file, not a folder. Name a folder or a pattern.")
             outputs = [self.folder / (part.name.rpartition(".")[0] + self.sink.suffix) for part in parts]
         elif self.pattern:
-            outputs = [
-                Location(patterns.numbered(self.pattern.url, n), self.pattern.options) for n in range(len(parts))
-            ]
+            numbers = range(self.first_number, self.first_number + len(parts))
+            outputs = [Location(patterns.numbered(self.pattern.url, n), self.pattern.options) for n in numbers]
         elif len(self.names) == len(parts):
             outputs = self.names
         else:

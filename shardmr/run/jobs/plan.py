@@ -6,6 +6,7 @@ import os
 import posixpath
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from shardmr.common.errors import JobError, MissingError, ShardmrError, StaleError, UsageError
 from shardmr.common.threads import map_io
@@ -16,6 +17,7 @@ from shardmr.run.jobs.sinks import Sink
 from shardmr.run.tasks.options import Options
 from shardmr.sources.base import Part, Source, numbered_name
 from shardmr.sources.evidence import check_not_used_up, still_holds
+from shardmr.storage import patterns
 from shardmr.storage.catalog import Names
 from shardmr.storage.commits import Code, Commit, Ledger, Origin, code_change, record_of, retry_record_of
 from shardmr.storage.copies import is_as_recorded
@@ -52,6 +54,7 @@ class JobPlan:
     """The account of the exchanges that come before these pairs."""
     was_extended: bool = False
     began_with_one: bool = False
+    task: dict[str, Any] | None = None
     replaced: dict[Location, Commit] = field(default_factory=dict)
     """The finished shards that the job will make anew or remove."""
     evidence: str | None = None
@@ -73,6 +76,7 @@ def make_plan(
     options: Options,
     downloads: EarlierDownloads,
     is_current: Callable[[Commit], bool] | None = None,
+    task: dict[str, Any] | None = None,
 ) -> JobPlan:
     """After an exchange, `is_current` says whether a commit has the evidence of the exchange's inputs."""
     outputs = target.outputs(parts)
@@ -82,15 +86,17 @@ def make_plan(
         parent = output.parent
         pairs.append(pair := Pair(part, output, part.origin(parent)))
         (folders.get(parent) or folders.setdefault(parent, (Folder(parent), [])))[1].append(pair)
-    is_listed = parts[0].name == numbered_name(0) and not parts[0].shard
+    is_listed = parts[0].name == numbered_name(0) and not parts[0].shard and not task
     numbered = f"shard-%06d{target.sink.suffix}" if is_listed and target.folder else ""
     pattern = target.pattern.name if target.pattern else numbered
-    plan = JobPlan(pairs, folders, code, pattern, [])
+    plan = JobPlan(pairs, folders, code, pattern, [], task=task)
     for folder, its_pairs in folders.values():
         try:
             _ReuseCheck(folder, its_pairs, code, options, is_current).decide()
-            if pattern and (is_listed or any(pair.reason not in (None, "it is new") for pair in its_pairs)):
-                extra = _leftovers(folder, its_pairs, pattern, options, downloads.reuses)
+            if pattern and task and task["number"] + 1 < task["count"]:
+                extra = []  # the last task knows where the outputs end
+            elif pattern and (is_listed or task or any(pair.reason not in (None, "it is new") for pair in its_pairs)):
+                extra = _leftovers(folder, its_pairs, pattern, options, downloads.reuses, target.first_number)
             else:
                 extra = _orphans(folder, its_pairs, options)
         except StaleError as error:
@@ -294,8 +300,12 @@ def _orphans(folder: Folder, pairs: list[Pair], options: Options) -> list[Locati
     return [folder.location / name for name in sorted(found)]
 
 
-def _leftovers(folder: Folder, pairs: list[Pair], pattern: str, options: Options, reuses: bool) -> list[Location]:
+def _leftovers(
+    folder: Folder, pairs: list[Pair], pattern: str, options: Options, reuses: bool, first: int
+) -> list[Location]:
+    """The numbers before `first` are those of other tasks."""
     earlier = {name for job in folder.jobs if job.header.target == pattern for name in job.header.outputs}
+    earlier -= {patterns.numbered(pattern, number) for number in range(first)}
     names = sorted(earlier.intersection(folder.files) - {pair.output.name for pair in pairs})
     # After an exchange all shards are redone, and the earlier ones have no part in the result. Downloads are set aside.
     removes = options.existing == "overwrite" or pairs[0].part.is_merged or (reuses and options.existing == "check")

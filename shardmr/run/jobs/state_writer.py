@@ -75,12 +75,14 @@ class JobStateWriter:
         covered = {*names, *(leftover.name for leftover in self._plan.leftovers)}
         others = [other for other in folder.jobs if other.id != job.id and not covered.isdisjoint(other.header.outputs)]
         if folder.jobs:
-            folder.sweep(set(names), redone[:_LIKELY_UPLOADS])
+            folder.sweep(set(names), redone[:_LIKELY_UPLOADS], job if self._plan.task else None)
         is_first = job is next(iter(self.jobs.values())) and any(self._plan.upstream)
         upstream = self._plan.upstream.to_json() if is_first else None
         job.save_state(self.state)
         plan, inputs = self._plan, [pair.origin.name for pair in pairs]
-        job.save_header(Header(plan.pattern, names, inputs, order, upstream, plan.was_extended, plan.began_with_one))
+        job.save_header(
+            Header(plan.pattern, names, inputs, order, upstream, plan.was_extended, plan.began_with_one, plan.task)
+        )
         list_jobs(folder.location)
         for stale in [job, *others] if redone else []:
             stale.file("manifest").remove()
@@ -105,7 +107,9 @@ class JobStateWriter:
             return
         folder = Folder(job.folder)
         unfinished = sorted((pair.output.name for pair in pairs if not pair.commit), key=shuffled_place)
-        folder.sweep({pair.output.name for pair in pairs}, unfinished[:_LIKELY_UPLOADS])
+        folder.sweep(
+            {pair.output.name for pair in pairs}, unfinished[:_LIKELY_UPLOADS], job if self._plan.task else None
+        )
         _remove_unused_quarantines(pairs)
         if self.state.state == "done":
             try:

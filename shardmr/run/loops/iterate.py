@@ -103,7 +103,7 @@ def open_blocks(
     """`is_whole` is false for one reader's share of a dataset."""
     context = IterationContext(_samples, budget=limits.autotune_bytes / max(_tuned(pipeline), 1), **settings)
     stream = _composed(pipeline, context)(0)
-    if is_whole and not pipeline.source.is_piece and not any(isinstance(op, Take) for op in pipeline.ops):
+    if is_whole and not pipeline.source.piece and not any(isinstance(op, Take) for op in pipeline.ops):
         stream = _checked(stream, context)
     with context.resources, closing(stream):
         try:

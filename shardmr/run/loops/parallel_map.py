@@ -9,7 +9,7 @@ from shardmr.common.threads import LINGER_SECONDS
 from shardmr.ops.base import Op, Parallel, count_draws
 from shardmr.ops.chain import Chain, Chunk, run_chain
 from shardmr.ops.loop_ops import InPool
-from shardmr.ops.per_sample import batch_size_of
+from shardmr.ops.per_sample import MapAsync, batch_size_of
 from shardmr.processes.autotune import concurrency_of
 from shardmr.run.loops.blocks import BlockId, Blocks, IterationContext, MakeBlocks, rejoined
 from shardmr.sources.base import Pipeline
@@ -48,7 +48,8 @@ def _results(
     from shardmr.processes.pool import Pool
 
     program = Program(ops, True, first_draw)
-    chunker = Chunker(batch_size_of(ops) or (None if parallel.processes else 1))
+    parallel, size = ops[-1].threads if isinstance(ops[-1], MapAsync) else (parallel, 1)
+    chunker = Chunker(batch_size_of(ops) or (None if parallel.processes else size))
     concurrency = concurrency_of(str(ops[-1]), parallel, context.budget)
     block_ids: deque[BlockId] = deque()  # results take the ids in turn, so that blocks stay whole in any order
     settled = threading.Condition()

@@ -328,7 +328,7 @@ class PartRunner:
         self, config: StageConfig, parallel: Parallel, chunker: Chunker, chunks: Iterator[Chunk]
     ) -> Generator[tuple[Chunk, Outcome], None, None]:
         """Only a child can be stopped for its time, or crash alone. Where that matters, each thread has one."""
-        is_guarded = config.timeout or self._context.pool_size(0)
+        is_guarded = not config.awaits and (config.timeout or self._context.pool_size(0))
         run = self._in_children(config) if is_guarded else one_for_each_thread(self._context.program(config.program))
         concurrency = concurrency_of(config.op_names, parallel, limits.autotune_bytes)
         with closing(chunker.map(run, chunks, concurrency, check=self._check)) as outcomes:

@@ -11,7 +11,7 @@ from typing import Any
 from shardmr.cluster.connect import is_inline
 from shardmr.ops.base import Op, OpKind, Parallel, after_last, count_draws, stage_starts
 from shardmr.ops.media import counting_tokens
-from shardmr.ops.per_sample import Decode, FunctionOp, Shuffle, batch_size_of, gpus_of
+from shardmr.ops.per_sample import Decode, FunctionOp, MapAsync, Shuffle, batch_size_of, gpus_of
 from shardmr.ops.reductions import Fold
 from shardmr.processes.chunk_runner import Program, names_of_ops
 from shardmr.processes.pickling import Pickled
@@ -48,6 +48,7 @@ class StageConfig:
     parallel: Parallel | None = None
     """If its calls mostly wait, how many run at once."""
     downloads: bool = False
+    awaits: bool = False
     keeps_places: bool = False
     """Whether the next stage's draws are seeded as if the two were one."""
     is_traced: bool = False
@@ -73,6 +74,7 @@ class StageConfig:
                 early_shuffles=before.early_shuffles + before.shuffles, shuffles=after.early_shuffles + after.shuffles,
                 is_traced=False,
             )  # fmt: skip
+        ops = [replace(op, timeout=op.timeout or options.timeout) if isinstance(op, MapAsync) else op for op in ops]
         per_sample = (*counting_tokens([op for op in ops if op.kind is not OpKind.STREAM]), last)
         last_batch = max(
             (at for at, op in enumerate(ops) if op.kind is OpKind.BATCH and not op.is_per_sample), default=0
@@ -91,10 +93,13 @@ class StageConfig:
                 options.pool is None and bool(threaded) and own == (last,) and not last.runs_user_code
             )
             pool = max(*asked, options.pool or 0) if max(asked, default=0) > 0 else 0 if is_idle else options.pool
+            parallel = next((own[-1].parallel for _, stop in threaded if stop == end), None)  # type: ignore[attr-defined]
+            parallel, size = own[-1].threads if isinstance(own[-1], MapAsync) else (parallel, batch_size_of(own))
             return cls(
                 program=Pickled(kind(own, options.failure_cap < 1, draws, traces or len(bounds) > 1, keeps_places)),
-                parallel=next((own[-1].parallel for _, stop in threaded if stop == end), None),  # type: ignore[attr-defined]
+                parallel=parallel,
                 downloads=own[-1].downloads,
+                awaits=own[-1].awaits,
                 keeps_places=keeps_places,
                 is_traced=traces,
                 # Per-sample ops do not care about order, so shuffles move to the end, where samples are plain bytes.
@@ -102,7 +107,7 @@ class StageConfig:
                 early_shuffles=tuple(op for op in ops[:last_batch] if isinstance(op, Shuffle)),
                 shuffles=tuple(op for op in ops[last_batch:] if isinstance(op, Shuffle)),
                 op_names=names_of_ops(own),
-                batch_size=batch_size_of(own),
+                batch_size=size,
                 pool=1 if needs_child else pool,
                 gpus=gpus_of(ops),
                 title=_title(per_sample),
@@ -131,7 +136,7 @@ def _threaded(ops: Sequence[Op]) -> list[tuple[int, int]]:
         parallel = getattr(op, "parallel", None)
         if parallel and not parallel.processes and (op.downloads or op.runs_user_code) and op.kind is not OpKind.BATCH:
             start = after_last(ops[:at], lambda own: own.runs_user_code or not isinstance(own, Decode))
-            found.append((at if op.downloads else start, at + 1))
+            found.append((at if op.downloads or op.awaits else start, at + 1))
     return found
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from shardmr.common.errors import needs_extra
 from shardmr.ops.columns import ColumnSpec
 from shardmr.run.views.steps import Condition
-from shardmr.sources.base import Part, Source
+from shardmr.sources.base import Part, Piece, Source
 from shardmr.sources.picked import Pick, Picked
 from shardmr.storage.catalog import OwnOutputs
 from shardmr.storage.columns import WRITTEN, ColumnFiles
@@ -60,6 +60,10 @@ class Subset(Source):
 
     def finished_parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
         return self._picked(self.inner.finished_parts(own))
+
+    @property
+    def piece(self) -> Piece | None:  # type: ignore[override]
+        return self.inner.piece
 
     def selector(self, parts: Sequence[Part]) -> Selector:
         from shardmr.run.views.selector import Selector
