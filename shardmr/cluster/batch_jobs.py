@@ -21,7 +21,8 @@ _STARTING = threading.Lock()
 
 @dataclass
 class _Seen:
-    job: Any
+    id: str
+    """Not the job itself: Dask fails as it closes if an ended one is still referred to."""
     has_joined: bool = False
     at: float = field(default_factory=time.monotonic)
 
@@ -67,21 +68,19 @@ class Keeper:
 
         patience = dask.utils.parse_timedelta(dask.config.get("distributed.deploy.lost-worker-timeout"))
         present, now = {str(own["name"]) for own in list(cluster.scheduler_info["workers"].values())}, time.monotonic()
-        specs, jobs = dict(cluster.worker_spec), dict(cluster.workers)
+        specs, ids = dict(cluster.worker_spec), {name: str(job.job_id) for name, job in list(cluster.workers.items())}
         self._seen = {
-            name: own for name, own in self._seen.items() if name in specs and jobs.get(name, own.job) is own.job
+            name: own for name, own in self._seen.items() if name in specs and ids.get(name, own.id) == own.id
         }
-        for name in jobs.keys() & specs.keys():
-            seen = self._seen.setdefault(name, _Seen(jobs[name]))
+        for name in ids.keys() & specs.keys():
+            seen = self._seen.setdefault(name, _Seen(ids[name]))
             if any(f"{name}{suffix}" in present for suffix in specs[name].get("group", [""])):
                 seen.has_joined, seen.at, self._failed = True, now, []
         ended = [name for name, own in self._seen.items() if own.has_joined and now - own.at > patience]
-        if now - self._asked > _ASK_SECONDS:
-            waiting = {
-                str(own.job.job_id): name for name, own in self._seen.items() if own.job.job_id and not own.has_joined
-            }
+        if now - self._asked > _ASK_SECONDS and cluster.job_cls.submit_command == "sbatch":
+            waiting = {own.id: name for name, own in self._seen.items() if not own.has_joined}
             queued, self._asked = _in_slurms_queue() if waiting else set(), now
-            if queued is not None and all(own.job.submit_command == "sbatch" for own in self._seen.values()):
+            if queued is not None:
                 self._failed += [id for id in waiting if id not in queued and id not in self._failed]
                 self.is_queueing = not queued.isdisjoint(waiting)
                 ended += [
@@ -100,5 +99,9 @@ async def _replace(cluster: Any, names: list[str]) -> None:
 def _in_slurms_queue() -> set[str] | None:
     with suppress(OSError, subprocess.SubprocessError):
         if shutil.which("squeue"):
-            return set(subprocess.check_output(["squeue", "--me", "-h", "-o", "%i"], text=True, timeout=30).split())
+            return set(
+                subprocess.check_output(
+                    ["squeue", "--me", "-h", "-o", "%i"], text=True, timeout=30, stderr=subprocess.DEVNULL
+                ).split()
+            )
     return None

@@ -183,7 +183,7 @@ def test_the_kubernetes_files_fit_the_operators_schemas():
 
 def test_the_slurm_file_submits_a_batch_script(tmp_path):
     """sbatch here only keeps the script, so no worker comes."""
-    for name in ("sbatch", "scancel"):
+    for name in ("sbatch", "scancel", "squeue"):
         (tmp_path / name).write_text(f'#!/bin/sh\ncat "$1" >> {tmp_path}/{name}.log 2>/dev/null\necho 1')
         (tmp_path / name).chmod(0o755)
     spec = yaml.safe_load((ROOT / "cluster/slurm.yaml").read_text())
