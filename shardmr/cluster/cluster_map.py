@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
+from shardmr.cluster.models.copies import serving_models
 from shardmr.cluster.runners import DaskRunner, Runner, TaskCall
 from shardmr.cluster.session import Session, TaskFunction
 from shardmr.cluster.workers import Requirements, threads_of
@@ -13,17 +14,25 @@ from shardmr.common.threads import LINGER_SECONDS, Concurrency, bounded_map
 
 @contextmanager
 def calls_on(
-    runner: Runner, fn: TaskFunction, shared: Any, title: str, check: Callable[[], None], gpus: int = 0
+    runner: Runner, fn: TaskFunction, shared: Any, title: str, check: Callable[[], None]
 ) -> Iterator[tuple[Callable[[TaskCall], Any], Callable[[], int]]]:
     """A function that runs one task to its end, and one that counts the cluster's threads. Any thread may use them."""
     assert isinstance(runner, DaskRunner)
-    runner.prepare(Requirements(gpus), check)
-    resources = {"GPU": gpus} if gpus else None
-    with closing(Session(runner.client, fn, shared, title, bool(runner.own_workers))) as session:
+    runner.prepare(requirements := Requirements(getattr(shared, "models", ())), check)
+    session = Session(runner.client, fn, shared, title, bool(runner.own_workers))
+
+    def threads() -> int:
+        if runner.own_workers:
+            return runner.own_workers
+        found = threads_of(runner.client)
+        return max(sum(found.get(address, 0) for address in session.workers or found), 1)
+
+    with closing(session), serving_models(session, requirements, check):
         session.keep_warm()
         yield (
-            lambda call: session.call(call.name, call.argument, check, priority=call.priority, resources=resources),
-            lambda: max(runner.own_workers or sum(threads_of(runner.client).values()), 1),
+            lambda call: session.call(call.name, call.argument, check, priority=call.priority),
+            # A task that waits for a model has given its thread to the next.
+            lambda: threads() * (2 if requirements.models else 1) + session.more_ahead,
         )
 
 
@@ -35,7 +44,6 @@ def cluster_map(
     calls: Generator[TaskCall, None, None],
     limits_for: Callable[[int], tuple[int, int]],
     check: Callable[[], None],
-    gpus: int = 0,
 ) -> Generator[tuple[TaskCall, Any], None, None]:
     """Yield each call with its result, in order. `calls` is read on a thread, and may wait.
 
@@ -52,7 +60,7 @@ def cluster_map(
                     (concurrency.threads, concurrency.ahead), counted_at = limits_for(threads()), time.monotonic()
                 yield call
 
-    with calls_on(runner, fn, shared, title, check, gpus) as (run, threads):
+    with calls_on(runner, fn, shared, title, check) as (run, threads):
         yield from bounded_map(
             lambda call: (call, run(call)), admitted(), concurrency, check=check, linger=LINGER_SECONDS
         )

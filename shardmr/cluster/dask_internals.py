@@ -1,15 +1,29 @@
 """Everything that shardmr takes from Dask beyond its public API. After an upgrade of Dask, look here first."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from shardmr.common.access import PageGuard
 
 
-def add_request_handler(scheduler: Any, name: str, handle: Callable[..., Any]) -> None:
-    """Clients then call it as `client.scheduler.NAME`, over the cluster's own connection and TLS."""
-    scheduler.handlers[name] = handle
+def add_request_handler(server: Any, name: str, handle: Callable[..., Any]) -> None:
+    """A scheduler or a worker then answers such requests, over the cluster's own connections and TLS."""
+    server.handlers[name] = handle
+
+
+@asynccontextmanager
+async def connection(worker: Any, address: str) -> AsyncIterator[Any]:
+    """One of a worker's pooled connections to another."""
+    comm = await worker.rpc.connect(address)
+    try:
+        yield comm
+    except BaseException:
+        comm.abort()
+        raise
+    finally:
+        worker.rpc.reuse(address, comm)
 
 
 def add_page(scheduler: Any, route: tuple[str, type, dict[str, Any]]) -> None:
@@ -118,9 +132,24 @@ def worker_infos(client: Any) -> dict[str, Any]:
 
 
 def current_task(worker: Any) -> tuple[Callable[[], bool], int | None, int]:
-    """A way to ask whether this thread's task was cancelled, and its worker's memory limit and GPUs."""
-    task, gpus = worker.state.tasks.get(worker.get_current_task()), int(worker.state.total_resources.get("GPU", 0))
-    return lambda: task is not None and task.state == "cancelled", worker.memory_manager.memory_limit, gpus
+    """A way to ask whether this thread's task was cancelled, and its worker's memory limit and threads."""
+    task, memory = worker.state.tasks.get(worker.get_current_task()), worker.memory_manager.memory_limit
+    return lambda: task is not None and task.state == "cancelled", memory, worker.state.nthreads
+
+
+def gpus_of(worker: Any) -> float:
+    return worker.state.total_resources.get("GPU", 0)
+
+
+def gpus_are_awaited(worker: Any, priority: int) -> bool:
+    """Whether a task of this priority or a higher one waits for GPUs on the worker."""
+    free = worker.state.available_resources.get("GPU", 0)
+    with suppress(RuntimeError):  # the worker's own thread has just changed them
+        return any(
+            -task.priority[0] >= priority and task.resource_restrictions.get("GPU", 0) > free
+            for task in worker.state.constrained
+        )
+    return False
 
 
 def is_in_task() -> bool:

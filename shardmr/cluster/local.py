@@ -44,7 +44,7 @@ class LocalCluster:
 
     def __init__(self, workers: int, gpus: int = 0) -> None:
         """With `gpus`, there is one more worker, which has them all."""
-        self.workers = workers + gpus
+        self.workers = workers
         self._news, theirs = os.pipe()
         settings = {name: value for name, value in _SETTINGS.items() if name not in os.environ}
         self._process = start_process(__name__, [os.getpid(), workers, gpus], theirs, settings)

@@ -9,13 +9,14 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
+from shardmr.cluster.gpus import using
 from shardmr.cluster.session import NotReadyError, Session, WorkerDiedError
 from shardmr.cluster.task_context import TaskContext
 from shardmr.cluster.workers import host_of, task_counts, threads_of, worker_resources
 from shardmr.common.errors import ChildError, JobError, ShardmrError
-from shardmr.ops.failures import Caught
+from shardmr.ops.failures import Caught, Raised
 from shardmr.processes.pickling import Pickled
-from shardmr.processes.pool import Child, Raised
+from shardmr.processes.pool import Child
 from shardmr.processes.spawn import cpu_count
 
 _POLL_SECONDS = 0.05
@@ -35,6 +36,7 @@ class Member:
     worker: str
     first_gpu: int
     """The first of its GPUs, counted among its worker's."""
+    gpus: int
     meeting: tuple[str, int] | None
     """Where rank 0 listens. Rank 0 itself gets None, and must notify ("meeting", host, port)."""
 
@@ -94,7 +96,9 @@ def run_process_group(
     def start(rank: int, meeting: tuple[str, int] | None) -> None:
         worker, host = workers[rank], hosts[rank]
         first_gpu = workers[:rank].count(worker) * gpus
-        member = Member(rank, len(workers), hosts[:rank].count(host), hosts.count(host), worker, first_gpu, meeting)
+        member = Member(
+            rank, len(workers), hosts[:rank].count(host), hosts.count(host), worker, first_gpu, gpus, meeting
+        )
         placement: dict[str, Any] = {
             "workers": [worker],
             "priority": _BEFORE_ALL_ELSE,
@@ -181,8 +185,9 @@ def _run_member(program: Pickled[Any], member: Member, context: TaskContext) -> 
     threads = str(max(cpu_count() // (2 * member.local_world_size), 1))
     child = Child(environment=dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), threads))
     try:
-        child.call(program, check=context.check)
-        ending.result = child.call(member, check=context.check, hear=hear)
+        with using(member.worker, member.gpus, member.first_gpu):  # so that models take the others
+            child.call(program, check=context.check)
+            ending.result = child.call(member, check=context.check, hear=hear)
     except Raised as raised:
         ending.caught = raised.caught
     except ChildError as error:

@@ -12,10 +12,11 @@ from typing import Any
 
 from shardmr.cluster import connect, task_context
 from shardmr.cluster.batch_jobs import Keeper
+from shardmr.cluster.models.copies import serving_models
+from shardmr.cluster.models.host import NEEDED
 from shardmr.cluster.scheduler_client import Hear, SchedulerClient, Snapshot
 from shardmr.cluster.session import (
     NotReadyError,
-    Prerequisite,
     Session,
     TaskFunction,
     WorkerDiedError,
@@ -29,10 +30,10 @@ from shardmr.cluster.workers import (
     check_workers_may_return,
     host_of,
     threads_of,
-    worker_resources,
 )
 from shardmr.monitor.progress import Listener, Listeners, Progress
 from shardmr.ops.failures import Caught
+from shardmr.ops.per_sample import whole_gpus
 from shardmr.processes.spawn import cpu_count
 
 _TICK_SECONDS = 0.1
@@ -61,8 +62,6 @@ class Tasks:
     requirements: Requirements = field(default_factory=Requirements)
     most: int | None = None
     """How many calls may run at once."""
-    first: TaskFunction | None = None
-    """Runs before each call, as a task that needs no GPU."""
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
     seconds: dict[str, float] = field(default_factory=dict)
     """Gets the tasks' time by stage."""
@@ -136,20 +135,18 @@ class _SubmitLoop:
         self.rate = 0.0
         self.threads: Counter[str] = Counter({"127.0.0.1": self.own_workers} if self.own_workers else {})
         self.counted, self.had_workers = -_COUNT_SECONDS, time.monotonic()
-        self.first: Prerequisite | None = None
 
     def run(self) -> Generator[tuple[int, Any], None, None]:
         self.session.listen(self._hear, starts=True)
-        if self.tasks.requirements.gpus:
+        if self.tasks.requirements.models:
             self.session.keep_warm()
-        try:
+        with closing(self.session), serving_models(self.session, self.tasks.requirements, self.listener.tick):
             while self.left:
                 self.listener.tick()
+                self.session.check()
                 self._count_workers()
                 self._submit()
                 yield from self._collect()
-        finally:
-            self.session.close()
 
     def _hear(self, task: int, *values: Any) -> None:
         if values:
@@ -164,9 +161,10 @@ class _SubmitLoop:
         self.rate, self.left_then = (self.left_then - self.left) / (time.monotonic() - self.counted), self.left
         self.counted = time.monotonic()
         if not self.own_workers:
-            self.threads = Counter()
+            self.threads, allowed = Counter(), set(self.session.workers)
             for address, threads in threads_of(self.session.client).items():
-                self.threads[host_of(address)] += threads
+                if address in allowed or not allowed:
+                    self.threads[host_of(address)] += threads
         self.had_workers = self.counted if self.threads else self.had_workers
         if not self.threads:
             check_workers_may_return(
@@ -174,35 +172,31 @@ class _SubmitLoop:
             )
         if not self.rate:
             self.session.warn_if_paused()
-        if self.tasks.first:
-            without_gpus = [address for address, (_, gpus) in worker_resources(self.session.client).items() if not gpus]
-            self.first = Prerequisite(self.tasks.first, "prepare", without_gpus)
         busy = min(self.left / max(self.threads.total(), 1), 1)
-        tasks_per_host = {name: threads * busy for name, threads in self.threads.items()}
-        if tasks_per_host != self.session.load.tasks_per_host:
-            self.session.announce(self.session.load._replace(tasks_per_host=tasks_per_host))
+        self.session.announce(tasks_per_host={name: threads * busy for name, threads in self.threads.items()})
 
     def _submit(self) -> None:
         """Quick tasks go in groups, since a graph costs the scheduler more than a task does."""
-        least = 2 * self.threads.total() + 4
+        least = 2 * self.threads.total() + 4 + min(self.session.more_ahead, _MOST_AHEAD)
         spare = min(int(self.rate * _AHEAD_SECONDS), _MOST_AHEAD)
         room = (self.tasks.most or least + spare) - len(self.in_flight)
         if room <= spare // 2 and not self.tasks.most:
             return
         entries = [self.again.popleft() for _ in range(min(room, len(self.again)))]
         entries += islice(self.waiting, room - len(entries))
-        resources = {"GPU": gpus} if (gpus := self.tasks.requirements.gpus) else None
-        size = 1 if spare < least or self.first else max(spare // 2, 1)
+        gpus = self.tasks.requirements.gpus
+        where = {"resources": {"GPU": gpus}, "workers": None} if gpus else {}
+        size = 1 if spare < least else max(spare // 2, 1)
         for group in (entries[at : at + size] for at in range(0, len(entries), size)):
             calls = [(call.name, call.argument, number) for number, call in group]
             # The priority keeps shards in the order that a following loader takes them.
-            futures = self.session.submit(calls, self.first, priority=-group[0][0], resources=resources)
+            futures = self.session.submit(calls, priority=NEEDED if gpus else -group[0][0], **where)
             self.in_flight.update(zip(futures, group, strict=True))
 
     def _collect(self) -> Iterator[tuple[int, Any]]:
         # The more tasks are waiting their turn, the longer results can be left to gather.
         time.sleep(min(max(_POLL_SECONDS, (len(self.in_flight) - self.threads.total()) * 1e-3), 2 * _TICK_SECONDS))
-        done = [future for future in self.in_flight if future.done()]
+        done = [future for future in self.in_flight if self.session.is_done(future)]
         self.session.fetch(done, _COUNT_SECONDS)
         for future in done:
             try:
@@ -249,7 +243,7 @@ def run_tasks(
     workers, listener = min(tasks.count, tasks.most or cpu_count()), Listeners(progress, *others)
     with (
         closing(progress),
-        open_runner(client, workers, tasks.requirements.gpus, say=progress.say) as runner,
+        open_runner(client, workers, whole_gpus(tasks.requirements.shares), say=progress.say) as runner,
         closing(runner.run(tasks, listener)) as results,
     ):
         for number, result in results:

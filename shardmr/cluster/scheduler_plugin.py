@@ -123,12 +123,12 @@ class JobsPlugin(SchedulerPlugin):
                 del self._views[old]
                 self._forgotten += 1
 
-    def _why_stalled(self, gpus: int) -> str | None:
+    def _why_stalled(self, gpus: float) -> str | None:
         workers = list(dask_internals.worker_states(self._scheduler))
         if not workers:
             return "The cluster has no workers, so nothing can run. Start one, or look at the batch queue."
         if all(own < gpus for _, own in workers):
-            return f'No worker has the GPUs that this needs. Start one with --resources "GPU={gpus}".'
+            return f'No worker has the GPUs that this needs. Start one with --resources "GPU={max(gpus, 1):g}".'
         if all(status == "paused" for status, _ in workers):
             return "Dask has paused every worker, since each is near its memory limit."
         return None

@@ -5,10 +5,11 @@ import itertools
 import logging
 import pickle
 import sys
+import threading
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
@@ -44,11 +45,9 @@ class NotReadyError(JobError):
     """A task has no result yet."""
 
 
-class Prerequisite(NamedTuple):
-    """A task that comes before another, with the same argument, on one of `workers` if it can."""
-
-    fn: TaskFunction
-    title: str
+class _Submitted(NamedTuple):
+    name: str
+    number: int
     workers: list[str]
 
 
@@ -66,11 +65,19 @@ class Session:
         self._fetched: dict[Any, bytes] = {}
         self.seconds: dict[str, float] = {}
         self.listener = Listener()
-        self.client, self._fn, self._is_our_cluster = client, fn, is_our_cluster
+        self.client, self.fn, self._is_our_cluster = client, fn, is_our_cluster
         self.id = id or uuid.uuid4().hex[:12]
         self.load = ClusterLoad()
         self._serial = itertools.count()
-        self._in_flight: dict[Any, tuple[str, list[Any], int]] = {}
+        self._in_flight: dict[Any, _Submitted] = {}
+        self.workers: list[str] = []
+        """Where its tasks may run, if not anywhere."""
+        self._alive: Container[str] | None = None
+        self.more_ahead = 0
+        """How many tasks should be submitted beyond those that the workers' threads need."""
+        self.failure: Exception | None = None
+        """Set this from any thread, and `check` raises it."""
+        self._announcing = threading.Lock()
         self._deaths: Counter[object] = Counter()
         self._is_listening = self._says_start = False
         self._next_pause_check = time.monotonic() + _PAUSE_CHECK_SECONDS
@@ -87,10 +94,33 @@ class Session:
         self._is_listening, self._says_start = True, starts
         self.client.subscribe_topic(self.id, lambda event: hear(*event[1]))
 
-    def announce(self, load: ClusterLoad) -> None:
-        self.load = load._replace(serial=self.load.serial + 1)
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._in_flight)
+
+    def check(self) -> None:
+        if self.failure:
+            raise self.failure
+
+    def announce(self, **changes: Any) -> None:
+        """Change fields of the `ClusterLoad` that the tasks see."""
+        with self._announcing:
+            if (load := self.load._replace(**changes)) == self.load:
+                return
+            self.load = load._replace(serial=load.serial + 1)
         if self._in_flight:
             self._tell_workers()
+
+    def confine(self, workers: list[str], alive: Container[str]) -> None:
+        """Run later tasks on these workers. An earlier one fails as if its worker had died, once none of its own is alive."""
+        self.workers, self._alive = workers, alive
+
+    def is_done(self, future: Any) -> bool:
+        return future.done() or self._is_stranded(future)
+
+    def _is_stranded(self, future: Any) -> bool:
+        workers, alive = self._in_flight[future].workers, self._alive
+        return bool(workers and alive is not None and not any(address in alive for address in workers))
 
     def _tell_workers(self) -> None:
         """Without waiting, since a worker that is cut off would take minutes to fail."""
@@ -106,52 +136,36 @@ class Session:
         self._deaths[task] += 1
         if self._deaths[task] == _WORKER_DEATHS:
             raise death
-        if not self.load.isolate:
-            self.announce(self.load._replace(isolate=True))
+        self.announce(isolate=True)
 
     def keep_warm(self) -> None:
         """Tell the workers now and then that more tasks will come, so that they keep their children and models."""
         self._reminder.enter_context(repeating(self._tell_workers, task_context.IDLE_SECONDS / 3))
 
-    def submit(
-        self, calls: Sequence[tuple[str, Any, int]], first: Prerequisite | None = None, **placement: Any
-    ) -> list[Any]:
-        """Start a delayed task for each name, argument and number. With `first`, it gets (argument, that task's result)."""
+    def submit(self, calls: Sequence[tuple[str, Any, int]], **placement: Any) -> list[Any]:
+        """Start a delayed task for each name, argument and number."""
+        tasks, workers = [self._task(*call) for call in calls], [] if "workers" in placement else self.workers
+        placement = {"workers": workers or None, **placement}
         with scheduler_request(self.client):
-            return self._submit(calls, first, placement)
-
-    def _submit(
-        self, calls: Sequence[tuple[str, Any, int]], first: Prerequisite | None, placement: dict[str, Any]
-    ) -> list[Any]:
-        earlier: list[list[Any]] = [[] for _ in calls]
-        if first:
-            where = {"workers": first.workers or None, "allow_other_workers": bool(first.workers)}
-            tasks = [self._task(first.fn, first.title, *call) for call in calls]
-            earlier = [
-                [each]
-                for each in self.client.compute(tasks, optimize_graph=False, priority=placement["priority"], **where)
-            ]
-        tasks = [self._task(self._fn, self._title, *call, *own) for call, own in zip(calls, earlier, strict=True)]
-        if len(tasks) == 1:
-            futures = self.client.compute(tasks, optimize_graph=False, **placement)
-        else:  # as one graph: compute would keep one for each task, which costs as much as a quick task does
-            graph = {task.key: task.dask[task.key] for task in tasks}
-            futures = self.client.get(graph, list(graph), sync=False, **placement)
+            if len(tasks) == 1:
+                futures = self.client.compute(tasks, optimize_graph=False, **placement)
+            else:  # as one graph: compute would keep one for each task, which costs as much as a quick task does
+                graph = {task.key: task.dask[task.key] for task in tasks}
+                futures = self.client.get(graph, list(graph), sync=False, **placement)
         self._in_flight.update(
-            (future, (call[0], own, call[2])) for future, call, own in zip(futures, calls, earlier, strict=True)
+            (future, _Submitted(call[0], call[2], workers)) for future, call in zip(futures, calls, strict=True)
         )
         return futures
 
-    def _task(self, fn: TaskFunction, title: str, name: str, argument: Any, number: int, *earlier: Any) -> Any:
+    def _task(self, name: str, argument: Any, number: int) -> Any:
         from dask.delayed import Delayed
         from dask.task_spec import DataNode, Task, TaskRef
 
-        order = (fn, argument, self.id, number, self.load, self._is_our_cluster, spans.recording(), self._says_start)
+        order = self.fn, argument, self.id, number, self.load, self._is_our_cluster, spans.recording(), self._says_start
         # Dask calls a task by what precedes the first number. The plugin finds a job's tasks by that number and the id.
-        key = f"shardmr:{title.replace('-', '_')}-{number}-{name}-{self.id}-{next(self._serial)}"
+        key = f"shardmr:{self._title.replace('-', '_')}-{number}-{name}-{self.id}-{next(self._serial)}"
         shared = DataNode(None, self._shared) if isinstance(self._shared, bytes) else TaskRef(self._shared.key)
-        inputs = shared, DataNode(None, pickle.dumps(order)), *(TaskRef(future.key) for future in earlier)
-        return Delayed(key, {key: Task(key, _on_worker, *inputs)})
+        return Delayed(key, {key: Task(key, _on_worker, shared, DataNode(None, pickle.dumps(order)))})
 
     def fetch(self, futures: list[Any], timeout: float) -> None:
         """Get several results in one request, for `take`. Whatever goes wrong, `take` finds out for each."""
@@ -167,23 +181,27 @@ class Session:
         """A task's result, or its error."""
         from distributed import KilledWorker
 
+        name, number, _ = self._in_flight[future]
         try:
+            if future not in self._fetched and self._is_stranded(future):
+                raise WorkerDiedError
             reply = self._fetched.pop(future, None) or future.result(timeout=timeout)
         except (TimeoutError, asyncio.TimeoutError):
             check_connection(self.client)
             raise NotReadyError from None
-        except KilledWorker:
+        except (KilledWorker, WorkerDiedError):
+            self.release(future)
             raise WorkerDiedError(
-                f"The workers of {self._release(future)} keep dying. Look in their logs for the cause, often a "
+                f"The workers of {name} keep dying. Look in their logs for the cause, often a "
                 "memory limit, and run again."
             ) from None
         except (Exception, asyncio.CancelledError) as error:
             check_connection(self.client)
             raise JobError(
-                f"Dask could not run {self._in_flight.get(future, ['a task'])[0]}: {type(error).__name__}: "
+                f"Dask could not run {name}: {type(error).__name__}: "
                 f"{scrub(str(error))}. Check the cluster and that its workers have shardmr, and run again; a job resumes."
             ) from error
-        number, name = self._in_flight[future][2], self._release(future)
+        self.release(future)
         result, caught, recorded, seconds, elapsed = pickle.loads(reply)
         spans.adopt(recorded)
         add_seconds(self.seconds, seconds)
@@ -193,12 +211,10 @@ class Session:
         self.listener.took(number, elapsed)
         return result
 
-    def _release(self, future: Any) -> str:
-        """Have the scheduler forget a task, whose name is returned. It would run a held one again if its worker died."""
-        name, earlier, _ = self._in_flight.pop(future)
-        for each in (future, *earlier):
-            each.release()
-        return name
+    def release(self, future: Any) -> None:
+        """Have the scheduler forget a task, or cancel it. It would run a held one again if its worker died."""
+        self._in_flight.pop(future, None)
+        future.release()
 
     def call(self, name: str, argument: Any, check: Callable[[], None], **placement: Any) -> Any:
         """Run one task to its end, on another worker if its own dies. Any thread may call this."""
@@ -209,6 +225,7 @@ class Session:
             try:
                 while not future.done():
                     check()
+                    self.check()
                     with suppress(NotReadyError):
                         return self.take(future, 1.0)
                     self.warn_if_paused()
@@ -237,9 +254,7 @@ class Session:
             if self._is_listening:
                 self.client.unsubscribe_topic(self.id)
             if self._in_flight:
-                self.client.cancel(
-                    [each for last, (_, earlier, _) in list(self._in_flight.items()) for each in (last, *earlier)]
-                )
+                self.client.cancel(list(self._in_flight))
             self._shared = None
             deadline = time.monotonic() + _STOP_SECONDS
             while time.monotonic() < deadline:
@@ -253,20 +268,18 @@ def add_seconds(total: dict[str, float], more: Mapping[str, float]) -> None:
     total.update({stage: total.get(stage, 0) + seconds for stage, seconds in more.items()})
 
 
-def _on_worker(shared: bytes, order: bytes, *earlier: bytes) -> bytes:
+def _on_worker(shared: bytes, order: bytes) -> bytes:
     """Errors come back as values: Dask would log a failed task's arguments, and those can hold credentials."""
-    return pickle.dumps(_serve(shared, pickle.loads(order), *map(pickle.loads, earlier)))
+    return pickle.dumps(_serve(shared, pickle.loads(order)))
 
 
-def _serve(shared: bytes, order: tuple[Any, ...], earlier: _Reply | None = None) -> _Reply:
+def _serve(shared: bytes, order: tuple[Any, ...]) -> _Reply:
     from distributed import get_worker
     from distributed.metrics import context_meter
 
     fn, argument, session, tag, load, is_our_cluster, is_profiled, says_start = order
-    if earlier and earlier[1]:
-        return earlier
     worker = get_worker()
-    is_cancelled, memory, gpus = dask_internals.current_task(worker)
+    is_cancelled, memory, threads = dask_internals.current_task(worker)
 
     def send(*values: Any) -> None:
         worker.log_event(session, (tag, *values))
@@ -277,19 +290,17 @@ def _serve(shared: bytes, order: tuple[Any, ...], earlier: _Reply | None = None)
 
     try:
         with task_context.job_state(session, load) as job, spans.collecting(is_profiled) as recorded:
-            recorded += earlier[2] if earlier else []
             if says_start and not job.is_warm:
                 send()
             # On the user's cluster, threads share an interpreter, and a crash should not cost them a worker.
             least_pool = 0 if is_our_cluster else 1
-            context = TaskContext(job, interrupt, send, host_of(worker.address), memory, gpus, least_pool)
+            context = TaskContext(job, interrupt, send, host_of(worker.address), memory, threads, least_pool)
             opened = context.keep("shared", lambda: pickle.loads(isal_zlib.decompress(shared)))
-            result = fn(opened, (argument, earlier[0]) if earlier else argument, context)
+            result = fn(opened, argument, context)
     except (Exception, SystemExit) as error:
         return None, Caught.of(error), [], {}, 0
     for stage, seconds in context.seconds.items():
         context_meter.digest_metric(f"shardmr-{stage}", seconds, "seconds")
-    add_seconds(context.seconds, earlier[3] if earlier else {})
     return result, None, recorded, dict(context.seconds), context.elapsed
 
 

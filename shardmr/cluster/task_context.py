@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 import threading
 import time
 from collections import defaultdict
@@ -30,6 +29,8 @@ class ClusterLoad(NamedTuple):
     tasks_per_host: Mapping[str, float] = {}
     isolate: bool = False
     """Whether the user's code must stay out of the worker's own process."""
+    news: Any = None
+    """Whatever else the tasks need to know while they run."""
 
 
 @dataclass
@@ -64,8 +65,11 @@ class TaskContext:
     """Passes values to the driver's listener."""
     name: str = ""
     _memory: int | None = None
-    _gpus: int = 0
+    threads: int = 1
+    """How many tasks its worker runs at once."""
     _least_pool: int = 0
+    models: Any = None
+    """On a cluster, the `ModelCalls` of a stage that has models."""
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     """What the task has spent on each of its stages."""
     _reported: float = field(default_factory=time.monotonic)
@@ -74,6 +78,15 @@ class TaskContext:
     @property
     def elapsed(self) -> float:
         return time.monotonic() - self._started
+
+    @property
+    def news(self) -> Any:
+        return self._job.load.news
+
+    @property
+    def running_tasks(self) -> float:
+        """About how many of the job's tasks run in the whole cluster."""
+        return sum(self._job.load.tasks_per_host.values())
 
     def spent(self, step: str, since: float, where: Where, items: int) -> None:
         now = time.time()
@@ -99,7 +112,8 @@ class TaskContext:
             tasks = load.tasks_per_host.get(self.name)
             share = 1 if tasks is None else self._job.cores // max(math.ceil(tasks), 1)
             asked = share if share > 1 else self._least_pool
-        return max(asked, load.isolate)
+        # Tasks that wait for a model run beside the next ones, and the user's code need not be safe for threads.
+        return max(asked, load.isolate, bool(self.models))
 
     @contextmanager
     def serving(self) -> Iterator[None]:
@@ -122,16 +136,14 @@ class TaskContext:
                 self._job.kept[name] = make()
             return self._job.kept[name]
 
-    def pool(self, pickled: Pickled[Any], gpus: int = 0) -> Pool:
-        """The children that run a pickled program. If the worker has more GPUs than each needs, they share them out."""
+    def pool(self, pickled: Pickled[Any], size: int | None = None) -> Pool:
+        """The children that run a pickled program, of which each of the worker's threads needs `size`."""
         with _lock:
             self.check()
-            if pickled.token not in self._job.pools:
-                visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(self._gpus)))).split(",")
-                firsts = range(0, min(self._gpus, len(visible)) - gpus + 1, gpus) if 0 < gpus < self._gpus else ()
-                places = [{"CUDA_VISIBLE_DEVICES": ",".join(visible[first : first + gpus])} for first in firsts]
-                self._job.pools[pickled.token] = Pool(pickled, self._memory, places)
-            return self._job.pools[pickled.token]
+            pool = self._job.pools[pickled.token] = self._job.pools.get(pickled.token) or Pool(pickled, self._memory)
+            if size and self.models:
+                pool.most = max(pool.most or 0, size * self.threads)
+            return pool
 
 
 def default_pool_size() -> int:

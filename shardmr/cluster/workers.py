@@ -1,9 +1,11 @@
 """Asks the scheduler about its workers, waits for them, and checks that they can do a job's work."""
 
 import asyncio
+import math
 import os
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -11,9 +13,12 @@ from typing import Any
 
 from shardmr.cluster import dask_internals
 from shardmr.cluster.batch_jobs import Keeper
+from shardmr.cluster.gpus import Workers, place_copies
 from shardmr.common.errors import JobError, ShardmrError, UsageError
 from shardmr.common.settings import VERSION
 from shardmr.monitor.progress import counted, duration
+from shardmr.ops.per_sample import whole_gpus
+from shardmr.processes.model_process import Model
 from shardmr.storage.backends.base import temporary_name
 from shardmr.storage.commits import scratch_of
 from shardmr.storage.location import Location
@@ -27,13 +32,33 @@ _VERSIONS = "(__import__('sys').version_info[:2], __import__('shardmr').__versio
 
 @dataclass(frozen=True)
 class Requirements:
-    gpus: int = 0
+    models: Sequence[Model] = ()
     timeout: float | None = None
     """Seconds to wait for a fitting worker. By default an hour if the cluster is expecting some, and else a minute."""
     readable: Sequence[Location] = ()
     writable: Sequence[Location] = ()
     """Folders."""
     say: Callable[[str], None] = lambda message: print(message, file=sys.stderr)
+    gpus: int = 0
+    """What each task holds itself."""
+
+    @property
+    def shares(self) -> list[float]:
+        return [share for share in (self.gpus, *(model.gpus for model in self.models)) if share]
+
+    @property
+    def wanted(self) -> str:
+        if len(self.shares) > 1:
+            each = " and ".join(f"{model.gpus:g} for {model.label}" for model in self.models if model.gpus)
+            return f"workers with {counted(whole_gpus(self.shares), 'GPU')} ({each})"
+        return f"a worker with {counted(whole_gpus(self.shares), 'GPU')}" if self.shares else "a worker"
+
+    def are_met_by(self, workers: Workers) -> bool:
+        return bool(place_copies(self.shares, workers) if self.shares else workers)
+
+    def placeholder(self, client: Any) -> Any:
+        """An adaptive cluster starts workers only for tasks that are waiting."""
+        return client.submit(int, pure=False, resources={"GPU": max(self.shares)} if self.shares else None)
 
 
 def is_fixed(client: Any) -> bool:
@@ -43,6 +68,21 @@ def is_fixed(client: Any) -> bool:
         cluster, "_adaptive", None
     )
     return is_local and 0 < len(cluster.worker_spec) <= len(threads_of(client))
+
+
+def _gets_no_more(client: Any, shares: Sequence[float]) -> bool:
+    """Whether the cluster starts its own workers, and those to come will not bring the GPUs that these lack."""
+    cluster, workers = client.cluster, worker_resources(client)
+    if not (shares and workers and hasattr(cluster, "worker_spec")):
+        return False
+    if not getattr(cluster, "_adaptive", None) and len(cluster.plan) <= len(workers):
+        return True
+    specs = [*cluster.worker_spec.values(), cluster.new_spec]
+    return all(spec == specs[0] for spec in specs) and max(gpus for _, gpus in workers.values()) < max(shares)
+
+
+def _is_given(timeout: float | None) -> bool:
+    return timeout is not None or bool(os.environ.get(TIMEOUT_VARIABLE))
 
 
 def worker_wait_seconds(client: Any, timeout: float | None) -> float:
@@ -95,24 +135,26 @@ def _on_workers(client: Any, fn: Any, *arguments: Any, **where: Any) -> dict[str
 def _await_workers(
     client: Any, requirements: Requirements, check: Callable[[], None], placeholders: list[Any]
 ) -> list[str]:
-    wanted = f"a worker with {counted(requirements.gpus, 'GPU')}" if requirements.gpus else "a worker"
+    wanted, shares = requirements.wanted, requirements.shares
     timeout, started = worker_wait_seconds(client, requirements.timeout), time.monotonic()
     said = -_SAY_SECONDS
-    while not (workers := worker_resources(client)) or max(gpus for _, gpus in workers.values()) < requirements.gpus:
+    while not requirements.are_met_by(workers := worker_resources(client)):
         check()
         _check_hope(client)
         waited = time.monotonic() - started
-        if waited >= timeout or is_fixed(client):
-            with_gpus = f'Start one with --resources "GPU={requirements.gpus}"'
-            cure = with_gpus if requirements.gpus else "Start one, or look at the batch queue"
-            raise JobError(
-                f"The job needs {wanted}, and the cluster has no such worker after {duration(waited)}. {cure}. To wait "
-                "longer, raise worker_timeout (--worker-timeout)."
+        is_pointless = is_fixed(client) or (not _is_given(requirements.timeout) and _gets_no_more(client, shares))
+        if waited >= timeout or (is_pointless and worker_resources(client) == workers):
+            has = " and ".join(
+                f"{n:,} with {gpus:g}" for gpus, n in Counter(own for _, own in workers.values()).items()
             )
-        # An adaptive cluster starts workers only for tasks that are waiting.
-        placeholders[:] = placeholders or [
-            client.submit(int, pure=False, resources={"GPU": requirements.gpus} if requirements.gpus else None)
-        ]
+            cure = f'Start one with --resources "GPU={math.ceil(max(shares))}"' if shares else "Start one"
+            cure += ", or let the models share a GPU, with fractions such as gpus=0.5" * (len(shares) > 1)
+            raise JobError(
+                f"The job needs {wanted}, and the cluster has no such worker{'s' * (len(shares) > 1)} after "
+                f"{duration(waited)}{f': it has {has}' * bool(has)}. {cure}{'' if shares else ', or look at the batch queue'}. "
+                "To wait longer, raise worker_timeout (--worker-timeout)."
+            )
+        placeholders[:] = placeholders or [requirements.placeholder(client)]
         if waited - said >= _SAY_SECONDS:
             said = waited
             requirements.say(
@@ -127,17 +169,17 @@ def _check_hope(client: Any) -> None:
         raise JobError(why)
 
 
-def check_workers_may_return(client: Any, timeout: float | None, seconds: float) -> None:
+def check_workers_may_return(client: Any, timeout: float | None, seconds: float, wanted: str = "") -> None:
     """For a job that has had no worker for so many seconds. It waits longer than for its first, since it has had some."""
     _check_hope(client)
-    is_given = timeout is not None or bool(os.environ.get(TIMEOUT_VARIABLE))
+    is_given = _is_given(timeout)
     is_queueing = (keeper := Keeper.of(client.cluster)) and keeper.is_queueing
     if seconds > (worker_wait_seconds(client, timeout) if is_given else _QUEUE_SECONDS) and (
         is_given or not is_queueing
     ):
         raise JobError(
-            f"The cluster has had no worker for {duration(seconds)}. Start some, and run again; a job resumes. To wait longer, "
-            "raise worker_timeout (--worker-timeout)."
+            f"The cluster has {f'lacked {wanted}' if wanted else 'had no worker'} for {duration(seconds)}. Start some, and run "
+            "again; a job resumes. To wait longer, raise worker_timeout (--worker-timeout)."
         )
 
 
@@ -172,8 +214,8 @@ def local_gpus(needed: int) -> int:
 
     if (found := torch.cuda.device_count()) < needed:
         raise JobError(
-            f"This needs {counted(needed, 'GPU')}, and this machine has {found} that PyTorch can use. Ask for no GPUs, "
-            'or pass a client whose workers have --resources "GPU=N".'
+            f"This needs {counted(needed, 'GPU')}, and this machine has {found} that PyTorch can use. Ask for fewer, "
+            'as with gpus=0.5 for models that share one, or pass a client whose workers have --resources "GPU=N".'
         )
     return found
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -111,23 +112,29 @@ class PerSampleMethods(DatasetBase):
         self,
         fn: Callable[..., Any],
         batch_size: int,
-        gpus: int = 0,
+        gpus: float = 0,
         *,
+        across_shards: bool = False,
         format: Literal["numpy", "torch", "list"] = "numpy",
         init_kwargs: Mapping[str, Any] | None = None,
     ) -> Self:
         """Call `fn` on batches of `batch_size` samples of one shard. The last of a shard may be smaller.
 
         A batch is collated as a loader's is, or with `format="list"` is a list of samples. `fn` returns either form.
-        With `gpus`, a job runs it on workers that have Dask's `GPU` resource, while others do the ops before it.
+        With `gpus`, a whole number or a fraction of one, a job loads it on the workers that have Dask's `GPU` resource,
+        and the others send it their batches. `across_shards=True` fills those batches from several shards.
 
             dataset.decode().map_batches(lambda batch: {**batch, "cls": batch["cls"] + 1}, 64)
         """
         if format not in ("numpy", "torch", "list"):
             raise UsageError(f'format={format!r} must be "numpy", "torch" or "list".')
-        return self._then(
-            MapBatches(fn, init_kwargs, checked_count("batch_size", batch_size), format, checked_count("gpus", gpus, 0))
-        )
+        is_number = isinstance(gpus, numbers.Real) and not isinstance(gpus, bool)
+        if not (is_number and (0.01 <= gpus < 1 or (gpus >= 0 and gpus % 1 == 0))):
+            raise UsageError(f"gpus={gpus!r} must be a whole number, 0 or more, or a fraction from 0.01 to 1.")
+        if not isinstance(across_shards, bool):
+            raise UsageError(f"across_shards={across_shards!r} must be True or False.")
+        size = checked_count("batch_size", batch_size)
+        return self._then(MapBatches(fn, init_kwargs, size, format, float(gpus), across_shards))
 
     def shell(
         self,

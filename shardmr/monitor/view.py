@@ -34,7 +34,7 @@ class StageView(Listener):
         self.seconds: dict[str, float] = {}
         """The tasks' time in reading, in the ops and in writing."""
         self.running: list[Running] = []
-        self.tasks_id, self.gpus, self.bytes, self.ended = "", 0, 0, 0.0
+        self.tasks_id, self.gpus, self.bytes, self.ended = "", 0.0, 0, 0.0
         self._states = bytearray(_WITH_FAILURES if has_failures else _REUSED for _, has_failures in reused)
         self._states += bytes([_WAITING]) * len(names)
         self._started, self._history = time.time(), [(0.0, 0, 0)]

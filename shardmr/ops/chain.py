@@ -10,7 +10,7 @@ from types import CoroutineType
 from typing import Any
 
 from shardmr.common import spans
-from shardmr.common.errors import FieldError, SampleError, StorageError, Terminated, UsageError
+from shardmr.common.errors import FieldError, JobError, SampleError, StorageError, Terminated, UsageError
 from shardmr.common.seeds import seed_of
 from shardmr.common.spans import Where
 from shardmr.formats.codecs.registry import tag_by_name
@@ -97,12 +97,19 @@ class Chain:
     """Per-sample ops made ready to run, for one thread at a time.
 
     `first_draw` is the number of random ops before these. A random op's draws depend on its number among those, so
-    adding a `decode` does not change them.
+    adding a `decode` does not change them. `first_op` is the number of ops that were cut off before these, so that the
+    keys of a batch function's new samples stay as they are.
     """
 
     def __init__(
-        self, ops: Sequence[Op], first_draw: int = 0, traces: bool = False, keeps_places: bool = False
+        self,
+        ops: Sequence[Op],
+        first_draw: int = 0,
+        traces: bool = False,
+        keeps_places: bool = False,
+        first_op: int = 0,
     ) -> None:
+        self._first_op = first_op
         self.ops = ops = fused(ops)
         self._labels = [str(op) for op in ops]
         for at, op in enumerate(ops):  # the last of fused ops does the work of all
@@ -283,7 +290,8 @@ class Chain:
                     break
                 batch, results = self._call_batch(at, entering[first : first + size], entries, outcome, stop_at_failure)
                 origins = [origin for origin, _ in batch] if len(results) == len(batch) else [None] * len(results)
-                name = seed_of(entries[chunk.first][2], at, first, _key_of(batch[0][1]) if batch else "")
+                key = _key_of(batch[0][1]) if batch else ""
+                name = seed_of(entries[chunk.first][2], self._first_op + at, first, key)
                 following = [
                     (None, _with_key(result, f"{name:016x}_{n}"), place)
                     if origin is None
@@ -303,12 +311,15 @@ class Chain:
         results, error = _attempt(fn, [sample for _, sample in batch])
         if error is None:
             return batch, results
+
+        def error_of(sample: Any) -> BaseException | None:
+            """A sample is bad if it fails alone, and also in a full batch of its copies: some functions need full ones."""
+            alone = _attempt(fn, [sample])[1]
+            return alone if alone and _attempt(fn, [sample] * len(batch))[1] else None
+
         good = []
-        for origin, sample in batch:
-            # A sample is bad if it fails alone, and also in a full batch of its copies: some functions need full ones.
-            own_error = _attempt(fn, [sample])[1] if len(batch) > 1 else error
-            if own_error and len(batch) > 1:
-                own_error = own_error if _attempt(fn, [sample] * len(batch))[1] else None
+        errors = getattr(fn, "each", map)(error_of, [sample for _, sample in batch]) if len(batch) > 1 else [error]
+        for (origin, sample), own_error in zip(batch, errors, strict=True):
             if own_error is None:
                 good.append((origin, sample))
                 continue
@@ -321,7 +332,7 @@ class Chain:
                 good = list(zip(again.origins, again.values, strict=True)) if len(again.values) == len(good) else good
             results, error = _attempt(fn, [sample for _, sample in good])
         if good and error:
-            raise batch_error(op, entries[min(entries)][1], len(good), error) from error
+            raise batch_error(op, entries[min(entries)][1], len(good), error) from Caught.of(error).exception()
         return good, results if good else []
 
 
@@ -335,7 +346,7 @@ def _awaited(call: Any) -> Any:
 def _attempt(fn: Callable[[list[Any]], list[Any]], samples: list[Any]) -> tuple[list[Any], BaseException | None]:
     try:
         return fn(samples), None
-    except (StorageError, Terminated):
+    except (JobError, StorageError, Terminated):
         raise
     except (Exception, SystemExit) as error:
         return [], error

@@ -19,7 +19,7 @@ from shardmr.formats.codecs.arrays import Array, as_array, is_torch_only
 from shardmr.formats.codecs.images import is_picture, to_uint8
 from shardmr.formats.codecs.registry import tag_by_name
 from shardmr.formats.entries import Entries
-from shardmr.formats.kinds import ARRAY, IMAGE, Kind, Tag, is_tensor, keeping_tags, tag_of, tagged
+from shardmr.formats.kinds import ARRAY, IMAGE, Kind, Tag, is_tensor, tag_of, tagged
 from shardmr.formats.names import KEYS
 
 
@@ -329,24 +329,3 @@ def _in_layout(image: Any, as_tensor: bool, dimensions: int) -> Any:
         return array
     tensor = sys.modules["torch"].from_numpy(array)
     return tensor.to(image.dtype) if is_tensor(image) else tensor
-
-
-def on_batches(fn: Callable[[Any], Any], form: str) -> Callable[[list[Any]], list[Any]]:
-    """The function from samples to those that `fn` makes of their batch. If it keeps their number, they keep their keys."""
-    collate, watcher, tracked = Collator(is_ragged=True), BatchWatcher(), keeping_tags(fn, tag_by_name)
-
-    def call(samples: list[Any]) -> list[Any]:
-        if form == "list":  # copies, since a batch that fails is tried again
-            results = uncollate(fn([sample.copy() if type(sample) is dict else sample for sample in samples]))
-        else:
-            results = uncollate(tracked(deliver(watcher.check(collate(samples)), CONVERTERS[form])))
-        if len(results) != len(samples):
-            return results
-        return [
-            {"__key__": sample["__key__"], **result}
-            if isinstance(result, dict) and isinstance(sample, Mapping) and "__key__" in sample
-            else result
-            for sample, result in zip(samples, results, strict=True)
-        ]
-
-    return call

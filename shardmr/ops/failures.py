@@ -34,6 +34,8 @@ class Caught:
 
     @classmethod
     def of(cls, error: BaseException) -> "Caught":
+        if isinstance(error, Raised):
+            return error.caught
         summary = str(error) if isinstance(error, ShardmrError) else f"{type(error).__name__}: {error}"
         root, cause = error, getattr(error, "_cause", None)
         while root.__cause__:
@@ -84,6 +86,14 @@ class Caught:
         if isinstance(error, ShardmrError):
             raise error from error.__cause__
         raise ShardmrError(f"{what} failed: {self.summary}") from error
+
+
+class Raised(Exception):
+    """A function raised in another process. `caught` is its exception."""
+
+    def __init__(self, caught: Caught) -> None:
+        super().__init__(caught.summary)
+        self.caught = caught
 
 
 def _try(call: Any, value: Any) -> Any:

@@ -2,13 +2,15 @@
 
 import functools
 import inspect
+import logging
+import math
 import operator
 import os
 import random
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeGuard
 
 from shardmr.common.errors import FieldError, UsageError
 from shardmr.common.seeds import seed_of
@@ -187,16 +189,46 @@ class MapRandomImage(MapImage, id="MapRandomImage"):
 class MapBatches(FunctionOp, id="MapBatches"):
     batch_size: int = 1
     format: str = "numpy"
-    gpus: int = field(default=0, compare=False)
+    gpus: float = field(default=0, compare=False)
+    across_shards: bool = False
 
     name = "map_batches"
     kind = OpKind.BATCH
     reads_kinds = True
 
-    def function(self) -> Callable[..., Any]:
-        from shardmr.ops.collate import on_batches
+    @property
+    def is_model(self) -> bool:
+        """Whether on a cluster it runs in processes of its own, to which the tasks send their batches."""
+        return bool(self.gpus or self.across_shards)
 
-        return on_batches(self._callable(), self.format)
+    def function(self) -> Callable[..., Any]:
+        if self.across_shards:
+            _warn_of_unfilled_batches(str(self))
+        return self.batch_function()
+
+    def batch_function(self) -> Callable[..., Any]:
+        from shardmr.ops.batch_function import BatchFunction
+
+        return BatchFunction(self._callable(), self.format, str(self), self.is_model, self.across_shards)
+
+
+@functools.cache
+def _warn_of_unfilled_batches(op: str) -> None:
+    logging.getLogger("shardmr").warning(
+        "%s fills batches across shards only in Dask tasks. Here each batch has samples of one shard.", op
+    )
+
+
+class CallModel(MapBatches, id="CallModel"):
+    """Stands in a task for a model that runs elsewhere."""
+
+    shown: str = ""
+
+    def __str__(self) -> str:
+        return self.shown
+
+    def function(self) -> Callable[..., Any]:
+        return self.fn
 
 
 class Decode(Op, id="Decode"):
@@ -390,8 +422,23 @@ class Shuffle(Op, id="Shuffle"):
         return shuffle
 
 
+def is_model(op: Op) -> TypeGuard[MapBatches]:
+    return isinstance(op, MapBatches) and op.is_model
+
+
 def gpus_of(ops: Iterable[Op]) -> int:
-    return max((op.gpus for op in ops if isinstance(op, MapBatches)), default=0)
+    return whole_gpus([op.gpus for op in ops if isinstance(op, MapBatches)])
+
+
+def whole_gpus(shares: Iterable[float]) -> int:
+    """How many GPUs hold one copy of each model. A fraction lies on one GPU."""
+    free: list[float] = []
+    for share in sorted(filter(None, shares), reverse=True):
+        if (at := next((at for at, room in enumerate(free) if room >= share - 1e-9), None)) is None:
+            free += [max(1 - share, 0)] * math.ceil(share)
+        else:
+            free[at] -= share
+    return len(free)
 
 
 def _columns_of(sample: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -8,7 +8,7 @@ from shardmr.ops.base import Op, OpKind, shown
 from shardmr.ops.columns import ColumnSpec
 from shardmr.ops.exchange_ops import InOrder
 from shardmr.ops.loop_ops import Repeat, Window
-from shardmr.ops.per_sample import MapAsync, Shuffle, gpus_of
+from shardmr.ops.per_sample import MapAsync, Shuffle, is_model
 from shardmr.ops.rewriting import fused
 from shardmr.plan.for_stream import for_stream
 from shardmr.plan.planner import Needs, plan
@@ -101,12 +101,12 @@ def explain(pipeline: Pipeline) -> str:
 
 
 def _job(pipeline: Pipeline, last: Pipeline) -> str:
-    if gpus_of(last.ops):
-        return "two Dask tasks a shard: one prepares the samples, and one on a GPU worker runs map_batches and writes"
-    in_task = {id(op) for op in last.ops if op.kind is not OpKind.STREAM}
+    in_task = {id(op) for op in last.ops if op.kind is not OpKind.STREAM and not is_model(op)}
     numbers = ", ".join(str(n) for n, op in enumerate(pipeline.ops, 1) if id(op) in in_task)
     tasks = "one Dask task for the whole stream" if isinstance(last.source, Streamed) else "one Dask task a shard"
     work = f"runs {numbers} and the encoding together in its pool" if numbers else "copies the fields untouched"
+    if models := ", ".join(str(n) for n, op in enumerate(pipeline.ops, 1) if is_model(op) and op in last.ops):
+        work = f"{work if numbers else 'encodes the results'}, and sends batches to the loaded copies of {models}"
     shuffles = any(isinstance(op, Shuffle) for op in last.ops)
     return f"{tasks}, which {work}{', then shuffles the shard' if shuffles else ''}"
 
@@ -114,6 +114,9 @@ def _job(pipeline: Pipeline, last: Pipeline) -> str:
 def _note(op: Op) -> str | None:
     if isinstance(op, MapAsync):
         return f"up to {op.calls:,} calls in flight"
+    if is_model(op):
+        needs = f"{op.gpus:g} GPU{'s' * (op.gpus > 1)} for each copy" if op.gpus else "a copy for each thread"
+        return f"{needs}, with batches {'across shards' if op.across_shards else 'within a shard'}"
     if parallel := getattr(op, "parallel", None):
         where = "in a loop or a job" if op.runs_user_code or op.downloads or parallel.processes else "in a loop"
         return f"{where}, on {shown(parallel.calls)} {'processes' if parallel.processes else 'threads'}"

@@ -45,8 +45,14 @@ def is_child() -> bool:
 
 def notify(*values: Any) -> None:
     """From a child: tell the parent something, in the middle of a call."""
+    sys.stdout.flush()
     with _sending:
         send(_parent[0], encode(Note(values)))
+
+
+def listen() -> Any:
+    """From a child: the next thing that the parent tells it, in the middle of a call."""
+    return decode(receive(_parent[0]))
 
 
 def encode(value: Any) -> list[Any]:

@@ -30,9 +30,11 @@ class Program:
     first_draw: int = 0
     traces: bool = False
     keeps_places: bool = False
+    first_op: int = 0
 
     def __call__(self) -> Callable[[Chunk], Outcome]:
-        return functools.partial(self._run, Chain(self.ops, self.first_draw, self.traces, self.keeps_places))
+        chain = Chain(self.ops, self.first_draw, self.traces, self.keeps_places, self.first_op)
+        return functools.partial(self._run, chain)
 
     def _run(self, chain: Chain, chunk: Chunk) -> Outcome:
         started, cpu_started = time.perf_counter(), time.thread_time()

@@ -7,14 +7,14 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from shardmr.common import spans
 from shardmr.common.errors import ChildError, ChildTimeoutError, JobError, ShardmrError
 from shardmr.common.threads import Concurrency
-from shardmr.ops.failures import Caught
+from shardmr.ops.failures import Raised
 from shardmr.processes import child
 from shardmr.processes.pickling import Pickled
 from shardmr.processes.spawn import end_process, start_process
@@ -25,14 +25,6 @@ if TYPE_CHECKING:
 BYTES_PER_CHILD = 16 * 2**20
 _SOCKET_BUFFER = 4 * 2**20
 _WATCH_SECONDS = 0.05
-
-
-class Raised(Exception):
-    """The pool's function raised. `caught` is its exception."""
-
-    def __init__(self, caught: Caught) -> None:
-        super().__init__(caught.summary)
-        self.caught = caught
 
 
 class Child:
@@ -48,7 +40,7 @@ class Child:
                 with suppress(OSError):
                     end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
             self._process = start_process(child.__name__, [os.getpid(), preload], theirs.fileno(), environment)
-        self._memory, self.environment = memory, environment
+        self._memory = memory
         self.segments: Segments | None = None
         self._lent: dict[int, weakref.ref[Segment]] = {}
 
@@ -92,6 +84,10 @@ class Child:
         if caught:
             raise Raised(caught)
         return result
+
+    def tell(self, value: Any) -> None:
+        """From another thread, while a call is under way that listens."""
+        child.send(self._connection, child.encode(value))
 
     def kill(self) -> None:
         end_process(self._process)
@@ -142,21 +138,22 @@ class Child:
 class Pool:
     """Children that each call `make()` once, and then its result on items. Any thread may use the pool.
 
-    A child is started when all are busy, so there are as many as threads have ever called at once. Each takes the first
-    of `places` that no other has: some more variables for its environment. With `segments`, results come through those.
+    A child is started when all are busy, so there are as many as threads have ever called at once, or `most`. With
+    `segments`, results come through those.
     """
 
     def __init__(
         self,
         make: Pickled[Callable[[], Callable[[Any], Any]]],
         memory: int | None = None,
-        places: Sequence[Mapping[str, str]] = (),
         segments: "Segments | None" = None,
     ) -> None:
         make.seal()
-        self._make, self._memory, self._places, self._segments = make, memory, places, segments
+        self._make, self._memory, self._segments = make, memory, segments
+        self.most: int | None = None
+        self._calls = 0
         self._launched: list[Child] = []
-        self._lock = threading.Lock()
+        self._lock = threading.Condition(threading.Lock())
         self._idle: list[Child] = []
         self._all: set[Child] = set()
         self._closed = False
@@ -165,8 +162,17 @@ class Pool:
     def call(self, item: Any, timeout: float | None = None, check: Callable[[], None] = lambda: None) -> Any:
         """The function's result. Raises `Raised` for its exception, and `ChildError` if the child is lost."""
         with self._lock:
+            self._lock.wait_for(lambda: self.most is None or self._calls < self.most)
+            self._calls += 1
             worker = self._idle.pop() if self._idle else None
-        worker = worker or self._start(check)
+        try:
+            return self._call(worker or self._start(check), item, timeout, check)
+        finally:
+            with self._lock:
+                self._calls -= 1
+                self._lock.notify()
+
+    def _call(self, worker: Child, item: Any, timeout: float | None, check: Callable[[], None]) -> Any:
         is_sound = False
         try:
             result = worker.call(item, timeout, check)
@@ -208,9 +214,7 @@ class Pool:
             with self._lock:
                 if self._closed:
                     raise JobError("The pool is closed.")
-                taken = [other.environment for other in self._all]
-                place = min(self._places, key=taken.count, default={})
-                worker = self._launched.pop() if self._launched else Child(self._memory, place)
+                worker = self._launched.pop() if self._launched else Child(self._memory)
                 self._all.add(worker)
             try:
                 worker.call(self._make, check=check)

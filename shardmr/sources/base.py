@@ -50,6 +50,8 @@ class Part:
     is_portable = True
     """Whether another process can read it."""
     is_repeatable = True
+    gpus = 0
+    """How many the task needs that reads it, because that runs a model."""
     is_merged = False
     """Whether its samples come from several shards, whose keys may clash."""
     may_repeat_keys = False

@@ -135,7 +135,7 @@ class _Run:
                 f"The cluster has room for {len(workers)} of {counted(wanted, 'rank')}, which need {need}, ask for "
                 "less, or raise worker_timeout."
             )
-        runner.prepare(Requirements(gpus, timeout, say=self.progress.say))
+        runner.prepare(Requirements(timeout=timeout, say=self.progress.say, gpus=gpus))
         while True:
             try:
                 chosen, check = workers[: self._size(len(workers))], self.work.tick

@@ -16,9 +16,9 @@ from shardmr.common.errors import ChildError, SampleError, ShardmrError
 from shardmr.common.threads import bounded_map
 from shardmr.monitor.progress import Progress
 from shardmr.ops.base import describe
-from shardmr.ops.failures import Caught
+from shardmr.ops.failures import Caught, Raised
 from shardmr.processes.pickling import Pickled, pickle_by_value
-from shardmr.processes.pool import Pool, Raised, pool_concurrency, weigh
+from shardmr.processes.pool import Pool, pool_concurrency, weigh
 from shardmr.processes.spawn import stopping_on_sigterm
 from shardmr.storage.backends.errors import scrub
 from shardmr.storage.location import Location

@@ -46,7 +46,7 @@ from shardmr.sources.base import Piece, Pipeline, Source
 from shardmr.sources.exchanged import Exchanged
 from shardmr.storage.catalog import Names
 from shardmr.storage.columns import remove_outdated
-from shardmr.storage.commits import OURS, TOKENS_WRITTEN, Commit, Ledger, quarantine_of, short_hash
+from shardmr.storage.commits import TOKENS_WRITTEN, Commit, Ledger, quarantine_of
 from shardmr.storage.job_files import JobFiles
 from shardmr.storage.location import Location
 
@@ -134,15 +134,10 @@ class Driver(Listener):
         self._config = StageConfig.of(
             ops, write, options, len(self.plan.pairs), first_draw=source.earlier_draws(), traces=merges
         )
-        self._gpu_stages = None
-        if self._config.gpus and not self.is_inline:
-            from shardmr.run.jobs import gpu_tasks
-
-            self._gpu_stages = gpu_tasks.GpuStages.of(ops, write, options, len(self.plan.pairs), self.plan.code)
-            self._scratch = self._scratch or Scratch(options, short_hash(str(target)), target.first_folder() / OURS)
-        for config in [self._gpu_stages.before, self._gpu_stages.after] if self._gpu_stages else [self._config]:
-            if self.to_run and not self.is_inline:
-                config.seal()
+        self._part_gpus = max((pair.part.gpus for pair in self.to_run[:1]), default=0)
+        self._gpus = gpus_of(ops) + self._part_gpus
+        if self.to_run and not self.is_inline:
+            self._config.seal()
         reused = len(self.plan.pairs) - len(self.to_run)
         weights, shown = [pair.part.weight for pair in self.to_run], options.progress is not False
         self.progress = Progress(
@@ -160,7 +155,7 @@ class Driver(Listener):
             [(name, bool(own.ledger.failed)) for name, own in reused],
         )
         self._stage = StageView("write", names, self.progress, marks)
-        self._stage.tasks_id, self._stage.gpus = self.id, self._config.gpus
+        self._stage.tasks_id, self._stage.gpus = self.id, max((model.gpus for model in self._config.models), default=0)
         self._own_ledger = Ledger.total(commit.ledger for _, commit in reused)
         for name, commit in reused:
             self.view.note_failures(name, commit.failures)
@@ -249,10 +244,6 @@ class Driver(Listener):
             run_write_task, (self._config, self.plan.code), self._calls(), len(self.to_run), self._config.title,
             self._requirements(), id=self.id, seconds=self._stage.seconds,
         )  # fmt: skip
-        if self._gpu_stages:
-            from shardmr.run.jobs import gpu_tasks
-
-            tasks = replace(tasks, fn=gpu_tasks.finish, first=gpu_tasks.prepare, shared=self._gpu_stages)
         deque(run_tasks(runner, tasks, self.progress, self._stage, self), 0)
 
     def finish(self, task: int, result: Commit) -> None:
@@ -283,7 +274,9 @@ class Driver(Listener):
     def _requirements(self) -> Requirements:
         job = self._state_writer.jobs[self.to_run[0].output.parent]
         readable = [*first_inputs([self.to_run[0].part]), job.file("state")]  # which shows that the folder is the same
-        return Requirements(self._config.gpus, self.options.worker_timeout, readable, [job.folder])
+        return Requirements(
+            self._config.models, self.options.worker_timeout, readable, [job.folder], gpus=self._part_gpus
+        )
 
     def _calls(self) -> Iterator[TaskCall]:
         downloads = Pickled(self._downloads.for_tasks) if self._downloads.for_tasks else None
@@ -302,9 +295,7 @@ class Driver(Listener):
                 self.plan.evidence,
                 downloads,
             )
-            if self._gpu_stages and self._scratch:
-                spill = self._scratch.folder / f"{short_hash(pair.output.label, self._scratch.nonce)}.spill"
-            yield TaskCall(pair.output.name, (task, spill) if self._gpu_stages else task)
+            yield TaskCall(pair.output.name, task)
 
     def tick(self) -> None:
         if self._work.cancelled.is_set():
@@ -328,9 +319,7 @@ class Driver(Listener):
         if self.is_inline:
             return InlineRunner(use_cores=not is_inline(self.options.client))
         workers = min(len(self.to_run), -(-cpu_count() // (self.options.pool or 1))) or None
-        return self._work.connect(
-            self._client, workers, self._config.gpus, self.options.worker_timeout, self.progress.say
-        )
+        return self._work.connect(self._client, workers, self._gpus, self.options.worker_timeout, self.progress.say)
 
     def _must_stay_here(self) -> bool:
         def is_bound(pair: Pair) -> bool:

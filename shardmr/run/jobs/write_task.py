@@ -22,7 +22,7 @@ from shardmr.run.tasks.stage_config import StageConfig
 from shardmr.sources.base import Part
 from shardmr.sources.evidence import Witness
 from shardmr.storage import commits
-from shardmr.storage.commits import Code, Commit, Ledger, Origin, code_id
+from shardmr.storage.commits import Code, Commit, Origin, code_id
 from shardmr.storage.job_files import JobFiles
 from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import StoredShard
@@ -42,22 +42,14 @@ class WriteTask:
     merges: bool = False
     """Whether the output is there, and only its failed samples need to run."""
     evidence: str | None = None
-    """Of the input, if another task has read that."""
+    """Of the input, if an earlier stage has read that."""
     downloads: Pickled[Downloads] | None = None
 
 
-Earlier = tuple[Ledger, tuple[tuple[str, str, str], ...]]
-"""The account and the failures of a task that prepared the samples."""
-
-
-def run_write_task(
-    shared: tuple[StageConfig, Code], task: WriteTask, context: TaskContext, earlier: Earlier = (Ledger(), ())
-) -> Commit:
+def run_write_task(shared: tuple[StageConfig, Code], task: WriteTask, context: TaskContext) -> Commit:
     config, code = shared
     part = task.part.open()
-    return with_retries(
-        [part], lambda once: _committed(code, task) or _make(config, code, task, part, context, once, earlier)
-    )
+    return with_retries([part], lambda once: _committed(code, task) or _make(config, code, task, part, context, once))
 
 
 def _committed(code: Code, task: WriteTask) -> Commit | None:
@@ -69,13 +61,7 @@ def _committed(code: Code, task: WriteTask) -> Commit | None:
 
 
 def _make(
-    config: StageConfig,
-    code: Code,
-    task: WriteTask,
-    part: Part,
-    context: TaskContext,
-    in_one_pass: bool,
-    earlier: Earlier,
+    config: StageConfig, code: Code, task: WriteTask, part: Part, context: TaskContext, in_one_pass: bool
 ) -> Commit:
     output, started = task.output, time.monotonic()
     with ExitStack() as stack:
@@ -107,11 +93,11 @@ def _make(
     if quarantine.is_replaced():
         raise TransientError(f"The failed samples of {output} were replaced by another writer as it was committed")
     commit = Commit(
-        size, digest, version, commits.home_of(output), earlier[0].then(ledger), sum(blocks) * BLOCK,
-        task.origin, code, time.monotonic() - started, (*earlier[1], *quarantine.summary()),
+        size, digest, version, commits.home_of(output), ledger, sum(blocks) * BLOCK,
+        task.origin, code, time.monotonic() - started, tuple(quarantine.summary()),
         task.evidence or witness.evidence(failed_at or ()),
     )  # fmt: skip
-    commit = _record(output, commit, blocks, None if any(earlier[0]) else failed_at)
+    commit = _record(output, commit, blocks, failed_at)
     if task.merges:
         commits.retry_record_of(output).remove()
     spent(since, items=0)

@@ -37,7 +37,7 @@ def on_cluster(ops: Sequence[Op], first_draw: int, client: Any, stream: Blocks, 
     if is_inline(client or ("inline" if is_on_worker() else default_client())):
         yield from in_turn(ops, first_draw, stream, context)
         return
-    config = StageConfig.of(ops, Freeze(), Options(pool=None if gpus else 0), 1, first_draw=first_draw)
+    config = StageConfig.of(ops, Freeze(), Options(pool=0), 1, first_draw=first_draw)
     config.seal()
     with context.lock:
         if id(client) not in context.runners:
@@ -64,9 +64,7 @@ def on_cluster(ops: Sequence[Op], first_draw: int, client: Any, stream: Blocks, 
     def limits_for(threads: int) -> tuple[int, int]:
         return min(threads, _MOST_TASKS), sys.maxsize  # with more tasks than threads, Dask may let a worker idle
 
-    results = cluster_map(
-        context.runners[id(client)], _run_block, config, config.title, calls(), limits_for, check, gpus
-    )
+    results = cluster_map(context.runners[id(client)], _run_block, config, config.title, calls(), limits_for, check)
     with closing(results):
         try:
             for _, samples in results:

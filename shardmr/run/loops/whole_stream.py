@@ -13,6 +13,7 @@ from shardmr.ops.base import Op
 from shardmr.ops.fingerprint import digest
 from shardmr.ops.loop_ops import Interleave, StreamOp
 from shardmr.ops.media import counting_tokens
+from shardmr.ops.per_sample import gpus_of
 from shardmr.run.loops.blocks import InputCount
 from shardmr.run.loops.iterate import iterate
 from shardmr.run.loops.mix import Mixed
@@ -66,6 +67,11 @@ class Streamed(Source):
         return self.pipeline.source.home()
 
 
+def _gpus_in(pipeline: Pipeline) -> int:
+    inner = pipeline.source.branches if pipeline.source.is_mix else ()
+    return max([gpus_of(pipeline.ops), *map(_gpus_in, inner)])
+
+
 def _named_files(parts: Sequence[Part]) -> list[object]:
     """The versions of the files that items name, which `interleave` is likely to read."""
     items = (item for part in parts for item in part.entries)
@@ -92,6 +98,7 @@ class _Stream(Part):
     def __init__(self, pipeline: Pipeline, leaves: Sequence[Part], version: str | None) -> None:
         self.name, self.label = numbered_name(0), str(pipeline)
         self.is_portable = all(leaf.is_portable for leaf in leaves)
+        self.gpus = _gpus_in(pipeline)
         self.is_repeatable = all(leaf.is_repeatable for leaf in leaves)
         wholes = [leaf.unsliced()[0] for leaf in leaves]
         self._naming = [whole for whole in wholes if whole.names_files]

@@ -19,8 +19,10 @@ from shardmr.common.threads import Concurrency
 from shardmr.ops.base import Parallel
 from shardmr.ops.chain import Chunk, Outcome
 from shardmr.ops.failures import Failure
+from shardmr.ops.per_sample import CallModel
 from shardmr.processes.autotune import concurrency_of
 from shardmr.processes.chunk_runner import Chunker, CrashIsolatingRunner, one_for_each_thread
+from shardmr.processes.model_process import Model
 from shardmr.processes.pool import pool_concurrency
 from shardmr.run.tasks.download_reuse import DownloadReuse
 from shardmr.run.tasks.failed_samples import ADVICE, HOPELESS_SAMPLES, Quarantine
@@ -292,6 +294,9 @@ class PartRunner:
         chunker = Chunker(config.batch_size or (config.parallel and 1), config.is_steady)
         chunks = chunker.cut(samples, self._salt, self.where, place_of)
         chunks = self._timed(chunks) if config is (*self._config.earlier, self._config)[0] else chunks
+        if config.model and context.models:
+            yield from self._on_model(config, config.model, chunker, chunks)
+            return
         if config.parallel:
             yield from self._on_threads(config, config.parallel, chunker, chunks)
             return
@@ -306,7 +311,7 @@ class PartRunner:
             else:
                 return
         self._children = size
-        guarded, concurrency = self._in_children(config), pool_concurrency(size)
+        guarded, concurrency = self._in_children(config, size), pool_concurrency(size)
         concurrency.lone_bytes = max(concurrency.max_bytes, _LARGE_BYTES)
         first = list(islice(chunks, 1))
         while first and first[0].nbytes > _LARGE_BYTES:
@@ -318,11 +323,27 @@ class PartRunner:
             return
         yield from chunker.map(guarded, chain(first, chunks), concurrency, ordered=config.ordered, check=self._check)
 
-    def _in_children(self, config: StageConfig) -> Callable[[Chunk], Outcome]:
-        pool, check = self._context.pool(config.program, config.gpus), self._context.check
+    def _in_children(self, config: StageConfig, size: int | None = None) -> Callable[[Chunk], Outcome]:
+        pool, check = self._context.pool(config.program, size), self._context.check
         return CrashIsolatingRunner(
             pool, config.op_names, self._allowance < 1, config.timeout, check, bool(config.batch_size)
         )
+
+    def _on_model(
+        self, config: StageConfig, model: Model, chunker: Chunker, chunks: Iterator[Chunk]
+    ) -> Generator[tuple[Chunk, Outcome], None, None]:
+        calls, models = self._context.models, self._config.models
+
+        def run(chunk: Chunk) -> Outcome:
+            assert config.relay
+            op = CallModel(calls.function_for_one_batch(model), None, model.batch_size, shown=model.label)
+            outcome = replace(config.relay, ops=(op,))()(chunk)
+            outcome.seconds /= concurrency.threads
+            return outcome
+
+        concurrency = calls.concurrency(model)
+        chunks = calls.sending(models, chunks) if model is models[0] else chunks
+        return chunker.map(run, chunks, concurrency, check=self._check)
 
     def _on_threads(
         self, config: StageConfig, parallel: Parallel, chunker: Chunker, chunks: Iterator[Chunk]

@@ -11,9 +11,10 @@ from typing import Any
 from shardmr.cluster.connect import is_inline
 from shardmr.ops.base import Op, OpKind, Parallel, after_last, count_draws, stage_starts
 from shardmr.ops.media import counting_tokens
-from shardmr.ops.per_sample import Decode, FunctionOp, MapAsync, Shuffle, batch_size_of, gpus_of
+from shardmr.ops.per_sample import Decode, FunctionOp, MapAsync, Shuffle, batch_size_of, is_model
 from shardmr.ops.reductions import Fold
 from shardmr.processes.chunk_runner import Program, names_of_ops
+from shardmr.processes.model_process import Model
 from shardmr.processes.pickling import Pickled
 from shardmr.run.tasks.failed_samples import HOPELESS_SHARDS
 from shardmr.run.tasks.options import Options
@@ -35,7 +36,9 @@ class StageConfig:
     timeout: float | None
     is_small: bool
     """Whether there are too few shards for the driver to see in time that every sample fails."""
-    gpus: int = 0
+    model: Model | None = None
+    """If its one op is a model. On a cluster, `relay` with a `CallModel` then stands for `program`."""
+    relay: Program | None = None
     title: str = "copy"
     """What Dask's dashboard calls the tasks."""
     is_steady: bool = False
@@ -70,7 +73,7 @@ class StageConfig:
             before = cls.of(ops[: at - 2], ops[at - 2], replace(options, ordered=True), parts, first_draw=first_draw)
             after = cls.of(ops[at:], last, options, parts, program, first_draw + count_draws(ops[:at]))
             return replace(
-                after, earlier=(*before.earlier, replace(before, pack=ops[at - 1]), *after.earlier), gpus=gpus_of(ops),
+                after, earlier=(*before.earlier, replace(before, pack=ops[at - 1]), *after.earlier),
                 early_shuffles=before.early_shuffles + before.shuffles, shuffles=after.early_shuffles + after.shuffles,
                 is_traced=False,
             )  # fmt: skip
@@ -81,13 +84,16 @@ class StageConfig:
         )
         is_plain = options.pool is None and not ops and not last.runs_user_code
         regrouped, threaded = stage_starts(per_sample), _threaded(per_sample)
-        bounds = list(pairwise(sorted({*regrouped, *chain(*threaded), len(per_sample)})))
+        models = [at for at, op in enumerate(per_sample) if is_model(op)]
+        cuts = {*regrouped, *chain(*threaded), len(per_sample)}
+        bounds = list(pairwise(sorted({*cuts, *models, *(at + 1 for at in models)})))
         traces = (traces or options.failure_cap >= 1) and all(map(is_by_sample, ops))
 
         def stage(start: int, end: int, kind: type[Program] = Program) -> StageConfig:
             own, draws = per_sample[start:end], first_draw + count_draws(per_sample[:start])
-            needs_child = gpus_of(own) and options.pool != 0 and not is_inline(options.client)
-            keeps_places = end < len(per_sample) and end not in regrouped and count_draws(per_sample[end:]) > 0
+            model = Model.of(own[0], options.timeout) if is_model(own[0]) else None
+            uses_places = count_draws(per_sample[end:]) > 0 or end in models
+            keeps_places = end < len(per_sample) and end not in regrouped and uses_places
             asked = [each.calls for op in own if (each := getattr(op, "parallel", None)) and each.processes]
             is_idle = is_plain or (
                 options.pool is None and bool(threaded) and own == (last,) and not last.runs_user_code
@@ -95,8 +101,14 @@ class StageConfig:
             pool = max(*asked, options.pool or 0) if max(asked, default=0) > 0 else 0 if is_idle else options.pool
             parallel = next((own[-1].parallel for _, stop in threaded if stop == end), None)  # type: ignore[attr-defined]
             parallel, size = own[-1].threads if isinstance(own[-1], MapAsync) else (parallel, batch_size_of(own))
+            first_op = start - max(cut for cut in cuts if cut <= start)
+            made = kind(own, options.failure_cap < 1, draws, traces or len(bounds) > 1, keeps_places, first_op)
+            if model:  # without a cluster it is loaded once, in this process or in one child
+                pool = int(bool(options.pool) or (options.pool is None and not is_inline(options.client)))
             return cls(
-                program=Pickled(kind(own, options.failure_cap < 1, draws, traces or len(bounds) > 1, keeps_places)),
+                program=Pickled(made),
+                model=model,
+                relay=replace(made, ops=()) if model else None,
                 parallel=parallel,
                 downloads=own[-1].downloads,
                 awaits=own[-1].awaits,
@@ -108,8 +120,7 @@ class StageConfig:
                 shuffles=tuple(op for op in ops[last_batch:] if isinstance(op, Shuffle)),
                 op_names=names_of_ops(own),
                 batch_size=size,
-                pool=1 if needs_child else pool,
-                gpus=gpus_of(ops),
+                pool=pool,
                 title=_title(per_sample),
                 ordered=options.ordered or len(bounds) > 1,
                 timeout=options.timeout,
@@ -118,10 +129,18 @@ class StageConfig:
 
         return replace(stage(*bounds[-1], program), earlier=tuple(stage(*each) for each in bounds[:-1]))
 
+    @property
+    def models(self) -> list[Model]:
+        return [config.model for config in (*self.earlier, self) if config.model]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The tasks that get it call a model and never load it, so its code and weights stay behind."""
+        return {**vars(self), "program": None, "model": self.model.without_code()} if self.model else vars(self)
+
     def seal(self) -> None:
         """Pickle the user's code now, so that what cannot be sent is refused before any work starts."""
         for config in (*self.earlier, self):
-            config.program.seal()
+            (config.model.make if config.model else config.program).seal()
 
 
 def is_by_sample(op: Op) -> bool:

@@ -12,6 +12,7 @@ from shardmr.monitor.progress import Progress, StatusLine
 from shardmr.monitor.view import StageView
 from shardmr.run.tasks.options import Options
 from shardmr.run.tasks.scratch import Scratch
+from shardmr.run.tasks.stage_config import StageConfig
 from shardmr.run.tasks.work import Work
 from shardmr.sources.base import Part
 from shardmr.storage.location import Location
@@ -38,14 +39,17 @@ class StageRunner:
         self._client = options.client or default_client()
         self._is_inline: bool | None = None
         self._chosen: Any = None
+        self._part_gpus = 0
         self._inputs: list[Location] = []
 
     def start(self, parts: Sequence[Part]) -> None:
         """Choose where to run, given the first stage's input."""
+        self._part_gpus = max((part.gpus for part in parts), default=0)
         self._inputs, is_portable = first_inputs(parts), all(part.is_portable for part in parts)
         if self._is_inline or (self._is_inline is not None and is_portable):
             return
-        client = inline_if_small(self._client, sum(part.nbytes() for part in parts)) if self._is_light else self._client
+        is_light = self._is_light and not self._part_gpus
+        client = inline_if_small(self._client, sum(part.nbytes() for part in parts)) if is_light else self._client
         if not is_portable or self.scratch.is_in_memory:
             client = "inline"
         self._is_inline, self._chosen = is_inline(client), client
@@ -70,12 +74,13 @@ class StageRunner:
         shown = bool(title) and self.options.progress is not False and not (self._is_light and self._is_inline)
         progress = Progress(weights, shown=shown, title=title or "", counts=lambda result: (samples_of(result), 0))
         name = (title or fn.__name__.strip("_")).partition("(")[0].replace(" ", "_")
-        requirements = Requirements(getattr(shared, "gpus", 0), self.options.worker_timeout, self._inputs)
+        models, gpus = (shared.models, self._part_gpus) if isinstance(shared, StageConfig) else ((), 0)
+        requirements = Requirements(models, self.options.worker_timeout, self._inputs, gpus=gpus)
         view = StageView(title or "", names or [f"task {number}" for number in range(len(weights))], progress, reused)
         tasks = Tasks(fn, shared, calls, len(weights), name, requirements, seconds=view.seconds)
-        view.tasks_id, view.gpus = tasks.id, requirements.gpus
+        view.tasks_id, view.gpus = tasks.id, max(requirements.shares, default=0)
         self.work.view.stages += [view] * bool(title)
         say = StatusLine(self.options.progress is not False).say
-        runner = self.work.connect(self._chosen, None, self._gpus, self.options.worker_timeout, say)
+        runner = self.work.connect(self._chosen, None, self._gpus + self._part_gpus, self.options.worker_timeout, say)
         yield from run_tasks(runner, tasks, progress, view, self.work)
         view.ended = time.time()
