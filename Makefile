@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # One more than two cores need, since a test often waits for a process or a timeout.
 JOBS ?= 3
 
-.PHONY: demo test test-slow test-stores test-oldest test-recipes test-slurm lint sanitize install
+.PHONY: demo test test-slow test-stores test-oldest test-recipes test-slurm test-ucx lint sanitize install
 
 demo: install
 	$(BIN)/shardmr demo
@@ -38,6 +38,10 @@ test-recipes: install
 # The files in cluster/, on a real Slurm that it starts. Needs root.
 test-slurm: install
 	.ci/test-slurm
+
+# Jobs, model stages and loaders over ucx://. It downloads 400 MB, and needs root.
+test-ucx: install
+	.ci/test-ucx
 
 lint: install
 	$(BIN)/ruff check .

@@ -6,6 +6,7 @@ At start Ray asks cloud metadata addresses where it is, unless its home has a bo
 import os
 import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 from workloads import augment, shards, shrink, upper
@@ -28,14 +29,20 @@ def load(dataset, _):
     print(sum(len(batch["label"]) for batch in pairs.iter_batches(batch_size=64, local_shuffle_buffer_size=1000)))
 
 
-if __name__ == "__main__":
+@contextmanager
+def started(**resources):
     with tempfile.TemporaryDirectory() as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
         path = os.pathsep.join([str(Path(__file__).absolute().parent), os.environ.get("PYTHONPATH", "")])
         os.environ.update(HOME=home, RAY_USAGE_STATS_ENABLED="0", AWS_EC2_METADATA_DISABLED="true", PYTHONPATH=path)
         import ray
 
-        ray.init(include_dashboard=False, _node_ip_address="127.0.0.1", log_to_driver=False)
+        ray.init(include_dashboard=False, _node_ip_address="127.0.0.1", log_to_driver=False, **resources)
         ray.data.DataContext.get_current().enable_progress_bars = False
-        globals()[sys.argv[1]](ray.data.read_webdataset(shards(sys.argv[2]), decoder=None), sys.argv[3])
+        yield ray
         ray.shutdown()
+
+
+if __name__ == "__main__":
+    with started() as ray:
+        globals()[sys.argv[1]](ray.data.read_webdataset(shards(sys.argv[2]), decoder=None), sys.argv[3])

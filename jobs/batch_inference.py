@@ -41,6 +41,7 @@ class Classifier:
             values = (self.convolve(inner, f"{block}.conv2", f"{block}.bn2", 1) + kept).relu()
         embeddings = values.mean((2, 3))
         scores, classes = functional.linear(embeddings, head, self.weights["fc.bias"]).softmax(1).topk(5)
+        classes, scores, embeddings = (own.cpu().numpy() for own in (classes, scores, embeddings))
         return {**batch, "pred.json": {"classes": classes, "scores": scores}, "embedding.npy": embeddings}
 
     def convolve(self, values, convolution: str, norm: str, stride: int):

@@ -158,6 +158,17 @@ def test_the_formats_of_version_3_open(tmp_path, monkeypatch):
     assert files_in(tmp_path / "cache", "*.tar") == before
 
 
+def test_an_unfinished_job_array_of_version_3_goes_on(tmp_path, monkeypatch):
+    with tarfile.open(FIXTURES.with_name("v3") / "array.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(smr.ShardmrError, match=r"--array=1\)"):
+        list(smr.read("out"))
+    pieces = smr.from_items([{"cls": n} for n in range(6)], samples_per_shard=2).split(3)
+    assert [piece.write("out", client="inline").shards_run for piece in pieces] == [0, 1, 0]
+    assert sorted(sample["cls"] for sample in smr.read("out").decode()) == list(range(6))
+
+
 def other_seed(*parts):
     return seeds.seed_of(1, *parts)
 

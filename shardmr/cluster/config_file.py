@@ -7,7 +7,7 @@ import signal
 import threading
 from typing import Any
 
-from shardmr.cluster import security
+from shardmr.cluster import dask_internals, security
 from shardmr.cluster.batch_jobs import Keeper
 from shardmr.common.errors import JobError, UsageError, needs_extra
 
@@ -81,7 +81,7 @@ def _start(path: str, spec: dict[str, Any]) -> Any:
     try:
         with dask.config.set(settings):
             cluster = kind(**options)
-        atexit.register(cluster.close)
+        atexit.register(lambda kept: cluster.close(), dask_internals.ucx_listeners(cluster))
         Keeper.of(cluster)
         for method in {"scale", "adapt"} & spec.keys():
             size = spec[method]

@@ -1,5 +1,6 @@
 """Turns what `client=`, `--scheduler` or `SHARDMR_CLUSTER` names into a Dask client."""
 
+import importlib.util
 import json
 import os
 import sys
@@ -12,10 +13,11 @@ from shardmr.cluster.config_file import cluster_in, is_cluster_file, would_start
 from shardmr.cluster.local import LocalCluster
 from shardmr.cluster.security import security_for
 from shardmr.cluster.workers import WAIT_SECONDS, local_gpus
-from shardmr.common.errors import JobError, UsageError
+from shardmr.common.errors import JobError, UsageError, needs_extra
 from shardmr.common.threads import Concurrency, bounded_map
 
 CLUSTER_VARIABLE = "SHARDMR_CLUSTER"
+_UCX_SCHEMES = ("ucx", "ucxx")
 _SMALL_BYTES = 32 * 2**20
 
 
@@ -97,7 +99,9 @@ def _probe_scheduler(address: str) -> Any:
     scheme, _, place = normalize_address(address).partition("://")
     if scheme in ("http", "https"):
         raise ValueError("that is a web page")
-    if scheme not in ("tcp", "tls"):
+    if scheme in _UCX_SCHEMES and not importlib.util.find_spec("distributed_ucxx"):
+        raise needs_extra("ucx", f"The address {address}")
+    if scheme not in ("tcp", "tls", *_UCX_SCHEMES):
         return None
     parse_host_port(place)
     security = security_for(f"{scheme}://{place}")

@@ -155,3 +155,9 @@ def gpus_are_awaited(worker: Any, priority: int) -> bool:
 def is_in_task() -> bool:
     worker = sys.modules.get("distributed.worker")
     return worker is not None and hasattr(worker.thread_state, "execution_state")
+
+
+def ucx_listeners(cluster: Any) -> list[Any]:
+    """To keep while a cluster closes. UCXX crashes if a worker connects just as its scheduler's listener is freed."""
+    listeners = getattr(getattr(cluster, "scheduler", None), "listeners", None)  # no list if it is in another process
+    return [getattr(own, "ucxx_server", None) for own in listeners] if isinstance(listeners, list) else []
