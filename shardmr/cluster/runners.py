@@ -14,6 +14,7 @@ from shardmr.cluster import connect, task_context
 from shardmr.cluster.batch_jobs import Keeper
 from shardmr.cluster.models.copies import serving_models
 from shardmr.cluster.models.host import NEEDED
+from shardmr.cluster.results import Results
 from shardmr.cluster.scheduler_client import Hear, SchedulerClient, Snapshot
 from shardmr.cluster.session import (
     NotReadyError,
@@ -131,6 +132,7 @@ class _SubmitLoop:
         self.waiting = enumerate(tasks.calls)
         self.again: deque[tuple[int, TaskCall]] = deque()
         self.in_flight: dict[Any, tuple[int, TaskCall]] = {}
+        self.results = Results(runner.client, tasks.requirements.say)
         self.left = self.left_then = tasks.count
         self.rate = 0.0
         self.threads: Counter[str] = Counter({"127.0.0.1": self.own_workers} if self.own_workers else {})
@@ -140,7 +142,8 @@ class _SubmitLoop:
         self.session.listen(self._hear, starts=True)
         if self.tasks.requirements.models:
             self.session.keep_warm()
-        with closing(self.session), serving_models(self.session, self.tasks.requirements, self.listener.tick):
+        models = serving_models(self.session, self.tasks.requirements, self.listener.tick)
+        with closing(self.session), models, closing(self.results):
             while self.left:
                 self.listener.tick()
                 self.session.check()
@@ -179,7 +182,7 @@ class _SubmitLoop:
         """Quick tasks go in groups, since a graph costs the scheduler more than a task does."""
         least = 2 * self.threads.total() + 4 + min(self.session.more_ahead, _MOST_AHEAD)
         spare = min(int(self.rate * _AHEAD_SECONDS), _MOST_AHEAD)
-        room = (self.tasks.most or least + spare) - len(self.in_flight)
+        room = (self.tasks.most or least + spare + len(self.results.stuck)) - len(self.in_flight)
         if room <= spare // 2 and not self.tasks.most:
             return
         entries = [self.again.popleft() for _ in range(min(room, len(self.again)))]
@@ -196,11 +199,10 @@ class _SubmitLoop:
     def _collect(self) -> Iterator[tuple[int, Any]]:
         # The more tasks are waiting their turn, the longer results can be left to gather.
         time.sleep(min(max(_POLL_SECONDS, (len(self.in_flight) - self.threads.total()) * 1e-3), 2 * _TICK_SECONDS))
-        done = [future for future in self.in_flight if self.session.is_done(future)]
-        self.session.fetch(done, _COUNT_SECONDS)
-        for future in done:
+        stranded = dict.fromkeys(filter(self.session.is_stranded, self.in_flight if self.session.workers else ()))
+        for future, reply in (stranded | self.results.of(self.in_flight)).items():
             try:
-                result = self.session.take(future, _COUNT_SECONDS)
+                result = self.session.take(future, _COUNT_SECONDS, reply)
             except NotReadyError:  # its worker has died since, and it runs again
                 self.listener.tick()
             except WorkerDiedError as death:  # tasks that merely shared the dead worker come here too

@@ -62,7 +62,6 @@ class Session:
         id: str | None = None,
     ) -> None:
         self._title, self._reminder = title, ExitStack()
-        self._fetched: dict[Any, bytes] = {}
         self.seconds: dict[str, float] = {}
         self.listener = Listener()
         self.client, self.fn, self._is_our_cluster = client, fn, is_our_cluster
@@ -115,10 +114,7 @@ class Session:
         """Run later tasks on these workers. An earlier one fails as if its worker had died, once none of its own is alive."""
         self.workers, self._alive = workers, alive
 
-    def is_done(self, future: Any) -> bool:
-        return future.done() or self._is_stranded(future)
-
-    def _is_stranded(self, future: Any) -> bool:
+    def is_stranded(self, future: Any) -> bool:
         workers, alive = self._in_flight[future].workers, self._alive
         return bool(workers and alive is not None and not any(address in alive for address in workers))
 
@@ -167,25 +163,15 @@ class Session:
         shared = DataNode(None, self._shared) if isinstance(self._shared, bytes) else TaskRef(self._shared.key)
         return Delayed(key, {key: Task(key, _on_worker, shared, DataNode(None, pickle.dumps(order)))})
 
-    def fetch(self, futures: list[Any], timeout: float) -> None:
-        """Get several results in one request, for `take`. Whatever goes wrong, `take` finds out for each."""
-        futures = [future for future in futures if future.status == "finished"]
-        if len(futures) > 1:
-            with suppress(Exception, asyncio.CancelledError):
-                replies = self.client.sync(
-                    lambda: self.client.gather(futures, asynchronous=True), callback_timeout=timeout
-                )
-                self._fetched.update(zip(futures, replies, strict=True))
-
-    def take(self, future: Any, timeout: float) -> Any:
-        """A task's result, or its error."""
+    def take(self, future: Any, timeout: float, reply: bytes | None = None) -> Any:
+        """A task's result, or its error. Its `reply` may have been fetched already."""
         from distributed import KilledWorker
 
         name, number, _ = self._in_flight[future]
         try:
-            if future not in self._fetched and self._is_stranded(future):
+            if not reply and self.is_stranded(future):
                 raise WorkerDiedError
-            reply = self._fetched.pop(future, None) or future.result(timeout=timeout)
+            reply = reply or future.result(timeout=timeout)
         except (TimeoutError, asyncio.TimeoutError):
             check_connection(self.client)
             raise NotReadyError from None

@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -25,7 +25,7 @@ from shardmr.storage.location import Location
 
 TIMEOUT_VARIABLE = "SHARDMR_WORKER_TIMEOUT"
 WAIT_SECONDS, _QUEUE_SECONDS = 60.0, 3600.0
-_SAY_SECONDS, _ANSWER_SECONDS = 30.0, 20.0
+_SAY_SECONDS, _ANSWER_SECONDS, _SILENT_SECONDS = 30.0, 20.0, 5.0
 # Text, since a function could not even be unpickled where Python or shardmr differs.
 _VERSIONS = "(__import__('sys').version_info[:2], __import__('shardmr').__version__)"
 
@@ -260,6 +260,20 @@ def task_counts(client: Any) -> dict[str, int]:
     """How many tasks each worker has been given and has not finished."""
     with scheduler_request(client):
         return {address: len(keys) for address, keys in client.processing().items()}
+
+
+def silent_workers(client: Any) -> set[str]:
+    """Those that have missed several heartbeats, while others have not. A large cluster's beat less often."""
+    seen = {address: info["last_seen"] for address, info in _workers(client).items()}
+    oldest = max(seen.values(), default=0) - _SILENT_SECONDS - len(seen) / 25
+    return {address for address, last in seen.items() if last < oldest}
+
+
+def keys_on(client: Any, workers: Collection[str]) -> set[str]:
+    """Of the tasks that these workers have been given, or whose results they hold."""
+    with scheduler_request(client):
+        found = client.processing(list(workers)), client.has_what(list(workers))
+    return {key for each in found for keys in each.values() for key in keys}
 
 
 def is_paused(client: Any) -> bool:

@@ -86,6 +86,21 @@ def test_losing_the_scheduler_is_one_clear_error_wherever_it_is_met(tmp_path):
     assert smr.attach(tmp_path / "a").status().state == "failed"
 
 
+def test_a_frozen_worker_holds_up_only_its_own_shards(tmp_path):
+    def written():
+        return len(list((tmp_path / "out").glob("*.tar")))
+
+    dataset = smr.from_items([{"cls": n} for n in range(400)], samples_per_shard=1)
+    with plain_cluster(tmp_path, 2) as client:
+        frozen, _ = client.run(os.getpid).values()
+        job = dataset.submit(tmp_path / "out", client=client)
+        until(lambda: written() > 5)
+        os.kill(frozen, signal.SIGSTOP)
+        until(lambda: written() > 200)
+        os.kill(frozen, signal.SIGCONT)
+        assert job.result().written == 400
+
+
 def test_what_workers_lack_is_found_before_any_task(tmp_path):
     dataset = smr.read(make_shards(tmp_path / "in", [2]))
     with plain_cluster(tmp_path, 1) as client:

@@ -15,7 +15,7 @@ from shardmr.cluster.gpus import Place
 from shardmr.cluster.models.calls import Route, with_models
 from shardmr.cluster.models.host import NEEDED, SPARE, host_model
 from shardmr.cluster.session import NotReadyError, Session, WorkerDiedError
-from shardmr.cluster.workers import Requirements, check_workers_may_return, worker_resources
+from shardmr.cluster.workers import Requirements, check_workers_may_return, silent_workers, worker_resources
 from shardmr.common.errors import JobError
 from shardmr.common.threads import repeating
 
@@ -55,6 +55,7 @@ class _Copies:
         self._copies: dict[Place, _Copy] = {}
         self._states: dict[int, str] = {}
         self._workers: gpus.Workers = {}
+        self._silent: set[str] = set()
         self._numbers = itertools.count()
         self._lost_loading: Counter[int] = Counter()
         self._placeholder: Any = None
@@ -72,7 +73,7 @@ class _Copies:
             has_changed = self._collect_ended()
             if has_changed or not self._copies or time.monotonic() - self._counted > _COUNT_SECONDS:
                 before, self._workers = self._workers, worker_resources(self._tasks.client)
-                self._counted = time.monotonic()
+                self._counted, self._silent = time.monotonic(), silent_workers(self._tasks.client)
                 if has_changed or before != self._workers:
                     self._place()
             self._announce()
@@ -129,7 +130,7 @@ class _Copies:
         return {
             Route(place.worker, copy.name): state == "ready"
             for place, copy in self._copies.items()
-            if place.model == model and (state := self._states.get(copy.number))
+            if place.model == model and place.worker not in self._silent and (state := self._states.get(copy.number))
         }
 
     def _announce(self) -> None:
