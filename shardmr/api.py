@@ -12,7 +12,7 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal
 
 from shardmr.common.arguments import Fields, checked_count, checked_fields
-from shardmr.common.errors import JobError, UsageError
+from shardmr.common.errors import UsageError
 from shardmr.dataset import Dataset
 from shardmr.loader.torch_dataset import TorchDataset
 from shardmr.ops.base import describe
@@ -31,7 +31,6 @@ from shardmr.sources.torch_items import TorchItems
 from shardmr.storage.cache import ShardCache
 from shardmr.storage.catalog import Catalog, Names, locate
 from shardmr.storage.commits import OURS
-from shardmr.storage.job_arrays import JobArray
 from shardmr.storage.job_files import SILENT_SECONDS, JobFiles
 from shardmr.storage.location import Location, PathLike
 from shardmr.storage.origins import assigned
@@ -285,9 +284,7 @@ def attach(job: PathLike, *, client: Any = None, storage_options: Mapping[str, A
         run, files = found["id"], [JobFiles(Location.of(folder, storage_options), id) for folder, id in found["files"]]
         files[0].file("state").stat()
     else:
-        listed, files = jobs_in(Location.of(job, storage_options))
-        if (array := JobArray.in_folder(listed)) and array.absent:
-            raise JobError(array.refusal(listed, "and attach once all have begun"))
+        files = jobs_in(Location.of(job, storage_options))[1]
     return Job(files, lambda catalog: Dataset(stored_source(catalog)), run)
 
 

@@ -64,6 +64,10 @@ def _spec_in(path: str) -> dict[str, Any]:
         raise UsageError(f"{path} must have a value for either class or address.")
     if spec.get("private") and spec.get("address"):
         raise UsageError(f"In {path}, private is for a cluster that the file starts. For a running one, give tls://.")
+    if spec.get("private") and str(spec.get("options", {}).get("protocol")).startswith("ucx"):
+        raise UsageError(
+            f"The cluster of {path} cannot be private, since UCX has no TLS. Leave out private or protocol."
+        )
     return spec
 
 

@@ -1,6 +1,7 @@
 """What a running task can use: its job's child processes on this worker, the stop flag, and a way to report."""
 
 import functools
+import logging
 import math
 import threading
 import time
@@ -78,6 +79,10 @@ class TaskContext:
     @property
     def elapsed(self) -> float:
         return time.monotonic() - self._started
+
+    @property
+    def is_isolating(self) -> bool:
+        return self._job.load.isolate
 
     @property
     def news(self) -> Any:
@@ -168,7 +173,13 @@ def job_state(run: str, load: ClusterLoad) -> Iterator[WorkerJobState]:
             job.idle_since = time.monotonic()
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """Dask would log each of the many calls of `update`."""
+    return not (str(record.msg).startswith("Run out-of-band") and record.args == ("update",))
+
+
 def update(run: str, load: ClusterLoad) -> None:
+    logging.getLogger("distributed.worker").addFilter(_is_news)
     if (job := _jobs.get(run)) and load.serial >= job.load.serial:
         job.load, job.idle_since = load, time.monotonic()
 

@@ -145,9 +145,10 @@ def _await_workers(
         is_pointless = is_fixed(client) or (not _is_given(requirements.timeout) and _gets_no_more(client, shares))
         if waited >= timeout or (is_pointless and worker_resources(client) == workers):
             has = " and ".join(
-                f"{n:,} with {gpus:g}" for gpus, n in Counter(own for _, own in workers.values()).items()
+                f"{counted(n, 'worker')} with {gpus:g} GPU{'s' * (gpus != 1)}"
+                for gpus, n in Counter(own for _, own in workers.values()).items()
             )
-            cure = f'Start one with --resources "GPU={math.ceil(max(shares))}"' if shares else "Start one"
+            cure = f'Start one more with --resources "GPU={math.ceil(max(shares))}"' if shares else "Start one"
             cure += ", or let the models share a GPU, with fractions such as gpus=0.5" * (len(shares) > 1)
             raise JobError(
                 f"The job needs {wanted}, and the cluster has no such worker{'s' * (len(shares) > 1)} after "
@@ -213,9 +214,10 @@ def local_gpus(needed: int) -> int:
     import torch
 
     if (found := torch.cuda.device_count()) < needed:
+        fewer = "Ask for fewer, as with gpus=0.5 for models that share one" if found else "Run on the CPU, with gpus=0"
         raise JobError(
-            f"This needs {counted(needed, 'GPU')}, and this machine has {found} that PyTorch can use. Ask for fewer, "
-            'as with gpus=0.5 for models that share one, or pass a client whose workers have --resources "GPU=N".'
+            f"This needs {counted(needed, 'GPU')}, and this machine has {found} that PyTorch can use. {fewer}, "
+            'or pass a client whose workers have --resources "GPU=N".'
         )
     return found
 

@@ -106,6 +106,10 @@ class JobError(ShardmrError):
     """A job cannot start, was stopped, or did not finish."""
 
 
+class BlockedError(JobError):
+    """An async function does not give its event loop back."""
+
+
 class StaleError(JobError):
     """A job's earlier outputs were made another way."""
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import inspect
+import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from shardmr.common.arguments import checked_count
 from shardmr.common.errors import UsageError
 from shardmr.common.settings import check_environment
-from shardmr.ops.base import AUTOTUNE, Op, Parallel
+from shardmr.ops.base import AUTOTUNE, EVENT_LOOP, Op, Parallel, describe
+from shardmr.ops.dataset_ops import WithColumns
+from shardmr.ops.per_sample import WAITS_FOR_ITSELF, FunctionOp, MapTuple, is_async
 from shardmr.plan.planner import Needs, Plan, plan
 from shardmr.plan.sources import followed_by
 from shardmr.plan.subsets import attaching
@@ -35,6 +38,7 @@ class DatasetBase:
 
     def _then(self, op: Op) -> Self:
         """The dataset with one more op. Planning reads no data, so it is done at once, and a mistake is raised here."""
+        refuse_async(op)
         return type(self)(*followed_by(Pipeline(self._source, self._ops), op))
 
     def _pipeline(self) -> Pipeline:
@@ -46,7 +50,22 @@ class DatasetBase:
 
     def __iter__(self) -> Iterator[Any]:
         """The samples, in order. Leaving the loop ends every thread, process and task that it started."""
+        if threading.current_thread().name == EVENT_LOOP and any(is_async(getattr(op, "fn", None)) for op in self._ops):
+            raise UsageError(WAITS_FOR_ITSELF)
         return iterate(self._pipeline())
+
+
+def refuse_async(op: Op) -> None:
+    """Only the ops on single samples and batches await their functions."""
+    for value in () if isinstance(op, FunctionOp | MapTuple | WithColumns) else vars(op).values():
+        for own in value.values() if type(value) is dict else [value]:
+            if isinstance(own, Op):
+                refuse_async(own)
+            elif callable(own) and is_async(own):
+                raise UsageError(
+                    f"{describe(own)} is an async function, and this op needs a plain one. Call it in a map before, which "
+                    "puts its result in a field."
+                )
 
 
 def tunable(name: str, value: int) -> int:

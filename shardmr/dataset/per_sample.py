@@ -118,7 +118,7 @@ class PerSampleMethods(DatasetBase):
         format: Literal["numpy", "torch", "list"] = "numpy",
         init_kwargs: Mapping[str, Any] | None = None,
     ) -> Self:
-        """Call `fn` on batches of `batch_size` samples of one shard. The last of a shard may be smaller.
+        """Call `fn` on batches of `batch_size` samples, by default of one shard. The last of a shard may be smaller.
 
         A batch is collated as a loader's is, or with `format="list"` is a list of samples. `fn` returns either form.
         With `gpus`, a whole number or a fraction of one, a job loads it on the workers that have Dask's `GPU` resource,

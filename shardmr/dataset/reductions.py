@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from shardmr.dataset.base import DatasetBase
+from shardmr.dataset.base import DatasetBase, refuse_async
 from shardmr.ops import reductions
 from shardmr.ops.keys import Key, checked_key
 from shardmr.ops.loop_ops import keeps_count
@@ -90,4 +90,5 @@ class ReductionMethods(DatasetBase):
     def _reduce(self, fold: reductions.Fold, options: Options, is_light: bool = False) -> Any:
         from shardmr.run.gather.reduce import reduce
 
+        refuse_async(fold)
         return reduce(*self._plan(Needs(str(fold))).pipeline, fold, options, is_light)

@@ -11,10 +11,9 @@ from shardmr.ops.spool import Blobs
 from shardmr.plan.epochs import is_endless
 from shardmr.plan.subsets import with_own_caches
 from shardmr.run.loops.epochs import executed
-from shardmr.sources.base import Chosen, Part, Piece, Pipeline, counts_of
+from shardmr.sources.base import Chosen, Part, Piece, Pipeline, Split, counts_of
 from shardmr.sources.memory import MemoryPart
 from shardmr.sources.picked import sliced
-from shardmr.storage.commits import short_hash
 
 
 def split(pipeline: Pipeline, pieces: int, equal: bool) -> list[Pipeline]:
@@ -41,15 +40,11 @@ def split(pipeline: Pipeline, pieces: int, equal: bool) -> list[Pipeline]:
         counts = counts_of(parts)
         ops = (*[op for op in ops[:cut] if isinstance(op, Window)][-1:], *ops[cut:])
     shares = list(_by_part(parts, pieces) if counts is None else _by_epoch(parts, counts, pieces, equal))
-    names = [[part.name for part in share] for share in shares]
-    hashed, has_own_names = short_hash(names), len(set(chain(*names))) == sum(map(len, names))
-    firsts = list(accumulate(map(len, shares), initial=0))
+    divided = Split([[part.name for part in share] for share in shares], list(chain(*shares)))
 
     def source_of(number: int) -> Chosen:
         chosen = Chosen.of(source, shares[number], f"piece {number + 1} of {pieces} of {source}")
-        return replace(
-            chosen, piece=Piece(number, pieces, firsts[number], hashed, has_own_names) if pieces > 1 else None
-        )
+        return replace(chosen, piece=Piece(number, divided) if pieces > 1 else None)
 
     return [Pipeline(source_of(number), with_own_caches(ops)) for number in range(len(shares))]
 

@@ -6,17 +6,20 @@ import functools
 import inspect
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
-from shardmr.common.errors import JobError, SampleError, with_cause
+from shardmr.common.errors import BlockedError, JobError, SampleError, with_cause
 from shardmr.common.threads import is_abandoned
+from shardmr.ops.base import EVENT_LOOP
 
 Reply = concurrent.futures.Future[tuple[Any, BaseException | None]]
 _STARTING = threading.Lock()
 _CLOSING_SECONDS = 2
+_LEAST_PATIENCE_SECONDS, _TIMEOUT_STEPS = 10, 8
 
 
 @functools.cache
@@ -28,7 +31,7 @@ def _loop_of(process: int) -> asyncio.AbstractEventLoop:
             with suppress(SystemExit):  # of a task, which has it as its result
                 loop.run_forever()
 
-    threading.Thread(target=run, name="async-functions", daemon=True).start()
+    threading.Thread(target=run, name=EVENT_LOOP, daemon=True).start()
     return loop
 
 
@@ -44,9 +47,18 @@ def started(call: Coroutine[Any, Any, Any]) -> Reply:
     return asyncio.run_coroutine_threadsafe(caught(), loop)
 
 
-def result_of(reply: Reply) -> Any:
+def result_of(reply: Reply, timeout: float | None = None) -> Any:
+    """If the call has a `timeout`, it is an error that the event loop stands still for much longer."""
+    patience, answered = timeout and max(2 * timeout, _LEAST_PATIENCE_SECONDS), [time.monotonic()]
     try:
         while not is_abandoned():
+            if patience and (silent := time.monotonic() - answered[-1]) > patience / 4:
+                _loop_of(os.getpid()).call_soon_threadsafe(lambda: answered.append(time.monotonic()))
+                if silent > 1.25 * patience:
+                    raise BlockedError(
+                        f"An async function has blocked its event loop for over {patience:g} s, so no timeout can stop it. "
+                        "Await its slow calls, or run them with asyncio.to_thread."
+                    )
             with suppress(concurrent.futures.TimeoutError):
                 value, error = reply.result(0.2)
                 break
@@ -88,9 +100,7 @@ def constructed(make: Callable[[], Any], owner: object) -> Any:
 def _leave(instance: Any, process: int) -> None:
     if process == os.getpid():
         reply = asyncio.run_coroutine_threadsafe(instance.__aexit__(None, None, None), _loop_of(process))
-        concurrent.futures.wait(
-            [reply], 0 if threading.current_thread().name == "async-functions" else _CLOSING_SECONDS
-        )
+        concurrent.futures.wait([reply], 0 if threading.current_thread().name == EVENT_LOOP else _CLOSING_SECONDS)
 
 
 def limited(fn: Callable[[Any], Any], calls: int, timeout: float | None) -> Callable[[Any], Reply]:
@@ -103,8 +113,9 @@ def limited(fn: Callable[[Any], Any], calls: int, timeout: float | None) -> Call
                 return await fn(sample)
             task = asyncio.ensure_future(fn(sample))
             try:
-                if (await asyncio.wait([task], timeout=timeout))[0]:
-                    return task.result()
+                for _ in range(_TIMEOUT_STEPS):  # so that the time in which another call blocks the loop counts as one
+                    if (await asyncio.wait([task], timeout=timeout / _TIMEOUT_STEPS))[0]:
+                        return task.result()
             finally:
                 task.cancel()
             raise with_cause(

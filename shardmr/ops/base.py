@@ -9,6 +9,9 @@ from typing import Any, ClassVar, NamedTuple
 
 from typing_extensions import dataclass_transform
 
+EVENT_LOOP = "async-functions"
+"""The name of the thread that runs all async functions."""
+
 
 class OpKind(Enum):
     MAP = "one sample to one"

@@ -60,6 +60,11 @@ class BatchFunction:
             results, self._calls = _copied(results), self._calls + 1
             if self._calls % _CALLS_BEFORE_GROWING == 0:  # a few large samples should not slow all the rest
                 self._most = min(2 * self._most, sys.maxsize)
+        if self._keeps_count and _is_reordered(samples, results):
+            raise JobError(
+                f"{self._name} returned its samples in another order. With across_shards=True it must keep their order, so "
+                "that each finds its shard."
+            )
         if len(results) == len(samples):
             return [
                 {"__key__": sample["__key__"], **result}
@@ -84,6 +89,17 @@ class BatchFunction:
         gc.collect()
         if torch := sys.modules.get("torch"):
             torch.cuda.empty_cache()
+
+
+def _is_reordered(samples: list[Any], results: list[Any]) -> bool:
+    """Whether a result has the key of another sample than the one in its place."""
+    given, made = (
+        [own.get("__key__") if isinstance(own, Mapping) else None for own in side] for side in (samples, results)
+    )
+    known = set(map(str, given))
+    return len(given) == len(made) and any(
+        new is not None and new != old and str(new) in known for old, new in zip(given, made, strict=True)
+    )
 
 
 def is_out_of_memory(error: BaseException) -> bool:

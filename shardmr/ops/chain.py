@@ -140,7 +140,7 @@ class Chain:
         from shardmr.ops.awaiting import result_of
 
         self._awaiting[at] = op.starter(), (replies := deque[Any]())
-        return lambda _: result_of(replies.popleft())
+        return lambda _: result_of(replies.popleft(), op.timeout)
 
     def _sighting(self, op: Op, fn: Callable[..., Any]) -> Callable[..., Any]:
         def call(sample: Any, *rest: Any) -> Any:

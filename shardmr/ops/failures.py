@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
-from shardmr.common.errors import SampleError, ShardmrError, StorageError, Terminated, printable
+from shardmr.common.errors import BlockedError, SampleError, ShardmrError, StorageError, Terminated, printable
 from shardmr.formats.names import KEYS
 from shardmr.storage.backends.errors import FULL_ERRNOS, scrub, storage_error
 
@@ -118,7 +118,7 @@ class Failure:
     @classmethod
     def of(cls, position: int | None, sample: Any, op: str, error: BaseException) -> "Failure":
         """The failure of a sample. Trouble with storage is not the sample's fault, and is raised."""
-        if isinstance(error, StorageError | Terminated):
+        if isinstance(error, BlockedError | StorageError | Terminated):
             raise error
         known = sample if isinstance(sample, Mapping) else {}
         key, url = str(known.get("__key__", position)), str(known.get("__url__", ""))

@@ -4,7 +4,7 @@ import hashlib
 import math
 import posixpath
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from numbers import Number
 from typing import Any
 
@@ -134,10 +134,22 @@ def identity(value: Any) -> bytes:
     elif hasattr(value, "dtype") and hasattr(value, "tobytes"):
         data = f"{value.dtype}{value.shape}".encode(), value.tobytes()
     else:
+        _check_has_content(value)
         data = b"o", content_hash(value)
     state = hashlib.sha256(data[0])
     state.update(data[1])
     return state.digest()[:16]
+
+
+def _check_has_content(value: Any) -> None:
+    """All values that pickle cannot look into, such as generators, would have the same hash."""
+    try:
+        if not (isinstance(value, Set | memoryview) or callable(value)):
+            value.__reduce_ex__(4)
+    except TypeError:
+        raise FieldError(
+            f"Its key is a {type(value).__name__}, which cannot be compared. Return text, bytes, a number or a tuple of them."
+        ) from None
 
 
 def as_text(value: Any) -> Any:

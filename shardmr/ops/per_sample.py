@@ -24,6 +24,10 @@ from shardmr.image.transforms import Context, ImageOp
 from shardmr.ops.base import Op, OpKind, Parallel, describe
 from shardmr.ops.sightings import tally
 
+WAITS_FOR_ITSELF = (
+    "An async function cannot wait for a dataset that has one, since both need the same event loop. Await the inner "
+    "function itself, or loop over the dataset within asyncio.to_thread."
+)
 _BUILDING = threading.RLock()
 _MOST_TUNED_CALLS = 256  # what AUTOTUNE stands for with an `async def`
 
@@ -456,7 +460,10 @@ def _columns_of(sample: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _as_dict(sample: Any) -> Mapping[str, Any]:
     if type(sample) is not dict and not isinstance(sample, Mapping):
-        raise FieldError(f"The sample is a {type(sample).__name__}, not a dict. Put this op before to_tuple.")
+        raise FieldError(
+            f"The sample is a {type(sample).__name__}, not a dict. Have the function before this op return a dict, or put "
+            "this op before to_tuple."
+        )
     return sample
 
 

@@ -8,6 +8,7 @@ import struct
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -163,6 +164,6 @@ def main(arguments: list[Any], descriptor: int) -> None:
         if arena:
             arena.start(None, None)
         sys.stdout.flush()  # children are killed, not asked to leave
-        with _sending:
+        with _sending, suppress(ConnectionError):  # the parent has gone, as the next receive finds
             send(connection, reply)
         parts = item = reply = result = []

@@ -5,8 +5,10 @@ last results, so that the main thread does little but call the model.
 """
 
 import functools
+import logging
 import os
 import pickle
+import socket
 import threading
 import time
 from collections import deque
@@ -94,7 +96,9 @@ class ModelProcess:
         self._sent: deque[_Batch] = deque()
         self._child: Child | None = None
         self._arrived = self._began = 0.0
-        self._is_closed = False
+        self._is_closed = self._is_leaving = False
+        gpus = environment.get("CUDA_VISIBLE_DEVICES")
+        self.where = f"GPU {gpus} of {socket.gethostname()}" if gpus else socket.gethostname()
 
     def submit(self, data: Any, count: int, may_mix: bool) -> Future[Answer | None]:
         """Queue packed samples. The answer is None if this copy ends first."""
@@ -111,7 +115,7 @@ class ModelProcess:
             self._changed.notify_all()
         return request.answer
 
-    def serve(self, check: Callable[[], None], on_ready: Callable[[], None]) -> None:
+    def serve(self, check: Callable[[], None], on_ready: Callable[[], None], warn: Callable[[str], None]) -> None:
         """Load the model, again after a crash, and run batches until `check` raises."""
         try:
             while True:
@@ -119,7 +123,7 @@ class ModelProcess:
 
                 def hear(*reply: Any, process: Child = process) -> None:
                     if reply:
-                        return self._hear(*reply)
+                        return warn(*reply) if len(reply) == 1 else self._hear(*reply)
                     self._child, self.is_ready = process, True  # now it listens
                     threading.Thread(target=self._feed, args=[process], name="shardmr-model", daemon=True).start()
                     on_ready()
@@ -151,8 +155,8 @@ class ModelProcess:
                 if isinstance(error, Raised) or (isinstance(error, ChildError) and is_last):
                     caught = error.caught if isinstance(error, Raised) else Caught.of(error)
                     raise JobError(
-                        f"{self.model.label} could not be set up: {caught.summary}\nThe model is loaded on the workers that run "
-                        "it, which need its packages, its files and enough memory."
+                        f"{self.model.label} could not be set up: {caught.summary}\nThat was on {self.where}. The model is "
+                        "loaded on the workers that run it, which need its packages, its files and enough memory."
                     ) from caught.exception()
                 if not isinstance(error, ChildError):
                     raise
@@ -191,6 +195,8 @@ class ModelProcess:
         return _Batch(pieces)
 
     def _hear(self, parts: Sequence[Any], caught: Caught | None) -> None:
+        if caught and is_cuda_error(caught):
+            caught, self._is_leaving = replace(caught, summary=f"On {self.where}: {caught.summary}"), True
         with self._changed:
             batch, self._began = self._sent.popleft(), time.monotonic()
             for at, (request, _, high) in enumerate(batch.pieces):
@@ -208,12 +214,24 @@ class ModelProcess:
 
     def _note_death(self, error: ChildError) -> None:
         with self._changed:
-            if self._sent and (self._sent[0].is_suspect or isinstance(error, ChildTimeoutError)):
+            has_crashed = not self._is_leaving
+            if has_crashed and self._sent and (self._sent[0].is_suspect or isinstance(error, ChildTimeoutError)):
                 self._hear((), Caught.of(error.with_traceback(None)))
             while self._sent:
-                self._alone.appendleft(_Batch(self._sent.pop().pieces, is_suspect=True))
-            self._child = None
+                batch = self._sent.pop()
+                self._alone.appendleft(_Batch(batch.pieces, batch.is_suspect or has_crashed))
+            self._child, self._is_leaving = None, False
             self._changed.notify_all()
+
+
+def is_cuda_error(caught: Caught) -> bool:
+    """After one, every later call in the same process would fail too. A sample may be the cause, or the GPU."""
+    return "CUDA error" in caught.summary
+
+
+class _ToParent(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        child.notify(record.getMessage())
 
 
 def _answer(request: _Request, answer: Answer | None) -> None:
@@ -250,8 +268,12 @@ def _run_batches(fn: Any, _: None) -> None:
         except Exception as error:
             caught = Caught.of(error)
         child.notify([] if caught else list(map(pickle.PickleBuffer, parts)), caught)
+        if caught and is_cuda_error(caught):
+            os._exit(1)
 
     child.notify()
+    (logger := logging.getLogger("shardmr")).addHandler(_ToParent(logging.WARNING))
+    logger.propagate = False
     with Background(1) as sender:
         for counts, samples, batch, caught in bounded_map(prepare, messages(), Concurrency(1, 2)):
             results: list[Any] = []
@@ -260,6 +282,5 @@ def _run_batches(fn: Any, _: None) -> None:
             except (Exception, SystemExit) as error:
                 (caught := Caught.of(error)).release_frames()
             sent = sender.submit(functools.partial(reply, counts, results, caught))
-            if caught and "CUDA error" in caught.summary:  # every later call in this process would fail too
+            if caught and is_cuda_error(caught):
                 sent.result()
-                os._exit(1)

@@ -124,15 +124,20 @@ class Part:
         return self.samples(context)
 
 
+@dataclass
+class Split:
+    """The parts of each piece. Only their names go along to another process."""
+
+    names: list[list[str]]
+    parts: Sequence[Part] = ()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"names": self.names}
+
+
 class Piece(NamedTuple):
     number: int
-    pieces: int
-    first: int
-    """How many parts the earlier pieces have."""
-    whole: str
-    """A hash of the names of all the pieces' parts."""
-    has_own_names: bool
-    """Whether no part's name is in two pieces."""
+    whole: Split
 
 
 class Source:

@@ -245,9 +245,8 @@ class _Search:
             and array.absent
             and any(map(wanted, {name for job in array.tasks.values() for name in job.header.outputs} - own))
         ):
-            ways = (
-                "pass follow=True to wait for them, or pass partial=True (--partial) to read the shards that are there"
-            )
+            waits = "raise follow_timeout" if self.catalog.follow else "pass follow=True"
+            ways = f"{waits} to wait for them, or pass partial=True (--partial) to read the shards that are there"
             raise _UnplannedError(array.refusal(folder, ways), bool(array.running()), True)
         present = {name for name, stat in folder.files.items() if not stat.is_folder and not name.startswith(".")}
         unfinished = self._unfinished(folder.location)

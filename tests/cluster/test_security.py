@@ -120,7 +120,10 @@ def test_a_key_that_anyone_can_read_is_refused(tmp_path):
 def test_every_launch_file_starts_a_private_cluster():
     for path in (ROOT / "cluster").rglob("*.*"):
         text = "\n".join(line for line in path.read_text().splitlines() if not line.startswith("#"))
-        if "class:" in text:
+        if "ucx://" in text:  # which has no TLS
+            assert path.name != "ucx.yaml" or "NOT PRIVATE" in path.read_text()
+            assert path.name in ("ucx.yaml", "README.md")
+        elif "class:" in text:
             assert yaml.safe_load(text)["private"] is True
         elif path.name == "compose.yaml":
             assert all("private" in service["entrypoint"] for service in yaml.safe_load(text)["services"].values())

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import functools
 import json
+import os
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -173,3 +174,77 @@ def test_the_recipe_outlasts_a_server_that_throttles_and_drops_requests(tmp_path
     assert [own["caption.txt"] for own in smr.read(tmp_path / "out").decode()] == [
         f"image {n}" for n in range(40) if n != 5
     ]
+
+
+def test_ops_that_cannot_await_refuse_and_no_key_is_compared_by_its_type_alone():
+    async def ask(sample, *_):
+        return sample
+
+    data = smr.from_items([{"cls": n} for n in range(5)])
+    for use in (
+        data.distinct, data.sort, data.count_by, data.interleave, data.where, data.distinct_near,
+        lambda fn: data.group_by("cls", fn), lambda fn: data.join(data, key=fn),
+        lambda fn: data.reduce(int, fn, max),
+    ):  # fmt: skip
+        with pytest.raises(smr.ShardmrError, match="is an async function"):
+            use(ask)
+    for key in (lambda sample: (n for n in [sample["cls"]]), lambda sample: (1, sample.values())):
+        with pytest.raises(smr.ShardmrError, match="cannot be compared"):
+            list(data.distinct(key))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_that_skips_failures_keeps_the_calls_of_all_its_lanes_in_flight(workers):
+    def plain(sample):
+        assert sample["cls"] % 7
+        return sample
+
+    data = smr.from_items([{"cls": n} for n in range(3000)], samples_per_shard=30)
+    options = {"workers": workers, "format": "numpy", "on_error": "skip", "max_failures": 10**6}
+
+    async def picky(sample):
+        return plain(sample)
+
+    ours, theirs = (
+        [batch["cls"].tolist() for batch in data.map(fn).stream(50, 12, **options)] for fn in (picky, plain)
+    )
+    assert ours == theirs
+    first, *_ = data.map(Counting, 128).stream(128, 1, **options)
+    assert 64 < first["running"].max() <= 128
+
+
+def test_a_call_that_blocks_the_loop_does_not_time_the_others_out(tmp_path, monkeypatch):
+    async def ask(sample):
+        await asyncio.sleep(0.05)
+        time.sleep(1.6 * (sample["cls"] == 3))
+        await asyncio.sleep(0.05)
+        return sample
+
+    data = smr.from_items([{"cls": n} for n in range(20)])
+    assert data.map(ask, timeout=1).write(tmp_path / "a", **INLINE, max_failures=20).written == 20
+    monkeypatch.setattr("shardmr.ops.awaiting._LEAST_PATIENCE_SECONDS", 0)
+    with pytest.raises(smr.ShardmrError, match="blocked its event loop"):
+        data.map(ask, timeout=0.3).write(tmp_path / "b", **INLINE, max_failures=20)
+
+
+def test_a_call_that_crashes_its_worker_fails_alone(tmp_path):
+    async def ask(sample):
+        return os._exit(9) if sample["cls"] == 3 else sample
+
+    report = smr.from_items([{"cls": n} for n in range(8)]).map(ask).write(tmp_path, client="local", max_failures=1)
+    assert [sample["cls"] for sample in report.dataset.decode()] == [0, 1, 2, 4, 5, 6, 7]
+
+
+def test_an_async_function_cannot_loop_over_a_dataset_that_has_one():
+    async def inner(sample):
+        return sample
+
+    async def outer(sample):
+        return len(list(smr.range(3).map(inner)))
+
+    async def apart(sample):
+        return len(await asyncio.to_thread(lambda: list(smr.range(3).map(inner))))
+
+    with pytest.raises(smr.ShardmrError, match="same event loop"):
+        list(smr.range(1).map(outer))
+    assert list(smr.range(1).map(apart)) == [3]

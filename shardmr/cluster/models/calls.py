@@ -1,12 +1,15 @@
 """How a task on a worker calls the models of its stage."""
 
 import asyncio
+import functools
+import logging
 import math
 import pickle
 import random
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,7 +21,7 @@ from shardmr.common.errors import JobError, StorageError
 from shardmr.common.threads import Background, Concurrency, awaited, bounded_map, is_abandoned
 from shardmr.ops.chain import Chunk
 from shardmr.ops.failures import Raised
-from shardmr.processes.model_process import Model, pack, unpack
+from shardmr.processes.model_process import Model, is_cuda_error, pack, unpack
 
 T = TypeVar("T")
 
@@ -26,12 +29,14 @@ _IN_FLIGHT = 4  # batches, for each copy or else for each task
 _MOST_IN_FLIGHT = 64
 _COPIES_ASKED = 4
 _MOST_LOSSES = 16
+_MOST_GPU_FAULTS = 2
 _MOST_TASKS_ASIDE = 128
 _PATIENCE_SECONDS = 5.0
 
 
 class Route(NamedTuple):
     worker: str
+    gpu: int
     name: str
 
 
@@ -79,6 +84,8 @@ def with_models(fn: TaskFunction, shared: Any, argument: Any, context: TaskConte
 class ModelCalls:
     def __init__(self, worker: Any, context: TaskContext, aside: _Aside) -> None:
         self._worker, self._context, self._aside = worker, context, aside
+        self._faults: Counter[tuple[str, int]] = context.keep("GPU faults", Counter)
+        """How often each GPU had a CUDA error on a batch that another then ran."""
         self.share = 0.0
         """What it would add to `_Aside`, once it has sent everything."""
         self.is_stuck = False
@@ -115,8 +122,16 @@ class ModelCalls:
 
     def call(self, model: Model, samples: list[Any], may_mix: bool) -> list[Any]:
         """What the model makes of a batch. Its exception is raised as `Raised`."""
-        reply = self._ask(model, pack(samples), {"count": len(samples), "may_mix": may_mix})
-        if (caught := pickle.loads(reply["error"])) is None:
+        ask = functools.partial(self._ask, model, pack(samples), {"count": len(samples), "may_mix": may_mix})
+        route, reply = ask({gpu for gpu, count in list(self._faults.items()) if count >= _MOST_GPU_FAULTS})
+        caught, gpu = pickle.loads(reply["error"]), route[:2]
+        if caught and is_cuda_error(caught) and not may_mix and any(own[:2] != gpu for own in self._copies(model)):
+            _, reply = ask({gpu})  # so that no sample is blamed for a broken GPU
+            first, caught = caught, pickle.loads(reply["error"])
+            self._faults[gpu] += not caught
+            if not caught and self._faults[gpu] == _MOST_GPU_FAULTS:
+                logging.getLogger("shardmr").warning("A GPU seems broken, and gets no more batches. %s", first.summary)
+        if caught is None:
             return [result for part in reply["parts"] for result in unpack(part)]
         if may_mix:  # another shard's sample may be the cause
             return self.call(model, samples, False)
@@ -136,7 +151,7 @@ class ModelCalls:
         if is_abandoned():
             raise JobError("The task has ended.")
 
-    def _candidates(self, model: Model) -> Sequence[Route]:
+    def _candidates(self, model: Model, avoided: Collection[tuple[str, int]]) -> Sequence[Route]:
         since = time.monotonic()
         self._check()
         while not (copies := self._copies(model)):
@@ -147,14 +162,17 @@ class ModelCalls:
                     self.is_stuck = True
                     self._aside.changed.notify_all()
         own = [route for route in copies if route.worker == self._worker.address and not model.gpus] or list(copies)
+        own = [route for route in own if route[:2] not in avoided] or own
         return [route for route in own if copies.get(route)] or own
 
-    def _ask(self, model: Model, data: bytes, request: dict[str, Any]) -> Mapping[str, Any]:
+    def _ask(
+        self, model: Model, data: bytes, request: dict[str, Any], avoided: Collection[tuple[str, int]]
+    ) -> tuple[Route, Mapping[str, Any]]:
         """Try a few copies for one with little to do, and else wait for the least busy. If it is lost, start over."""
         queues: dict[Route, float] = {}
         losses = 0
         while True:
-            routes = self._candidates(model)
+            routes = self._candidates(model, avoided)
             untried = [route for route in routes if route not in queues]
             waits = len(routes) == 1 or not untried or len(queues) >= _COPIES_ASKED
             route = min(routes, key=lambda own: queues.get(own, math.inf)) if waits else random.choice(untried)
@@ -168,7 +186,7 @@ class ModelCalls:
                         f"last to {route.worker}: {error}. Check that workers can reach each other, and look in their logs."
                     ) from None
             if "parts" in reply:
-                return reply
+                return route, reply
             queues = {} if waits else {**queues, route: reply.get("busy", math.inf)}
             if waits and not reply:
                 time.sleep(0.2)  # until the driver has noticed

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 import random
 import time
 from collections import Counter
@@ -64,7 +65,15 @@ class _Copies:
         # Two jobs that each hold a GPU which the other needs must not give way at the same moment.
         self._patience = _IDLE_SECONDS * random.uniform(1, 2)
         self._has_said = self.are_all_running = False
-        hosts.listen(self._states.__setitem__)
+        self._warnings: set[str] = set()
+        hosts.listen(self._hear)
+
+    def _hear(self, number: int, word: str, warning: str = "") -> None:
+        if word != "warning":
+            self._states[number] = word
+        elif warning not in self._warnings:
+            self._warnings.add(warning)
+            logging.getLogger("shardmr").warning("%s", warning)
 
     def tend(self) -> None:
         if self._tasks.failure:
@@ -128,7 +137,7 @@ class _Copies:
 
     def _routes(self, model: int) -> dict[Route, bool]:
         return {
-            Route(place.worker, copy.name): state == "ready"
+            Route(place.worker, place.gpu, copy.name): state == "ready"
             for place, copy in self._copies.items()
             if place.model == model and place.worker not in self._silent and (state := self._states.get(copy.number))
         }

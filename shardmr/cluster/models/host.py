@@ -60,7 +60,9 @@ def host_model(models: Sequence[Model], argument: tuple[str, gpus.Place], contex
         context.send("loading")
         try:
             with suppress(_GivingWay):
-                process.serve(check, functools.partial(context.send, "ready"))
+                process.serve(
+                    check, functools.partial(context.send, "ready"), functools.partial(context.send, "warning")
+                )
         finally:
             del _copies[name]
 

@@ -3,11 +3,13 @@
 A branch's mark is that of its input, how many results of the next input it has given, and how many results in all.
 """
 
+import functools
 import logging
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from shardmr.common.errors import ChildError, SampleError, UsageError
@@ -56,9 +58,49 @@ class Mapping:
     budget: float
     """How many samples may fail. Below 0, a failure is an error."""
     check: Callable[[], None]
+    own_lanes: int
     chunk: int = _LARGEST_CHUNK
     """The size that suits the last chunk's time and bytes. It has no bearing on the results."""
     has_warned: bool = False
+    _waiting: deque[tuple[list[Item], Future[Outcome]]] = field(default_factory=deque)
+
+    @functools.cached_property
+    def calls(self) -> int:
+        """If an op is async, how many calls it keeps in flight. Then the chunks of many lanes run as one."""
+        return 0 if self.batch_size else max((getattr(op, "calls", 0) for op in self.ops if op.awaits), default=0)
+
+    @property
+    def runs_ahead(self) -> bool:
+        return bool(self.threads or self.calls)
+
+    def submit(self, items: list[Item]) -> Future[Outcome] | None:
+        if not self.calls:
+            return self.threads.submit(lambda: self.run(items)) if self.threads else None
+        self._waiting.append((items, future := Future[Outcome]()))
+        if self.threads:
+            self.threads.submit(self._run_waiting)
+        return future
+
+    def outcome_of(self, items: list[Item], future: Future[Outcome] | None) -> Outcome:
+        while future and not self.threads and not future.done():
+            self._run_waiting()
+        return awaited(future, self.check) if future else self.run(items)
+
+    def _run_waiting(self) -> None:
+        taken: list[tuple[int, list[Item], Future[Outcome]]] = []
+        merged: list[Item] = []
+        with suppress(IndexError):
+            while len(merged) < self.calls:
+                taken.append((len(merged), *self._waiting.popleft()))
+                merged += taken[-1][1]
+        try:
+            outcome = self.run(merged) if merged else Outcome()
+        except Exception as error:
+            for *_, future in taken:
+                future.set_exception(error)
+            return
+        for first, items, future in taken:
+            future.set_result(_share_of(outcome, range(first, first + len(items))))
 
     @property
     def batch_size(self) -> int:
@@ -92,8 +134,21 @@ class Mapping:
             return outcome
         fits = min(_CHUNK_SECONDS / (outcome.seconds or 1e-9), self.chunk_bytes / (outcome.nbytes or 1))
         least = max((getattr(op, "calls", 0) for op in self.ops if op.awaits), default=_FIRST_CHUNK)
+        if self.calls:  # between them, the lanes have two rounds of calls ready for each worker
+            fits, least = 0, -(-2 * self.calls * (self.threads.most if self.threads else 1) // self.own_lanes)
         self.chunk = int(min(max(len(items) * fits, least), _LARGEST_CHUNK))
         return outcome
+
+
+def _share_of(outcome: Outcome, own: range) -> Outcome:
+    made = [
+        (origin or 0, value) for origin, value in zip(outcome.origins, outcome.values, strict=True) if origin in own
+    ]
+    return Outcome(
+        [value for _, value in made],
+        [replace(each, position=(each.position or 0) - own.start) for each in outcome.failures if each.position in own],
+        origins=[origin - own.start for origin, _ in made],
+    )
 
 
 class Passed:
@@ -126,12 +181,12 @@ class Mapped:
 
     def prepare(self) -> None:
         self._input.prepare()
-        if self._mapping.threads and not self._coming:
+        if self._mapping.runs_ahead and not self._coming:
             self._send()
 
     def _send_ahead(self, depth: int) -> bool:
         """Whether there was room and input for another chunk."""
-        is_open = self._mapping.threads and len(self._coming) < depth and not (self._coming and self._coming[-1][2])
+        is_open = self._mapping.runs_ahead and len(self._coming) < depth and not (self._coming and self._coming[-1][2])
         if sends := bool(is_open and self._input.is_ready()):
             self._send()
         return sends
@@ -152,7 +207,7 @@ class Mapped:
         except Exception as caught:  # it is raised in its turn
             items, error = [] if self._fixed else items, caught
         self._size = min(2 * self._size, mapping.chunk)
-        future = mapping.threads.submit(lambda: mapping.run(items)) if mapping.threads and items else None
+        future = mapping.submit(items) if items else None
         self._coming.append((items, future, error))
 
     def _receive(self) -> None:
@@ -166,7 +221,7 @@ class Mapped:
             pass  # this lane is likely to need more, and the others have what they need
         items, future, error = self._coming.popleft()
         if items:
-            self._take(items, awaited(future, self._mapping.check) if future else self._mapping.run(items))
+            self._take(items, self._mapping.outcome_of(items, future))
         if error:
             self._ready.append(error)
         while not error and self._send_ahead(self._mapping.depth):

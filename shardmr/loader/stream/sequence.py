@@ -138,8 +138,8 @@ class Sequencer:
                 is_here = _is_only_packed(branch)
                 mappings[branch] = mapping.Mapping(
                     number, branch.ops, str(branch.source or branch.pack), workers.call_here if is_here else workers.call,
-                    None if is_here else callers, -(-2 * workers.size // own),
-                    block_bytes.get(branch, start.buffer // 2 // start.lanes) // 2, start.lanes, self._budget, check,
+                    None if is_here else callers, max(-(-2 * workers.size // own), 1),
+                    block_bytes.get(branch, start.buffer // 2 // start.lanes) // 2, start.lanes, self._budget, check, own,
                 )  # fmt: skip
 
         def make(branch: Branch, mark: Any, lane: int) -> Any:

@@ -28,7 +28,7 @@ from shardmr.ops.sightings import check_all_seen
 from shardmr.processes.pickling import Pickled
 from shardmr.processes.spawn import cpu_count, stopping_on_sigterm
 from shardmr.run.jobs.added_inputs import Inputs, in_earlier_order
-from shardmr.run.jobs.array_task import as_task
+from shardmr.run.jobs.array_task import as_task, replace_earlier_layout
 from shardmr.run.jobs.earlier_downloads import EarlierDownloads
 from shardmr.run.jobs.first_half import FirstHalf
 from shardmr.run.jobs.one_task import wants_one_task
@@ -118,6 +118,7 @@ class Driver(Listener):
                 inputs = in_earlier_order(inputs.parts, target, any(op.downloads for op in ops))
             self.plan = make_plan(inputs.parts, target, code, options, downloads, task=task)
             self.plan.was_extended, self.plan.began_with_one = inputs[1:]
+            replace_earlier_layout(self.plan, self._piece, target, options)
         self.to_run = self.plan.to_run()
         self.stop_word: str | None = None
         """Set this to "cancelled" or "interrupted", from any thread, to stop the job."""
@@ -178,7 +179,9 @@ class Driver(Listener):
     def was_finished(self) -> bool:
         """Whether an earlier run has left nothing to do, not even in the job's files."""
         states = (job.state() for job in self._state_writer.jobs.values())
-        return not (self.to_run or self.plan.leftovers) and all(state and state.state == "done" for state in states)
+        return not (self.to_run or self.plan.leftovers or self.plan.superseded) and all(
+            state and state.state == "done" for state in states
+        )
 
     def open(self) -> None:
         try:

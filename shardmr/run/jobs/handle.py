@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 from shardmr.cluster.scripts import PARENT_VARIABLE
@@ -17,6 +17,7 @@ from shardmr.monitor.status import Counts, Status, jobs_in, status_of, view_of
 from shardmr.processes.spawn import stop_on_sigterm, stopping_on_sigterm
 from shardmr.run.jobs.driver import Driver
 from shardmr.storage.catalog import Catalog
+from shardmr.storage.job_arrays import JobArray
 from shardmr.storage.job_files import Folder, JobFiles, State
 from shardmr.storage.location import Location, PathLike
 
@@ -82,6 +83,18 @@ class Job(Generic[D]):
             self._found = jobs_in(self._found[0].folder)[1]
         return self._found
 
+    def _array(self) -> tuple[JobArray, Folder] | None:
+        """The job array that a folder's job is, as it stands now."""
+        if self._id or self._files[0].is_first_half or not self._files[0].header.task:
+            return None
+        if array := JobArray.in_folder(folder := Folder(self._files[0].folder)):
+            self._found = list(array.tasks.values())
+        return array and (array, folder)
+
+    def _check_all_have_begun(self) -> None:
+        if (found := self._array()) and found[0].absent:
+            raise JobError(found[0].refusal(found[1], "or read the folder with follow=True"))
+
     def __repr__(self) -> str:
         return f"Job {self.status()!r}"
 
@@ -101,6 +114,7 @@ class Job(Generic[D]):
         while self._files[0].is_first_half:  # which does not know the outputs yet
             if self._wait(0.5):
                 return self.result().dataset
+        self._check_all_have_begun()
         return self._output(follow=True)
 
     @property
@@ -113,6 +127,7 @@ class Job(Generic[D]):
         """Wait for the job, and return its report or raise its error. In the submitter, Ctrl-C or SIGTERM stops the job."""
         if not self._wait(timeout):
             raise WaitTimeoutError(timeout)
+        self._check_all_have_begun()
         status, state = self.status(), self._files[0].state()
         if status.state != "done" or state is None:
             raise JobError(
@@ -127,11 +142,14 @@ class Job(Generic[D]):
     def status(self) -> Status:
         """Where the job stands now."""
         self._check_run()
-        return Status._sum([status_of(Folder(files.folder), files) for files in self._files])
+        found = self._array()
+        total = Status._sum([status_of(found[1] if found else Folder(files.folder), files) for files in self._files])
+        return replace(total, state="interrupted") if found and found[0].absent and total.state == "done" else total
 
     def cancel(self) -> None:
         """Stop the job, within seconds. Finished shards stay, and running it again resumes."""
         self._check_run()
+        self._array()
         for files in self._files:
             files.ask_to_stop()
         if not self._wait(_STOP_SECONDS):
@@ -157,8 +175,15 @@ class Job(Generic[D]):
 
     def _wait(self, timeout: float | None) -> bool:
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        while any(_may_run(files, state := files.state()) for files in self._files):
-            self._check_run(state)
+
+        def is_running() -> bool:
+            for files in self._files:
+                if _may_run(files, state := files.state()):
+                    self._check_run(state)
+                    return True
+            return False
+
+        while is_running() or (self._array() and is_running()):  # more tasks may have begun
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.1 if self._files[0].folder.is_local else 1)

@@ -82,11 +82,17 @@ class Target:
         """Refuse outputs that would overwrite the inputs of an exchange."""
         _check(parts, outputs, paired=False)
 
+    def names_for(self, inputs: Sequence[str]) -> list[str]:
+        """In a folder, or by a pattern from 0 on."""
+        if self.pattern:
+            return [patterns.numbered(self.pattern.name, number) for number in range(len(inputs))]
+        return [name.rpartition(".")[0] + self.sink.suffix for name in inputs]
+
     def outputs(self, parts: Sequence[Part]) -> list[Location]:
         if self.folder:
             if self.folder.is_local and os.path.isfile(self.folder.url):
                 raise UsageError(f"The output {self.folder} is a file, not a folder. Name a folder or a pattern.")
-            outputs = [self.folder / (part.name.rpartition(".")[0] + self.sink.suffix) for part in parts]
+            outputs = [self.folder / name for name in self.names_for([part.name for part in parts])]
         elif self.pattern:
             numbers = range(self.first_number, self.first_number + len(parts))
             outputs = [Location(patterns.numbered(self.pattern.url, n), self.pattern.options) for n in numbers]

@@ -21,7 +21,7 @@ from shardmr.storage import patterns
 from shardmr.storage.catalog import Names
 from shardmr.storage.commits import Code, Commit, Ledger, Origin, code_change, record_of, retry_record_of
 from shardmr.storage.copies import is_as_recorded
-from shardmr.storage.job_files import Folder, shuffled_place
+from shardmr.storage.job_files import Folder, JobFiles, shuffled_place
 from shardmr.storage.location import Location
 
 _INPUT_CHANGED = "its input changed"
@@ -55,6 +55,8 @@ class JobPlan:
     was_extended: bool = False
     began_with_one: bool = False
     task: dict[str, Any] | None = None
+    superseded: list[JobFiles] = field(default_factory=list)
+    """Earlier jobs that divided the same work in another way."""
     replaced: dict[Location, Commit] = field(default_factory=dict)
     """The finished shards that the job will make anew or remove."""
     evidence: str | None = None
@@ -92,7 +94,7 @@ def make_plan(
     plan = JobPlan(pairs, folders, code, pattern, [], task=task)
     for folder, its_pairs in folders.values():
         try:
-            _ReuseCheck(folder, its_pairs, code, options, is_current).decide()
+            _ReuseCheck(folder, its_pairs, code, options, is_current, bool(task), bool(pattern)).decide()
             if pattern and task and task["number"] + 1 < task["count"]:
                 extra = []  # the last task knows where the outputs end
             elif pattern and (is_listed or task or any(pair.reason not in (None, "it is new") for pair in its_pairs)):
@@ -132,7 +134,10 @@ class _ReuseCheck:
         code: Code,
         options: Options,
         is_current: Callable[[Commit], bool] | None,
+        is_task: bool,
+        is_numbered: bool,
     ) -> None:
+        self.is_task, self.is_numbered = is_task, is_numbered
         self.folder, self.pairs, self.code, self.options, self.is_current = folder, pairs, code, options, is_current
         self.unversioned = 0
         self.inputs = {pair.origin.name for pair in pairs}
@@ -214,7 +219,9 @@ class _ReuseCheck:
             self._check_code(pair, commit)
             return None if commit.origin == pair.origin and pair.origin.version else _INPUT_CHANGED
         if self.options.existing == "keep" and not pair.part.is_merged:
-            return None
+            # In an array, such an output may hold what is now another task's share.
+            may_have_shifted = self.is_task and (self.is_numbered or not pair.part.shard)
+            return _INPUT_CHANGED if may_have_shifted and commit.origin != pair.origin else None
         if commit.origin.name != pair.origin.name and self._is_anothers(commit.origin, pair):
             raise JobError(
                 f"Output names collide: {pair.output} was made from {commit.origin.name or 'items or loose files'}, and "

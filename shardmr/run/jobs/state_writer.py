@@ -92,6 +92,8 @@ class JobStateWriter:
         for leftover in (own for own in plan.leftovers if own.parent == folder.location):
             for file in (commits.record_of(leftover), commits.quarantine_of(leftover), leftover):
                 file.remove()
+        for other in (own for own in plan.superseded if own.folder == folder.location and own.id != job.id):
+            other.remove()
         for other in others:
             # This job replaces an earlier one if it covers all that the other has made.
             is_live = (state := other.state()) is not None and state.word == "running"

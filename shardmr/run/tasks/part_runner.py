@@ -37,6 +37,7 @@ from shardmr.storage.shard_reader import ReadContext
 T = TypeVar("T")
 
 _POOL_PAYS_SECONDS = 1.0
+_ISOLATED_CALLS = 1024
 _LARGE_BYTES = 128 * 2**20  # such a sample is run alone, since each costs three times its size
 
 
@@ -296,6 +297,13 @@ class PartRunner:
         chunks = self._timed(chunks) if config is (*self._config.earlier, self._config)[0] else chunks
         if config.model and context.models:
             yield from self._on_model(config, config.model, chunker, chunks)
+            return
+        if config.awaits and context.is_isolating:  # one child, which starts a whole chunk's calls at once
+            isolated, whole = (
+                self._in_children(replace(config, timeout=None, batch_size=None)),
+                Chunker(_ISOLATED_CALLS),
+            )
+            yield from map(whole.timed(isolated), whole.cut(samples, self._salt, self.where, place_of))
             return
         if config.parallel:
             yield from self._on_threads(config, config.parallel, chunker, chunks)

@@ -4,6 +4,8 @@ import json
 import os
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -55,7 +57,7 @@ def test_status_names_the_tasks_to_submit_and_nothing_takes_the_folder_for_finis
     )
     for use in (
         lambda: list(smr.read(f"{out}/*.tar")),
-        lambda: smr.attach(out),
+        smr.attach(out).result,
         lambda: list(smr.from_table(tmp_path / "tables")),
     ):
         with pytest.raises(smr.ShardmrError, match="--array=1-4,6-7"):
@@ -124,3 +126,65 @@ def test_a_workers_child_under_srun_is_no_rank(tmp_path):
         print(count(0), list(smr.from_items([{"cls": 0}]).map(count, 1, processes=True))[0]["cls"])
     """
     assert run_script(tmp_path, source, env={**os.environ, **step})[0].split() == ["{'cls':", "2}", "8"]
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(st.tuples(st.sampled_from([1, 2, 3, 7, 9]), st.booleans()), min_size=2, max_size=3),
+    st.sampled_from(["overwrite", "keep"]),
+    st.sampled_from(["", "part-%03d.tar"]),
+    st.randoms(),
+)
+def test_running_again_in_other_pieces_leaves_each_sample_once(tmp_path_factory, runs, existing, name, rng):
+    folder = tmp_path_factory.mktemp("again")
+    make_shards(folder / "in", [3, 5, 4, 6])
+    (late := folder / "in/in-000.tar").rename(folder / "late")
+    for at, (count, adds_input) in enumerate(runs):
+        if adds_input and not late.exists():
+            (folder / "late").rename(late)
+        data = smr.read(folder / "in")
+        for piece in rng.sample(data.split(count), count):
+            piece.write(f"{folder}/out/{name}", **INLINE, existing=existing if at else "check")
+        assert sorted(keys(smr.read(folder / "out"))) == keys(data)
+        status = smr.attach(folder / "out").status()
+        assert (status.state, status.written) == ("done", len(keys(data)))
+
+
+def test_one_job_and_an_array_that_cuts_its_shards_do_not_add_up(tmp_path):
+    data = smr.read(make_shards(tmp_path / "in", [4, 4]))
+    data.write(tmp_path / "out", **INLINE)
+    with pytest.raises(smr.ShardmrError, match="would be there twice"):
+        data.split(4)[0].write(tmp_path / "out", **INLINE)
+    assert keys(smr.read(tmp_path / "out")) == keys(data)
+
+
+def test_tasks_that_cut_other_data_are_refused(tmp_path):
+    def table(numbers, **options):
+        (tmp_path / "rows.csv").write_text("key,a,b\n" + "".join(f"k{n},{n},x\n" for n in numbers))
+        return smr.from_table(tmp_path / "rows.csv", **options)
+
+    rows = list(captions(range(10)))
+    pairs = [
+        (lambda: smr.from_items(rows, samples_per_shard=5), lambda: smr.from_items(rows[::-1], samples_per_shard=5)),
+        (lambda: table(range(10)), lambda: table(range(10, 20))),
+        (lambda: table(range(10)), lambda: smr.from_table(tmp_path / "rows.csv", columns=["a"])),
+    ]
+    for at, (first, second) in enumerate(pairs):
+        first().split(2)[0].write(tmp_path / f"{at}", **INLINE)
+        with pytest.raises(smr.ShardmrError, match="other inputs than this task"):
+            second().split(2)[1].write(tmp_path / f"{at}", **INLINE)
+
+
+def test_an_array_can_be_cancelled_and_awaited_while_some_tasks_are_queued(tmp_path):
+    started = threading.Event()
+    pieces = (
+        smr.read(make_shards(tmp_path / "in", [2000, 1])).map(lambda s: started.set() or time.sleep(0.05) or s).split(2)
+    )
+    with ThreadPoolExecutor() as threads:
+        task = threads.submit(pieces[0].write, tmp_path / "out", **INLINE, version=1)
+        assert started.wait(60)
+        (job := smr.attach(tmp_path / "out")).cancel()
+        assert "cancelled" in str(task.exception())
+    assert job.status().state == "cancelled"
+    with pytest.raises(smr.ShardmrError, match="--array=0-1"):
+        job.result()

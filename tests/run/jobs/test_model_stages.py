@@ -209,6 +209,9 @@ def test_across_shards_needs_a_result_for_each_sample_and_says_where_it_has_no_e
     for where in ({"client": cluster}, INLINE):
         with pytest.raises(smr.ShardmrError, match=r"made 3 samples of 4.*one for each"):
             dataset.write(tmp_path / "out", max_failures=100, **where)
+    backwards = source.map_batches(lambda samples: samples[::-1], 8, 2, across_shards=True, format="list")
+    with pytest.raises(smr.ShardmrError, match="in another order"):
+        backwards.write(tmp_path / "out", client=cluster, max_failures=100)
     assert "fills batches across shards only in Dask tasks" in caplog.text
 
 
@@ -240,6 +243,27 @@ def test_samples_that_break_the_model_fail_alone(tmp_path, cluster, across_shard
     assert isinstance(caught.value.__cause__, KeyError)
 
 
+def test_a_cuda_error_blames_no_other_sample_and_a_broken_gpu_none(tmp_path, cluster):
+    def picky(batch):
+        if {1, 6} & set(batch["cls"].tolist()):
+            raise RuntimeError("CUDA error: device-side assert triggered")
+        return batch
+
+    def unlucky(batch):
+        if os.environ["CUDA_VISIBLE_DEVICES"] == "1":
+            note(tmp_path / "log", broken=True)
+            raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+        until((tmp_path / "log").exists) if batch["cls"][0] == 0 else None
+        return batch
+
+    data = smr.read(make_shards(tmp_path / "in", [8, 8])).decode()
+    report = data.map_batches(picky, 2, 2).write(tmp_path / "a", client=cluster, max_failures=2)
+    assert [own["cls"] for own in report.dataset.decode()] == [n for n in range(16) if n not in (1, 6)]
+    with pytest.raises(smr.ShardmrError, match=r"On GPU 0,1 of \S+: RuntimeError: CUDA error"):
+        data.map_batches(picky, 2, 2).write(tmp_path / "b", client=cluster)
+    assert data.map_batches(unlucky, 1, 1).write(tmp_path / "c", client=cluster).written == 16
+
+
 def test_a_model_that_hangs_on_a_sample_is_stopped(tmp_path, cluster):
     def model(batch):
         time.sleep(100 * (b"1" in batch["cls"]))
@@ -251,7 +275,7 @@ def test_a_model_that_hangs_on_a_sample_is_stopped(tmp_path, cluster):
 
 
 @pytest.mark.parametrize("on_cluster", [True, False])
-def test_a_batch_is_halved_when_the_gpu_runs_out_of_memory(tmp_path, cluster, on_cluster):
+def test_a_batch_is_halved_when_the_gpu_runs_out_of_memory(tmp_path, cluster, on_cluster, caplog):
     def model(samples):
         note(tmp_path / "log", size=len(samples))
         for sample in samples:
@@ -265,6 +289,7 @@ def test_a_batch_is_halved_when_the_gpu_runs_out_of_memory(tmp_path, cluster, on
     report = items.map_batches(model, 16, 2, format="list").write(tmp_path / "out", max_failures=1, **where)
     assert [sample["json"] for sample in report.dataset.decode()] == [[n, "seen"] for n in range(70)]
     assert notes(tmp_path / "log", "size")[:18] == [16, 8, *[4] * 16]
+    assert caplog.text.count("ran out of GPU memory on 16 samples") == 1
 
 
 def test_a_model_that_cannot_load_is_one_error(tmp_path, cluster):
@@ -289,7 +314,7 @@ def test_more_gpus_than_the_cluster_has_fail_with_that_reason(tmp_path, cluster)
         with pytest.raises(smr.ShardmrError, match="64 GPUs"):
             source.map_batches(dict, 4, gpus=64).write(tmp_path / "out", **where)
     three = source.map_batches(dict, 4, 0.6).map_batches(dict, 4, 0.6).map_batches(dict, 4, 0.6)
-    with pytest.raises(smr.ShardmrError, match=r"3 GPUs \(0.6 for map_batches.*1 with 2.*gpus=0.5"):
+    with pytest.raises(smr.ShardmrError, match=r"3 GPUs \(0.6 for map_batches.*1 worker with 2 GPUs.*gpus=0.5"):
         three.write(tmp_path / "three", client=cluster, worker_timeout=0.2)
 
 
