@@ -23,6 +23,7 @@ from shardmr.api import (
     map_shards,
     mix,
     read,
+    remove,
 )
 from shardmr.api import range as range
 from shardmr.common import settings
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
     from shardmr.ops.attention import cumulative_lengths
     from shardmr.ops.padding import Pad
     from shardmr.run.jobs.handle import Job, Report
+    from shardmr.run.removal.takedown import Removal
     from shardmr.training.context import TrainContext as TrainContext
     from shardmr.training.trainer import TrainReport, train
     from shardmr.viewing.description import Description
@@ -60,6 +62,7 @@ __all__ = [
     "Loader",
     "Pad",
     "Profile",
+    "Removal",
     "Report",
     "Schedule",
     "ShardWriter",
@@ -85,6 +88,7 @@ __all__ = [
     "mix",
     "profile",
     "read",
+    "remove",
     "text",
     "train",
     "video",
@@ -100,6 +104,7 @@ _LAZY = {
     "Pad": "ops.padding",
     "Profile": "monitor.profiles",
     "profile": "monitor.profiles",
+    "Removal": "run.removal.takedown",
     "Report": "run.jobs.handle",
     "Status": "monitor.status",
     "Stream": "loader.stream.stream",

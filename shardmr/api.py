@@ -20,9 +20,10 @@ from shardmr.ops.rewriting import excusing_text
 from shardmr.run.loops.iterate import map_in_pool
 from shardmr.run.loops.mix import Mixed
 from shardmr.run.loops.schedule import Schedule, Shares
-from shardmr.run.tasks.options import JobOptions, lists_job_options
+from shardmr.run.tasks.options import JobOptions, Options, lists_job_options
 from shardmr.sources.files import Classes, Files, checked_classes
 from shardmr.sources.frames import Frame, is_frame
+from shardmr.sources.key_files import keys_in
 from shardmr.sources.memory import Generated, Items
 from shardmr.sources.shards import Shards
 from shardmr.sources.table_formats.table_file import Dialect, checked_dialect
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from shardmr.run.jobs.handle import Job, Report
+    from shardmr.run.removal.takedown import Removal
 
 _MOST_RANGE_SHARDS = 100_000
 
@@ -263,6 +265,35 @@ def map_shards(
     inputs, outputs = ([Location.of(pair[side], given) for pair in listed] for side in (0, 1))
     dataset = read(inputs)
     return (dataset.decode(decoder) if decoder else dataset).map(fn).write(outputs, **options)
+
+
+def remove(
+    shards: Names,
+    keys: Iterable[str] | PathLike,
+    *,
+    dry_run: bool = False,
+    client: Any = None,
+    progress: bool | None = None,
+    cache_dir: PathLike | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Removal:
+    """Take the samples with these keys out of their shards for good, and return their number.
+
+    Only the shards that hold them are written again. They also leave the columns, the failed samples and this host's
+    caches, and no job writes them into that folder again. If the call is interrupted, make it again.
+
+        shardmr.remove("raw/", ["000017"], dry_run=True)
+
+    Args:
+        keys: A list, or a file with a key on each line or with a column of keys.
+        cache_dir: A cache of shards that an earlier release has filled. Others are found without it.
+    """
+    from shardmr.run.removal import takedown
+
+    catalog = Catalog(tuple(locate(shards, storage_options)))
+    wanted = keys_in(keys, "remove", Shards(catalog).home().lent_options)
+    cache = None if cache_dir is None else ShardCache(os.path.abspath(os.path.expanduser(cache_dir)), 0)
+    return takedown.remove(catalog, wanted, Options(client, progress=progress, dry_run=dry_run), cache)
 
 
 def attach(job: PathLike, *, client: Any = None, storage_options: Mapping[str, Any] | None = None) -> Job[Dataset]:

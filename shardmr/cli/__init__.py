@@ -31,6 +31,7 @@ _COMMANDS = {
         "shuffle",
         "dedupe",
         "join",
+        "remove",
         "stats",
         "each",
     ),
@@ -44,7 +45,7 @@ _OLD_NAMES = {
     "tarproc": "proc", "tarscat": "cat", "tarshow": "show", "tarsort": "sort", "tarsplit": "split", "tsv2tar": "create",
 }  # fmt: skip
 _LOCATIONS = ("sources", "folder", "tables", "plan", "base", "roots", "job", "out")
-_SECOND_LOCATIONS = ("other", "against", "table", "scratch", "clusters", "sheet", "wids", "dali")
+_SECOND_LOCATIONS = ("other", "against", "table", "scratch", "clusters", "sheet", "wids", "dali", "key_file")
 _SETTINGS: dict[str, Any] = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
 
 

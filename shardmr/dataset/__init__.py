@@ -19,9 +19,11 @@ from shardmr.loader.torch_dataset import TorchDataset
 from shardmr.ops.columns import Definition
 from shardmr.plan import subsets
 from shardmr.plan.planner import Needs
+from shardmr.plan.side_data import looked_up, prepared
 from shardmr.plan.stages import explain
 from shardmr.run.tasks.options import JobOptions, Options, lists_job_options
 from shardmr.sources import tables
+from shardmr.sources.base import Pipeline
 from shardmr.sources.shards import Shards
 from shardmr.storage.catalog import Names
 
@@ -94,7 +96,7 @@ class Dataset(PerSampleMethods, ColumnMethods, AcrossMethods, LoopMethods, Reduc
 
     def explain(self) -> str:
         """The source and the ops, one a line, and how they would run. No sample is read."""
-        return explain(self._pipeline())
+        return explain(subsets.attaching(Pipeline(self._source, self._ops)))
 
     @lists_job_options
     def write(self, out: Names, **options: Unpack[JobOptions]) -> Report[Dataset]:
@@ -226,7 +228,9 @@ class Dataset(PerSampleMethods, ColumnMethods, AcrossMethods, LoopMethods, Reduc
 
         columns = tuple(name for name in (weights, balance, bucket_by, length) if isinstance(name, str))
         allowed = 0 if on_error != "replace" else math.inf if max_failures is None else max_failures
-        pipeline = planned_for_loader(self._pipeline(), Needs("loader", "any order", bool(shuffle), allowed, columns))
+        pipeline = planned_for_loader(
+            prepared(self._pipeline()), Needs("loader", "any order", bool(shuffle), allowed, columns)
+        )
         pack: Any = next((op for op in pipeline.ops if op.packs), None)
         order = OrderOptions(
             batch_size, shuffle, drop_last, pad_last, weights, balance, bucket_by, length, max_total, pack, accumulate
@@ -289,8 +293,8 @@ class Dataset(PerSampleMethods, ColumnMethods, AcrossMethods, LoopMethods, Reduc
         named = {Kind.IMAGE: images, Kind.MASK: masks, Kind.BOXES: boxes}
         check_together(named, on_device, collate, on_batch, on_error, max_failures, "skip")
         return Stream(
-            self._pipeline(), checked_count("batch_size", batch_size), steps=counted("steps", steps, 0), seed=seed,
-            lanes=counted("lanes", lanes), buffer=counted("buffer", buffer),
+            prepared(looked_up(self._pipeline(), True)), checked_count("batch_size", batch_size),
+            steps=counted("steps", steps, 0), seed=seed, lanes=counted("lanes", lanes), buffer=counted("buffer", buffer),
             budget=-1 if on_error == "raise" else math.inf if max_failures is None else max_failures, named=named, collate=collate,
             delivery=Delivery(format, device, on_device, [kind for kind in named if named[kind] is not None]),
             workers=workers, rank=rank, world_size=world_size, on_batch=on_batch,
@@ -302,4 +306,4 @@ class Dataset(PerSampleMethods, ColumnMethods, AcrossMethods, LoopMethods, Reduc
         It allows every op, but has no exact resume, and ranks may get different numbers of samples.
         """
         rank_discovery.check(rank, world_size)
-        return TorchDataset(*self._pipeline(), (rank, world_size))
+        return TorchDataset(*prepared(self._pipeline()), (rank, world_size))

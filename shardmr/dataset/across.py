@@ -1,14 +1,17 @@
-"""The methods of `Dataset` that move samples between shards."""
+"""The methods of `Dataset` that move samples between shards, or hold them against another dataset."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
-from shardmr.common.arguments import checked_count
+from shardmr.common.arguments import Fields, checked_count, checked_fields
 from shardmr.common.errors import UsageError
 from shardmr.dataset.base import DatasetBase
 from shardmr.ops import exchange_ops
+from shardmr.ops.base import Op
+from shardmr.ops.contamination import Contaminated, Decontaminate, TestItems
 from shardmr.ops.dataset_ops import Across
 from shardmr.ops.exchange_ops import Rekey
 from shardmr.ops.keys import ByFileName, Key, checked_key
@@ -52,25 +55,65 @@ class AcrossMethods(DatasetBase):
         return self._across(exchange_ops.Distinct(checked_key(key)), rekey, ordered)
 
     def distinct_near(
-        self, key: Key = "txt", threshold: float | None = None, *, against: Any = None, rekey: Rekey = False
+        self,
+        key: Key = "txt",
+        threshold: float | None = None,
+        *,
+        keep: Key | None = None,
+        against: Any = None,
+        rekey: Rekey = False,
     ) -> Self:
         """Drop each sample that is near to an earlier one that stays. The order stays too.
 
         `key` is a field, a column or a function that gives text, an image or a vector. `threshold` is the least
         similarity of duplicates: by default 0.7 of their runs of words for text, and a cosine of 0.95 for the others.
-        Samples that are near to any of the dataset `against` are dropped as well.
+        Samples that are near to any of the dataset `against` are dropped as well. With `keep`, a field, a column or a
+        function that gives a number, each cluster keeps the sample with the greatest in place of its first.
 
-            dataset.distinct_near("jpg", against=shardmr.read("eval/"))
+            dataset.distinct_near("jpg", keep="json.score", against=shardmr.read("eval/"))
         """
         other = None if against is None else self._other(against)._pipeline()
-        return self._then(Across(DistinctNear(key, threshold), other, rekey))
+        return self._then(Across(DistinctNear(key, threshold, keep), other, rekey))
 
     def near_clusters(
-        self, key: Key = "txt", threshold: float | None = None, *, against: Any = None
+        self, key: Key = "txt", threshold: float | None = None, *, keep: Key | None = None, against: Any = None
     ) -> list[list[str]]:
         """The keys of each cluster that `distinct_near` finds. The first is the one that it keeps, or one of `against`."""
         other = None if against is None else self._other(against)._pipeline()
-        return clusters_of(subsets.with_near(self._pipeline(), DistinctNear(key, threshold), other)[0])
+        return clusters_of(subsets.with_near(self._pipeline(), DistinctNear(key, threshold, keep), other)[0])
+
+    def decontaminate(
+        self, evals: Any, field: Fields = "txt", ngram: int = 13, *, other_field: Fields | None = None
+    ) -> Self:
+        """Drop each sample that shares a run of `ngram` words with a test item, whatever their case and punctuation.
+
+        `evals` is a dataset, shards, a table, or a list or dict of texts, and is read now. `other_field` names its text, if
+        that is not `field`. Several fields count as one text. `contaminated` says what was dropped, and why.
+
+            docs.decontaminate(["What is the capital of the country that lies between Spain and Belgium?"])
+        """
+        return self._then(self._against_tests(Decontaminate, evals, field, ngram, other_field))
+
+    def contaminated(
+        self, evals: Any, field: Fields = "txt", ngram: int = 13, *, other_field: Fields | None = None
+    ) -> Self:
+        """The samples that `decontaminate` drops, each with the key of its `test_item`, and that text as `test_item.txt`."""
+        return self._then(self._against_tests(Contaminated, evals, field, ngram, other_field))
+
+    def _against_tests(
+        self, kind: type[Decontaminate], evals: Any, field: Fields, ngram: int, other_field: Fields | None
+    ) -> Op:
+        fields, size = checked_fields([field]), checked_count("ngram", ngram)
+        if isinstance(evals, Mapping) and all(isinstance(text, str) for text in evals.values()):
+            named: Any = evals.items()
+        elif isinstance(evals, str | os.PathLike) or frames.is_frame(evals):
+            named = enumerate(self._other(evals))
+        elif isinstance(evals, Iterable):
+            named = enumerate(evals)
+        else:
+            raise UsageError(f"The test items must be a dataset, a path or a list of texts, and are {evals!r:.60}.")
+        items = TestItems(named, fields if other_field is None else checked_fields([other_field]), size)
+        return kind(fields, size, items.version, items)
 
     def group_by(self, key: Key, fn: Callable[..., Any], *, rekey: Rekey = False, ordered: bool = True) -> Self:
         """Replace each group of samples with `fn(key, samples)`: a sample, a list or generator of them, or None.
@@ -87,6 +130,7 @@ class AcrossMethods(DatasetBase):
         other: Any,
         how: Literal["inner", "left", "anti"] = "inner",
         *,
+        replace: bool = False,
         key: Key = "__key__",
         other_key: Key | None = None,
         rekey: Rekey = False,
@@ -97,14 +141,19 @@ class AcrossMethods(DatasetBase):
         "inner" drops samples without a match, "left" keeps them, and "anti" keeps only them. The report counts both
         sides' unmatched. Shards with the same keys in the same order are joined pair by pair, without an exchange.
 
+        With `replace=True` the other side's fields win, and it may have each key only once. A loader, a stream or a loop
+        then looks each sample's partner up, and copies no sample.
+
             shardmr.read("images/").join("captions.csv", how="left").write("captioned/")
         """
         if how not in ("inner", "left", "anti"):
             raise UsageError(f'how={how!r} must be "inner", "left" or "anti".')
+        if replace and how == "anti":
+            raise UsageError('how="anti" adds no fields, so there is nothing to replace. Leave replace out.')
         other = self._other(other)
         if (key, other_key) == ("__key__", "file_name") and isinstance(self._source, Files | Shards):
             key, other_key = ByFileName(key), ByFileName(other_key)  # "a.jpg" names the sample "a"
-        order = exchange_ops.Join(how, checked_key(key), checked_key(other_key or key))
+        order = exchange_ops.Join(how, checked_key(key), checked_key(other_key or key), bool(replace))
         return self._then(Across(order, other._pipeline(), rekey, ordered))
 
     def _other(self, other: Any) -> DatasetBase:

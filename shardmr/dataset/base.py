@@ -14,6 +14,7 @@ from shardmr.ops.base import AUTOTUNE, EVENT_LOOP, Op, Parallel, describe
 from shardmr.ops.dataset_ops import WithColumns
 from shardmr.ops.per_sample import WAITS_FOR_ITSELF, FunctionOp, MapTuple, is_async
 from shardmr.plan.planner import Needs, Plan, plan
+from shardmr.plan.side_data import looked_up, prepared
 from shardmr.plan.sources import followed_by
 from shardmr.plan.subsets import attaching
 from shardmr.run.loops.iterate import iterate
@@ -43,16 +44,16 @@ class DatasetBase:
 
     def _pipeline(self) -> Pipeline:
         """The form that a loop runs."""
-        return attaching(Pipeline(self._source, self._ops))
+        return attaching(looked_up(Pipeline(self._source, self._ops)))
 
     def _plan(self, needs: Needs) -> Plan:
-        return plan(self._pipeline(), needs)
+        return plan(attaching(Pipeline(self._source, self._ops)), needs)
 
     def __iter__(self) -> Iterator[Any]:
         """The samples, in order. Leaving the loop ends every thread, process and task that it started."""
         if threading.current_thread().name == EVENT_LOOP and any(is_async(getattr(op, "fn", None)) for op in self._ops):
             raise UsageError(WAITS_FOR_ITSELF)
-        return iterate(self._pipeline())
+        return iterate(prepared(self._pipeline()))
 
 
 def refuse_async(op: Op) -> None:

@@ -15,7 +15,9 @@ from shardmr.ops.dataset_ops import KeepKeys, KeepShare, KeepWhere, WithColumns
 from shardmr.plan import subsets
 from shardmr.run.views.tables import TableColumns, table_columns
 from shardmr.sources import tables
+from shardmr.sources.key_files import keys_in
 from shardmr.storage.catalog import locate
+from shardmr.storage.location import PathLike
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -56,13 +58,12 @@ class ColumnMethods(DatasetBase):
             raise UsageError(f'where needs a function, such as lambda columns: columns["cls"] < 10, and got {fn!r}.')
         return self._then(KeepWhere(fn))
 
-    def subset(self, keys: Iterable[str], exclude: bool = False) -> Self:
-        """Keep the samples with these keys, in their stored order, or with `exclude` all the others."""
-        given = keys.to_pylist() if hasattr(keys, "to_pylist") else keys
-        listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [None]
-        if not all(isinstance(key, str) for key in listed):
-            raise UsageError(f'subset takes a list of keys, as text, such as ["0050"]; got {keys!r:.60}.')
-        return self._then(KeepKeys(frozenset(map(str, listed)), bool(exclude)))
+    def subset(self, keys: Iterable[str] | PathLike, exclude: bool = False) -> Self:
+        """Keep the samples with these keys, in their stored order, or with `exclude` all the others.
+
+        `keys` is a list, or a file with a key on each line or with a column of keys.
+        """
+        return self._then(KeepKeys(keys_in(keys, "subset", self._source.home().lent_options), bool(exclude)))
 
     def split_by_hash(self, shares: Mapping[str, float], seed: int = 0) -> dict[str, Self]:
         """Disjoint subsets with about these shares. A sample's depends on its key alone, so it stays as shards are added.

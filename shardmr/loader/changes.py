@@ -37,6 +37,26 @@ def _is_same(content: str, saved: str) -> bool:
     return bool(content and saved) and (content.startswith(saved) or saved.startswith(content))
 
 
+def look_before_removals(saved: Saved, shards: ShardSet) -> None:
+    """Have each source's shards ordered as the state knew them, if `remove` has cut some since."""
+    for numbers in shards.sources:
+
+        def is_known(numbers: Sequence[int] = numbers) -> bool:
+            return any(_offset_in(own, numbers, shards, False) is not None for own in saved.sources)
+
+        if not is_known():
+            shards.go_back(numbers, is_known)
+
+
+def _offset_in(own: SavedSource, numbers: Sequence[int], shards: ShardSet, needs_columns: bool) -> int | None:
+    """Where the saved shards lie among a source's, if they are its first or its last."""
+    for first in dict.fromkeys((0, len(numbers) - own.shards)) if own.shards <= len(numbers) else ():
+        _, content, columns = identity(shards, numbers[first : first + own.shards], own.now, own.known)
+        if _is_same(content, own.content) and (columns == own.columns or not needs_columns):
+            return first
+    return None
+
+
 def difference(state: Mapping[str, Any], saved: Saved, shards: ShardSet, size: float, ranks: int) -> str | None:
     """Why a state does not name a step of this loader, if it does not. `ranks` counts those of accumulating too."""
     active, mix = [own for own in saved.sources if own.weight], shards.mix
@@ -59,7 +79,8 @@ def difference(state: Mapping[str, Any], saved: Saved, shards: ShardSet, size: f
             )
         if found[1] != own.columns:
             return (
-                f"This state was saved on other data{where}: its subset or columns differ. Use the same, or {_LOOSELY}."
+                f"This state was saved on other data{where}: its subset or columns differ, or samples were removed. "
+                f"Use the same, or {_LOOSELY}."
             )
     if saved.mix != mix_hash(shards):
         return f"This state was saved with another seed or until= for the mix. Use the same, or {_LOOSELY}."
@@ -102,21 +123,13 @@ def matched(
     found: list[SavedSource | None] = [None] * len(new)
     cursors = list(new)
 
-    def offset_in(own: SavedSource, numbers: Sequence[int], needs_columns: bool) -> int | None:
-        """Where the saved shards lie among the source's, if they are its first or its last."""
-        for first in dict.fromkeys((0, len(numbers) - own.shards)) if own.shards <= len(numbers) else ():
-            _, content, columns = identity(shards, numbers[first : first + own.shards], own.now, own.known)
-            if _is_same(content, own.content) and (columns == own.columns or not needs_columns):
-                return first
-        return None
-
     # Two sources may be subsets of the same shards, so names and then subsets decide first.
     for by_name, needs_columns in ((True, False), (False, True), (False, False)):
         for at, numbers in enumerate(shards.sources):
             for own in () if found[at] else left:
                 is_named = isinstance(own.name, str) and not own.name.replace("/", "").isdigit()
                 is_meant = is_named and own.name == names[at] if by_name else not (is_named and own.name in names)
-                if is_meant and (first := offset_in(own, numbers, needs_columns)) is not None:
+                if is_meant and (first := _offset_in(own, numbers, shards, needs_columns)) is not None:
                     found[at], cursors[at] = own, _going_on(own, first, numbers, new[at], shards)
                     left.remove(own)
                     break

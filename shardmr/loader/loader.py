@@ -129,11 +129,13 @@ class Loader(Feed):
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Continue from a saved position, on any number of ranks that make the same global batch size.
 
-        With `strict=False` the batch size, the subset, or a mix's weights and sources may differ, and shards may have
-        been added. Each source then goes on with the samples that it has not handed out yet.
+        With `strict=False` the batch size, the subset, or a mix's weights and sources may differ, shards may have
+        been added, and samples removed. Each source then goes on with the samples that it has not handed out yet.
         """
-        position = loaded(state, self._shards, self._size, self._rank[1], strict)
+        shards = copy.copy(self._shards)  # the state may change how they are ordered
+        position = loaded(state, shards, self._size, self._rank[1], strict)
         self._interrupt()
+        self._shards = shards
         self._position, self._was_left, self._starts_over = position, False, False
         self._length, self._seed, self._is_loaded, self._ended = None, position.seed, True, None
 

@@ -115,6 +115,7 @@ def loaded(state: Mapping[str, Any], shards: ShardSet, size: float, world: int, 
     if saved.options != options.signature() and not is_free:
         raise different_options(saved.options, options.signature())
     position = LoaderState(state["seed"], saved.ranks, state["epoch"])
+    changes.look_before_removals(saved, shards)
     why = changes.difference(state, saved, shards, size, world * times)
     if why and strict:
         raise UsageError(why)

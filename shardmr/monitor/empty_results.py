@@ -4,17 +4,11 @@ import logging
 from collections.abc import Mapping
 
 from shardmr.monitor.progress import counted
+from shardmr.ops.exchange_ops import matched_none
 from shardmr.storage.commits import Commit, Ledger
 from shardmr.storage.location import Location
 
 logger = logging.getLogger("shardmr")
-
-
-def matched_none(samples: int) -> str:
-    return (
-        f"matched none of its {counted(samples, 'sample')}. Compare the keys on both sides: a sample's __key__ has no "
-        'extension, and "007" is not 7. key= and other_key= take a field, or a function that makes them agree.'
-    )
 
 
 def warn_if_nothing_matched(unmatched: int, samples: int) -> None:

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from itertools import chain, groupby, islice
 from typing import Any, ClassVar
 
-from shardmr.common.errors import FieldError, SampleError, with_cause
+from shardmr.common.errors import FieldError, SampleError, TableError, printable, with_cause
 from shardmr.common.seeds import seed_of
 from shardmr.formats import codecs
-from shardmr.formats.names import COLUMNS, SIDES, is_meta
+from shardmr.formats.names import COLUMNS, SIDES, is_meta, raw
 from shardmr.ops import keys
 from shardmr.ops.base import Op, describe
 from shardmr.ops.failures import Failure
@@ -242,17 +242,24 @@ class Join(ExchangeOp, id="Join"):
     how: str
     key: Key
     other_key: Key
+    replace: bool = False
+    """Whether the other side's fields win. It may then have each key only once."""
 
     groups = True
 
     def __str__(self) -> str:
         return f"join(how={self.how!r}, key={keys.name_of(self.key)})"
 
-    def rank(self, sample: Any, side: int) -> tuple[Any, Any]:
-        key = self.other_key if side else self.key
-        if not isinstance(sample, Mapping):
+    def key_of(self, sample: Any, side: int) -> Any:
+        if type(sample) is not dict and not isinstance(sample, Mapping):
             raise FieldError(f"Only dicts can be joined, and this is a {type(sample).__name__}. Join before to_tuple.")
-        rank = keys.identity(keys.as_text(keys.value_of(key, sample))), -side  # the other side comes first
+        key = self.other_key if side else self.key
+        if type(key) is str and key == "__key__" and type(own := sample.get(key)) is str:
+            return raw(own)
+        return keys.as_text(keys.value_of(key, sample))
+
+    def rank(self, sample: Any, side: int) -> tuple[Any, Any]:
+        rank = keys.identity(self.key_of(sample, side)), -side  # the other side comes first
         return rank, None if side and self.how == "anti" else sample
 
     def merge(self, entries: Iterable[Entry], context: ReadContext) -> Iterator[tuple[int, Any]]:
@@ -261,6 +268,9 @@ class Join(ExchangeOp, id="Join"):
             for (_, side), place, blob in group:
                 if side:
                     others.blobs.append(blob)
+                    if self.replace and len(others) > 1:
+                        where = others[1].get("__url__", "The other side")
+                        raise self.twice_error(keys.value_of(self.other_key, others[1]), where)
                     continue
                 sample, is_used = thaw(blob), True
                 if self.how == "anti":
@@ -276,14 +286,30 @@ class Join(ExchangeOp, id="Join"):
 
     def joined(self, sample: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
         new = {name: value for name, value in other.items() if not is_meta(name)}
-        for name in new.keys() & sample.keys():
+        if self.replace and self.key == self.other_key and isinstance(self.key, str):
+            new.pop(self.key, None)
+        for name in () if self.replace else new.keys() & sample.keys():
             ours, theirs = (codecs.comparable(name, value) for value in (sample[name], new.pop(name)))
             if not (name == self.key == self.other_key) and keys.identity(ours) != keys.identity(theirs):
                 raise SampleError(
                     f'{self}: both sides of sample "{sample.get("__key__")}" of {sample.get("__url__", "the input")} have '
-                    f'a field "{name}", with different values. Use rename or select on one side first.'
+                    f'a field "{name}", with different values. Pass replace=True to take the other side\'s, or use '
+                    "rename or select on one side first."
                 )
         return {**sample, **new}
+
+    def twice_error(self, key: Any, where: str) -> TableError:
+        return TableError(
+            f'{where} has the key "{printable(str(key))}" more than once, so {self} cannot know which to take. Keep one of '
+            "them, as distinct() does."
+        )
+
+
+def matched_none(samples: int) -> str:
+    return (
+        f"matched none of its {samples:,} sample{'s' * (samples != 1)}. Compare the keys on both sides: a sample's __key__ has no "
+        'extension, and "007" is not 7. key= and other_key= take a field, or a function that makes them agree.'
+    )
 
 
 class JoinSides(Op, id="JoinSides"):

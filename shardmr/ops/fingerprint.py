@@ -145,6 +145,8 @@ def _parts(value: Any) -> Iterator[Any]:
         yield value.func
     elif kind.__module__ == "functools" and hasattr(value, "__wrapped__"):
         yield value.__wrapped__
+    elif kind.__module__.startswith("shardmr.") and hasattr(kind, "content_version"):
+        yield value.content_version
     elif kind.__module__.startswith("shardmr.") and hasattr(value, "__dataclass_fields__"):
         # Arguments left at their defaults do not count, so a release can add one without disturbing reruns.
         yield _stable_id(kind, kind.__name__)

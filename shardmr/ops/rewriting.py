@@ -9,11 +9,12 @@ from shardmr.common.arguments import checked_fields
 from shardmr.common.errors import UsageError
 from shardmr.formats import codecs
 from shardmr.formats.codecs.registry import tag_by_name
-from shardmr.formats.names import is_pattern, matching
+from shardmr.formats.names import NAME_FIELD, is_pattern, matching
 from shardmr.image.followers import Followers
 from shardmr.image.transforms import ImageOp, Views
 from shardmr.ops.base import Op, OpKind, after_last
 from shardmr.ops.per_sample import Decode, Filter, MapImage, Rename, Select, Shuffle, ToTuple
+from shardmr.ops.side_data import AddPartner
 
 _KEEP_FIELDS = Decode | Filter | Shuffle
 
@@ -62,6 +63,8 @@ def fields_used(ops: Sequence[Op]) -> Callable[[str], bool] | None:
         elif isinstance(op, MapImage) and type(op.fn).__module__ == ImageOp.__module__:
             names += checked_fields(["__key__", *filter(None, (op.fn.field, op.fn.masks, op.fn.boxes))])
             names += [name for each in op.followers for name in (*each.masks, *each.boxes)]
+        elif isinstance(op, AddPartner) and op.order.replace and isinstance(op.order.key, str):
+            names += [op.order.key, NAME_FIELD]
         elif not isinstance(op, Decode) or op.runs_user_code:
             break
     return None

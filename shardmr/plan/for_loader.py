@@ -11,6 +11,7 @@ from shardmr.ops.per_sample import Decode, MapImage, Select, Shuffle
 from shardmr.plan import subsets
 from shardmr.plan.for_tasks import stored
 from shardmr.plan.packed_mixes import packed_after_mixing
+from shardmr.plan.side_data import looked_up
 from shardmr.run.loops.mix import Ending, Mixed, Name
 from shardmr.run.views.subset import Subset
 from shardmr.sources.base import Pipeline
@@ -19,7 +20,7 @@ from shardmr.sources.exchanged import Exchanged
 
 def for_loader(pipeline: Pipeline, shuffles: bool, max_failures: float, columns: tuple[str, ...]) -> Pipeline:
     return _Planner(shuffles, max_failures, columns).planned(
-        packed_after_mixing(_flattened(_into_datasets(pipeline)), _can_measure)
+        packed_after_mixing(_flattened(_into_datasets(looked_up(pipeline))), _can_measure)
     )
 
 

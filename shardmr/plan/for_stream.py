@@ -10,6 +10,7 @@ from shardmr.ops.columns import HashKey
 from shardmr.ops.loop_ops import Batch, Repeat, Skip, StreamOp, Take
 from shardmr.ops.per_sample import Filter, Shuffle
 from shardmr.plan.packed_mixes import packed_after_mixing
+from shardmr.plan.side_data import looked_up
 from shardmr.run.loops.mix import Mixed, Name
 from shardmr.run.loops.schedule import Shares
 from shardmr.run.views.steps import HashRange, KeyList
@@ -45,7 +46,7 @@ class Branch:
 def for_stream(pipeline: Pipeline, name: Name | None = None, seeds: tuple[int, ...] = ()) -> tuple[Branch, ...]:
     """Nested mixes become one. The ops after a mix go into each branch, so the weights hold for what is handed out."""
     # Rows of tokens alone are equally full, so there the shares of rows are those of tokens already.
-    pipeline = packed_after_mixing(pipeline, lambda ops: cast("Pack", ops[-1]).fills_rows)
+    pipeline = packed_after_mixing(looked_up(pipeline, True), lambda ops: cast("Pack", ops[-1]).fills_rows)
     source, ops = pipeline.source, tuple(op for op in pipeline.ops if _is_needed(op))
     own_name = 0 if name is None else name
     if cut := after_last(ops, lambda op: op.packs):

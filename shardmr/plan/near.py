@@ -16,7 +16,11 @@ from shardmr.sources.shards import Shards
 
 def distinct_near(pipeline: Pipeline, order: DistinctNear, against: Pipeline | None, rekey: Rekey) -> Pipeline:
     source, ops = pipeline
-    may_be_column = isinstance(order.key, str) and not codecs.kind_of(order.key) and isinstance(source, Shards)
+    names = [name for name in (order.key, order.keep) if isinstance(name, str)]
+    is_field = [
+        codecs.kind_of(name) or (name is order.keep and codecs.kind_of(name.partition(".")[0])) for name in names
+    ]
+    may_be_column = not all(is_field) and isinstance(source, Shards)
     has_columns = isinstance(source, Subset) and source.steps
     are_direct = all(subsets.is_direct(side) for side in (pipeline, against) if side)
     if not rekey and (has_columns or may_be_column) and source.can_reread() and are_direct:

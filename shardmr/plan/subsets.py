@@ -14,6 +14,7 @@ from shardmr.ops.loop_ops import Cache, Prefetch, Skip, Take, Window
 from shardmr.ops.near.op import DistinctNear, Sign
 from shardmr.ops.per_sample import Select, Shuffle, ToTuple
 from shardmr.plan.for_tasks import stored
+from shardmr.plan.side_data import looked_up
 from shardmr.run.loops.mix import Mixed
 from shardmr.run.views.near import Near
 from shardmr.run.views.paired import paired
@@ -33,6 +34,7 @@ def as_subset(pipeline: Pipeline, what: str, may_fail: bool = False) -> tuple[Su
 
     `what` is the caller. With `may_fail`, a filter leaves out the samples that it fails on.
     """
+    pipeline = looked_up(pipeline)
     if cut := _ops_to_store(pipeline.ops):
         why = f"{what} works on stored samples, and {pipeline.ops[cut - 1]} changes which there are"
     else:
@@ -116,7 +118,7 @@ def datasets_in(pipeline: Pipeline) -> int:
 
 def with_steps(pipeline: Pipeline, what: str, make: Callable[[Sequence[Op]], Iterable[Any]]) -> Pipeline:
     """The pipeline with more steps, which `make` builds from the ops before them."""
-    source, ops = pipeline = attaching(pipeline)
+    source, ops = pipeline = attaching(looked_up(pipeline))
     if is_by_dataset(pipeline):
         branches = (with_steps(branch, what, lambda own: make((*own, *ops))) for branch in source.branches)
         return Pipeline(replace(source, branches=tuple(branches)), ops)  # type: ignore[type-var]

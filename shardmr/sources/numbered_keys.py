@@ -1,7 +1,6 @@
 """Keys that are row numbers name other samples once the rows change. This refuses to match such keys wrongly."""
 
 import os
-import re
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
@@ -13,9 +12,9 @@ from shardmr.sources.tables import TablePart
 from shardmr.storage.commits import Commit, home_of
 from shardmr.storage.index import find_commits
 from shardmr.storage.location import Location
+from shardmr.storage.removals import REMOVED, history_of, may_be_row_number
 from shardmr.storage.shard_reader import ReadContext, StoredShard
 
-_NUMBERED = re.compile(r"(\d{5,}_)?\d{9,}")
 _MOST_STEPS = 8
 
 
@@ -59,6 +58,7 @@ def _history(parts: Sequence[Part]) -> tuple[dict[str, _Version], set[str]]:
             shard = file.location
             commit = commit if commit and commit.may_describe(shard, file.stat) else None
             own = {_spelled(file.stat.size, version) for version in (file.stat.version, commit and commit.version)}
+            own |= _before_removals(file, commit)
             known = found.setdefault(f"{home_of(shard)}/{shard.name}", _Version(own, shard.label, shard))
             if not (commit and commit.origin.version and _agree(own, known.spellings)):
                 continue
@@ -72,6 +72,18 @@ def _history(parts: Sequence[Part]) -> tuple[dict[str, _Version], set[str]]:
                 earlier += [source] if source.is_local else []  # a recorded name is never opened otherwise
         files = [StoredShard(each, stat) for each in earlier if (stat := each.stat_or_none())]
     return found, inputs
+
+
+def _before_removals(file: StoredShard, commit: Commit | None) -> set[str]:
+    """`remove` leaves the other samples their keys."""
+    may_have_any = REMOVED in commit.ledger.tallies if commit else file.location.is_local
+    found, digest = set(), commit and commit.digest
+    for cut in reversed(history_of(file.location) if may_have_any else ()):
+        if digest and cut.digest != digest:
+            break
+        found.add(_spelled(*cut.stat))
+        digest = digest and cut.summary[2]
+    return found
 
 
 def _stat_of(part: Part) -> Any:
@@ -104,4 +116,4 @@ def _is_among(table: Part, samples: Sequence[Part], inputs: set[str]) -> bool:
 def _has_numbered_keys(part: Part) -> bool:
     with closing(part.samples(ReadContext(set_aside=lambda sample, error: None))) as samples:
         first = next(samples, None)
-    return first is not None and bool(_NUMBERED.fullmatch(first["__key__"]))
+    return first is not None and may_be_row_number(first["__key__"])

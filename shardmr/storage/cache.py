@@ -20,7 +20,7 @@ from shardmr.storage.backends.errors import storage_error
 from shardmr.storage.location import Location
 
 _ENTRY = re.compile(r"[0-9a-f]{40}\.(shard|part)")
-_NOTE = re.compile(r"[0-9a-f]{16,40}\.(json|columns)")
+_NOTE = re.compile(r"[0-9a-f]{16,40}\.(json|columns|sqlite)")
 _QUIET_SECONDS = 5
 _DAY = 24 * 3600
 UNUSED_DAYS = 30
@@ -87,6 +87,29 @@ def _prune(folder: str) -> None:
                         os.unlink(entry.path)
 
 
+def note_file(shard: Location, path: str) -> None:
+    """Remember that a file in some cache of this host has data of a shard, so that `remove` can find it."""
+    with suppress(OSError):
+        os.makedirs(os.path.dirname(notes := _notes_on(shard)), exist_ok=True)
+        with open(notes, "ab+") as file:
+            file.seek(0)
+            if (line := os.fsencode(path) + b"\n") not in file:
+                file.write(line)
+
+
+def forget_all_of(shard: Location) -> None:
+    """Remove the files that were noted for any version of a shard."""
+    with suppress(FileNotFoundError), open(notes := _notes_on(shard), "rb") as file:
+        for path in map(os.fsdecode, file.read().splitlines()):
+            if _ENTRY.fullmatch(name := os.path.basename(path)) or _NOTE.fullmatch(name):
+                Location(path).remove()
+        os.unlink(notes)
+
+
+def _notes_on(shard: Location) -> str:
+    return (kind_folder("files") / cache_key(shard, Stat())).url
+
+
 def cache_key(shard: Location, stat: Stat) -> str:
     """Stands for a full URL, the server behind it and a version, and reveals none of them."""
     options = {**shard.options, **shard.options.get("client_kwargs", {})}
@@ -140,6 +163,7 @@ class ShardCache:
 
     def _fetch(self, shard: Location, stat: Stat, stem: str) -> BinaryIO | None:
         part = stem + ".part"
+        note_file(shard, stem + ".shard")
         try:
             with locked(os.path.join(self.folder, "room.lock")):
                 with suppress(FileNotFoundError):

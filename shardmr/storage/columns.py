@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardmr.common.errors import MissingError, RefusedError, ShardmrError, StorageError, UsageError
+from shardmr.common.threads import map_io
 from shardmr.formats.cells import number_in
-from shardmr.storage.cache import kind_folder, locked, mark_used
+from shardmr.storage.cache import kind_folder, locked, mark_used, note_file
 from shardmr.storage.commits import OURS, load_json, save_json, scratch_of, short_hash
 from shardmr.storage.location import Location
 
@@ -18,6 +19,8 @@ WRITTEN = "written"
 """In place of a code's hash, for the columns that the job which made the shard computed."""
 DOWNLOADS = "downloads"
 """And for its notes of which URL and row each sample came from."""
+CLUSTERS = ("places", "keys", "numbers", "firsts")
+"""The columns that `distinct_near` stores."""
 _MOST_COMPUTED = 64
 
 
@@ -89,6 +92,7 @@ class ColumnFiles:
     """Stands for the part's samples."""
     shard: Location | None
     cache_folder: str | None = None
+    writes_beside: bool = True
 
     def load(self, code: str) -> StoredColumns | None:
         for file in self._files(code)[::-1]:
@@ -102,8 +106,10 @@ class ColumnFiles:
 
     def save(self, code: str, columns: StoredColumns) -> bool:
         """Whether any place took them."""
-        for file in self._files(code):
+        for file in self._writable(code):
             with suppress(StorageError, UsageError):
+                if self.shard and file.parent != _folder_of(self.shard):
+                    note_file(self.shard, file.url)
                 file.write(columns.encode(), durable=False)
                 if self.shard and file.parent == _folder_of(self.shard):
                     _keep_only(self.shard, self.content, file.name)
@@ -122,7 +128,7 @@ class ColumnFiles:
     def computing(self, code: str, what: str) -> Iterator[None]:
         """Keeps the other ranks of a host, or of a shared file system, from computing the same."""
         with ExitStack() as stack:
-            for file in self._files(code):
+            for file in self._writable(code):
                 with suppress(OSError):
                     if file.is_local:
                         os.makedirs(file.parent.url, exist_ok=True)
@@ -143,6 +149,9 @@ class ColumnFiles:
                 return file.parent.parent
         return cached.parent
 
+    def _writable(self, code: str) -> list[Location]:
+        return self._files(code)[0 if self.writes_beside else -1 :]
+
     def _files(self, code: str) -> list[Location]:
         name = f"{short_hash(self.content, code)}.columns"
         cached = kind_folder("columns", self.cache_folder) / name
@@ -161,6 +170,24 @@ def remove_outdated(replaced: Mapping[Location, str], present: Mapping[Location,
                 (folder / name).remove()
             if f"{shard.name}.json" in listed:
                 _keep_only(shard, present.get(shard), None)
+
+
+def remove_clusters(location: Location) -> None:
+    """What `distinct_near` stores for a shard has keys of other shards, and is out of date once any has changed."""
+    folder = location / OURS / "columns"
+
+    def remove_if_clusters(name: str) -> None:
+        with suppress(MissingError):
+            if b"\xa6places" in (folder / name).read(0, 32):
+                stored = StoredColumns.decode((folder / name).read(), name)
+                if stored and tuple(stored.arrays) == CLUSTERS:
+                    (folder / name).remove()
+
+    map_io(
+        remove_if_clusters,
+        [name for name in folder.entries() if name.endswith(".columns")],
+        1 if folder.is_local else 16,
+    )
 
 
 def _folder_of(shard: Location) -> Location:

@@ -237,12 +237,18 @@ def load_commit(shard: Location) -> Commit | None:
     return record[0] if record else None
 
 
-def save_record(shard: Location, commit: Commit, blocks: list[int], failed_at: Mapping[int, int] | None = None) -> None:
+def save_record(
+    shard: Location,
+    commit: Commit,
+    blocks: list[int],
+    failed_at: Mapping[int, int] | None = None,
+    durable: bool = False,
+) -> None:
     """`failed_at` has the number of each failed row of the input, and of the samples that the shard has before it."""
-    # Not synced: the shard is, and a record lost to a power cut only means that its shard is made again.
+    # A job does not sync it: the shard is synced, and a record lost to a power cut only means that its shard is made again.
     data = {"shard": shard.name, **commit.to_json(), "blocks": blocks}
     data |= {"failed_at": list(failed_at.items())} if failed_at else {}
-    save_json(record_of(shard), data, scratch_of(shard.parent), durable=False)
+    save_json(record_of(shard), data, scratch_of(shard.parent), durable)
 
 
 def confirm_commit(shard: Location, commit: Commit) -> Commit | None:

@@ -265,8 +265,11 @@ class PendingFile:
         with self.location._explained("write"):
             self._upload.write(data)
 
-    def publish(self) -> str | None:
+    def publish(self, mode: int | None = None) -> str | None:
+        """`mode` has the permissions of a local file."""
         with self.location._explained("write"):
+            if mode is not None and isinstance(self._upload, LocalUpload):
+                self._upload.set_mode(mode)
             version = self._upload.publish()
         self._open = False
         return version

@@ -18,11 +18,19 @@ from shardmr.storage.location import Location
     "The least similarity. [default: 0.7 for text, otherwise 0.95]",
     type=click.FloatRange(0, 1, min_open=True),
 )
+@option("--keep", "Of each cluster, keep the sample with the greatest value here.", metavar="FIELD")
 @option("--against", "Also drop what is near to a sample of these.", metavar="SHARDS")
 @option("--clusters", "Save each cluster's keys as a line of JSON.", metavar="FILE")
 @options.exchange
 def command(
-    key: str, near: bool, threshold: float | None, against: str | None, clusters: str | None, rekey: bool, **given: Any
+    key: str,
+    near: bool,
+    threshold: float | None,
+    keep: str | None,
+    against: str | None,
+    clusters: str | None,
+    rekey: bool,
+    **given: Any,
 ) -> None:
     """Keep the first sample for each content of a field.
 
@@ -31,14 +39,14 @@ def command(
     """
     dataset = options.read(given)
     if not near:
-        if threshold or against or clusters:
-            raise click.UsageError("--threshold, --against and --clusters need --near.")
+        if threshold or keep or against or clusters:
+            raise click.UsageError("--threshold, --keep, --against and --clusters need --near.")
         return options.write(dataset.distinct(key, rekey=rekey, ordered=given["ordered"]), given)
     if key == "__key__":
         raise click.UsageError("--near needs the field to compare, as in --key txt or --key jpg.")
     if clusters and not given["dry_run"]:
         with planning_with(Options(given["client"], progress=not given["quiet"], scratch=given["scratch"])):
-            found = dataset.near_clusters(key, threshold, against=against)
+            found = dataset.near_clusters(key, threshold, keep=keep, against=against)
         lines = (json.dumps({"first": first, "others": others}) + "\n" for first, *others in found)
         Location.of(clusters, given["storage_options"]).write("".join(lines).encode())
-    options.write(dataset.distinct_near(key, threshold, against=against, rekey=rekey), given)
+    options.write(dataset.distinct_near(key, threshold, keep=keep, against=against, rekey=rekey), given)

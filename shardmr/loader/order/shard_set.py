@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, TypeVar
 
 from shardmr.common.errors import UnknownLengthError, UsageError
@@ -20,6 +20,7 @@ from shardmr.storage.commits import load_commit, short_hash
 from shardmr.storage.index import ShardSummary
 from shardmr.storage.job_files import JobFiles, shuffled_place
 from shardmr.storage.location import Location
+from shardmr.storage.removals import histories
 
 T = TypeVar("T")
 
@@ -81,6 +82,8 @@ class ShardSet:
             order = self.in_job_order(range(len(stored)))
             self.parts, self._summaries = [self.parts[at] for at in order], [self._summaries[at] for at in order]
             self.origins = [self.origins[at] for at in order]
+        self._former: dict[int, tuple[ShardSummary, Any]] = {}
+        """For a shard that is ordered as it was before some removals: its summary then, and its samples' places in that."""
         self._identities: dict[object, tuple[str, str]] = {}
         self._check_options()
         if self.selects or self.attaches:
@@ -100,14 +103,55 @@ class ShardSet:
         return [sum(each.length for each in own) / max(sum(each.count for each in own), 1) for own in totals]
 
     def run(self, number: int, check: Callable[[], None] = lambda: None) -> Run:
-        """A part's samples, without regard to columns."""
-        summary, places = self.summary(number, check), self.slices.get(number)
+        """A part's samples as the order numbers them, without regard to columns."""
+        summary, places = self._ordered_as(number, check), self.slices.get(number)
         first, length = (places.start, len(places)) if places else (0, summary.count)
         return Run(number, first, length, summary.bytes * length // (summary.count or 1), summary.is_direct)
 
     def count(self, number: int, check: Callable[[], None] = lambda: None) -> int:
         """The samples of a part that its subset keeps."""
-        return self.totals(number, check).count if self.selects else self.run(number, check).length
+        if self.selects:
+            return self.totals(number, check).count
+        return self.summary(number).count if number in self._former else self.run(number, check).length
+
+    def kept(self, number: int, places: Any) -> Any:
+        """Places of a part, as numbers in its run."""
+        return self._former[number][1][places] if number in self._former else places - self.run(number).first
+
+    def to_stored_places(self, places: Any) -> None:
+        """The reverse, for the rows of an array of parts and places."""
+        for number in self._former.keys() & set(places[:, 0].tolist()) if self._former else ():
+            rows = places[:, 0] == number
+            places[rows, 1] = self._former[number][1].searchsorted(places[rows, 1])
+
+    def _ordered_as(self, number: int, check: Callable[[], None] = lambda: None) -> ShardSummary:
+        return self._former[number][0] if number in self._former else self.summary(number, check)
+
+    def go_back(self, numbers: Sequence[int], is_wanted: Callable[[], bool]) -> bool:
+        """Order these parts as they were before the latest removals, if that gives what is wanted.
+
+        The removed samples then keep their turns, and are passed over as those outside a subset are.
+        """
+        import numpy as np
+
+        shards = {n: shard.location for n in numbers if (shard := self.parts[n].shard) and not shard.producer}
+        cuts = [(cut, n) for n, own in zip(shards, histories(list(shards.values())), strict=True) for cut in own]
+        now, self._former = self._former, {n: own for n, own in self._former.items() if n not in shards}
+        rounds = groupby(sorted(cuts, key=lambda entry: -entry[0].time), lambda entry: entry[0].time)
+        for _, together in chain([(0.0, ())], rounds) if cuts else ():
+            for cut, n in together:
+                later, places = self._former.get(n) or (self.summary(n), np.arange(self.summary(n).count))
+                before = ShardSummary(*cut.summary)
+                is_result = later.digest == cut.digest or not later.digest.startswith(
+                    "xxh"
+                )  # other digests are of probes
+                if is_result and later.count == before.count - len(cut.places) and n not in self.slices:
+                    self._former[n] = before, np.delete(np.arange(before.count), cut.places)[places]
+            self._identities = {}
+            if is_wanted():
+                return True
+        self._former, self._identities = now, {}
+        return False
 
     def in_job_order(self, numbers: Iterable[int]) -> list[int]:
         def place(number: int) -> Any:
@@ -225,7 +269,7 @@ class ShardSet:
         """
         if (key := (tuple(numbers), known)) not in self._identities:
             summaries, slices = (
-                list(map(self.summary, numbers[:known])),
+                list(map(self._ordered_as, numbers[:known])),
                 [str(self.slices.get(n)) for n in numbers[:known]],
             )
             shapes = [
@@ -236,6 +280,8 @@ class ShardSet:
             if not any((shard := self.parts[n].shard) and shard.claim for n in numbers):
                 content += short_hash([own.digest for own in summaries])[:8]
             columns = short_hash([self.totals(number).digest for number in numbers[:known]]) if self.selects else ""
+            if cut := [(n, self.count(n)) for n in numbers[:known] if n in self._former]:
+                columns = short_hash(columns, [count for _, count in cut])
             self._identities = dict(list(self._identities.items())[-len(self.sizes) :])
             self._identities[key] = content, columns[:8]
         return self._identities[key]

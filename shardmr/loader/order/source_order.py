@@ -176,8 +176,11 @@ class Pass:
         if is_late is None:
             return run.length, count
         are_in = in_portion(run, is_late)
-        kept = are_in if count == run.length else are_in[self._shards.columns(run.shard, check).places - run.first]
+        kept = are_in if count == run.length else are_in[self._kept(run, check)]
         return int(are_in.sum()), int(kept.sum())
+
+    def _kept(self, run: Run, check: Check) -> Any:
+        return self._shards.kept(run.shard, self._shards.columns(run.shard, check).places)
 
     def _window(self, number: int, check: Check) -> Window:
         if (window := self._windows.get(number)) is None:

@@ -26,7 +26,7 @@ class Strata:
         self._seed = own.seed
         runs = [shards.run(numbers[at]) for at in permutation(len(numbers), own.seed).tolist()]
         self._table = Table(shards, runs, lambda: None)
-        found = [_strata_of(shards.columns(run.shard), run.first) for run in runs]
+        found = [_strata_of(shards, run.shard) for run in runs]
         keys, numbered = np.unique(np.concatenate([each[0] for each in found]), return_inverse=True)
         classes: Any = np.zeros(len(keys), np.uint64)
         classes[numbered] = np.concatenate([each[1] for each in found])
@@ -78,15 +78,16 @@ class Strata:
         return math.inf
 
 
-def _strata_of(columns: Any, first: int) -> tuple[Any, Any, Any, Any, Any]:
+def _strata_of(shards: ShardSet, number: int) -> tuple[Any, Any, Any, Any, Any]:
     """For each stratum of a shard: its key, class, number of samples and weight. Then their places, by stratum."""
-    count = len(columns.places)
+    columns = shards.columns(number)
+    count, places = len(columns.places), shards.kept(number, columns.places)
     classes = np.zeros(count, np.uint64) if columns.balance is None else columns.balance
     weights = np.ones(count) if columns.weights is None else columns.weights
     keys = classes ^ hashed(weights.view(np.uint64) >> np.uint64(52 - _WEIGHT_BITS), 0)
     keys, which, counts = np.unique(keys, return_inverse=True, return_counts=True)
     order = np.argsort(which.astype(np.min_scalar_type(len(keys))), kind="stable")
-    places = (columns.places - first)[order].astype(np.min_scalar_type(columns.places.max(initial=0)))
+    places = places[order].astype(np.min_scalar_type(places.max(initial=0)))
     return (
         keys,
         classes[order[np.cumsum(counts) - counts]],

@@ -76,7 +76,7 @@ class Table:
     def __init__(
         self, shards: ShardSet, runs: Sequence[Run], check: Callable[[], None], is_late: bool | None = None
     ) -> None:
-        self.shards = frozenset(run.shard for run in runs)
+        self._shard_set, self.shards = shards, frozenset(run.shard for run in runs)
         self.starts = np.cumsum([0, *(run.length for run in runs)])
         self.size, self.bytes = int(self.starts[-1]), sum(run.bytes for run in runs)
         self._runs = np.array([(run.shard, run.first) for run in runs], np.int64).reshape(-1, 2)
@@ -96,7 +96,7 @@ class Table:
                 (self._amounts, columns.amounts),
             ):
                 if values is not None:
-                    values[columns.places + (start - run.first)] = own
+                    values[shards.kept(run.shard, columns.places) + start] = own
         self._portion = None
         if is_late is not None:
             self._portion = own = np.flatnonzero(np.concatenate([in_portion(run, is_late) for run in runs]))
@@ -107,6 +107,7 @@ class Table:
         numbers = numbers if self._portion is None else self._portion[numbers]
         runs, places = np.searchsorted(self.starts, numbers, "right") - 1, np.zeros((len(numbers), 3), np.int64)
         places[:, 0], places[:, 1] = self._runs[runs, 0], numbers + (self._runs[:, 1] - self.starts[:-1])[runs]
+        self._shard_set.to_stored_places(places)
         return Drawn(
             places,
             offsets,

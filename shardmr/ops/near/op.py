@@ -1,10 +1,13 @@
 """The ops behind `Dataset.distinct_near`."""
 
 from collections.abc import Callable, Mapping
+from decimal import Decimal
+from numbers import Real
 from typing import Any
 
-from shardmr.common.errors import UsageError
+from shardmr.common.errors import FieldError, UsageError
 from shardmr.formats import codecs
+from shardmr.formats.cells import number_in
 from shardmr.ops import keys
 from shardmr.ops.base import Op
 from shardmr.ops.columns import value_at
@@ -18,20 +21,35 @@ METHOD = 2
 class DistinctNear(ExchangeOp, id="DistinctNear"):
     key: Key
     threshold: float | None = None
+    keep: Key | None = None
 
     def __post_init__(self) -> None:
         keys.checked_key(self.key)
+        keys.checked_key(self.key if self.keep is None else self.keep)
         if self.threshold is not None and not (isinstance(self.threshold, int | float) and 0 < self.threshold <= 1):
             raise UsageError(f"threshold={self.threshold!r} must be a similarity above 0 and up to 1, such as 0.8.")
 
     def __str__(self) -> str:
-        return f"distinct_near({keys.name_of(self.key)}{f', threshold={self.threshold}' * bool(self.threshold)})"
+        keep = f", keep={keys.name_of(self.keep)}" if self.keep else ""
+        return f"distinct_near({keys.name_of(self.key)}{f', threshold={self.threshold}' * bool(self.threshold)}{keep})"
+
+
+def merit_of(value: Any) -> float:
+    """A value of `keep`, as a number. A table without types has text."""
+    value = keys.plain(value)
+    number = number_in(value.strip()) if isinstance(value, str) else value
+    if not isinstance(number, Real | Decimal) or number != number:
+        raise FieldError(
+            f"keep= needs a number, and it has {value!r:.40}. Give a function that makes one, or filter the sample."
+        )
+    return float(number)
 
 
 class Sign(Op, id="Sign"):
-    """Makes a tuple of each sample: its key, and its signature's kind and bytes."""
+    """Makes a tuple of each sample: its key, its merit, and its signature's kind and bytes."""
 
     key: Key
+    keep: Key | None = None
 
     span_name = "signatures"
     runs_user_code = ends_samples = reads_kinds = True
@@ -42,9 +60,10 @@ class Sign(Op, id="Sign"):
     def function(self) -> Callable[..., Any]:
         from shardmr.ops.near.signatures import signature_of
 
-        def sign(sample: Any) -> tuple[str, str, bytes]:
+        def sign(sample: Any) -> tuple[str, float, str, bytes]:
             key = str(sample.get("__key__")) if isinstance(sample, Mapping) else ""
-            return key, *signature_of(*self._value(sample))
+            merit = self.keep(sample) if callable(self.keep) else value_at(sample, self.keep) if self.keep else 0
+            return key, merit_of(merit), *signature_of(*self._value(sample))
 
         return sign
 

@@ -30,11 +30,11 @@ DETAIL_SIDE, _COLOUR_SIDE = 256, 16
 _HASHES, _SHINGLES_AT_ONCE = 128, 4096
 _MOST_DIMENSIONS = 2**14
 # These scripts put no spaces between words. In Chinese, Japanese and Yi, each sign counts as one.
-_SIGNS = "\u3040-\u312f\u31f0-\u31ff\u3400-\u9fff\ua000-\ua48f\uf900-\ufaff\U00020000-\U0003ffff"
+SIGNS = "\u3040-\u312f\u31f0-\u31ff\u3400-\u9fff\ua000-\ua48f\uf900-\ufaff\U00020000-\U0003ffff"
 # Thai, Lao, Burmese, Khmer and their kin have few letters, which all long texts share. So each run of four counts.
-_LETTERS = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u1950-\u19df\u1a00-\u1aaf\u1b00-\u1b7f\ua980-\ua9ff\uaa60-\uaadf"
-_WORD_LETTERS = 4
-_BETWEEN_LETTERS = re.compile(f"([{_LETTERS}])[\\s\u200b]+(?=[{_LETTERS}])")
+LETTERS = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u1950-\u19df\u1a00-\u1aaf\u1b00-\u1b7f\ua980-\ua9ff\uaa60-\uaadf"
+WORD_LETTERS = 4
+_BETWEEN_LETTERS = re.compile(f"([{LETTERS}])[\\s\u200b]+(?=[{LETTERS}])")
 _ASCII_WORDS = bytes(
     code if code > 127 or chr(code) in f"{string.ascii_lowercase}{string.digits}_" else 32 for code in range(256)
 )
@@ -91,7 +91,7 @@ _FACTORS = _random(_HASHES, 1).astype(np.uint32)[:, None] | np.uint32(1)
 def _word_pattern() -> re.Pattern[str]:
     """Combining marks, such as the vowels of Indian scripts, are part of a word, though `re` does not count them."""
     marks = "".join(chr(code) for code in range(0x300, 0x10000) if unicodedata.category(chr(code)) in ("Mn", "Mc"))
-    return re.compile(f"([{_LETTERS}]+)|([{_SIGNS}]|(?:[^\\W{_SIGNS}{_LETTERS}]+[{marks}]*)+)")
+    return re.compile(f"([{LETTERS}]+)|([{SIGNS}]|(?:[^\\W{SIGNS}{LETTERS}]+[{marks}]*)+)")
 
 
 def _words(text: str) -> list[bytes]:
@@ -105,8 +105,8 @@ def _words(text: str) -> list[bytes]:
             words.append(piece)
             continue
         for letters, word in _word_pattern().findall(piece.decode()):
-            starts = range(max(len(letters) - _WORD_LETTERS, 0) + 1)
-            words += [word.encode()] if word else [letters[at : at + _WORD_LETTERS].encode() for at in starts]
+            starts = range(max(len(letters) - WORD_LETTERS, 0) + 1)
+            words += [word.encode()] if word else [letters[at : at + WORD_LETTERS].encode() for at in starts]
     return words
 
 

@@ -14,9 +14,9 @@ import numpy as np
 from shardmr.cluster.runners import TaskCall
 from shardmr.common.errors import JobError, UsageError, printable
 from shardmr.common.threads import map_io
-from shardmr.monitor.empty_results import matched_none, warn_if_nothing_matched
+from shardmr.monitor.empty_results import warn_if_nothing_matched
 from shardmr.ops.base import Op
-from shardmr.ops.exchange_ops import ExchangeOp, InOrder, Join, Reshard, Restore
+from shardmr.ops.exchange_ops import ExchangeOp, InOrder, Join, Reshard, Restore, matched_none
 from shardmr.ops.fingerprint import digest, fingerprint
 from shardmr.ops.near.op import DistinctNear
 from shardmr.ops.per_sample import gpus_of

@@ -3,9 +3,9 @@
 Samples are known by their numbers. Those of a dataset to compare `against` come first, so that they head their clusters.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
@@ -46,6 +46,10 @@ class Found(NamedTuple):
     """For each signature, the number of its cluster's first."""
     has_failures: bool
 
+    @property
+    def numbers(self) -> Array:
+        return self.start + np.arange(len(self.firsts))
+
 
 def find(
     stages: StageRunner,
@@ -56,8 +60,9 @@ def find(
     """For each part of each side. Only the last side's samples may fail. `regroup` runs an exchange."""
     files, summaries = list[Location](), list[Summary]()
     for side, (parts, ops) in enumerate(sides, 1 - len(sides)):
-        files += (own := [file_for(stages, part, (*ops, Sign(order.key))) for part in parts])
-        summaries += sign(stages, order, parts, ops, own, may_fail=not side)
+        signed = replace(order, keep=None) if side else order
+        files += (own := [file_for(stages, part, (*ops, Sign(order.key, signed.keep))) for part in parts])
+        summaries += sign(stages, signed, parts, ops, own, may_fail=not side)
     starts = [0, *accumulate(summary.signed for summary in summaries)]
     clusters = Clusters(starts[-1])
     if forms := {summary.form: summary.example for summary in reversed(summaries) if summary.form}:
@@ -68,8 +73,8 @@ def find(
         ]
         buckets = regroup(_ByPartition(bands), blocks)
         calls, weights = (TaskCall(own.name, Pickled(own)) for own in buckets), [own.weight for own in buckets]
-        for _, found in stages.run(_search, None, calls, weights, f"{order}, searching"):
-            for edges in found:
+        for _, results in stages.run(_search, None, calls, weights, f"{order}, searching"):
+            for edges in results:
                 clusters.join(*edges)
         inputs = [(part, ops) for parts, ops in sides for part in parts]
         candidates = [
@@ -82,8 +87,42 @@ def find(
         clusters, protected = Clusters(starts[-1]), starts[len(inputs) - len(sides[-1][0])]
         for edges in confirmed(stages, order, bands, candidates, protected, regroup):
             clusters.join(*edges)
-    for file, start, summary in zip(files, starts, summaries, strict=False):
-        yield Found(file, start, clusters.firsts(np.arange(start, start + summary.signed)), bool(summary.failed))
+
+    def found() -> Iterator[Found]:
+        for file, start, summary in zip(files, starts, summaries, strict=False):
+            yield Found(file, start, clusters.firsts(np.arange(start, start + summary.signed)), bool(summary.failed))
+
+    others = len(files) - len(sides[-1][0])
+    yield from led_by_best(found, others, lambda at: Signed.load(files[others + at]).merits) if order.keep else found()
+
+
+def led_by_best(found: Callable[[], Iterable[Found]], others: int, merits_of: Callable[[int], Any]) -> Iterator[Found]:
+    """The same clusters, with the sample of the greatest merit as each one's first.
+
+    The first `others` parts are those to compare against. Their samples stay first, and `merits_of` does not count them.
+    """
+    heads = np.unique(np.concatenate([own.firsts[own.firsts != own.numbers] for own in found()]))
+    leaders, greatest, protected = heads.copy(), np.full(len(heads), -np.inf), 0
+
+    def members(own: Found) -> tuple[Array, Array]:
+        places = heads.searchsorted(own.firsts)
+        rows = np.flatnonzero((places < len(heads)) & (own.firsts >= protected))
+        rows = rows[heads[places[rows]] == own.firsts[rows]]
+        return rows, places[rows]
+
+    for at, own in enumerate(found(), -others):
+        protected = protected if at >= 0 else own.start + len(own.firsts)
+        rows, clusters = members(own)
+        if len(rows) and at >= 0:
+            merits = np.asarray(merits_of(at), float)[rows]
+            order = np.lexsort((-merits, clusters))
+            best = order[np.unique(clusters[order], return_index=True)[1]]
+            best = best[merits[best] > greatest[clusters[best]]]
+            leaders[clusters[best]], greatest[clusters[best]] = own.start + rows[best], merits[best]
+    for own in found():
+        (rows, clusters), firsts = members(own), own.firsts.copy()
+        firsts[rows] = leaders[clusters]
+        yield own._replace(firsts=firsts)
 
 
 class _Blocks(Part):
@@ -180,7 +219,7 @@ class KeptPart(Part):
         return Origin("an exchange", self.version)
 
     def samples(self, context: ReadContext) -> Samples:
-        _, positions, _, _, failures, _ = Signed.load(self.file)
+        _, positions, _, _, failures, *_ = Signed.load(self.file)
         dropped = set(positions[np.flatnonzero(np.unpackbits(self.dropped))].tolist())
         with closing(self.whole.samples(context)) as samples:
             for position, sample in enumerate(samples):

@@ -1,6 +1,7 @@
 """The first stage of finding near duplicates: each part's signatures go to a file in scratch."""
 
 import pickle
+from array import array
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -39,6 +40,7 @@ class Signed(NamedTuple):
     failures: dict[int, tuple[str, str]]
     """The error and its cause, by position."""
     read: int
+    merits: Sequence[float] = ()
 
     @classmethod
     def load(cls, file: Location) -> "Signed":
@@ -69,7 +71,7 @@ def sign(
     may_fail: bool,
 ) -> list[Summary]:
     options = replace(stages.options, ordered=True, **{} if may_fail else {"max_failures": 0, "max_failure_rate": None})  # type: ignore[arg-type]
-    config = StageConfig.of(ops, Sign(order.key), options, len(parts), traces=True)
+    config = StageConfig.of(ops, Sign(order.key, order.keep), options, len(parts), traces=True)
     calls = (
         TaskCall(part.name, (Pickled(part), file, options.failure_cap, options.retry_failed))
         for part, file in zip(parts, files, strict=True)
@@ -88,17 +90,20 @@ def _sign_part(
     def attempt(in_one_pass: bool) -> Signed:
         failures: Any = NotedFailures()
         runner = PartRunner(config, part, context, allowance, failures if allowance else None)
-        keys, data, forms = [], bytearray(), dict[tuple[str, int], str]()
+        keys, merits, data, forms = [], array("d"), bytearray(), dict[tuple[str, int], str]()
         with closing(runner.values(in_one_pass)) as values:
-            for key, kind, signature in values:
+            for key, merit, kind, signature in values:
                 keys.append(key)
+                merits.append(merit)
                 data += signature
                 if (kind, len(signature)) not in forms:
                     alike(config.title, forms := {**forms, (kind, len(signature)): f'"{key}" of {part.label}'})
         assert runner.trace
         rows = np.frombuffer(data, np.uint8).reshape(len(keys), len(data) // (len(keys) or 1))
         errors = {own.position: (str(own), own.caught.cause) for own in failures if own.op != "reading"}
-        made = Signed(keys, np.array(runner.trace.origins), rows, next(iter(forms), None), errors, runner.ledger().read)
+        made = Signed(
+            keys, np.array(runner.trace.origins), rows, next(iter(forms), None), errors, runner.ledger().read, merits
+        )
         file.write(pickle.dumps(made, 5))
         return made
 

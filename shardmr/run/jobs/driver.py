@@ -1,5 +1,6 @@
 """Runs a job from the user's process: plans it, submits a task for each shard, and adds up the results."""
 
+import functools
 import os
 import threading
 import time
@@ -44,6 +45,7 @@ from shardmr.run.tasks.stage_runner import first_inputs
 from shardmr.run.tasks.work import Work
 from shardmr.sources.base import Piece, Pipeline, Source
 from shardmr.sources.exchanged import Exchanged
+from shardmr.storage import pending_cuts, removals
 from shardmr.storage.catalog import Names
 from shardmr.storage.columns import remove_outdated
 from shardmr.storage.commits import TOKENS_WRITTEN, Commit, Ledger, quarantine_of
@@ -102,6 +104,9 @@ class Driver(Listener):
         self._scratch: Scratch | None = None
         folder = target.first_folder()
         self.view.identity |= {"out": folder.label, "failed_in": quarantine_of(folder / "any").parent.label}
+        self._removed = functools.cache(lambda location: removals.folder_of(location).entries())
+        if not options.dry_run and folder.can_list and not (folder.is_local and os.path.isfile(folder.url)):
+            pending_cuts.finish_all(folder, self._removed(folder))
         self._downloads = downloads = EarlierDownloads(source, ops, self._sink, options, folder)
         if isinstance(source, Exchanged):
             from shardmr.run.jobs.exchange_plan import plan_exchange
@@ -283,6 +288,7 @@ class Driver(Listener):
 
     def _calls(self) -> Iterator[TaskCall]:
         downloads = Pickled(self._downloads.for_tasks) if self._downloads.for_tasks else None
+        tombstones = functools.cache(lambda folder: removals.tombstone_names(self._removed(folder)))
         for pair in self.to_run:
             allowance = self.options.failure_cap - self.ledger.failed
             job = self._state_writer.jobs[pair.output.parent]
@@ -297,6 +303,7 @@ class Driver(Listener):
                 pair.merges,
                 self.plan.evidence,
                 downloads,
+                tombstones(pair.output.parent) if isinstance(self._sink, TarSink) else (),
             )
             yield TaskCall(pair.output.name, task)
 

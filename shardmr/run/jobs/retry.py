@@ -18,6 +18,10 @@ def set_record_aside(shard: Location) -> None:
         commits.save_json(commits.retry_record_of(shard), data, commits.scratch_of(shard.parent))
 
 
+def failed_at_of(shard: Location) -> dict[int, int] | None:
+    return retry.failed_at if (retry := Retry.load(commits.record_of(shard))) else None
+
+
 @dataclass(frozen=True)
 class Retry:
     """What an earlier run left of a shard."""

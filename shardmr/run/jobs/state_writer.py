@@ -9,7 +9,7 @@ from dataclasses import replace
 from shardmr.common.errors import JobError, StorageError
 from shardmr.common.threads import map_io
 from shardmr.run.jobs.plan import JobPlan, Pair
-from shardmr.run.jobs.retry import Retry, set_record_aside
+from shardmr.run.jobs.retry import failed_at_of, set_record_aside
 from shardmr.storage import commits
 from shardmr.storage.commits import Commit, code_id
 from shardmr.storage.job_files import (
@@ -171,6 +171,5 @@ def _recorded_commit(shard: Location) -> Commit | None:
     record = commits.load_record(shard)
     commit = commits.confirm_commit(shard, record[0]) if record else None
     if record and commit and commit != record[0]:
-        retry = Retry.load(commits.record_of(shard))
-        commits.save_record(shard, commit, record[1], retry.failed_at if retry else None)
+        commits.save_record(shard, commit, record[1], failed_at_of(shard))
     return commit

@@ -20,7 +20,7 @@ from shardmr.ops.spool import Spool, freeze
 from shardmr.ops.task_ends import EncodeRow
 from shardmr.processes.pickling import Pickled
 from shardmr.processes.pool import weigh
-from shardmr.run.jobs.retry import Retry
+from shardmr.run.jobs.retry import failed_at_of
 from shardmr.run.jobs.sinks import Written, columns_of
 from shardmr.run.tasks.options import Options
 from shardmr.sources.base import Part, Samples
@@ -132,7 +132,6 @@ def _schema_of(output: Location) -> Any:
 
 
 def _rewritten(output: Location, commit: Commit, schema: Any) -> Commit:
-    retry = Retry.load(commits.record_of(output))
     with (
         closing(TableFile(StoredShard(output, output.stat()), None, ReadContext())) as old,
         parquet_rows.opened(old) as parquet,
@@ -140,5 +139,5 @@ def _rewritten(output: Location, commit: Commit, schema: Any) -> Commit:
     ):
         size, digest, _ = _written(map(parquet.read_row_group, range(parquet.num_row_groups)), schema, file)
         commit = replace(commit, size=size, digest=digest, version=file.publish() or output.stat().version)
-    commits.save_record(output, commit, [], retry.failed_at if retry else None)
+    commits.save_record(output, commit, [], failed_at_of(output))
     return commit

@@ -18,10 +18,11 @@ from shardmr.run.jobs.state_writer import check_still_ours
 from shardmr.run.tasks.download_reuse import DownloadReuse, Downloads
 from shardmr.run.tasks.failed_samples import Quarantine
 from shardmr.run.tasks.part_runner import PartRunner, with_retries
+from shardmr.run.tasks.removed_samples import RemovedSamples
 from shardmr.run.tasks.stage_config import StageConfig
 from shardmr.sources.base import Part
 from shardmr.sources.evidence import Witness
-from shardmr.storage import commits
+from shardmr.storage import commits, removals
 from shardmr.storage.commits import Code, Commit, Origin, code_id
 from shardmr.storage.job_files import JobFiles
 from shardmr.storage.location import Location
@@ -44,6 +45,8 @@ class WriteTask:
     evidence: str | None = None
     """Of the input, if an earlier stage has read that."""
     downloads: Pickled[Downloads] | None = None
+    tombstones: tuple[str, ...] = ()
+    """The names of the folder's."""
 
 
 def run_write_task(shared: tuple[StageConfig, Code], task: WriteTask, context: TaskContext) -> Commit:
@@ -69,13 +72,20 @@ def _make(
         quarantine = Quarantine(output, stack)
         retry = _retry_of(task) if task.merges and config.is_traced and part.has_stable_rows else None
         witness, only = Witness(part), retry.failed_at if retry else None
-        reuse = DownloadReuse(task.downloads.open(), task.sink.encoder().function()) if task.downloads else None
+        tombstones = [own for own in removals.tombstones_in(output.parent, task.tombstones) if own.is_for(output)]
+        removed = RemovedSamples(tombstones, output, task.origin, task.inputs, bool(task.downloads))
+        reuse = (
+            DownloadReuse(task.downloads.open(), task.sink.encoder().function(), removed.urls)
+            if task.downloads
+            else None
+        )
         runner = PartRunner(config, part, context, task.allowance, quarantine, None, only, witness, reuse)
         spent = functools.partial(context.spent, "write", where=runner.where)
         values: Iterator[Any] = stack.enter_context(closing(runner.values(in_one_pass)))
         if retry and runner.trace:
             old = stack.enter_context(closing(_kept(task, retry.commit, context)))
             values = retry.merged(old, values, runner.trace)
+        values = removed.others(values) if tombstones else values
         size, digest, blocks = task.sink.write(reuse.listing(values) if reuse else values, file, part, spent)
         if reuse:
             kept = load_notes(output, retry.commit.digest) if retry else {}
@@ -83,6 +93,7 @@ def _make(
         ledger, failed_at = runner.ledger(), runner.trace.failed_at() if runner.trace and part.has_stable_rows else None
         if retry and runner.trace:
             ledger, failed_at = retry.ledger(ledger), retry.still_failed_at(runner.trace)
+        ledger, failed_at = removals.without(ledger, failed_at, removed.places)
         since = time.time()
         context.check()
         check_still_ours(task.job, code_id(code), task.inputs)

@@ -5,7 +5,7 @@ Each stored sample has three hashes: two for its URL, and one for the rest of th
 
 import functools
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -20,6 +20,7 @@ from shardmr.formats.tar.writer import Packed, pack
 from shardmr.ops.failures import Caught, Failure
 from shardmr.storage.columns import StoredColumns
 from shardmr.storage.location import Location
+from shardmr.storage.removals import mark_of, url_mark
 
 if TYPE_CHECKING:
     from shardmr.ops.fetch.op import Fetch
@@ -91,7 +92,9 @@ class DownloadReuse:
     A pair is a row's origin, which has its `position` in the part, then its value, and its place for random draws.
     """
 
-    def __init__(self, downloads: Downloads, encode: Callable[[Any], Any]) -> None:
+    def __init__(self, downloads: Downloads, encode: Callable[[Any], Any], removed: Collection[str]) -> None:
+        """`removed` stands for the URLs of the samples that were taken down."""
+        self._removed = removed
         self.notes: dict[str, Hashes] = {}
         """For the key of each result."""
         self.failed_new_urls = 0
@@ -104,20 +107,27 @@ class DownloadReuse:
         self._held = 0, 0, b""
         self._columns = functools.lru_cache(maxsize=4)(self._columns_of)
 
-    def to_download(self, pairs: Iterator[Any], count: Callable[[], None]) -> Iterator[Any]:
-        """`count` is called for each row that is withheld."""
+    def to_download(self, pairs: Iterator[Any], count: Callable[[bool], None]) -> Iterator[Any]:
+        """`count` is called for each row that is withheld, with whether that is for good."""
         for pair in pairs:
             origin, row, _ = pair
             if hashes := hashes_of(self._downloads.fetch, row):
+                if self._removed and self._was_removed(row, hashes):
+                    count(True)
+                    continue
                 self._rows[origin.position] = hashes, row.get("__key__")
                 if entries := self._entries(hashes):
                     if withheld := self._reusable(origin, row, hashes[2], entries):
                         origin.sample = None
                         self._withheld.append(withheld)
-                        count()
+                        count(False)
                         continue
                     self._known.add(origin.position)
             yield pair
+
+    def _was_removed(self, row: Any, hashes: Hashes) -> bool:
+        url = self._downloads.fetch.wanted(row)[0]
+        return url_mark(*hashes[:2]) in self._removed or mark_of(raw(url.strip())) in self._removed
 
     def note_failure(self, position: int, failure: Failure, is_download: bool) -> None:
         """Raises if the row had a download, and its URL is dead now."""

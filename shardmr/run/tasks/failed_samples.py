@@ -1,5 +1,6 @@
 """Keeps failed samples in a quarantine tar, and decides when too many of them have failed."""
 
+import functools
 import pickle
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
@@ -14,6 +15,7 @@ from shardmr.ops.failures import Failure
 from shardmr.run.tasks.options import Options
 from shardmr.storage.commits import Ledger, quarantine_of, scratch_of
 from shardmr.storage.location import Location, PendingFile
+from shardmr.storage.removals import tombstones_in
 
 ERROR_FIELD = "error.json"
 _SHOWN = 5
@@ -25,12 +27,16 @@ class Quarantine:
         self.first: list[Failure] = []
         self._output, self._stack = output, stack
         self._version: str | None = None
+        self._tombstones = functools.cache(lambda: [own for own in tombstones_in(output.parent) if own.is_for(output)])
         self._open: tuple[PendingFile, Archive] | None = None
 
     def add(self, failure: Failure, sample: Any) -> None:
         if self._open is None:
             file = quarantine_of(self._output).create(scratch_of(self._output.parent))
             self._open = self._stack.enter_context(file), Archive(file.write, None)
+        if any(own.has(failure.key) for own in self._tombstones()):
+            self.count += 1
+            return
         archive = self._open[1]
         fields = _as_bytes(sample)
         note = {"key": failure.key, "shard": failure.url, "position": failure.position, "op": failure.op}

@@ -32,6 +32,7 @@ from shardmr.sources.base import Part
 from shardmr.sources.evidence import Witness
 from shardmr.storage.backends.retry import retrying
 from shardmr.storage.commits import FAILED_BY, PADDED, Ledger, Tallies
+from shardmr.storage.removals import REMOVED
 from shardmr.storage.shard_reader import ReadContext
 
 T = TypeVar("T")
@@ -183,9 +184,9 @@ class PartRunner:
                 yield value
         self._count_queued()
 
-    def _count_withheld(self, is_first: bool) -> None:
+    def _count_withheld(self, was_removed: bool, is_first: bool) -> None:
         self._context.check()
-        self._queued.append(_Counts(int(is_first), 0, 0, 0, []))
+        self._queued.append(_Counts(int(is_first), 0, was_removed, 0, [], [(REMOVED, 1)] * was_removed))
 
     def _of_sound_samples(self, pairs: Iterator[_Pair]) -> Iterator[Any]:
         for origin, group in groupby(pairs, itemgetter(0)):

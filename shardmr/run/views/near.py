@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from shardmr.common.errors import FieldError
 from shardmr.ops.base import Op
+from shardmr.ops.columns import ColumnSpec
 from shardmr.ops.fingerprint import digest, has_user_code
-from shardmr.ops.near.op import METHOD, DistinctNear
+from shardmr.ops.near.op import METHOD, DistinctNear, merit_of
 from shardmr.run.views.steps import Rows as KeptRows
 from shardmr.run.views.steps import WholeCondition
 from shardmr.sources.base import Part, Samples
@@ -34,7 +37,7 @@ class Near(WholeCondition):
     @property
     def is_lasting(self) -> bool:
         ops = (*self.ops, *(self.against[1] if self.against else ()))
-        return not (callable(self.order.key) or any(map(has_user_code, ops)))
+        return not (callable(self.order.key) or callable(self.order.keep) or any(map(has_user_code, ops)))
 
     def __str__(self) -> str:
         return str(self.order)
@@ -56,7 +59,27 @@ class Near(WholeCondition):
             return digest((rows.content, rows.places, self._column(rows)))
 
         sides = [(own.each(range(len(own.parts)), version, step), ops) for own, step, ops in self._sides(selector)]
-        return digest((METHOD, self.order, sides))
+        numbers = range(len(selector.parts) if self.order.keep else 0)
+        return digest(
+            (METHOD, self.order, sides, *selector.each(numbers, lambda rows: digest(self._merits(rows)), self))
+        )
+
+    @functools.cached_property
+    def _keep(self) -> ColumnSpec:
+        return ColumnSpec.of("keep", self.order.keep, self.ops)
+
+    def _merits(self, rows: Rows) -> Any:
+        import numpy as np
+
+        keep, merits = self.order.keep, list[float]()
+        values = rows.column(keep, self.ops) if isinstance(keep, str) else rows.computed(self._keep)
+        try:
+            merits.extend(map(merit_of, values.tolist()))
+        except FieldError as error:
+            raise FieldError(
+                f'{self} failed on sample "{rows.key(len(merits))}" of {rows.part.label}: {error}'
+            ) from None
+        return np.array(merits)
 
     def _column(self, rows: Rows) -> Any:
         return (
@@ -87,6 +110,7 @@ class Near(WholeCondition):
         import numpy as np
 
         from shardmr.run.exchange.coordinator import Exchange
+        from shardmr.run.exchange.near_duplicates import led_by_best
         from shardmr.run.exchange.near_signing import Signed
         from shardmr.run.views.job import stages_for
 
@@ -95,14 +119,19 @@ class Near(WholeCondition):
         with stages_for(
             str(self), wholes, self.ops, code if self.is_lasting else None, selector.files(0).folder()
         ) as stages:
-            found = list(Exchange(stages).find_near(self.order, sides))
-            later = [np.flatnonzero(own.firsts != own.start + np.arange(len(own.firsts))) for own in found]
+            found = list(Exchange(stages).find_near(replace(self.order, keep=None), sides))
+            if self.order.keep:
+                others = len(found) - len(wholes)
+                found = list(led_by_best(found.copy, others, lambda at: selector.each([at], self._merits, self)[0]))
+            later = [np.flatnonzero(own.firsts != own.numbers) for own in found]
             heads = np.unique(np.concatenate([own.firsts[at] for own, at in zip(found, later, strict=True)]))
             names: dict[int, str] = {}
+            for own in found:
+                if len(ours := heads[slice(*np.searchsorted(heads, [own.start, own.start + len(own.firsts)]))]):
+                    keys = Signed.load(own.file).keys
+                    names.update((head, keys[head - own.start]) for head in ours.tolist())
             for number, (own, at) in enumerate(zip(found, later, strict=True), len(wholes) - len(found)):
-                keys = Signed.load(own.file).keys
-                ours = heads[slice(*np.searchsorted(heads, [own.start, own.start + len(keys)]))]
-                names.update((head, keys[head - own.start]) for head in ours.tolist())
+                keys = Signed.load(own.file).keys if len(at) and number >= 0 else []
                 if number >= 0:
                     yield StoredColumns({
                         "places": selector.each([number], lambda rows: rows.places, self)[0][at],

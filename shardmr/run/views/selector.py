@@ -48,9 +48,12 @@ class _Missing(NotComputedError):
 class Selector:
     """Any thread may use it. It holds a few numbers for each part, and no column."""
 
-    def __init__(self, parts: Sequence[Part], steps: Sequence[Step], label: str, kept: dict[Any, Any]) -> None:
+    def __init__(
+        self, parts: Sequence[Part], steps: Sequence[Step], label: str, kept: dict[Any, Any], writes_beside: bool = True
+    ) -> None:
         """`kept` takes the columns that have no file: those of samples in memory, or for which no disk has room."""
         self.parts, self.steps, self.label, self._kept = parts, steps, label, kept
+        self._writes_beside = writes_beside
         self.summaries: dict[int, ShardSummary] = {}
         self.failures: dict[tuple[str, str], str] = {}
         """The samples that a filter which may fail has failed on, by URL and key."""
@@ -125,7 +128,7 @@ class Selector:
                 own = self.summaries[number].digest  # of a shard without a record, this covers only some bytes
                 content = f"{own}:{content}" if own.startswith("probes:") else own
             cache = shard.cache.folder if shard and shard.cache else None
-            self._files[number] = ColumnFiles(content, shard.location if shard else None, cache)
+            self._files[number] = ColumnFiles(content, shard.location if shard else None, cache, self._writes_beside)
         return self._files[number]
 
     def load(self, number: int, code: str, maker: Maker | None = None) -> StoredColumns | None:
@@ -342,6 +345,8 @@ class Rows:
         return self.all_keys()[self.places]
 
     def all_keys(self) -> Any:
+        if name := next((name for name, path in self._written.notes.items() if path == "__key__"), None):
+            return self._written.arrays[name]
         return self._stored(KEYS, None)[0].arrays["values"]
 
     def key(self, at: int) -> str:

@@ -118,14 +118,15 @@ def _columns_of(frame: Any) -> dict[str, list[Any]]:
     return {"__key__": keys, **columns}
 
 
-def table_columns(table: Pipeline, rows: Callable[[], Iterable[Any]]) -> TableColumns:
-    def version() -> str:
-        parts = table.source.parts()
-        origins = [part.origin(Location("/")) for part in parts]
-        unseen = [evidence_now(part) for part in parts if needs_evidence(part)]
-        unseen += [secrets.token_hex() for origin in origins if origin.version is None]
-        return digest((origins, table.ops, *unseen))
+def version_of(table: Pipeline) -> str:
+    parts = table.source.finished_parts()
+    origins = [part.origin(Location("/")) for part in parts]
+    unseen = [evidence_now(part) for part in parts if needs_evidence(part)]
+    unseen += [secrets.token_hex() for origin in origins if origin.version is None]
+    return digest((origins, table.ops, *unseen))
 
+
+def table_columns(table: Pipeline, rows: Callable[[], Iterable[Any]]) -> TableColumns:
     def is_all_text() -> bool:
         return all(re.search(r"\.[ct]sv(\.\w+)?$", part.label.lower()) for part in table.source.parts())
 
@@ -133,4 +134,6 @@ def table_columns(table: Pipeline, rows: Callable[[], Iterable[Any]]) -> TableCo
         if keeps_keys(table.ops):
             check_same_rows(parts, table.source.parts(), "with_columns")
 
-    return TableColumns(str(table), rows, version, is_all_text, check, not any(map(has_user_code, table.ops)))
+    return TableColumns(
+        str(table), rows, lambda: version_of(table), is_all_text, check, not any(map(has_user_code, table.ops))
+    )

@@ -112,6 +112,10 @@ class LocalUpload:
             os.posix_fadvise(self._file.fileno(), self._flushed, self._written - self._flushed, os.POSIX_FADV_DONTNEED)
             self._flushed = self._written
 
+    def set_mode(self, mode: int) -> None:
+        with suppress(PermissionError):  # some network file systems have none
+            os.fchmod(self._file.fileno(), mode)
+
     def publish(self) -> str | None:
         self._file.flush()
         with suppress(OSError):
