@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal
 
-from shardmr.common.arguments import Fields, checked_count, checked_fields
+from shardmr.common.arguments import Fields, checked_count, checked_dtype, checked_fields
 from shardmr.common.errors import UsageError
 from shardmr.dataset import Dataset
 from shardmr.loader.torch_dataset import TorchDataset
@@ -28,6 +28,7 @@ from shardmr.sources.memory import Generated, Items
 from shardmr.sources.shards import Shards
 from shardmr.sources.table_formats.table_file import Dialect, checked_dialect
 from shardmr.sources.tables import Tables, stored_source
+from shardmr.sources.tokens import Tokens
 from shardmr.sources.torch_items import TorchItems
 from shardmr.storage.cache import ShardCache
 from shardmr.storage.catalog import Catalog, Names, locate
@@ -226,6 +227,32 @@ def from_table(
     if not items or (delimiter is not None and len(delimiter) != 1):
         raise UsageError("from_table takes at least one file, and a delimiter of one character.")
     return Dataset(Tables(items, dialect, bool(recursive), size))
+
+
+def from_tokens(
+    path: Names,
+    dtype: Any = None,
+    *,
+    eos: int | None = None,
+    length: int | None = None,
+    samples_per_shard: int = 20_000,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Dataset:
+    """Files of token ids, as samples with the field `ids.npy`. For Megatron's `.bin` with its `.idx`, each is a document.
+
+    Args:
+        path: A file, what Megatron calls its prefix, a folder of `.bin` files, a glob, or a list of these.
+        dtype: For flat ids without an index, as nanoGPT has them. The headers of NumPy and of llm.c tell it themselves.
+        eos: Cut flat ids after each of this id. That takes a pass over them.
+        length: Otherwise, cut them into samples of so many ids, by default 2,048. A file's last may have fewer.
+    """
+    if not (items := tuple(locate(path, storage_options))) or (eos is not None and length is not None):
+        raise UsageError("from_tokens takes at least one file, and only one of eos= and length=.")
+    eos = None if eos is None else checked_count("eos", eos, 0)
+    length = None if length is None else checked_count("length", length)
+    return Dataset(
+        Tokens(items, checked_dtype(dtype), eos, length, checked_count("samples_per_shard", samples_per_shard))
+    )
 
 
 def from_torch(dataset: Any, fields: Fields | None = None, *, samples_per_shard: int = 1000) -> Dataset:

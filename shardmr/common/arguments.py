@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from shardmr.common.errors import UsageError
@@ -42,3 +43,13 @@ def checked_positive(name: str, value: float) -> float:
     if not (isinstance(value, int | float) and 0 < value < math.inf):
         raise UsageError(f"{name}={value!r} must be a positive number.")
     return value
+
+
+def checked_dtype(dtype: Any) -> str | None:
+    """The name of a type for token ids."""
+    import numpy as np
+
+    with suppress(TypeError):
+        if dtype is None or (np.dtype(dtype).kind in "iu" and np.dtype(dtype).isnative):
+            return None if dtype is None else np.dtype(dtype).name
+    raise UsageError(f'dtype={dtype!r} must be a type of whole numbers, such as "uint16" or "int32".')

@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from shardmr.common.arguments import Fields, FieldsOrSlots, checked_count
+from shardmr.common.arguments import Fields, FieldsOrSlots, checked_count, checked_dtype
+from shardmr.common.errors import UsageError
 from shardmr.common.other_apis import METHODS, NoLengthError
 from shardmr.dataset.across import AcrossMethods
 from shardmr.dataset.columns import ColumnMethods
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from shardmr.loader.loader import Loader
     from shardmr.loader.stream.stream import Stream
     from shardmr.run.jobs.handle import Job, Report
+    from shardmr.run.jobs.sinks import Sink
     from shardmr.viewing.description import Description
     from shardmr.viewing.grid import Grid
 
@@ -144,21 +146,44 @@ class Dataset(PerSampleMethods, ColumnMethods, AcrossMethods, LoopMethods, Reduc
         return OwnJob(driver, lambda catalog: Dataset(Shards(catalog)))
 
     @lists_job_options
-    def write_table(self, out: Names, **options: Unpack[JobOptions]) -> Report[Dataset]:
-        """As `write`, with a Parquet file for each input shard, and a typed column for each field and for `__key__`.
+    def write_table(self, out: Names, *, format: str | None = None, **options: Unpack[JobOptions]) -> Report[Dataset]:
+        """As `write`, with a Parquet or JSON Lines file for each input shard, and a column for each field and for `__key__`.
 
-        Text, numbers, JSON and `npy` arrays are decoded, and other files stay bytes. It needs the `parquet` extra.
+        Text, numbers, JSON and `npy` arrays are decoded. In Parquet, which needs the `parquet` extra, other files stay bytes.
 
             dataset.select("txt score emb.npy").write_table("meta/")
+
+        Args:
+            format: "parquet", "jsonl", or that with ".gz", ".zst", ".bz2" or ".xz". By default the names in `out` tell, and a
+                folder gets Parquet.
         """
+        from shardmr.run.jobs.table_sink import table_sink
+
+        return self._write_with(table_sink(out, format, checked := Options(**options)), out, checked)
+
+    @lists_job_options
+    def write_tokens(
+        self, out: Names, field: str = "ids.npy", *, dtype: Any = None, **options: Unpack[JobOptions]
+    ) -> Report[Dataset]:
+        """As `write`, with one of Megatron's `.bin` files and its `.idx` for each input shard. Each sample is a document.
+
+        Only the ids in `field` are stored, and nothing is added to them. `dtype` is by default uint16 for arrays of that
+        type or of uint8, and otherwise int32.
+
+            shardmr.from_items([{"ids.npy": [5, 17, 0]}]).write_tokens("megatron/")
+        """
+        from shardmr.run.jobs.token_sink import TokenSink
+
+        if options.get("columns"):
+            raise UsageError("A file of tokens has no columns. Leave columns= out, or use write.")
+        return self._write_with(TokenSink(field, checked_dtype(dtype)), out, Options(**options))
+
+    def _write_with(self, sink: Sink, out: Names, options: Options) -> Report[Dataset]:
         from shardmr.run.jobs.driver import Driver
         from shardmr.run.jobs.handle import OwnJob
-        from shardmr.run.jobs.table_sink import TableSink
 
         tasks, as_one_task = self._plan(Needs("write", "shards"))
-        driver = Driver(
-            *tasks, out, checked := Options(**options), TableSink.of(checked), as_one_task, tasks.source.piece
-        )
+        driver = Driver(*tasks, out, options, sink, as_one_task, tasks.source.piece)
         return OwnJob(driver, lambda catalog: Dataset(tables.stored_source(catalog))).result()
 
     def loader(

@@ -21,11 +21,15 @@ def pyarrow() -> Any:
     return import_extra("pyarrow", "parquet", "write_table")
 
 
-def row_of(sample: Any, quality: int) -> dict[str, Any]:
-    """A sample's values in forms that Arrow has types for."""
+def key_of(sample: Any) -> Any:
     if not isinstance(sample, Mapping) or not isinstance(key := sample.get("__key__"), str) or not key:
         raise FieldError("A row must be a dict with a __key__ that is text. Write before to_tuple, or map to a dict.")
-    row: dict[str, Any] = {"__key__": _checked_text("__key__", str(key))}
+    return str(key)
+
+
+def row_of(sample: Any, quality: int) -> dict[str, Any]:
+    """A sample's values in forms that Arrow has types for."""
+    row: dict[str, Any] = {"__key__": _checked_text("__key__", key := key_of(sample))}
     for name, value in sample.items():
         if not isinstance(name, str) or not name or (name.lower() in row and not is_meta(name)):
             raise FieldError(f"{name!r} cannot name a column, or names two in lower case. Rename it.")
@@ -44,7 +48,7 @@ def _value(name: str, value: Any, quality: int, key: str) -> Any:
         value = list(value) if isinstance(value, Entries) else value
         return codecs.encode("json", value, quality, key).decode() if _is_json(name) else _plain(name, value)
     if isinstance(value, bytes) and (kind in (Kind.TEXT, Kind.INTEGER) or codecs.extension(name) == "npy"):
-        value = _decoded(name, value)
+        value = decoded(name, value)
     is_file = kind in (Kind.IMAGE, Kind.OBJECT) or codecs.extension(name) in (
         *codecs.AUDIO_EXTENSIONS,
         "npz",
@@ -61,7 +65,7 @@ def _is_json(name: str) -> bool:
     return codecs.kind_of(name) is Kind.DATA and name.lower() not in ("msg", "mp")
 
 
-def _decoded(name: str, data: bytes) -> Any:
+def decoded(name: str, data: bytes) -> Any:
     is_name = codecs.extension(name) == "cls" and not data.strip().lstrip(b"-").isdigit()
     return codecs.decode("txt" if is_name and not name.endswith(".gz") else name, data, "raw", False)
 

@@ -4,7 +4,7 @@ import functools
 import logging
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from urllib.parse import unquote
 
@@ -19,6 +19,7 @@ from shardmr.storage.shard_reader import StoredShard
 
 _MAX_DEPTH, _NAMED = 40, 10
 _PACKING = re.compile(r"\.(gz|gzip|zstd?|bz2|xz)$")
+_OF_JOBS = re.compile(r"\.(parquet|jsonl|ndjson)\b", re.IGNORECASE)
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -57,10 +58,10 @@ def find_tables(
             hint = " For its subfolders, pass recursive=True." * (is_folder and not recursive)
             raise MissingError(f"{location} names no table. Check it, and the working directory.{hint}")
         files += found
-        whole |= {file.parent for file in found if file.name.endswith(".parquet")} if is_folder or is_glob else set()
+        whole |= {file.parent for file in found if _OF_JOBS.search(file.name)} if is_folder or is_glob else set()
         fixed = re.split(r"[*?\[]", location.label)[0] if is_glob else location.label
         roots.append((fixed if is_folder else posixpath.dirname(fixed)).split("/"))
-    map_io(_check_finished, whole, io_threads(files[0]))
+    map_io(check_finished, whole, io_threads(files[0]))
     depth = len(posixpath.commonprefix(roots))
     if lazily and not (files[0].is_local or files[0].is_stream):
         stored = list(map(StoredShard, files))
@@ -84,17 +85,17 @@ def _name_left_out(folder: str, names: tuple[str, ...]) -> None:
     )  # fmt: skip
 
 
-def _check_finished(location: Location) -> None:
-    """What `write_table` has yet to finish, or has lost since, must not pass for the whole."""
+def check_finished(location: Location, is_wanted: Callable[[str], bool] = is_table) -> None:
+    """What a job has yet to finish, or has lost since, must not pass for the whole."""
     folder = Folder(location)
     if (array := JobArray.in_folder(folder)) and array.absent:
         raise JobError(array.refusal(folder, "or name the files that you want"))
     for job in folder.jobs:
-        outputs = list(filter(is_table, job.header.outputs))
+        outputs = list(filter(is_wanted, job.header.outputs))
         if outputs and (folder.is_unfinished(job) or folder.first_halves or not folder.files.keys() >= set(outputs)):
             raise JobError(
-                f"{location} holds an unfinished job, or has lost some of its {len(outputs):,} tables, so reading it "
-                "would miss rows. Run the job again, or name the files that you want."
+                f"{location} holds an unfinished job, or has lost some of its {len(outputs):,} files, so reading it "
+                "would miss some of the data. Run the job again, or name the files that you want."
             )
 
 

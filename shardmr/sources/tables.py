@@ -21,6 +21,7 @@ from shardmr.sources.table_fields import fields_of, versions_of_files
 from shardmr.sources.table_folders import find_tables, is_parquet, is_table
 from shardmr.sources.table_formats.choice import reader_for
 from shardmr.sources.table_formats.table_file import Dialect, Reader, Row, Span, TableFile
+from shardmr.sources.tokens import Tokens
 from shardmr.storage.backends.base import Stat
 from shardmr.storage.catalog import Catalog, OwnOutputs
 from shardmr.storage.commits import Origin
@@ -34,8 +35,8 @@ _EMPTY_BYTES = 512
 def check_not_a_table(output: Location, suffix: str = ".tar") -> None:
     """Refuse an output whose name promises a table, when it would be another format."""
     if suffix != ".tar" and shard_suffix(output.name):
-        raise UsageError(f"{output} is named as a shard, but would be a table. End the name in {suffix}, or use write.")
-    if is_table(output.name) and not output.is_stream and suffix not in output.name[-len(suffix) - 4 :]:
+        raise UsageError(f"{output} is named as a shard, but would be none. End the name in {suffix}, or use write.")
+    if is_table(output.name) and not output.is_stream and suffix.lower() not in output.name[-len(suffix) - 4 :].lower():
         raise UsageError(
             f"{output} is named as a table, but would be written as {suffix}. Name a folder, ending in /, or use "
             f"{suffix}. For a table, use write_table or `shardmr tsv`."
@@ -321,11 +322,13 @@ def _is_empty(stored: StoredShard) -> bool:
 
 
 def stored_source(catalog: Catalog) -> Source:
-    """The files as tables if they are named so, or are a folder of nothing else. Otherwise they are shards."""
+    """The files as tables or tokens if they are named so, or are a folder of nothing else. Otherwise they are shards."""
     first, is_glob = catalog.items[0] if catalog.items else (None, True)
     names = [first.name] if first else []
     if first and not is_glob and "." not in first.name and first.can_list:
         names = [name for name in first.entries() if name[0] not in "._"]
+    if names and all(name.endswith((".bin", ".idx")) for name in names):
+        return Tokens(catalog.items)
     return Tables(catalog.items, Dialect()) if names and all(map(is_table, names)) else Shards(catalog)
 
 

@@ -227,7 +227,11 @@ class Folder:
         for temporary in scratch.entries():
             name = final_name(temporary).removesuffix(".json").removesuffix(".failed.tar")
             is_of_job = name == "all" or name.endswith((".header", ".state", ".manifest", ".view"))
-            if name in names or (is_of_job and (only is None or name.startswith(only.id))):
+            if (
+                name in names
+                or name.replace(".idx", ".bin") in names
+                or (is_of_job and (only is None or name.startswith(only.id)))
+            ):
                 (scratch / temporary).remove()
         quarantines = [f"{OURS}/failed/{name}.failed.tar" for name in names]
         self.location.abort_uploads({*names, *quarantines}, likely)

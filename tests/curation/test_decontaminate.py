@@ -50,7 +50,8 @@ def test_no_spelling_hides_a_test_item_and_no_common_phrase_is_taken_for_one(cap
         f"See: {QUESTION.upper()} (sic)", re.sub(r"[^\w\s]", "", QUESTION), re.sub(r"\W", " ", QUESTION), wide,
         QUESTION.replace("'", "\u2019").replace("r", "r\u00ad").replace(" ", "\u00a0"),
         f"题目{CHINESE[:12]} {CHINESE[13:]}答案",
-        " ".join(CHINESE), f"โจทย์{THAI.replace(' ', '')}ครับ", "\u200b".join(THAI), "So, WHO wrote the book about the white whale, and when?",
+        " ".join(CHINESE), f"โจทย์{THAI.replace(' ', '')}ครับ", "\u200b".join(THAI),
+        "So, WHO wrote the book about the white whale, and when?",
     ]  # fmt: skip
     clean = [
         "",

@@ -16,8 +16,10 @@ from shardmr.formats.codecs.media import measure
 from shardmr.formats.tar.writer import format_digest
 from shardmr.monitor.progress import Progress
 from shardmr.monitor.status import status_of
+from shardmr.run.jobs.json_sink import JsonSink
 from shardmr.run.jobs.sinks import TarSink
 from shardmr.run.jobs.table_sink import TableSink
+from shardmr.run.jobs.token_sink import TokenSink
 from shardmr.storage.catalog import Catalog
 from shardmr.storage.commits import load_commit, record_of
 from shardmr.storage.job_arrays import JobArray
@@ -107,7 +109,8 @@ def _verify_shard(decode: bool, shard: StoredShard, context: TaskContext) -> Fin
         ):
             found.problems.append(f"{shard.location} has a damaged commit record. Run its job again to restore it.")
         found.with_records = commit is not None
-        state, sink = xxhash.xxh3_128(), TableSink() if TableSink().is_file(shard.location.name) else TarSink()
+        others = (own for own in (TableSink(), JsonSink(), TokenSink()) if own.is_file(shard.location.name))
+        state, sink = xxhash.xxh3_128(), next(others, TarSink())
         reading = ReadContext(check=context.check, watch=state.update)
         with closing(sink.read_back(shard, reading, commit is not None)) as samples:
             for sample in samples:

@@ -111,7 +111,10 @@ def _check_extension(output: Location, sink: Sink) -> None:
     """A program that trusts such a name would take the headers for data."""
     is_named = re.search(r"\.[a-z][a-z\d]*$", output.name, re.IGNORECASE) and not output.is_stream
     if is_named and not sink.is_file(output.name):
-        raise UsageError(f"{output} would be a {sink.suffix} file under another name. End the name in {sink.suffix}.")
+        raise UsageError(
+            f"{output} would be a {sink.suffix} file under another name. End the name in {sink.suffix}."
+            + " For token ids, use write_tokens." * output.name.endswith(".bin")
+        )
 
 
 def _check(parts: Sequence[Part], outputs: Sequence[Location], paired: bool = True) -> None:

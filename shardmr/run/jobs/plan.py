@@ -95,6 +95,7 @@ def make_plan(
     for folder, its_pairs in folders.values():
         try:
             _ReuseCheck(folder, its_pairs, code, options, is_current, bool(task), bool(pattern)).decide()
+            _check_companions(folder, its_pairs, target.sink, options)
             if pattern and task and task["number"] + 1 < task["count"]:
                 extra = []  # the last task knows where the outputs end
             elif pattern and (is_listed or task or any(pair.reason not in (None, "it is new") for pair in its_pairs)):
@@ -104,7 +105,7 @@ def make_plan(
         except StaleError as error:
             raise downloads.explained(error) from error.__cause__
         plan.replaced |= {own.output: own.earlier for own in its_pairs if own.earlier and own.reason and not own.merges}
-        plan.leftovers += extra
+        plan.leftovers += [*extra, *(file for own in extra for file in target.sink.companions(own, 0))]
         plan.replaced |= {folder.location / name: own for name, own in folder.commits([e.name for e in extra]).items()}
     downloads.check(plan.replaced, code)
     return plan
@@ -162,10 +163,7 @@ class _ReuseCheck:
             elif self.options.existing == "overwrite":
                 pair.reason = 'existing="overwrite"'
             elif commit is None and pair.output.name not in named:
-                raise JobError(
-                    f"{pair.output} exists, and no shardmr job wrote it. Move it away, write elsewhere, or pass "
-                    'existing="overwrite" to replace it.'
-                )
+                raise _not_ours(pair.output)
             elif commit is None:
                 pair.reason, record = "it was never committed", retry_record_of(pair.output)
                 if record.name in retried and (retry := Retry.load(record)):
@@ -265,6 +263,23 @@ def warn_of_no_evidence(folder: Location, count: int) -> None:
         'generator or a command gave. A change there goes unseen until existing="overwrite" makes them again.',
         folder, count,
     )  # fmt: skip
+
+
+def _check_companions(folder: Folder, pairs: list[Pair], sink: Sink, options: Options) -> None:
+    named = {name for job in folder.jobs for name in job.header.outputs}
+    for pair in pairs:
+        for file, size in sink.companions(pair.output, pair.commit.ledger.written if pair.commit else 0).items():
+            stat = folder.files.get(file.name)
+            if pair.commit and (not stat or stat.size != size):
+                pair.commit, pair.reason = None, f"its {file.name} is missing or damaged"
+            elif stat and pair.output.name not in named and not pair.earlier and options.existing != "overwrite":
+                raise _not_ours(file)
+
+
+def _not_ours(file: Location) -> JobError:
+    return JobError(
+        f'{file} exists, and no shardmr job wrote it. Move it away, write elsewhere, or pass existing="overwrite" to replace it.'
+    )
 
 
 def _confirm(pair: Pair) -> None:

@@ -1,9 +1,11 @@
 """The format of a job's outputs. A sink names them, encodes samples, writes a file, and reads one back to verify it."""
 
+import io
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple
 
 import xxhash
 
@@ -16,6 +18,8 @@ from shardmr.ops.task_ends import EncodeForTar
 from shardmr.processes.pickling import Pickled
 from shardmr.run.tasks.options import Options
 from shardmr.sources.base import Part, Samples
+from shardmr.sources.table_formats.table_file import Dialect
+from shardmr.sources.tables import TablePart
 from shardmr.storage.columns import WRITTEN, ColumnFiles, StoredColumns
 from shardmr.storage.commits import Commit
 from shardmr.storage.location import Location, PendingFile
@@ -33,26 +37,63 @@ class Written(NamedTuple):
     """Each sample's length in blocks of 512 bytes, if the format lets a loader seek by that."""
 
 
-class Sink(Protocol):
+class HashedFile(io.RawIOBase):
+    """Counts and hashes what goes into a file."""
+
+    def __init__(self, file: PendingFile) -> None:
+        self._file, self._state, self._size = file, xxhash.xxh3_128(), 0
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._file.write(data := bytes(data))
+        self._state.update(data)
+        self._size += len(data)
+        return len(data)
+
+    def written(self) -> Written:
+        return Written(self._size, format_digest(self._state), [])
+
+
+class Sink:
     suffix: ClassVar[str]
 
     def is_file(self, name: str) -> bool:
         """Whether a name given as `out` is one file of this format, and not a folder."""
+        return name.lower().endswith(self.suffix)
+
+    def companions(self, output: Location, samples: int) -> dict[Location, int]:
+        """The files that belong to an output with so many samples, with their sizes."""
+        return {}
 
     def encoder(self) -> Op:
         """The job's last op. It runs in the pool, so only its results come back to the task."""
+        raise NotImplementedError
 
     def write(self, encoded: Iterable[Any], file: PendingFile, part: Part, spent: Callable[..., None]) -> Written:
         """Write the encoder's results, and report the time of each write as `spent(since, items=count)`."""
+        raise NotImplementedError
 
     def read_back(self, shard: StoredShard, context: ReadContext, is_ours: bool) -> Samples:
         """A file's samples, with its structure verified. If it `is_ours`, all its bytes go to `context.watch`."""
+        raise NotImplementedError
 
     def reread(self, shard: StoredShard, commit: Commit, check: Callable[[], None]) -> Iterator[Any]:
         """A file's samples as the encoder gave them, for writing them again."""
+        raise NotImplementedError
 
     def finish(self, made: Mapping[Location, Commit]) -> dict[Location, Commit]:
         """Called once all files are committed. Returns the new commits of any that it has written again."""
+        return {}
+
+
+def rows_read_back(shard: StoredShard, context: ReadContext, is_ours: bool) -> Samples:
+    """`read_back`, for a table."""
+    with shard.chunks(context) as chunks:
+        deque(chunks if is_ours else (), 0)
+    if not (part := TablePart(shard, 0, Dialect())).is_empty():
+        yield from part.samples(ReadContext(check=context.check))
 
 
 def columns_of(options: Options) -> Pickled[EvaluateColumns] | None:
@@ -61,7 +102,7 @@ def columns_of(options: Options) -> Pickled[EvaluateColumns] | None:
 
 
 @dataclass(frozen=True)
-class TarSink:
+class TarSink(Sink):
     quality: int = 90
     columns: Pickled[EvaluateColumns] | None = None
     suffix: ClassVar[str] = ".tar"
@@ -119,9 +160,6 @@ class TarSink:
             yield (pack(sample), (sample["__key__"], *next(rows))) if rows else pack(sample)
         if format_digest(state) != commit.digest:
             raise ShardError(f"{shard.location} does not match its commit record")
-
-    def finish(self, made: Mapping[Location, Commit]) -> dict[Location, Commit]:
-        return {}
 
 
 def _stored(columns: EvaluateColumns, rows: list[Any], label: str) -> StoredColumns:

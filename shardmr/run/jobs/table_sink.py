@@ -1,34 +1,31 @@
 """Parquet as a job's output. All of a job's files end up with one schema, so that any reader takes their folder."""
 
-import io
+import os
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-import xxhash
-
-from shardmr.common.errors import FieldError, SampleError
+from shardmr.common.errors import FieldError, SampleError, UsageError
 from shardmr.common.threads import map_io
 from shardmr.formats import arrow_columns
-from shardmr.formats.tar.writer import format_digest
 from shardmr.ops.base import Op
 from shardmr.ops.columns import EvaluateColumns
 from shardmr.ops.spool import Spool, freeze
 from shardmr.ops.task_ends import EncodeRow
 from shardmr.processes.pickling import Pickled
 from shardmr.processes.pool import weigh
+from shardmr.run.jobs.json_sink import JsonSink, json_suffix
 from shardmr.run.jobs.retry import failed_at_of
-from shardmr.run.jobs.sinks import Written, columns_of
+from shardmr.run.jobs.sinks import HashedFile, Sink, Written, columns_of, rows_read_back
 from shardmr.run.tasks.options import Options
 from shardmr.sources.base import Part, Samples
 from shardmr.sources.table_fields import field_of
 from shardmr.sources.table_formats import parquet_rows
 from shardmr.sources.table_formats.table_file import Dialect, Span, TableFile
-from shardmr.sources.tables import TablePart
 from shardmr.storage import commits
+from shardmr.storage.catalog import Names
 from shardmr.storage.commits import Commit
 from shardmr.storage.job_files import io_threads
 from shardmr.storage.location import Location, PendingFile
@@ -37,8 +34,19 @@ from shardmr.storage.shard_reader import ReadContext, StoredShard
 _GROUP_ROWS, _GROUP_BYTES = 2**15, 32 * 2**20
 
 
+def table_sink(out: Names, form: str | None, options: Options) -> Sink:
+    first = out if isinstance(out, str | os.PathLike) else next(iter(out), "") if isinstance(out, Sequence) else ""
+    name, asked = (first.url if isinstance(first, Location) else os.fspath(first)), f".{str(form).lower().lstrip('.')}"
+    if form is not None and asked != TableSink.suffix and asked != json_suffix(asked):
+        raise UsageError(f'format={form!r} must be "parquet", "jsonl", or that with ".gz", ".zst", ".bz2" or ".xz".')
+    if (named := json_suffix(name)) and form is not None and named.lower() != asked:
+        raise UsageError(f"format={form!r} is not what the name {Location.of(name)} says. Leave format out.")
+    suffix = named or json_suffix(asked)
+    return JsonSink(suffix, columns_of(options)) if suffix else TableSink.of(options)
+
+
 @dataclass(frozen=True)
-class TableSink:
+class TableSink(Sink):
     quality: int = 90
     columns: Pickled[EvaluateColumns] | None = None
     suffix: ClassVar[str] = ".parquet"
@@ -47,9 +55,6 @@ class TableSink:
     def of(cls, options: Options) -> "TableSink":
         arrow_columns.pyarrow()
         return cls(options.quality, columns_of(options))
-
-    def is_file(self, name: str) -> bool:
-        return name.lower().endswith(self.suffix)
 
     def encoder(self) -> Op:
         return EncodeRow(self.quality, self.columns.open() if self.columns else None)
@@ -68,9 +73,7 @@ class TableSink:
             raise SampleError(f"Cannot write {file.location} from {part.label}. {error}") from None
 
     def read_back(self, shard: StoredShard, context: ReadContext, is_ours: bool) -> Samples:
-        with shard.chunks(context) as chunks:
-            deque(chunks if is_ours else (), 0)
-        yield from TablePart(shard, 0, Dialect()).samples(ReadContext(check=context.check))
+        return rows_read_back(shard, context, is_ours)
 
     def reread(self, shard: StoredShard, commit: Commit, check: Callable[[], None]) -> Iterator[Any]:
         with closing(TableFile(shard, None, ReadContext(check=check))) as file:
@@ -100,27 +103,13 @@ def _grouped(rows: Iterable[Any]) -> Iterator[Sequence[Any]]:
         yield held
 
 
-class _Hashing(io.RawIOBase):
-    def __init__(self, file: PendingFile) -> None:
-        self._file, self.state, self.size = file, xxhash.xxh3_128(), 0
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: Any) -> int:
-        self._file.write(data := bytes(data))
-        self.state.update(data)
-        self.size += len(data)
-        return len(data)
-
-
 def _written(tables: Iterable[Any], schema: Any, file: PendingFile) -> Written:
     import pyarrow.parquet as pq
 
-    with pq.ParquetWriter(out := _Hashing(file), schema, compression="zstd", write_page_checksum=True) as writer:
+    with pq.ParquetWriter(out := HashedFile(file), schema, compression="zstd", write_page_checksum=True) as writer:
         for table in tables:
             writer.write_table(arrow_columns.conformed(table, schema))
-    return Written(out.size, format_digest(out.state), [])
+    return out.written()
 
 
 def _schema_of(output: Location) -> Any:
