@@ -30,6 +30,7 @@ NOT_CONSTRUCTED = (
     "Job",
     "Loader",
     "Profile",
+    "Removal",
     "Report",
     "Status",
     "TrainContext",

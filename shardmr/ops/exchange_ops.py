@@ -39,6 +39,8 @@ class ExchangeOp(Op, id="Order"):
     """Whether ranks are (identity, side), and a part must hold all of an identity or none."""
     sorts: ClassVar[bool] = True
     """False if ranks do not decide the order."""
+    hashed_if_set: ClassVar[tuple[str, ...]] = ()
+    """The fields that a release lacked. An exchange's others are hashed even at their defaults."""
 
     def rank(self, sample: Any, side: int) -> tuple[Any, Any]:
         """A sample's rank, and what to keep of it. This runs in the pool."""
@@ -246,6 +248,7 @@ class Join(ExchangeOp, id="Join"):
     """Whether the other side's fields win. It may then have each key only once."""
 
     groups = True
+    hashed_if_set = ("replace",)
 
     def __str__(self) -> str:
         return f"join(how={self.how!r}, key={keys.name_of(self.key)})"

@@ -23,6 +23,8 @@ class DistinctNear(ExchangeOp, id="DistinctNear"):
     threshold: float | None = None
     keep: Key | None = None
 
+    hashed_if_set = ("keep",)
+
     def __post_init__(self) -> None:
         keys.checked_key(self.key)
         keys.checked_key(self.key if self.keep is None else self.keep)

@@ -74,7 +74,8 @@ class Node:
             code += (*node.code, *fingerprint(branch.ops, version))
         order = source.order
         # The user's version stands for functions. The exchange's plain arguments always count.
-        plain = [value for value in (*vars(order).values(), source.rekey) if version is None or not callable(value)]
+        given = [value for name, value in vars(order).items() if value or name not in order.hashed_if_set]
+        plain = [value for value in (*given, source.rekey) if version is None or not callable(value)]
         code += ((str(order), digest((order.stable_id, plain, source.ordered))),)
         versions = [node.version for node in inputs]
         whole = None if None in versions else short_hash(versions, [hashed for _, hashed in code])
