@@ -58,6 +58,11 @@ def dashboard_address(scheduler: Any) -> tuple[str, int]:
     return scheduler.http_server.address, scheduler.http_server.port
 
 
+def dashboard_prefix(scheduler: Any) -> str:
+    """That of `--dashboard-prefix`, which a client's `dashboard_link` lacks."""
+    return next(filter(None, (getattr(own, "prefix", "") for own in scheduler.http_application.applications)), "")
+
+
 def guard_pages(scheduler: Any, guard: PageGuard) -> None:
     """Have the guard see every request to the scheduler's web server first, whichever application would answer it."""
     from tornado.routing import Router

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from shardmr.cluster import connect
 from shardmr.cluster.scripts import PARENT_VARIABLE
@@ -56,6 +57,8 @@ class SchedulerClient:
         """With its token, if it asks for one."""
         with suppress(Exception):  # not every deployment can say
             if link := self.client.dashboard_link:
+                if urlsplit(link).path == "/status":  # any other path is one that the user has set
+                    link = f"{link.removesuffix('/status')}{self.ask('prefix')}/status"
                 return f"{link}?token={token}" if (token := self.ask("token")) else link
         return None
 

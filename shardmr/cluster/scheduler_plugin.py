@@ -24,6 +24,7 @@ from shardmr.monitor import pages
 from shardmr.storage.job_files import SILENT_SECONDS
 
 _KEPT, _FIRST_CARDS = 200, 20
+_RANK_SECONDS = 10.0  # of silence, after which a rank counts as gone. page.js has the same
 _TICK_SECONDS, _PAGE_SECONDS = 0.05, 3.0
 _COUNTERS = {
     "samples_read": "read", "samples_added": "added", "samples_written": "written", "samples_filtered": "filtered",
@@ -78,7 +79,7 @@ class JobsPlugin(SchedulerPlugin):
             else {"started": now - report["seconds"], "ranks": []}
         )
         ranks = {**{own["rank"]: own for own in view["ranks"]}, report["rank"]: {**report, "heard": now}}
-        is_running = any(own["state"] == "running" and now - own["heard"] < SILENT_SECONDS for own in ranks.values())
+        is_running = any(own["state"] == "running" and now - own["heard"] < _RANK_SECONDS for own in ranks.values())
         self._keep({
             **view, **card, "kind": "loader", "state": "running" if is_running else "ended", "error": None,
             "seconds": now - view["started"], "as_of": now, "ranks": [ranks[rank] for rank in sorted(ranks)],
@@ -136,12 +137,17 @@ class JobsPlugin(SchedulerPlugin):
     def on_jobs(self) -> list[dict[str, Any]]:
         views = []
         for heard, view in self._views.values():
-            is_silent = view["state"] == "running" and time.monotonic() - heard > SILENT_SECONDS
+            is_silent = view["state"] == "running" and time.monotonic() - heard > (
+                _RANK_SECONDS if view.get("kind") == "loader" else SILENT_SECONDS
+            )
             views.append({**view, "state": "vanished"} if is_silent else view)
         return sorted([*views, *(script.view() for script in self._scripts.values())], key=lambda view: view["started"])
 
     def on_token(self) -> str | None:
         return dask_internals.token_of(self._scheduler)
+
+    def on_prefix(self) -> str:
+        return dask_internals.dashboard_prefix(self._scheduler)
 
     def on_submit(self, **submission: Any) -> str:
         script = Script(self._scheduler, **submission)
@@ -199,11 +205,11 @@ class _Metrics:
         yield stages
         for key in ("steps_per_second", "wait_share"):
             family = GaugeMetricFamily(
-                f"shardmr_rank_{key}", f"A rank's {key.replace('_', ' ')}", labels=["job_id", "rank"]
+                f"shardmr_rank_{key}", f"A rank's {key.replace('_', ' ')}", labels=["job_id", "rank", "loader"]
             )
             for job in jobs:
                 for rank in job.get("ranks", []):
-                    family.add_metric([job["id"], str(rank["rank"])], rank[key])
+                    family.add_metric([job["id"], str(rank["rank"]), rank.get("loader", "")], rank[key])
             yield family
 
 

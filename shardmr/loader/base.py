@@ -23,7 +23,7 @@ from shardmr.loader.frameworks import for_accelerate, for_lightning, internals
 from shardmr.loader.frameworks.dataloader import Batches, Steps
 from shardmr.loader.local_workers import ChildWorkers, InProcessWorkers
 from shardmr.loader.probe import check_sought
-from shardmr.loader.reporting import reporting
+from shardmr.loader.reporting import number_among, reporting
 from shardmr.ops.base import Op
 from shardmr.processes.spawn import cpu_count
 from shardmr.sources.base import Part
@@ -261,7 +261,8 @@ class Feed:
             others = {"rank": rank, "replaced": self._failed, "padding": self._padding / (clock.steps or 1)}
             return {**position(), **clock.reading(), **others}
 
-        with reporting(self._word, name[:2000], world, self._workers.client, jobs, measure):
+        number = number_among(name, rank, self)
+        with reporting(self._word, name[:2000], number, world, self._workers.client, jobs, measure):
             yield clock
 
     def _after_on_batch(self, batch: Any, *step: object) -> Any:

@@ -1,9 +1,12 @@
 """Tells the dashboard how a loader is doing: through `train`, through the jobs that it follows, or else directly."""
 
 import atexit
+import itertools
 import os
 import threading
 import time
+import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -16,20 +19,35 @@ from shardmr.monitor import rank_speed
 from shardmr.storage.commits import short_hash
 from shardmr.storage.job_files import JobFiles
 
-_SECONDS = 1.0
+_SECONDS, _RECENT_REPORTS = 1.0, 30
 _IDLE_SECONDS, _EXIT_SECONDS = 2.0, 3.0
 _NAMES_OF_A_LAUNCH = ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "MASTER_ADDR", "MASTER_PORT")
 
 Report = dict[str, Any]
 
 
+_holders: weakref.WeakValueDictionary[tuple[str, int, int], Any] = weakref.WeakValueDictionary()
+
+
+def number_among(name: str, rank: int, feed: Any) -> int:
+    """Tells apart loaders that are alike. One that is made anew for each epoch gets its forerunner's row."""
+    return next(number for number in itertools.count() if _holders.setdefault((name, rank, number), feed) is feed)
+
+
 @contextmanager
 def reporting(
-    kind: str, name: str, world_size: int, client: Any, jobs: Iterable[JobFiles], measure: Callable[[], Report]
+    kind: str,
+    name: str,
+    number: int,
+    world_size: int,
+    client: Any,
+    jobs: Iterable[JobFiles],
+    measure: Callable[[], Report],
 ) -> Iterator[None]:
     """Pass on `measure()` each second, and at the end. Its `steps`, `waited` and `seconds` count from the loader's start.
 
-    `name` is the same on all the ranks of one loader. `client` is one that the loader was given.
+    `name` is the same on all the ranks of one loader, and so is its `number` among those of that name.
+    `client` is one that the loader was given.
     """
     following, listeners = set(jobs), list(rank_speed.listeners)
     if not listeners and _has_dashboard(client := client or default_client()):
@@ -38,22 +56,27 @@ def reporting(
             if world_size > 1
             else [os.uname().nodename, os.getpid()]
         )
-        card = {"id": short_hash(name, world_size, launch)[:12], "name": kind, "pipeline": name}
+        card = {"id": short_hash(name, number, world_size, launch)[:12], "name": kind, "pipeline": name}
         listeners.append(lambda report: _sender.send(client, card, report))
     if not (following or listeners):
         yield
         return
-    last = measure()
+    recent = deque([measure()], _RECENT_REPORTS)
+
+    def rates(now: Report, since: Report) -> Report:
+        steps, waited, seconds = (now[own] - since.get(own, 0) for own in ("steps", "waited", "seconds"))
+        return {
+            "steps_per_second": steps / max(seconds, 1e-9),
+            "wait_share": min(max(waited / max(seconds, 1e-9), 0), 1),
+        }
 
     def tell(has_ended: bool = False) -> None:
-        nonlocal last
         now = measure()
-        steps, waited, seconds = (now[own] - (0 if has_ended else last[own]) for own in ("steps", "waited", "seconds"))
-        last, seconds = now, max(seconds, 1e-9)
         report = {
-            **now, "host": os.uname().nodename, "state": "ended" if has_ended else "running",
-            "steps_per_second": steps / seconds, "wait_share": min(max(waited / seconds, 0), 1),
+            **now, **rates(now, {} if has_ended else recent[0]), "overall": rates(now, {}), "host": os.uname().nodename,
+            "state": "ended" if has_ended else "running", "loader": short_hash(name, number)[:8], "pipeline": name[:300],
         }  # fmt: skip
+        recent.append(now)
         for listener in listeners:
             listener(report)
         following.difference_update([job for job in list(following) if not rank_speed.send(job, report)])

@@ -2,7 +2,8 @@
 "use strict";
 const first = /*DATA*/null;
 const STATES = { d: "done", u: "reused", r: "running", w: "waiting", f: "has failed samples", x: "stopped the job" };
-const OPEN_FAILURES = 5;
+const OPEN_FAILURES = 5, RANK_SECONDS = 10;
+const unfolded = {};  // for each card that was clicked, whether it is open
 const picked = {};  // for each job, the cell that was clicked
 
 // Strings only ever become text nodes, so nothing that a user wrote is taken for markup.
@@ -43,7 +44,8 @@ const code = text => make("code", {}, text);
 const titled = (title, ...content) => make("div", {}, make("h3", {}, title), content);
 const table = (head, rows, attributes = {}) => make("table", attributes,
   make("tr", {}, head.map(cell => make("th", {}, cell))),
-  rows.map(row => make("tr", {}, row.map((cell, at) => make("td", { "data-name": head[at] }, cell)))));
+  rows.map(row => make("tr", {}, row.map((cell, at) => make("td",
+    { "data-name": head[at], class: /^\d[\d,.]*( ?[%/a-z][a-z\d ,.]{0,16})?$/.test(cell) ? "number" : "" }, cell)))));
 
 function chart(title, history, column, unit) {
   const back = Math.ceil(history.length / 30);  // counts arrive in steps, so a rate spans several points
@@ -96,6 +98,20 @@ function failures(job) {
       code(`shardmr browse ${quoted(job.out)}${job.state === "done" ? "" : " --partial"}`)));
 }
 
+// What an exchange has read counts as read, and is still to come.
+function ledger({ ledger: { read, added, written, filtered, failed }, to_come = 0 }) {
+  const terms = [["read", read + to_come], ["+ added", added], ["= written", written], ["+ filtered", filtered],
+    ["+ failed", failed], ...to_come ? [["+ to come", to_come]] : []];
+  return titled("Ledger", make("div", { class: "ledger" }, terms.map(([name, count]) =>
+    make("div", { class: "dim" }, name, make("b", { "data-term": name }, number(count))))));
+}
+
+function causes(job, start, title) {
+  const rows = Object.entries(job.ledger.tallies || {}).filter(([name]) => name.startsWith(start)).sort((a, b) => b[1] - a[1]);
+  return rows.length > 0 && titled(title, table(["cause", "samples"],
+    rows.slice(0, 20).map(([name, count]) => [name.slice(start.length), number(count)])));
+}
+
 function progress(job) {
   const steps = Object.entries(job.stages).sort((a, b) => b[1] - a[1]), writes = job.stage === "write";
   const total = steps.reduce((sum, step) => sum + step[1], 1e-9);
@@ -114,8 +130,8 @@ function progress(job) {
       titled("Task time", table(["step", "time", "share"],
         steps.map(([name, seconds]) => [name, duration(seconds), percent(seconds / total)])))),
     make("div", { class: "columns" },
-      writes && titled("Ledger", table(["read", "+ added", "= written", "+ filtered", "+ failed"],
-        [["read", "added", "written", "filtered", "failed"].map(name => number(job.ledger[name]))])),
+      writes && ledger(job),
+      causes(job, "failed: ", "Failed by cause"), causes(job, "filtered: ", "Filtered by"),
       titled("Stragglers", job.stragglers.length
         ? table(["shard", "stage", "time", "usual", "worker"], job.stragglers.map(([seconds, name, worker, stage, usual]) =>
           [name, stage, duration(seconds), duration(usual), worker || "finished"]), { class: "wide" })
@@ -125,30 +141,40 @@ function progress(job) {
 
 function ranks(job) {
   const state = rank => rank.state === "ended" ? "ended" : job.state === "running"
-    ? (job.as_of - (rank.heard || job.as_of) > 30 ? "silent" : "running")
-    : job.kind === "job" ? "outlasted the job" : "silent";
-  return titled("Training", table(
+    ? (job.as_of - (rank.heard || job.as_of) > RANK_SECONDS ? "silent" : "running")
+    : job.kind === "job" && job.as_of - (rank.heard || job.as_of) <= RANK_SECONDS ? "outlasted the job" : "silent";
+  const row = rank => {
+    const isRecent = first.live && state(rank) === "running", rates = isRecent ? rank : rank.overall || rank;
+    return [String(rank.rank), rank.host, state(rank), String(rank.epoch), number(rank.step), number(rates.steps_per_second),
+      percent(rates.wait_share) + (isRecent ? "" : " overall"), number(rank.replaced || 0), percent(rank.padding || 0)];
+  };
+  const loaders = [...new Set(job.ranks.map(rank => rank.loader))].map(id => job.ranks.filter(rank => rank.loader === id));
+  return titled("Training", loaders.map(own => make("div", {}, loaders.length > 1 && dim(code(own[0].pipeline)), table(
     ["rank", "host", "state", "epoch", "step", "steps a second", "waiting for data", "bad samples", "padding"],
-    job.ranks.map(rank => [String(rank.rank), rank.host, state(rank), String(rank.epoch), number(rank.step),
-      number(rank.steps_per_second), percent(rank.wait_share) + (rank.state === "ended" ? " overall" : ""),
-      number(rank.replaced || 0), percent(rank.padding || 0)]), { class: "wide" }));
+    own.map(row), { class: "wide" }))));
 }
 
-function section(job, all) {
+// A card that has ended is folded to its heading, unless it is the latest.
+function section(job, all, isLatest) {
   const isOver = job.state !== "running" && job.state !== "unknown";
+  const isOpen = unfolded[job.id] ?? (isLatest || !isOver || !first.live);
+  const count = job.cells !== undefined && ` \u00b7 ${number(job.shards_done)} of ${number(job.shards)} shards`;
   return make("section", { id: `job-${job.id}`, class: job.state === "running" ? "first" : "" },
+    make("button", { class: "fold", "data-card": job.id, "aria-expanded": isOpen }, isOpen ? "Hide" : "Show"),
     make("span", { class: `state ${job.state}` }, job.state), make("h2", {}, job.name, job.arguments && ` ${job.arguments}`),
     make("span", { class: "dim" }, job.out && ` \u2192 ${job.out}`),
     dim(`${job.kind} ${job.id} \u00b7 started ${date(job.started)}`,
-      job.cells === undefined && ` \u00b7 ${duration(job.seconds)}`, !first.live && job.as_of && ` \u00b7 as of ${date(job.as_of)}`),
-    job.pipeline && dim(code(job.pipeline)),
-    job.notice && make("p", { class: "notice" }, job.notice),
-    job.error && make("pre", { class: "error" }, job.error),
-    job.cells !== undefined && progress(job),
-    (job.ranks || []).length > 0 && ranks(job),
-    first.live && isOver && job.files && dim("This report is saved with the output. To open it: ",
-      code(`shardmr status ${quoted(job.out)} --html report.html`)),
-    all.filter(own => own.script === job.id).map(own => section(own, all)));
+      (!count || !isOpen) && ` \u00b7 ${duration(job.seconds)}`, !isOpen && count,
+      !first.live && job.as_of && ` \u00b7 as of ${date(job.as_of)}`),
+    make("div", isOpen ? {} : { hidden: "" },
+      job.pipeline && dim(code(job.pipeline)),
+      job.notice && make("p", { class: "notice" }, job.notice),
+      job.error && make("pre", { class: "error" }, job.error),
+      job.cells !== undefined && isOpen && progress(job),
+      (job.ranks || []).length > 0 && ranks(job),
+      first.live && isOver && job.files && dim("This report is saved with the output. To open it: ",
+        code(`shardmr status ${quoted(job.out)} --html report.html`)),
+      all.filter(own => own.script === job.id).map(own => section(own, all, true))));
 }
 
 let news = first, before = [], count = 20;  // `before` has the jobs of earlier clusters at this address
@@ -158,7 +184,7 @@ function show(isReachable = true) {
   const jobs = [...before.filter(old => !news.jobs.some(job => job.id === old.id)), ...news.jobs.map(isReachable ? job => job : unknown)];
   const cards = jobs.filter(job => !jobs.some(own => own.id === job.script)).sort((a, b) => b.started - a.started);
   patch(document.querySelector("main"), make("main", {},
-    cards.length ? cards.map(job => section(job, jobs)) : make("section", {}, "No job has run on this cluster yet.")));
+    cards.length ? cards.map((job, at) => section(job, jobs, !at)) : make("section", {}, "No job has run on this cluster yet.")));
   const say = (id, text) => document.getElementById(id).textContent === text || (document.getElementById(id).textContent = text);
   say("note", !first.live ? `Saved ${date(first.saved)}` : isReachable ? ""
     : jobs.some(job => job.state === "unknown") ? "The cluster is out of reach. This is its last known state." : "The cluster has ended.");
@@ -186,8 +212,9 @@ async function follow() {
 
 document.getElementById("older").onclick = () => count += 20;
 document.querySelector("main").onclick = ({ target }) => {
-  if (!target.matches(".cells i")) return;
-  picked[target.parentNode.dataset.job] = [...target.parentNode.children].indexOf(target);
+  if (target.matches(".fold")) unfolded[target.dataset.card] = target.ariaExpanded === "false";
+  else if (target.matches(".cells i")) picked[target.parentNode.dataset.job] = [...target.parentNode.children].indexOf(target);
+  else return;
   show.again();
 };
 show();

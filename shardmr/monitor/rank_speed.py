@@ -17,16 +17,16 @@ def send(job: JobFiles, report: dict[str, Any]) -> bool:
     """Whether the job is still there to hear more."""
     with suppress(ShardmrError):  # a reader may have no right to write
         if (state := job.state()) and state.state == "running":
-            job.save(f"rank-{report['rank']}", {**report, "run": state.run}, durable=False)
+            job.save(f"rank-{report['rank']}-{report['loader']}", {**report, "run": state.run}, durable=False)
             return True
     return False
 
 
-def collect(job: JobFiles, run: str, removes: bool) -> dict[int, dict[str, Any]]:
-    """Each rank's latest report to this run."""
+def collect(job: JobFiles, run: str, removes: bool) -> list[dict[str, Any]]:
+    """The latest report to this run from each rank of each loader."""
     folder = job.file("state").parent
     files = [folder / name for name in folder.entries() if name.startswith(f"{job.id}.rank-")]
     reports = map_io(load_json, files, io_threads(folder))
     if removes:
         map_io(lambda file: file.remove(), files, io_threads(folder))
-    return {report["rank"]: report for report in reports if report and report.get("run", run) == run}
+    return [report for report in reports if report and report.get("run", run) == run]

@@ -27,7 +27,7 @@ from shardmr.storage.job_files import Folder, JobFiles
 from shardmr.storage.location import Location
 
 _SHOWN_FAILURES, _SHOWN_STRAGGLERS = 5, 3
-_OF_COMMITS = "state error shards shards_done per_cell names cells ledger failures"
+_OF_COMMITS = "state error shards shards_done per_cell names cells ledger to_come failures"
 _OF_ANY_VIEW = "id name started seconds history samples_per_second bytes_per_second stages ranks"
 _WORST_FIRST = ("failed", "vanished", "interrupted", "cancelled", "running", "done")
 
@@ -273,6 +273,9 @@ def view_of(job: JobFiles) -> dict[str, Any]:
         )
         found |= {"names": saved["names"], "cells": "".join(cells)}
     found["failures"] = status._earlier_failures() + found["failures"]
+    found["to_come"] = max(
+        status._upstream.written - sum(own.ledger.read for own in status._commits.values() if own), 0
+    )
     return saved | {name: found[name] for name in _OF_COMMITS.split()}
 
 

@@ -141,11 +141,19 @@ class WorkView:
         self.error: str | None = None
         self.notice: str | None = None
         self.stages: list[StageView] = []
-        self.ranks: dict[int, dict[str, Any]] = {}
+        self.ranks: dict[tuple[str, int], dict[str, Any]] = {}
+        self.to_come = 0
+        """Samples that an exchange has read, and that its job has yet to write."""
         self.failures: list[list[str]] = []
         """The shard, key, op and error of the first failed samples."""
         self.failed_earlier = 0
         """How many of those are from before an exchange, so that no commit record names them."""
+
+    def note_rank(self, report: dict[str, Any]) -> None:
+        """A rank that was killed leaves its last report behind, so only a new one shows that it lives."""
+        row = report.get("loader", ""), report["rank"]
+        if self.ranks.get(row, {}).get("seconds") != report["seconds"]:
+            self.ranks[row] = {**report, "heard": time.time()}
 
     def note_failures(self, shard: str, failures: Iterable[Sequence[str]]) -> None:
         self.failures += [[shard, *failure] for failure in failures][: _FAILURES - len(self.failures)]
@@ -164,7 +172,8 @@ class WorkView:
         found |= {
             **stages[-1], "earlier": [*map(_in_short, stages[:-1])],
             "stages": dict(sum((Counter(own["stages"]) for own in stages), Counter[str]())),
-            "ledger": self.ledger.to_json(), "failures": list(self.failures), "failed_earlier": self.failed_earlier,
+            "ledger": self.ledger.to_json(), "to_come": self.to_come,
+            "failures": list(self.failures), "failed_earlier": self.failed_earlier,
             "stragglers": heapq.nlargest(_STRAGGLERS, (slow for own in stages for slow in own["stragglers"])),
         }  # fmt: skip
         if state != "running":

@@ -207,7 +207,7 @@ class _Search:
         folder = self._folder(location)
         planned = {name for job in folder.jobs for name in job.header.outputs}
         shards = list(self._select(folder, lambda name: name in planned or bool(shard_suffix(name))))
-        if not shards and not (self.catalog.partial and planned):
+        if not shards and not (self.catalog.partial and (planned or folder.first_halves)):
             hint = "For loose files, use from_files or `shardmr pack`; for subfolders, a glob such as **/*.tar."
             raise MissingError(f"{location} holds no shards. {hint if folder.files else 'Check the name.'}")
         return shards

@@ -156,7 +156,7 @@ class _Run:
 
     def hear(self, rank: int, kind: str, value: Any) -> None:
         if kind == "speed":
-            self.work.view.ranks[rank] = value
+            self.work.view.note_rank(value)
             return
         if kind == "batch":
             self.batches.add(value)

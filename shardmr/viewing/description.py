@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import re
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,7 +25,8 @@ from shardmr.ops.columns import ReadPath, value_at
 from shardmr.ops.keys import may_spell_numbers
 from shardmr.run.views.selector import Rows, Selector
 from shardmr.storage.columns import is_text
-from shardmr.viewing import grid
+from shardmr.storage.location import Location, PathLike
+from shardmr.viewing import contact_sheet, grid
 from shardmr.viewing.numbers import Numbers
 
 _TOP_VALUES, _MOST_COMPONENTS, MOST_PATHS = 10, 4, 100
@@ -45,6 +47,18 @@ class Description(dict[str, dict[str, Any]]):
 
     def _repr_html_(self) -> str:
         return f"<style>{grid.style()}</style>{plots_html(self)}"
+
+    def save(self, path: PathLike, *, storage_options: Mapping[str, Any] | None = None) -> None:
+        """Write the plots as one `.html` file that needs no other, or as a `.png`."""
+        if grid.check_name(path) == ".png":
+            data = contact_sheet.bar_charts(
+                [(f"{name}: {_heading(own)}", _bars(name, own)) for name, own in self.items()]
+            )
+        else:
+            data = grid.document(
+                "Histograms", f"<header><h1>Histograms</h1></header><main><section>{plots_html(self)}</section></main>"
+            )
+        Location.of(path, storage_options).write(data)
 
 
 class _NumberOrNaN(ReadPath, id="NumberOrNaN"):
@@ -114,25 +128,35 @@ def _path_for_gaps(selector: Selector, name: str, ops: Sequence[Op]) -> type[Rea
     numbers = range(len(selector.parts))
     try:
         selector.each(numbers, functools.partial(has_values, ReadPath))
-    except (SampleError, FieldError):
+    except (SampleError, FieldError) as error:
         for reader in (_NumberOrNaN, _TextOrEmpty):
             with suppress(SampleError, FieldError):
                 selector.forget_kind(name)
                 if any(selector.each(numbers, functools.partial(has_values, reader))):
                     return reader
+                if there := re.search(r"The fields are [^;]*|there is only .*(?=\.)", str(error)):
+                    columns = f" The columns are {', '.join(names)}." if (names := column_names(selector)) else ""
+                    hint = there[0].replace("there is only", "Beside it there is only")
+                    raise UsageError(f'There is no column or field "{name}" in any sample. {hint}.{columns}') from None
                 break
         raise
     return ReadPath
 
 
-def describe(selector: Selector, names: Sequence[str], ops: Sequence[Op] = ()) -> Description:
+def describe(
+    selector: Selector,
+    names: Sequence[str],
+    ops: Sequence[Op] = (),
+    matches: Callable[[Rows], Any] = lambda rows: slice(None),
+    readers: Mapping[str, Reading] | None = None,
+) -> Description:
     """A column of a few numbers, such as a shape, is described part by part, and a longer vector as all its numbers."""
     found: dict[str, Any] = {}
     lock, stored = threading.Lock(), column_names(selector)
-    readers = {name: reading_of(selector, name, name in stored, ops) for name in names}
+    readers = readers or {name: reading_of(selector, name, name in stored, ops) for name in names}
 
     def add(rows: Rows) -> None:
-        columns = {name: readers[name].values(rows, name, ops) for name in names if len(rows.places)}
+        columns = {name: readers[name].values(rows, name, ops)[matches(rows)] for name in names if len(rows.places)}
         with lock:
             for name, values in columns.items():
                 if (is_text(values) or values.dtype == bool) and values.ndim == 1:
@@ -258,7 +282,7 @@ def plots_html(description: Mapping[str, Summary], link: Callable[[str], str] | 
 
     def plot(name: str, summary: Summary) -> str:
         bars = _bars(name, summary)
-        most, body = max((count for _, count, _ in bars), default=1), ""
+        most, body = max([1, *(count for _, count, _ in bars)]), ""
         if "histogram" in summary:
             for at, (label, count, where) in enumerate(bars):
                 height, across = (
@@ -283,6 +307,9 @@ def plots_html(description: Mapping[str, Summary], link: Callable[[str], str] | 
                 for label, count, where in bars
             )
             body = f'<div class="smr-values">{"".join(rows)}</div>'
-        return f"<div><b>{grid.text_html(name)}</b> {_heading(summary)}{body}</div>"
+        gaps = (
+            linked(" Show the missing ones.", name, f"{name} is missing") if link and summary.get("not_finite") else ""
+        )
+        return f"<div><b>{grid.text_html(name)}</b> {_heading(summary)}{'.' * bool(gaps)}{gaps}{body}</div>"
 
     return f'<div class="smr-plots">{"".join(plot(*entry) for entry in description.items())}</div>'

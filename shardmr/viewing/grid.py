@@ -142,18 +142,19 @@ def grid_html(tiles: Iterable[str], is_wide: bool = False) -> str:
     return f'<div class="smr-grid{" smr-wide" * is_wide}">{"".join(tiles)}</div>'
 
 
-def tile_html(tile: Tile, link: str = "", more: str = "") -> str:
-    """`more` is HTML that goes at its end."""
+def tile_html(tile: Tile, link: str = "", more: str = "", box: str = "") -> str:
+    """`more` is HTML that goes at its end, and `box` before its key."""
     media = [part for part in tile.parts if part.picture or part.played]
     key = f'<a href="{escape(link)}">{text_html(tile.key)}</a>' if link else text_html(tile.key)
     lines = "".join(
-        f'<div class="smr-line{" smr-damaged" * part.is_damaged}"><span>{text_html(part.field)}</span> {text_html(part.text)}</div>'
+        f'<div class="smr-line{" smr-damaged" * part.is_damaged}"><span>{text_html(part.field)}</span> '
+        f'<div dir="auto">{text_html(part.text)}</div></div>'
         for part in tile.parts
         if part.text or part not in media or media[1:]
     )
     shown = "".join(_media_html(part, link) for part in media)
     kind = "" if media else ' class="smr-text"'
-    return f"<figure{kind}>{shown}<figcaption><b>{key}</b>{lines}{more}</figcaption></figure>\n"
+    return f"<figure{kind}>{shown}<figcaption>{box}<b>{key}</b>{lines}{more}</figcaption></figure>\n"
 
 
 def _media_html(part: Part, link: str) -> str:

@@ -1,7 +1,6 @@
 """Turns a sample into what a person can look at: pictures with their masks and boxes, sound, clips and text."""
 
 import colorsys
-import io
 import json
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -10,25 +9,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw
 
-from shardmr.audio import Decode
-from shardmr.common.errors import FieldError, MissingExtraError, ShardmrError
+from shardmr.common.errors import FieldError, ShardmrError
 from shardmr.formats import codecs
 from shardmr.formats.codecs import images
-from shardmr.formats.codecs.arrays import Array, as_array
-from shardmr.formats.codecs.media import measure
+from shardmr.formats.codecs.arrays import as_array
 from shardmr.formats.entries import spread
-from shardmr.formats.kinds import Kind, Tag, is_array, tag_of, tagged
+from shardmr.formats.kinds import Kind, is_array, tag_of
 from shardmr.formats.names import BOXES_NAME, MASK_NAME, is_meta
 from shardmr.monitor.progress import size
-from shardmr.video import Clip
+from shardmr.viewing import players
 
-_PLAYED = {
-    "wav": "audio/wav", "flac": "audio/flac", "mp3": "audio/mpeg", "ogg": "audio/ogg", "oga": "audio/ogg",
-    "opus": "audio/ogg", "m4a": "audio/mp4", "mp4": "video/mp4", "m4v": "video/mp4", "webm": "video/webm",
-}  # fmt: skip
+_LIKE_A_MASK = {"P": 2, "1": 2, "L": 1, "I": 1, "I;16": 1}
+"""By an image's mode. The least so is the one to draw on."""
 _COLOURS = np.array([colorsys.hsv_to_rgb(number * 0.618 % 1, 0.85, 255) for number in range(256)], np.uint8)
-_CLIP_FRAMES, _FRAME_MILLISECONDS = 16, 150
-_WAVE_WIDTH = 320
 
 
 class Detail(NamedTuple):
@@ -55,21 +48,25 @@ class Part(NamedTuple):
 
 
 def parts_of(sample: Any, detail: Detail, masks: Collection[str] = (), boxes: Collection[str] = ()) -> list[Part]:
-    """Masks and boxes are drawn on the first image. They are those named, or else known by their tags or names."""
+    """Masks and boxes are drawn on the main image. They are those named, or else known by their tags or names."""
     fields = fields_of(sample)
     kinds = {name: _kind(name, value, masks, boxes) for name, value in fields.items()}
-    first = next((name for name, kind in kinds.items() if kind is Kind.IMAGE), None)
+    pictures = [name for name, kind in kinds.items() if kind is Kind.IMAGE]
+    first = min(pictures, key=lambda name: _LIKE_A_MASK.get(_mode_of(name, fields[name]), 0)) if pictures else None
     parts: dict[str, Part] = {}
-    drawn: set[str] = set()
+    drawn: dict[str, str] = {}
     for name in sorted(fields, key=lambda name: name != first):
-        if name in drawn and detail is SMALL:
+        if drawn.get(name) == "" and detail is SMALL:
             continue
         try:
             if name == first:
                 picture, drawn = _annotated(fields, kinds, name, detail)
                 parts[name] = Part(name, picture=picture)
             else:
-                parts[name] = _part(name, fields[name], kinds[name], detail)
+                part = _part(name, fields[name], kinds[name], detail)
+                parts[name] = (
+                    part._replace(text=f"{drawn.get(name, '')} {part.text}".strip(" ")) if drawn.get(name) else part
+                )
         except (ShardmrError, ValueError, TypeError) as error:
             words = str(error) if "cannot be decoded" in str(error) else f"It cannot be decoded: {error}"
             parts[name] = Part(name, words, is_damaged=True)
@@ -95,25 +92,24 @@ def fields_of(sample: Any) -> dict[str, Any]:
 
 
 def as_text(value: Any, letters: int) -> str:
+    """With room for many letters, numbers have all their digits."""
+    is_exact = letters > SMALL.letters
     if is_array(value):
-        array = as_array(value)
-        head = np.array2string(array.ravel()[: letters // 20], precision=3, separator=", ", max_line_width=10**6)
-        text = (
-            head[1:-1]
-            if not array.ndim
-            else f"{array.dtype} {array.shape}: {head[:-1]}{', ...' * (array.size > letters // 20)}]"
-        )
+        head = (array := as_array(value)).ravel()[: letters // 25 if is_exact else letters // 20]
+        numbers = ", ".join(f"{own:.4g}" if head.dtype.kind == "f" and not is_exact else str(own) for own in head)
+        more = f", ... ({array.size:,} values)" * (array.size > len(head))
+        text = f"{array.dtype} {array.shape}: [{numbers}{more}]" if array.ndim else numbers
     elif isinstance(value, bytes):
         text = (
             f"{value[:16]!r}... ({size(len(value))})"
             if b"\0" in value[:letters]
-            else value[: 4 * letters].decode("utf-8-sig", "replace")
+            else value.decode("utf-8-sig", "replace")
         )
     elif isinstance(value, dict | list):
-        indent = 1 if letters > SMALL.letters else None
+        indent = 1 if is_exact else None
         text = json.dumps(value, ensure_ascii=False, indent=indent, default=repr, skipkeys=True)
     else:
-        text = f"{value:.6g}" if isinstance(value, float) else str(value)
+        text = f"{value:.6g}" if isinstance(value, float) and not is_exact else str(value)
     return text if len(text) <= letters else f"{text[:letters]}... ({len(text):,} characters)"
 
 
@@ -138,9 +134,11 @@ def _part(name: str, value: Any, kind: Kind | None, detail: Detail) -> Part:
     if kind is Kind.MASK:
         return Part(name, picture=_fitted(_coloured(name, value).convert("RGB"), detail.side, is_mask=True))
     if kind is Kind.AUDIO:
-        return _sound(name, value, detail)
+        return Part(name, *players.sound(name, value, detail.played_bytes))
     if kind is Kind.VIDEO:
-        return _clip(name, value, detail)
+        return Part(
+            name, *players.clip(name, value, detail.played_bytes, lambda own: _fitted(_picture("", own), detail.side))
+        )
     return Part(name, as_text(_decoded(name, value), detail.letters))
 
 
@@ -175,105 +173,79 @@ def _fitted(image: Image.Image, side: int, is_mask: bool = False) -> Image.Image
 
 def _annotated(
     fields: Mapping[str, Any], kinds: Mapping[str, Kind | None], name: str, detail: Detail
-) -> tuple[Image.Image, set[str]]:
-    """The image, and the fields that are drawn on it. One that does not fit it is left to be shown by itself."""
+) -> tuple[Image.Image, dict[str, str]]:
+    """The image, and for each of its masks and boxes, why it is not all drawn, or "" if it is."""
     whole = _picture(name, fields[name])
-    picture, drawn = _fitted(whole, detail.side), set()
+    picture, drawn = _fitted(whole, detail.side), {}
     for other, value in fields.items():
-        with suppress(ShardmrError, ValueError, TypeError):
-            is_mask = kinds[other] is Kind.MASK or (
-                other != name and kinds[other] is Kind.IMAGE and _has_palette(value)
-            )
-            if is_mask and (layer := _coloured(other, value)).size == whole.size:
-                layer = layer.resize(picture.size, Image.Resampling.NEAREST)
-                picture.paste(layer, mask=layer)
-                drawn.add(other)
-    pen = ImageDraw.Draw(picture)
+        if kinds[other] is Kind.MASK or (
+            other != name and kinds[other] is Kind.IMAGE and _mode_of(other, value) == "P"
+        ):
+            with suppress(ShardmrError, ValueError, TypeError):  # it is then shown by itself, with the error
+                if (layer := _coloured(other, value, whole.size)).size == whole.size:
+                    layer = layer.resize(picture.size, Image.Resampling.NEAREST)
+                    picture.paste(layer, mask=layer)
+                    drawn[other] = ""
+                elif kinds[other] is Kind.MASK:
+                    drawn[other] = "Not drawn on the image: it is {} x {}, and that is {} x {}.".format(
+                        *layer.size, *whole.size
+                    )
     for other in (other for other, kind in kinds.items() if kind is Kind.BOXES):
-        with suppress(ShardmrError, ValueError, TypeError):
-            value = _decoded(other, fields[other])
-            corners = np.asarray(as_array(value) if is_array(value) else value, float)
-            for at, box in enumerate(corners.reshape(len(corners), 4) * picture.width / whole.width):
-                if box[2] > box[0] and box[3] > box[1]:
-                    pen.rectangle(box.tolist(), outline="black", width=4)
-                    pen.rectangle(box.tolist(), outline=tuple(_COLOURS[(at + 2) % 256].tolist()), width=3)
-            drawn.add(other)
+        drawn[other] = _draw_boxes(picture, whole.size, other, fields[other])
     return picture, drawn
 
 
-def _has_palette(value: Any) -> bool:
-    if isinstance(value, bytes):
-        return images.open_header(value).mode == "P"
-    return getattr(value, "mode", "") == "P" or bool((tag := tag_of(value)) and tag.palette)
+def _draw_boxes(picture: Image.Image, size: tuple[int, int], name: str, value: Any) -> str:
+    try:
+        value = _decoded(name, value)
+        corners = np.asarray(as_array(value) if is_array(value) else value, float)
+        corners = corners.reshape(1 if corners.shape == (4,) else len(corners), 4)
+    except (ShardmrError, ValueError, TypeError):
+        return "Not drawn: boxes are rows of x1, y1, x2, y2."
+    if len(corners) and 0 < corners.max() <= 1 < min(size):
+        return "Not drawn: boxes are in pixels, and these are from 0 to 1."
+    are_sound = (
+        (corners[:, 2:] > np.maximum(corners[:, :2], 0)).all(1)
+        & (corners[:, :2] < size).all(1)
+        & np.isfinite(corners).all(1)
+    )
+    pen = ImageDraw.Draw(picture)
+    for at in np.flatnonzero(are_sound):
+        box = (corners[at].clip(-max(size), 2 * max(size)) * picture.width / size[0]).tolist()
+        pen.rectangle(box, outline="black", width=4)
+        pen.rectangle(box, outline=tuple(_COLOURS[(at + 2) % 256].tolist()), width=3)
+    lost = f"{(~are_sound).sum():,} of {len(corners):,} are not drawn: as x1, y1, x2, y2 they are empty, or outside the image."
+    return lost * (not are_sound.all())
 
 
-def _coloured(name: str, value: Any) -> Image.Image:
-    """A mask with a colour for each value, half transparent. Zero is black, and wholly so."""
+def _mode_of(name: str, value: Any) -> str:
+    """As Pillow has it, or "". A GIF has a palette whatever it shows, so that says nothing."""
+    with suppress(ShardmrError, ValueError, TypeError, OSError):
+        image = images.open_header(value) if isinstance(value, bytes) else value
+        if getattr(image, "format", None) != "GIF" and codecs.extension(name) != "gif":
+            has_palette = (tag := tag_of(value)) and tag.palette
+            return "P" if has_palette else image.mode if isinstance(image, Image.Image) else "L" * (image.ndim == 2)
+    return ""
+
+
+def _coloured(name: str, value: Any, size: tuple[int, int] | None = None) -> Image.Image:
+    """A mask with a colour for each value, half transparent. Zero is black, and wholly so. `size` is its image's."""
     is_converted = (tag := tag_of(value)) and tag.is_converted
     values = images.to_uint8(value) if is_converted else as_array(images.decode_mask(value, name))
     if values.ndim == 3 and values.shape[2] == 3 and (values == values[:, :, :1]).all():  # a decoder has made it RGB
         values = values[:, :, 0]
-    if values.ndim == 3 and values.shape[2] == 3 and values.dtype == np.uint8:  # it has its own colours
+    if (
+        values.ndim == 3 and values.shape[2] == 3 and values.dtype == np.uint8 and values.max() > 1
+    ):  # it has its own colours
         colours, is_set = values, values.any(axis=2)
     else:
         if values.ndim == 3:  # one channel, or a plane for each object
-            planes = values.transpose(2, 0, 1) if values.shape[2] == 1 else values
+            fit = [own[::-1] == size for own in (values.shape[1:], values.shape[:2])]
+            are_last = fit[1] if fit[0] != fit[1] else values.shape[2] < values.shape[0]
+            planes = values.transpose(2, 0, 1) if are_last else values
             values = planes[0] if len(planes) == 1 else np.where(planes.any(axis=0), planes.argmax(axis=0) + 1, 0)
         if values.ndim != 2:
             raise FieldError(f"a mask cannot have the shape {values.shape}.")
         is_set = values != 0
         colours = _COLOURS[np.ceil(values).astype(np.int64) % 256] * is_set[:, :, None]
     return Image.fromarray(np.dstack([colours, is_set * 130]).astype(np.uint8))
-
-
-def _sound(name: str, value: Any, detail: Detail) -> Part:
-    from shardmr.formats.codecs import audio
-
-    played = _as_it_is(name, value, detail)
-    try:
-        frames, rate = audio.as_frames(Decode(field=name)({name: value})[name] if isinstance(value, bytes) else value)
-    except MissingExtraError:
-        if played is None:
-            raise
-        return Part(name, played=played)
-    peaks = np.array([piece.max(initial=0) for piece in np.array_split(np.abs(frames), _WAVE_WIDTH)])
-    is_wave = np.abs(np.linspace(-1, 1, _WAVE_WIDTH // 4 + 1))[:, None] <= peaks / (peaks.max() or 1)
-    wave = Image.fromarray(np.where(is_wave[:, :, None], [59, 125, 216, 255], [128, 140, 160, 40]).astype(np.uint8))
-    text = f"{len(frames) / rate:.1f} s, {rate:,} Hz"
-    if played is None:
-        start = frames[: detail.played_bytes // (2 * frames.shape[1])].clip(-1, 1)
-        played = "audio/wav", audio.encode(tagged(start, Tag(Kind.AUDIO, rate=rate)), "wav")
-        text += f"; the first {len(start) / rate:.0f} s play" * (len(start) < len(frames))
-    return Part(name, text, wave, played)
-
-
-def _clip(name: str, value: Any, detail: Detail) -> Part:
-    """A file that no browser plays, or that is large, becomes an animation of a few of its frames."""
-    played, text = _as_it_is(name, value, detail), ""
-    if isinstance(value, bytes):
-        try:
-            text = str(measure(name, value) or "")
-            value = Clip(1 if played else _CLIP_FRAMES, field=name)({name: value})[name]
-        except MissingExtraError:
-            if played is None:
-                raise
-            return Part(name, played=played)
-    clip: Array = as_array(value)
-    clip = clip if clip.shape[-1] in (1, 3) else clip.transpose(1, 2, 3, 0)
-    frames = [_fitted(_picture("", frame), detail.side) for frame in clip[:: -(-len(clip) // (4 * _CLIP_FRAMES))]]
-    if played is None:
-        frames[0].save(
-            buffer := io.BytesIO(),
-            "WEBP",
-            save_all=True,
-            append_images=frames[1:],
-            duration=_FRAME_MILLISECONDS,
-            method=0,
-        )
-        played = "image/webp", buffer.getvalue()
-    return Part(name, text or f"{len(clip)} frames", frames[len(frames) // 2], played)
-
-
-def _as_it_is(name: str, value: Any, detail: Detail) -> tuple[str, bytes] | None:
-    kind = _PLAYED.get(name.rpartition(".")[2])
-    return (kind, value) if kind and isinstance(value, bytes) and len(value) <= detail.played_bytes else None

@@ -1,11 +1,9 @@
 """Finds the samples for a page of the browser, through indexes and columns. It reads only the samples that it gives."""
 
 import functools
-import json
-import operator
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
@@ -22,18 +20,13 @@ from shardmr.sources.shards import Shards
 from shardmr.storage import index
 from shardmr.storage.catalog import Catalog
 from shardmr.storage.columns import is_text
-from shardmr.storage.commits import quarantine_of
+from shardmr.storage.commits import OURS, quarantine_of
+from shardmr.storage.job_files import Folder
+from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import ReadContext
 from shardmr.viewing.description import Description, Reading, column_names, describe, reading_of
+from shardmr.viewing.filters import conditions_in
 
-_COMPARISONS = {
-    "<=": operator.le, ">=": operator.ge, "!=": operator.ne, "==": operator.eq, "=": operator.eq, "<": operator.lt,
-    ">": operator.gt, "contains": lambda values, text: np.array([text.lower() in each.lower() for each in values.tolist()], bool),
-}  # fmt: skip
-_CONDITION = re.compile(
-    r"""\s*([^\s<>=!]+)\s*(<=|>=|!=|==|=|<|>|\bcontains\b)\s*("(?:[^"\\]|\\.)*"|'[^']*'|[^\s"']+)\s*(?:\band\b|$)""",
-    re.IGNORECASE,
-)
 _SORTED_LETTERS = 64
 
 
@@ -56,7 +49,8 @@ class Samples:
         self.selector = selector
         self._total: int | None = None
         self._counter = threading.Thread(target=self._count, name="shardmr-count", daemon=True)
-        self.described: dict[str, Description] = {}
+        self.described: dict[str, None] = {}
+        self._described = functools.lru_cache(256)(self._describe)
         self._reader = functools.cache(lambda name: reading_of(selector, name, name in self.columns))
         self._chosen = functools.lru_cache(2)(self._choose)
 
@@ -76,11 +70,35 @@ class Samples:
         self._counter.join(0.3)
         return Page(found[:size], len(found) > size, self._total)
 
-    def find(self, key: str) -> list[Place]:
-        found: list[Any] = self.selector.each(
-            range(len(self.selector.parts)), lambda rows: rows.places[rows.keys() == key] if len(rows.places) else []
+    def find(self, keys: set[str]) -> list[Place]:
+        def places_in(rows: Rows) -> list[Place]:
+            listed = rows.keys().tolist() if len(rows.places) else []
+            found = () if keys.isdisjoint(listed) else zip(rows.places.tolist(), listed, strict=True)
+            return [Place(rows.number, place) for place, key in found if key in keys]
+
+        return [place for own in self.selector.each(range(len(self.selector.parts)), places_in) for place in own]
+
+    def number_of(self, place: Place) -> int:
+        return sum(map(self.selector.count, range(place.shard))) + place.place
+
+    def keys(self, where: str) -> list[str]:
+        """Those of the samples that match. It refuses if one would also name a sample that does not."""
+        matches, numbers = self._matcher(where), range(len(self.selector.parts))
+        found: Iterable[list[str]] = self.selector.each(
+            numbers, lambda rows: rows.keys()[matches(rows)].tolist() if len(rows.places) else []
         )
-        return [Place(shard, int(place)) for shard, places in enumerate(found) for place in places]
+        keys = dict.fromkeys(key for own in found for key in own)
+
+        def shared(rows: Rows) -> list[str]:
+            others = rows.keys()[~matches(rows)].tolist() if len(rows.places) else []
+            return [f'"{key}" in {rows.part.label}' for key in others if key in keys][:1]
+
+        if clash := next(filter(None, self.selector.each(numbers if where else (), shared)), None):
+            raise UsageError(
+                f"A list of these keys would also name samples that do not match, such as {clash[0]}. Give each sample a key "
+                "of its own first, as with `shardmr reshard --rekey`."
+            )
+        return list(keys)
 
     def read(self, places: Sequence[Place], names: Sequence[str] = ()) -> list[tuple[dict[str, Any], dict[str, Any]]]:
         """Each sample, with its values in these columns."""
@@ -109,7 +127,7 @@ class Samples:
         read = {place: pair for own in map_io(of_shard, {shard for shard, _ in places}) for place, pair in own.items()}
         return [read[place] for place in places]
 
-    def failed(self) -> "Samples":
+    def failed(self, folders: Sequence[Location]) -> "Samples":
         """The samples that the job which made these shards has set aside, in its last stage or an earlier one."""
         shards = [part.shard for part in self.selector.parts if part.shard]
         pairs = [
@@ -119,6 +137,11 @@ class Samples:
         ]
         files = dict.fromkeys(file for file, commit in pairs if commit.ledger.failed)
         exchanged = {file.parent for file, commit in pairs if commit.origin.name == "an exchange"}
+        exchanged |= {
+            own.location / OURS / "failed"
+            for own in map(Folder, folders)
+            if own.first_halves or any("an exchange" in job.header.inputs[:1] for job in own.jobs)
+        }
         found = [file for file in files if not file.can_list]
         for folder in sorted({*exchanged, *(file.parent for file in files)}, key=str):
             for name in sorted(folder.entries() if folder.can_list else ()):
@@ -129,10 +152,25 @@ class Samples:
         parts: Sequence[Part] = Shards(Catalog(tuple((file, False) for file in found))).parts() if found else []
         return Samples(Selector(parts, (), "the failed samples", {}))
 
-    def describe(self, name: str) -> Description:
-        if name not in self.described:
-            self.described[name] = describe(self.selector, [name])
-        return self.described[name]
+    def describe(self, name: str, where: str = "") -> Description:
+        """Of the samples that match."""
+        found = self._described(name, where)
+        self.described.setdefault(name)
+        return found
+
+    def _describe(self, name: str, where: str) -> Description:
+        return describe(self.selector, [name], (), self._matcher(where), {name: self._reader(name)})
+
+    def _matcher(self, where: str) -> Callable[[Rows], Array]:
+        conditions = [(own, self._reader(own.name)) for own in conditions_in(where)]
+
+        def matches(rows: Rows) -> Array:
+            kept = np.ones(len(rows.places), bool)
+            for condition, reader in conditions if len(kept) else ():
+                kept &= condition.keeps(_flat(rows, condition.name, reader))
+            return kept
+
+        return matches
 
     def _count(self) -> None:
         with suppress(ShardmrError):  # the page that reaches that shard reports it
@@ -147,15 +185,11 @@ class Samples:
             start = max(start - count, 0)
 
     def _choose(self, where: str, sort: str, descending: bool) -> Array:
-        conditions = conditions_in(where)
-        readers = {name: self._reader(name) for name in (sort, *(name for name, _, _ in conditions)) if name}
+        matches, reader = self._matcher(where), self._reader(sort) if sort else Reading()
 
         def choose(rows: Rows) -> tuple[Array, Array | None]:
-            kept = np.ones(len(rows.places), bool)
-            for name, comparison, text in conditions if len(kept) else ():
-                values = _flat(rows, name, readers[name])
-                kept &= _COMPARISONS[comparison](values, _like(values, name, comparison, text))
-            keys = _flat(rows, sort, readers[sort])[kept] if sort and kept.any() else None
+            kept = matches(rows)
+            keys = _flat(rows, sort, reader)[kept] if sort and kept.any() else None
             if (
                 keys is not None
                 and is_text(keys)
@@ -165,7 +199,7 @@ class Samples:
             return np.stack([np.full_like(rows.places, rows.number), rows.places], 1)[kept], keys
 
         found = self.selector.each(range(len(self.selector.parts)), choose)
-        places = np.concatenate([own for own, _ in found])
+        places = np.concatenate([np.zeros((0, 2), np.int32), *(own for own, _ in found)])
         if not (sort and len(places)):
             return places
         keys = np.concatenate([own for _, own in found if own is not None])
@@ -177,37 +211,9 @@ class Samples:
         return places[order[np.argsort((keys != keys)[order], kind="stable")]]  # with NaN last
 
 
-def conditions_in(where: str) -> list[tuple[str, str, str]]:
-    """The column, comparison and value of each condition. Nothing in the text is run."""
-    conditions, at = list[tuple[str, str, str]](), 0
-    while where[at:].strip():
-        if not (match := _CONDITION.match(where, at)):
-            raise UsageError(
-                f'"{where[at:].strip()}" is no filter. Write one like: score > 0.3 and lang = en and txt contains "a cat"'
-            )
-        name, comparison, text = match.groups()
-        try:
-            text = json.loads(text) if text[0] == '"' else text[1:-1] if text[0] == "'" else text
-        except ValueError:
-            text = text[1:-1]
-        conditions, at = [*conditions, (name, comparison.lower(), text)], match.end()
-    return conditions
-
-
 def _flat(rows: Rows, name: str, reading: Reading) -> Array:
     if (values := reading.values(rows, name)).ndim > 1:
         raise UsageError(
             f'The column "{name}" has {values.shape[1]} numbers for each sample, so it cannot be compared.'
         )
     return values
-
-
-def _like(values: Array, name: str, comparison: str, text: str) -> Any:
-    """What the text means beside these values."""
-    if is_text(values):
-        return text
-    if comparison != "contains":
-        with suppress(ValueError):
-            truth = {"true": 1, "false": 0}.get(text.lower())
-            return truth if truth is not None else int(text) if re.fullmatch(r"-?\d{1,20}", text) else float(text)
-    raise UsageError(f'The column "{name}" holds numbers. Compare it with one, as in: {name} > 0.3')

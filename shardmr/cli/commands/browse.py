@@ -1,4 +1,5 @@
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -8,6 +9,7 @@ from shardmr.cli.options import option
 from shardmr.common.errors import UsageError
 from shardmr.plan.subsets import as_subset
 from shardmr.run.tasks.options import Options
+from shardmr.run.views.tables import TableColumns
 
 
 @click.command("browse")
@@ -21,21 +23,29 @@ from shardmr.run.tasks.options import Options
 def command(
     table: str | None, masks: str, boxes: str, port: int, client: str | None, quiet: bool, **given: Any
 ) -> None:
-    """Serve a page to look through samples: by key, sorted or filtered by a column, or those that failed.
+    """Serve a page to look through samples: by key, sorted or filtered by a column, or those that failed. Take their keys away.
 
     $ shardmr browse shards/
     $ shardmr browse s3://bucket/raw/ --table scores/ --port 8000
     """
     from shardmr.viewing.browser import Browser
+    from shardmr.viewing.server import Server
 
     dataset = options.read(given)
     subset = as_subset((dataset.with_columns(table) if table else dataset)._pipeline(), "browse")[0]
-    parts = subset.inner.finished_parts()
-    if once := next((part for part in parts if not part.is_repeatable), None):
-        raise UsageError(f"{once.label} can be read only once. Save it as a file, and browse that.")
+    steps = (replace(own, fills_gaps=True) if isinstance(own, TableColumns) else own for own in subset.steps)
+    subset = replace(subset, steps=tuple(steps))
+
+    def listing() -> Any:
+        parts = subset.inner.finished_parts()
+        if once := next((part for part in parts if not part.is_repeatable), None):
+            raise UsageError(f"{once.label} can be read only once. Save it as a file, and browse that.")
+        return subset.selector(parts)
+
     settings = Options(client, progress=False if quiet else None)
+    browser = Browser(listing, subset.home(), settings, masks.lower().split(), boxes.lower().split())
     try:
-        server = Browser(subset.selector(parts), port, settings, masks.lower().split(), boxes.lower().split())
+        server = Server(browser, port)
     except OSError as error:
         raise UsageError(f"Cannot listen on port {port}: {error.strerror}. Choose another with --port.") from None
     with server, suppress(KeyboardInterrupt):

@@ -23,7 +23,7 @@ _ON_A_SHEET = 64
 @option("-o --sheet --output", f"Write a contact sheet, .png or .html, of {_ON_A_SHEET} samples or -c.", metavar="FILE")
 @option("--labels", "The fields to put under an image.", "cls txt", metavar="NAMES")
 def command(count: int | None, fields: str | None, sheet: str | None, labels: str, **given: Any) -> None:
-    """Print the start of each field, or draw the images with their labels.
+    """Print the start of each field, or draw the samples on a sheet.
 
     $ shardmr show -c 2 small.tar
     $ shardmr show small.tar --sheet sheet.png
@@ -46,17 +46,20 @@ def command(count: int | None, fields: str | None, sheet: str | None, labels: st
             if wanted is None or name in wanted
         }
         parts = previews.parts_of(sample if wanted is None else chosen, previews.SMALL)
-        if parts := [part for part in parts if _can_draw(part.field)]:
-            notes = filter(None, (grid.label_of(sample, name) for name in labels.split()))
-            tiles.append(grid.Tile(sample["__key__"], [*parts, *notes]))
-            drawn += len(parts)
+        if media := [part for part in parts if _can_draw(part.field)]:
+            parts = [*media, *filter(None, (grid.label_of(sample, name) for name in labels.split()))]
+        tiles += [grid.Tile(sample["__key__"], parts)] * bool(parts)
+        drawn += len(media)
     if not tiles:
         raise FieldError(
-            f"The samples have no {f'field {fields}' if fields else 'images, audio or video'}. "
-            "Without --sheet, show lists their fields."
+            f"The samples have no field {fields}. Without --sheet, show lists their fields."
+            if fields
+            else "There are no samples to draw."
         )
     grid.Grid(tiles, "").save(sheet, storage_options=given["storage_options"])
-    click.echo(f"Drew {counted(drawn, 'image')} in {Location.of(sheet)}", err=True)
+    click.echo(
+        f"Drew {counted(drawn, 'image') if drawn else counted(len(tiles), 'sample')} in {Location.of(sheet)}", err=True
+    )
 
 
 def _can_draw(field: str) -> bool:

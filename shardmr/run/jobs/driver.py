@@ -49,7 +49,7 @@ from shardmr.storage import pending_cuts, removals
 from shardmr.storage.catalog import Names
 from shardmr.storage.columns import remove_outdated
 from shardmr.storage.commits import TOKENS_WRITTEN, Commit, Ledger, quarantine_of
-from shardmr.storage.job_files import JobFiles
+from shardmr.storage.job_files import Folder, JobFiles
 from shardmr.storage.location import Location
 
 
@@ -165,10 +165,13 @@ class Driver(Listener):
         self._own_ledger = Ledger.total(commit.ledger for _, commit in reused)
         for name, commit in reused:
             self.view.note_failures(name, commit.failures)
-        self.view.ledger = self.ledger
+        self._show_ledger()
         self.view.stages.append(self._stage)
         if not self._first_half:
             self.view.identity["name"] = self._config.title
+
+    def _show_ledger(self) -> None:
+        self.view.ledger, self.view.to_come = self.ledger, max(self.plan.upstream.written - self._own_ledger.read, 0)
 
     @property
     def ledger(self) -> Ledger:
@@ -210,6 +213,8 @@ class Driver(Listener):
             if isinstance(error, KeyboardInterrupt | SystemExit):
                 self.stop_word = self.stop_word or "interrupted"
             self._collect_ranks(is_last=True)
+            with suppress(ShardmrError):
+                self._count_late_commits()
             word = self._work.end(error, self.stop_word)
             with suppress(ShardmrError):
                 self._state_writer.close(word, self.view.error)
@@ -255,22 +260,36 @@ class Driver(Listener):
         deque(run_tasks(runner, tasks, self.progress, self._stage, self), 0)
 
     def finish(self, task: int, result: Commit) -> None:
+        self._count(task, result)
+        self._check_budget()
+
+    def _count_late_commits(self) -> None:
+        """Of the tasks that finished as the job stopped, and whose results never came."""
+        folders = {location: Folder(location) for location in self.plan.folders}
+        for task, pair in enumerate(() if self._state_writer.lost else self.to_run):
+            if not pair.commit and (name := pair.output.name) in (folder := folders[pair.output.parent]).recorded:
+                for commit in folder.commits([name]).values():
+                    self._stage.finish(task, commit)
+                    self._count(task, commit)
+
+    def _count(self, task: int, result: Commit) -> None:
         pair = self.to_run[task]
         pair.commit = result.compacted()
         self._own_ledger = Ledger.total([self._own_ledger, result.ledger])
-        self.view.ledger, self._stage.bytes = self.ledger, self._stage.bytes + result.size
+        self._stage.bytes += result.size
+        self._show_ledger()
         if result.ledger.failed:
             self._stage.mark_failures(task)
             self.view.note_failures(pair.output.name, result.failures)
         self._weight_done += pair.part.weight or 1
-        self._check_budget()
 
     def _collect_ranks(self, is_last: bool = False) -> None:
         if self._state_writer.lost:
             self._work.save_to([])
         elif self.to_run:
             with suppress(ShardmrError):  # it is only for show
-                self.view.ranks |= rank_speed.collect(self.files[0], self.id, removes=is_last)
+                for report in rank_speed.collect(self.files[0], self.id, removes=is_last):
+                    self.view.note_rank(report)
 
     def _on_beat(self, job: JobFiles) -> None:
         if job.is_asked_to_stop(self.id):

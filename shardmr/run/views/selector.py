@@ -158,7 +158,11 @@ class Selector:
         if id(definer) not in self._codes:
             if isinstance(definer, TableColumns):
                 definer.check(self.parts)
-            own = definer.version() if isinstance(definer, TableColumns) else definer.code()
+            own = (
+                definer.version() + "+gaps" * definer.fills_gaps
+                if isinstance(definer, TableColumns)
+                else definer.code()
+            )
             self._codes[id(definer)] = definer, own
         return self._codes[id(definer)][1] + ("" if places is None else digest(places))
 

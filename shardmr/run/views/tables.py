@@ -1,6 +1,7 @@
 """Columns from a table, matched to the samples by key."""
 
 import functools
+import math
 import re
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -35,6 +36,8 @@ class TableColumns:
     """Raises if its keys are not those of these parts."""
     is_lasting: bool = True
     """False if the user's code makes its rows."""
+    fills_gaps: bool = False
+    """Whether a missing value is NaN or empty text, for looking at the data, and no error."""
     run: RunFolder = field(default_factory=RunFolder, compare=False, repr=False)
 
     @classmethod
@@ -83,10 +86,23 @@ class TableColumns:
                     "in, or take a subset(keys) first."
                 ) from None
 
+        def filled(name: str) -> list[Any]:
+            like = next((own for own in columns[name].values() if own is not None), "")
+            gap = (
+                ""
+                if isinstance(like, str | bytes | bool)
+                else [math.nan] * len(like)
+                if hasattr(like, "__len__")
+                else math.nan
+            )
+            found = (gap if columns[name].get(numbers.get(key, -1)) is None else value(name, key) for key in keys)
+            return [str(own).lower() if type(own) is bool else own for own in found]
+
         arrays, problems = {}, {}
         for name in columns:
             try:
-                arrays[name] = as_array(name, [value(name, key) for key in keys], keys, self.label)
+                values = filled(name) if self.fills_gaps else [value(name, key) for key in keys]
+                arrays[name] = as_array(name, values, keys, self.label)
             except FieldError as error:
                 problems[name] = str(error)
         return StoredColumns(arrays, problems)

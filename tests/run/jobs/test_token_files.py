@@ -84,7 +84,9 @@ def test_every_terminal_reads_what_megatron_wrote(tmp_path, megatron, bucket, dt
     for suffix in ("bin", "idx"):
         shutil.copy(tmp_path / f"corpus.{suffix}", tmp_path / f"copy.{suffix}")
     (
-        again := smr.from_tokens(tmp_path / "copy", samples_per_shard=7).pack_sequences("ids.npy", 64).loader(2, workers=0)
+        again := smr.from_tokens(tmp_path / "copy", samples_per_shard=7)
+        .pack_sequences("ids.npy", 64)
+        .loader(2, workers=0)
     ).load_state_dict(rows.state_dict())
     assert next(iter(again))["ids.npy"].tolist() == rows.batch_at(1)["ids.npy"].tolist()
 
