@@ -1,5 +1,7 @@
 import json
 import operator
+import os
+import re
 import tarfile
 import threading
 import time
@@ -10,10 +12,12 @@ from urllib.request import urlopen
 import numpy as np
 import pytest
 from servers import LOOPBACK, running
-from support import INLINE, cli, fits_a_phone, make_shards, tar_bytes, until
+from support import INLINE, cli, fits_a_phone, make_shards, start_script, tar_bytes, until
 
 import shardmr as smr
 from shardmr.cluster.scheduler_client import SchedulerClient
+from shardmr.loader import reporting
+from shardmr.monitor import rank_speed
 from shardmr.monitor.progress import Progress
 from shardmr.monitor.view import StageView
 from shardmr.run.tasks.work import Work
@@ -196,6 +200,7 @@ def test_scripts_hold_their_jobs_behind_a_prefix_and_older_cards_can_be_reached(
             where, root = ["--scheduler", client.scheduler.address], client.dashboard_link.removesuffix("/status")
             for out in ("a", "b"):
                 cli("submit", "job.py", "--detach", *where, "--", out, "--hf-token", "s3cr3t", cwd=tmp_path)
+            assert SchedulerClient(client).dashboard_link() == f"{root}/team/dask/status"
             page.goto(f"{root}/team/dask/shardmr")
             scripts = [page.locator("main > section", has_text=f"job.py {out} --hf-token ***") for out in "ab"]
             for script, out in zip(scripts, "ab", strict=True):
@@ -214,6 +219,9 @@ def test_scripts_hold_their_jobs_behind_a_prefix_and_older_cards_can_be_reached(
             page.get_by_text("Show older jobs (3)").click()
             scripts[0].wait_for()
             assert page.locator("main > section").count() == 23
+            assert not scripts[0].locator("section").is_visible()
+            scripts[0].get_by_role("button", name="Show").click()
+            scripts[0].locator("section").get_by_text("1 / 1").wait_for()
             page.get_by_text("Dask dashboard").click()
             page.locator("a[href=shardmr]").click()
             page.get_by_text("count 20").wait_for()
@@ -273,6 +281,89 @@ def test_a_stream_shows_its_skipped_samples_and_its_rows_padding(tmp_path, clien
         "25%",
     ]
     until(lambda: "shardmr-reports" not in [thread.name for thread in threading.enumerate()])
+
+
+def test_two_loaders_of_a_job_have_a_row_each_and_a_killed_one_falls_silent(tmp_path, client, page):
+    source = """
+        loaders = [iter(smr.read(sys.argv[1]).loader(size, workers=0, format="numpy")) for size in (1, 1)]
+        [next(own) for own in (*loaders, loaders[1])], time.sleep(600)
+    """
+    with start_script(
+        tmp_path,
+        source,
+        make_shards(tmp_path / "in", [9]),
+        env={**os.environ, "SHARDMR_CLUSTER": client.scheduler.address},
+    ) as script:
+        try:
+            open_dashboard(page, client)
+            cards = page.locator("section", has_text=f"{tmp_path}/in")
+            until(lambda: len(set(cards.locator("[data-name=step]").all_inner_texts())) == 2)
+            assert cards.locator("[data-name=state]").all_inner_texts() == ["running"] * 2
+        finally:
+            script.kill()
+    until(lambda: cards.locator("[data-name=state]").all_text_contents() == ["silent"] * 2, 20)
+    assert not cards.locator(".state.running").count()
+
+
+def test_training_figures_cover_more_than_the_last_second():
+    clock, reports = {"rank": 0, "steps": 0, "waited": 0.0, "seconds": 0.0}, []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(rank_speed, "listeners", [reports.append]), patch.setattr(reporting, "_SECONDS", 0.02)
+        with reporting.reporting("loader", "", 0, 1, None, [], lambda: dict(clock)):
+            for steps, waited in ((8, 0.0), (0, 1.0)):  # a quick second, and one of waiting
+                clock.update(steps=clock["steps"] + steps, waited=waited, seconds=clock["seconds"] + 1)
+                until(lambda: reports and reports[-1]["seconds"] == clock["seconds"])
+    first = next(own for own in reports if own["seconds"] == 2)
+    assert (first["steps_per_second"], first["wait_share"]) == (4, 0.5) == tuple(reports[-1]["overall"].values())
+
+
+def test_the_ledger_of_a_shuffle_that_writes_adds_up_and_names_its_causes(tmp_path, client, page):
+    def sound(sample):
+        return {**sample, "ratio": 1 / (int(sample["cls"]) % 300)}
+
+    def hold(sample):
+        while int(sample["cls"]) == 1 and not (tmp_path / "gate").exists():
+            time.sleep(0.05)
+        return sample
+
+    def is_short(sample):
+        return int(sample["cls"]) < 590
+
+    dataset = smr.read(make_shards(tmp_path / "in", [300] * 2)).map(sound).filter(is_short)
+    dataset = dataset.shuffle_all(0).reshard(147).map(hold)
+    with ThreadPoolExecutor() as thread:
+        writing = thread.submit(dataset.write, tmp_path / "out", client=client, max_failures=2, progress=False)
+        try:
+            open_dashboard(page, client)
+            card = page.locator("section", has_text=f"{tmp_path}/out")
+            card.get_by_text("3 / 4").first.wait_for()
+            terms = card.locator("[data-term]").evaluate_all(
+                "all => all.map(own => [own.dataset.term, +own.innerText])"
+            )
+            assert dict(terms) == {
+                "read": 600, "+ added": 0, "= written": 441, "+ filtered": 10, "+ failed": 2, "+ to come": 147,
+            }  # fmt: skip
+            assert re.search(r"ZeroDivisionError.*\t2\n", card.inner_text()) and "is_short)\t10\n" in card.inner_text()
+            assert fits_a_phone(page)
+            page.set_viewport_size({"width": 390, "height": 800})
+            lines = "all => all.map(own => (range => (range.selectNodeContents(own), range.getClientRects().length))(new Range))"
+            assert {*card.locator("[data-term], td.number, [data-figure=shards]").evaluate_all(lines)} == {1}
+        finally:
+            (tmp_path / "gate").touch()
+        assert writing.result().written == 588
+
+
+def test_a_stopped_jobs_card_counts_every_shard_that_is_there(tmp_path, client):
+    def stop_late(sample):
+        time.sleep(0.02)
+        return sample if sample["cls"] != b"20" else 1 / 0
+
+    job = smr.read(make_shards(tmp_path / "in", [1] * 40)).map(stop_late).submit(tmp_path / "out", client=client)
+    with pytest.raises(smr.ShardmrError):
+        job.result()
+    views = json.load(urlopen(job.dashboard_link.replace("/status", "/shardmr.json")))
+    (view,) = (own for own in views if own["id"] == job.id)
+    assert view["shards_done"] == view["ledger"]["written"] == len([*tmp_path.glob("out/*.tar")])
 
 
 def test_a_workers_start_up_is_no_straggling():

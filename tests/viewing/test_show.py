@@ -1,4 +1,6 @@
 import io
+import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -96,3 +98,53 @@ def test_a_sheet_draws_accents_and_tells_long_keys_apart(tmp_path):
     assert len(set(sheet(*((f"{'folder/' * 12}{n}{'_x' * 40}", "") for n in range(8))))) == 8
     assert len({sheet(("a", label))[0] for label in ("Café", "Cafè", "Caf猫")}) == 3
     assert [text for text, _ in contact_sheet._lines("Café", 1)] == ["Café"]
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2), (1, 2, 0)])
+@pytest.mark.parametrize("planes", [1, 2, 3, 5])
+def test_a_mask_with_a_plane_for_each_object_is_drawn_with_the_planes_first_or_last(axes, planes):
+    mask = np.zeros((planes, 160, 320), np.uint8)
+    mask[-1, :, :80] = 1
+    drawn = (picture(smr.from_items([{"png": GREY, "mask.npy": mask.transpose(axes)}]).show()) != 128).any(axis=2)
+    assert drawn[:, :80].all() and not drawn[:, 82:].any()
+
+
+def test_the_photo_is_drawn_on_whatever_the_order_of_the_fields_and_a_gif_is_no_mask():
+    mask = Image.fromarray(np.eye(160, 320, dtype="u1")).convert("P")
+    mask.save(labels := io.BytesIO(), "PNG"), mask.save(gif := io.BytesIO(), "GIF")
+    first, last = {"a.png": labels.getvalue(), "png": GREY}, {"png": GREY, "z.png": labels.getvalue()}
+    first, last = (picture(smr.from_items([own]).show()) for own in (first, last))
+    assert (first == last).all() and 0 < (first != 128).mean() < 0.02
+    photo, other = smr.from_items([{"png": GREY, "gif": gif.getvalue()}]).show()._tiles[0].parts
+    assert (np.asarray(photo.picture) == 128).all() and other.picture
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [
+        ("boxes.npy", [[10, 10, 50, 50], [200, 100, 30, 20], [400, 0, 500, 9]], "2 of 3 are not drawn"),
+        ("boxes.npy", [[0.1, 0.1, 0.5, 0.5]], "from 0 to 1"),
+        ("boxes.npy", [[1, 2, 30, 40, 0.9]], "rows of x1, y1, x2, y2"),
+        ("mask.npy", np.ones((8, 9), int), "it is 9 x 8"),
+    ],
+)
+def test_what_cannot_be_drawn_on_the_image_has_a_note(name, value, words):
+    assert words in smr.from_items([{"png": GREY, name: np.array(value)}]).show()._repr_html_()
+
+
+@pytest.mark.skipif(not shutil.which("tesseract"), reason="needs Tesseract")
+def test_sheets_of_text_labels_and_histograms_can_be_read(tmp_path):
+    def read(name):
+        image = (image := Image.open(tmp_path / name)).crop((0, 0, 176, image.height))  # without the bars
+        image.resize((3 * image.width, 3 * image.height)).save(tmp_path / "large.png")
+        return subprocess.check_output(["tesseract", tmp_path / "large.png", "-", "--psm", "6"], text=True)
+
+    write_tar(tmp_path / "a.tar", [{"__key__": "a", "txt": b"The quick brown fox"}])
+    cli("show", tmp_path / "a.tar", "--sheet", tmp_path / "text.png")
+    assert "quick brown" in read("text.png")
+    dataset = smr.from_items([{"png": GREY, "json": {"width": 17, "language": "german"}}] * 3)
+    dataset.show(1, "json.width").save(tmp_path / "labels.png")
+    assert "width: 17" in read("labels.png")
+    for name in ("plots.png", "plots.html"):
+        dataset.describe("json.width json.language").save(tmp_path / name)
+    assert "german" in read("plots.png") and "german" in (tmp_path / "plots.html").read_text()
