@@ -308,8 +308,8 @@ def plots_html(description: Mapping[str, Summary], link: Callable[[str], str] | 
             )
             body = f'<div class="smr-values">{"".join(rows)}</div>'
         gaps = (
-            linked(" Show the missing ones.", name, f"{name} is missing") if link and summary.get("not_finite") else ""
+            linked("Show the missing ones.", name, f"{name} is missing") if link and summary.get("not_finite") else ""
         )
-        return f"<div><b>{grid.text_html(name)}</b> {_heading(summary)}{'.' * bool(gaps)}{gaps}{body}</div>"
+        return f"<div><b>{grid.text_html(name)}</b> {_heading(summary)}{'. ' * bool(gaps)}{gaps}{body}</div>"
 
     return f'<div class="smr-plots">{"".join(plot(*entry) for entry in description.items())}</div>'

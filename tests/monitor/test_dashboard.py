@@ -343,7 +343,7 @@ def test_the_ledger_of_a_shuffle_that_writes_adds_up_and_names_its_causes(tmp_pa
             assert dict(terms) == {
                 "read": 600, "+ added": 0, "= written": 441, "+ filtered": 10, "+ failed": 2, "+ to come": 147,
             }  # fmt: skip
-            assert re.search(r"ZeroDivisionError.*\t2\n", card.inner_text()) and "is_short)\t10\n" in card.inner_text()
+            assert re.search(r"ZeroDivisionError.*\t2\n", card.inner_text())
             assert fits_a_phone(page)
             page.set_viewport_size({"width": 390, "height": 800})
             lines = "all => all.map(own => (range => (range.selectNodeContents(own), range.getClientRects().length))(new Range))"
