@@ -1,4 +1,4 @@
-"""Fetching beside img2dataset, and near-deduplication beside datatrove's MinHash. Each ratio is the median of rounds.
+"""Fetching beside img2dataset; near-deduplication and decontamination beside datatrove. Each ratio is the median of rounds.
 
     unshare -n sh -c 'ip link set lo up; python benchmarks/curation.py PHOTOS --img2dataset VENV --datatrove VENV'
 
@@ -91,7 +91,7 @@ def compare(title: str, source: Path, candidates: dict[str, list[str]], rounds: 
     for name in candidates:
         seconds, peak = (statistics.median(own[name][at] for own in runs) for at in (0, 1))
         ratio = statistics.median(own[name][0] / own["shardmr"][0] for own in runs)
-        print(f"  {name:12} {seconds:6.1f} s {ratio:5.2f}x {peak:5.0f} MB  {verdicts[name]}", flush=True)
+        print(f"  {name:20} {seconds:6.1f} s {ratio:5.2f}x {peak:5.0f} MB  {verdicts[name]}", flush=True)
 
 
 def fetch(args: argparse.Namespace) -> None:
@@ -150,10 +150,30 @@ def copies(args: argparse.Namespace) -> None:
         compare(f"Near-dedupe {count:,} copies", folder, candidates, 1, lambda out: f"kept {smr.read(out).count()}")
 
 
+def decontaminate(args: argparse.Namespace) -> None:
+    """Of 10,000 test items, 1,000 are 30 words of a document in capitals. The others are shuffled words."""
+    source, rng = documents(args.scratch / "documents", count := 200_000), random.Random(0)
+    texts = [row["text"] for row in smr.from_table(source).decode()]
+    items = [" ".join(text.split()[10:40]).upper() for text in rng.sample(texts, 1000)]
+    items += [" ".join(rng.sample(text.split(), 50)) for text in rng.sample(texts, 9000)]
+    Path(f"{source}-items.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in items))
+    ours: set[int] = set()
+
+    def dropped(out: Path) -> str:
+        gone = set(range(count)) - {int(row["id"]) for row in smr.from_table(f"{out}/kept/")}
+        ours.update(() if ours else gone)
+        return f"dropped {len(gone):,}, of which shardmr dropped {len(gone & ours):,}"
+
+    candidates = {"shardmr": [sys.executable, "decontaminate_shardmr"]}
+    for name in ("datatrove", "datatrove_on_spaces") if args.datatrove else ():
+        candidates[name] = [f"{args.datatrove}/bin/python", f"decontaminate_{name}"]
+    compare(f"Decontaminate {count:,} documents", source, candidates, args.rounds, dropped)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("photos", type=Path)
-    parser.add_argument("workloads", nargs="*", default=["fetch", "dedupe", "copies"])
+    parser.add_argument("workloads", nargs="*", default=["fetch", "dedupe", "copies", "decontaminate"])
     parser.add_argument("--img2dataset")
     parser.add_argument("--datatrove")
     parser.add_argument("--rounds", type=int, default=3)

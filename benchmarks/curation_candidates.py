@@ -49,5 +49,45 @@ def dedupe_datatrove(source, out):
         LocalPipelineExecutor(steps, tasks=tasks, workers=min(tasks, CORES), logging_dir=f"{out}/logs{number}").run()
 
 
+def decontaminate_shardmr(source, out):
+    import shardmr as smr
+
+    items = smr.from_table(f"{source}-items.jsonl")
+    smr.from_table(source).decontaminate(items, "text", ngram=13).write_table(f"{out}/kept/%05d.jsonl", progress=False)
+
+
+def decontaminate_datatrove(source, out, language="en"):
+    """Set to our rule: digits and accents count. Its indexer needs lighteval, so the index is made here, of its parts."""
+    import json
+
+    import numpy as np
+    from datatrove.executor import LocalPipelineExecutor
+    from datatrove.pipeline.decont import NGramsDecontConfig, NGramsDecontFilter
+    from datatrove.pipeline.readers import JsonlReader
+    from datatrove.pipeline.writers import JsonlWriter
+    from datatrove.utils.text import TextNormConfig, ngrams, simplify_text
+
+    plain = TextNormConfig(norm_numbers=False, norm_unicode_diacritics=False)
+    config = NGramsDecontConfig(n_grams=13, norm_config=plain)
+    indexer, step = (NGramsDecontFilter(f"{out}/index", config, language=language) for _ in range(2))
+    with open(f"{source}-items.jsonl") as lines:
+        items = [indexer.tokenizer.word_tokenize(simplify_text(json.loads(line)["text"], plain)) for line in lines]
+    hashes = {indexer.hash_func(" ".join(run)) for words in items for run in ngrams(words, 13)}
+    os.makedirs(f"{out}/index", exist_ok=True)
+    np.array([*hashes], config.hash_config.np_descr).tofile(f"{out}/index/items.index.hashes")
+    steps = [JsonlReader(source), step, JsonlWriter(f"{out}/kept", compression=None)]
+    LocalPipelineExecutor(steps, tasks=CORES, workers=CORES, logging_dir=f"{out}/logs").run()
+
+
+def decontaminate_datatrove_on_spaces(source, out):
+    """With `str.split` in place of its spaCy tokenizer, which is as quick as it can be made."""
+    from datatrove.utils.word_tokenizers import WordTokenizer
+
+    class OnSpaces(WordTokenizer):
+        word_tokenize = sent_tokenize = span_tokenize = staticmethod(str.split)
+
+    decontaminate_datatrove(source, out, OnSpaces())
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](*sys.argv[2:])

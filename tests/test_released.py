@@ -169,6 +169,22 @@ def test_an_unfinished_job_array_of_version_3_goes_on(tmp_path, monkeypatch):
     assert sorted(sample["cls"] for sample in smr.read("out").decode()) == list(range(6))
 
 
+def test_removals_of_version_3_hold_and_a_killed_one_is_finished(tmp_path, monkeypatch):
+    """k1 was removed after the state was saved, and the removal of k4 was killed as it had replaced its shard."""
+    with tarfile.open(FIXTURES.with_name("v3") / "removed.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    assert smr.remove("out", ["k1", "k4"], client="inline").missing == []
+    loader = smr.read("out").loader(1, shuffle=False, workers=0, format="numpy")
+    loader.load_state_dict(json.loads((tmp_path / "state.json").read_text()), strict=False)
+    assert [batch["__key__"][0] for batch in loader] == ["k3", "k5"]
+    items = smr.from_items([{"__key__": f"k{n}", "cls": n} for n in range(6)], samples_per_shard=3)
+    again = items.write("out", existing="overwrite", client="inline").dataset
+    assert [sample["cls"] for sample in again.decode()] == [0, 2, 3, 5]
+    tokens = smr.from_items([{"ids.npy": [5, 17, 0]}, {"ids.npy": [9]}]).write_tokens("tokens", client="inline")
+    assert tokens.shards_run == 0 and [own["ids.npy"].tolist() for own in tokens.dataset.decode()] == [[5, 17, 0], [9]]
+
+
 def other_seed(*parts):
     return seeds.seed_of(1, *parts)
 

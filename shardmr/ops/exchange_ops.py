@@ -259,6 +259,11 @@ class Join(ExchangeOp, id="Join"):
         key = self.other_key if side else self.key
         if type(key) is str and key == "__key__" and type(own := sample.get(key)) is str:
             return raw(own)
+        if key == "key" and key not in sample:
+            raise FieldError(
+                'The sample has no field "key". A table\'s column of that name becomes its key, so join by "__key__", '
+                "which is the default."
+            )
         return keys.as_text(keys.value_of(key, sample))
 
     def rank(self, sample: Any, side: int) -> tuple[Any, Any]:
