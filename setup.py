@@ -14,5 +14,6 @@ setup(
         kernel("_image", ["image.c", "resample.c"], libraries=["jpeg", "m"], depends=["shardmr/native/resample.h"]),
         kernel("_tar", ["tar.c"]),
         kernel("_fit", ["fit.c"]),
+        kernel("_words", ["words.c"]),
     ]
 )

@@ -151,8 +151,13 @@ def copies(args: argparse.Namespace) -> None:
 
 
 def decontaminate(args: argparse.Namespace) -> None:
+    decontaminate_so_many(args, 20_000, ["datatrove", "datatrove_on_spaces"])
+    decontaminate_so_many(args, 200_000, ["datatrove_on_spaces"])
+
+
+def decontaminate_so_many(args: argparse.Namespace, count: int, peers: list[str]) -> None:
     """Of 10,000 test items, 1,000 are 30 words of a document in capitals. The others are shuffled words."""
-    source, rng = documents(args.scratch / "documents", count := 200_000), random.Random(0)
+    source, rng = documents(args.scratch / "documents", count), random.Random(0)
     texts = [row["text"] for row in smr.from_table(source).decode()]
     items = [" ".join(text.split()[10:40]).upper() for text in rng.sample(texts, 1000)]
     items += [" ".join(rng.sample(text.split(), 50)) for text in rng.sample(texts, 9000)]
@@ -165,7 +170,7 @@ def decontaminate(args: argparse.Namespace) -> None:
         return f"dropped {len(gone):,}, of which shardmr dropped {len(gone & ours):,}"
 
     candidates = {"shardmr": [sys.executable, "decontaminate_shardmr"]}
-    for name in ("datatrove", "datatrove_on_spaces") if args.datatrove else ():
+    for name in peers if args.datatrove else ():
         candidates[name] = [f"{args.datatrove}/bin/python", f"decontaminate_{name}"]
     compare(f"Decontaminate {count:,} documents", source, candidates, args.rounds, dropped)
 

@@ -27,6 +27,9 @@ tar = _load("_tar")
 fit = _load("_fit")
 """`fill_row(sizes, room)` takes contiguous int64, and gives a byte for each sample."""
 
+words = _load("_words")
+"""`may_match(text, classes, sizes, may_have, hashes, shift)` takes a folded text, and the parts of a `RunIndex`."""
+
 
 def summary() -> str:
     if image:

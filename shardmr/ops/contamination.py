@@ -62,7 +62,7 @@ class TestItems:
                 raise UsageError(
                     "The test items have over 100 million characters. For two large sets, use distinct_near(against=)."
                 )
-            if len(runs_of(text, size)[1]):
+            if (text.isascii() and sum(map(str.isalnum, text.split())) >= size) or len(runs_of(text, size)[1]):
                 self.names.append(name)
                 self._texts.append(text)
             else:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardmr import native
 from shardmr.ops.near.signatures import LETTERS, SIGNS, WORD_LETTERS
 
 FEWEST_WORDS = 8
@@ -46,15 +47,17 @@ class _Words(NamedTuple):
     """Of the letters."""
 
 
-def _words(text: str) -> _Words:
+def _folded(text: str) -> tuple[str, Any]:
+    """With the table of its classes."""
     if text.isascii():
-        codes: Any = np.frombuffer(text.lower().encode(), np.uint8)
-        classes = _classes(128).take(codes)
-    else:
-        codes = np.frombuffer(
-            unicodedata.normalize("NFKC", text).casefold().encode("utf-32-le", "surrogatepass"), "<u4"
-        )
-        classes = _classes(_TABLED).take(codes, mode="clip")
+        return text.lower(), _classes(128)
+    return unicodedata.normalize("NFKC", text).casefold(), _classes(_TABLED)
+
+
+def _words(text: str, table: Any) -> _Words:
+    encoding, dtype = ("ascii", "u1") if text.isascii() else ("utf-32-le", "<u4")
+    codes: Any = np.frombuffer(text.encode(encoding, "surrogatepass"), dtype)
+    classes = table.take(codes, mode="clip")
     if not classes.all():
         codes, classes = codes[are_seen := classes != _SKIPPED], classes[are_seen]
     are_letters, go_on = classes > _BETWEEN, np.zeros(len(classes), bool)
@@ -80,7 +83,7 @@ def _prefix_hashes(letters: Any, starts: Any, sizes: Sequence[int]) -> Iterator[
 
 def runs_of(text: str, size: int) -> tuple[Any, Any, Any]:
     """A test item's letters, and where each of its runs starts and ends among them."""
-    letters, starts, classes = _words(text)
+    letters, starts, classes = _words(*_folded(text))
     weights = np.append(0, np.where(classes[starts] == _LETTER, 1, WORD_LETTERS).cumsum())
     wanted = size * WORD_LETTERS if weights[-1] < FEWEST_WORDS * WORD_LETTERS else min(size * WORD_LETTERS, weights[-1])
     lasts = np.searchsorted(weights, weights[:-1] + wanted)
@@ -112,7 +115,12 @@ class RunIndex:
 
     def match(self, text: str) -> int | None:
         """The number of the test item that has the text's first shared run."""
-        letters, starts, _ = _words(text)
+        folded = _folded(text)
+        if native.words and not native.words.may_match(
+            *folded, bytes(self._sizes), self._may_have, self._hashes, int(self._shift)
+        ):
+            return None
+        letters, starts, _ = _words(*folded)
         hashes = np.concatenate(list(_prefix_hashes(letters, starts, self._sizes)))
         maybe = np.flatnonzero(self._may_have[hashes >> self._shift])
         places = self._hashes.searchsorted(hashes[maybe])
