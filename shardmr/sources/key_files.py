@@ -49,6 +49,7 @@ def _in_file(stored: StoredShard) -> Iterable[str]:
             return _in_table(stored, Dialect())
         with file.lines() as content:
             text = re.sub(r"\r\n?", "\n", "".join(content).replace("\ufeff", ""))
+    text = re.sub(r"(?m)^```\w*$", "", text)  # as pasted from a chat
     if "\0" in text:
         raise TableError(f"{stored.location} is not text. A file of keys has one on each line.")
     if re.search(r"\.(nd)?jsonl?(\.\w+)?$", stored.location.name.lower()) or re.match(r'\s*[\[{]\s*[{"]', text):
@@ -64,7 +65,7 @@ def _in_file(stored: StoredShard) -> Iterable[str]:
                 return _in_table(stored, Dialect(header, header_line=number))
             text = "\n".join(lines[number:])
             break
-        if re.fullmatch(r"\s*[^\s#:,;|]+\s*", line):  # a key, and no title
+        if re.fullmatch(r"\s*[^\s#:,;|]+\s*", line.replace('""', "")):  # a key, and no title
             break
     return [quoted.replace('""', '"') or plain for quoted, plain in _LINE.findall(text) if quoted or plain]
 

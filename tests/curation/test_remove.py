@@ -310,6 +310,7 @@ def test_a_stream_and_a_weighted_loader_go_on_too(tmp_path):
         ("keys.txt", "007\na b\n"), ("keys.txt", "\ufeff007\r\n\r\n a b \r\n\r\n"), ("keys", "\nKey\r007\ra b"),
         ("keys.csv", 'Takedowns of May\n\n"__key__"\n"007"\n"a b"\n'), ("keys.txt", "key\n007\na b\n".encode("utf-16")),
         ("keys.csv", "May 2026;\nReason;KEY\nasked;007\n;\nasked;a b\n"), ("keys.tsv", "id\twhy\n007\tx\na b\ty\n"),
+        ("keys.csv", 'May report\n""\nkey\n007\na b\n'), ("keys.txt", "```text\n007\na b\n```\n"),
         ("keys.jsonl", '{"key": "007"}\n{"key": "a b"}\n'), ("keys.json", '["007", "a b"]'),
         ("keys.txt.gz", gzip.compress(b"007\na b\n")), ("keys.parquet", None),
     ],
