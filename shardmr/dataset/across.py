@@ -106,6 +106,8 @@ class AcrossMethods(DatasetBase):
         fields, size = checked_fields([field]), checked_count("ngram", ngram)
         if isinstance(evals, Mapping) and all(isinstance(text, str) for text in evals.values()):
             named: Any = evals.items()
+        elif isinstance(evals, str | os.PathLike) and os.fspath(evals).lower().endswith(".txt"):
+            raise UsageError(f"{evals} is no table. If it has a test item on each line, pass a list of its lines.")
         elif isinstance(evals, str | os.PathLike) or frames.is_frame(evals):
             named = enumerate(self._other(evals))
         elif isinstance(evals, Iterable):

@@ -39,6 +39,11 @@ def text_of(sample: Any, fields: Sequence[str]) -> str:
         ) from None
 
 
+def _has_plain_words(text: str, count: int) -> bool:
+    """A quick way to know that it has at least so many."""
+    return text.isascii() and sum(map(str.isalnum, text.split())) >= count
+
+
 class TestItems:
     """Their names and texts. Each process that needs the index makes it."""
 
@@ -48,25 +53,30 @@ class TestItems:
         from shardmr.ops.word_runs import FEWEST_WORDS, runs_of
 
         self.names, self._texts, self._size, too_short, total = list[str](), list[str](), size, list[str](), 0
+        self._shown = list[str]()
         for name, item in items:
             name = str(item.get("__key__", name) if isinstance(item, Mapping) else name)
             try:
                 text = text_of(item, fields)
+                alone = [text_of(item, [own]) for own in fields] if fields[1:] and not isinstance(item, str) else []
             except (FieldError, MissingValueError) as error:
                 has = ", ".join(own for own in map(str, item) if not is_meta(own)) if isinstance(item, Mapping) else ""
                 advice = f" Name its text with other_field=, such as one or more of: {has}." * bool(has)
                 raise UsageError(
-                    f'The test item "{name}" gives no text. {str(error).partition(". ")[0]}.{advice}'
+                    f'The test item "{name}" gives no text. {str(error).partition(". ")[0].rstrip(".")}.{advice}'
                 ) from None
             if (total := total + len(text)) > _MOST_CHARACTERS:
                 raise UsageError(
                     "The test items have over 100 million characters. For two large sets, use distinct_near(against=)."
                 )
-            if (text.isascii() and sum(map(str.isalnum, text.split())) >= size) or len(runs_of(text, size)[1]):
-                self.names.append(name)
-                self._texts.append(text)
-            else:
-                too_short.append(name)
+            # A field that is shorter than a run may be quoted without the others.
+            for own in (text, *(own for own in alone if not _has_plain_words(own, size))):
+                if _has_plain_words(own, size) or len(runs_of(own, size)[1]):
+                    self.names.append(name)
+                    self._texts.append(own)
+                    self._shown.append(text)
+                elif own is text:
+                    too_short.append(name)
         fewest = min(size, FEWEST_WORDS)
         if not self._texts:
             why = (
@@ -92,7 +102,7 @@ class TestItems:
         return RunIndex(self._texts, self._size)
 
     def text(self, number: int) -> str:
-        return self._texts[number]
+        return self._shown[number]
 
 
 class Decontaminate(Op, id="Decontaminate"):

@@ -20,6 +20,7 @@ from shardmr.ops.base import Op, describe
 from shardmr.ops.failures import Failure
 from shardmr.ops.keys import Key
 from shardmr.ops.loop_ops import Skip, Take
+from shardmr.ops.sightings import KEY_ADVICE
 from shardmr.ops.spool import Spool, thaw
 from shardmr.ops.storing import loaded
 from shardmr.storage.shard_reader import ReadContext
@@ -314,10 +315,7 @@ class Join(ExchangeOp, id="Join"):
 
 
 def matched_none(samples: int) -> str:
-    return (
-        f"matched none of its {samples:,} sample{'s' * (samples != 1)}. Compare the keys on both sides: a sample's __key__ has no "
-        'extension, and "007" is not 7. key= and other_key= take a field, or a function that makes them agree.'
-    )
+    return f"matched none of its {samples:,} sample{'s' * (samples != 1)}. {KEY_ADVICE}"
 
 
 class JoinSides(Op, id="JoinSides"):

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from shardmr.ops.base import Op, OpKind
-from shardmr.ops.exchange_ops import Join, matched_none
+from shardmr.ops.exchange_ops import Join
+from shardmr.ops.sightings import KEY_ADVICE, PARTNER, tally
 
 _FEWEST_TRIES, _MOST_TRIES = 16, 1000
 
@@ -15,8 +16,8 @@ class Partners(Protocol):
 
     def __len__(self) -> int: ...
 
-    def finder(self) -> Callable[[Any], Mapping[str, Any] | None]:
-        """From a value of `Join.key_of` to the fields that have it. Any thread may call it."""
+    def find(self, key: Any) -> Mapping[str, Any] | None:
+        """The fields that have this value of `Join.key_of`. Any thread may call it."""
 
 
 class _WithPartners(Op, id="WithPartners"):
@@ -30,7 +31,7 @@ class _WithPartners(Op, id="WithPartners"):
         return callable(self.order.key)
 
     def _finder(self) -> Callable[[Any], Mapping[str, Any] | None]:
-        find, key_of = self.partners.finder(), self.order.key_of
+        find, key_of = self.partners.find, self.order.key_of
         enough, misses = min(max(len(self.partners), _FEWEST_TRIES), _MOST_TRIES), 0
 
         def partner_of(sample: Any) -> Mapping[str, Any] | None:
@@ -39,7 +40,9 @@ class _WithPartners(Op, id="WithPartners"):
             if misses < enough:
                 misses = misses + 1 if found is None else enough + 1
                 if misses == enough and self.order.how != "anti":
-                    logging.getLogger("shardmr").warning("So far, the join has %s", matched_none(misses))
+                    logging.getLogger("shardmr").warning(
+                        "The join has matched none of its first %d samples. %s", misses, KEY_ADVICE
+                    )
             return found
 
         return partner_of
@@ -49,6 +52,13 @@ class HasPartner(_WithPartners, id="HasPartner"):
     """For an anti join, it keeps the others."""
 
     kind = OpKind.FILTER
+
+    @property
+    def sought(self) -> tuple[str, ...]:  # type: ignore[override]
+        return (f"{PARTNER}{self.order}",) * (self.order.how == "inner")
+
+    def sightings(self, sample: Any) -> list[tuple[str, int]]:
+        return [tally(self.sought[0], self.partners.find(self.order.key_of(sample, 0)) is not None)]
 
     def function(self) -> Callable[..., Any]:
         partner_of, is_anti = self._finder(), self.order.how == "anti"

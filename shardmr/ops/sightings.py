@@ -5,9 +5,15 @@ An op lists those names as `sought`. Each sample then adds to a tally, and whoev
 
 from collections.abc import Iterable
 
-from shardmr.common.errors import FieldError
+from shardmr.common.errors import FieldError, UsageError
 
 WITH, WITHOUT = "with: ", "without: "
+PARTNER = "a partner in "
+"""Starts what an inner join seeks."""
+KEY_ADVICE = (
+    'Compare the keys on both sides: a sample\'s __key__ has no extension, and "007" is not 7. key= and other_key= take a '
+    "field, or a function that makes them agree."
+)
 
 
 def tally(name: str, is_there: bool) -> tuple[str, int]:
@@ -23,6 +29,8 @@ def never_seen(tallies: Iterable[str]) -> list[str]:
 
 def check_all_seen(tallies: Iterable[str], example: str = "") -> None:
     if missing := never_seen(tallies):
+        if missing[0].startswith(PARTNER):
+            raise UsageError(f"{missing[0].removeprefix(PARTNER)} matched none of its samples. {KEY_ADVICE}")
         raise FieldError(
             f'"{missing[0]}" matches no field in any sample. {example}Correct it or leave it out, and check that no earlier op '
             'drops the fields. Alternatives go into one pattern, as in "*.jpg;*.png".'

@@ -4,7 +4,7 @@ import functools
 import os
 import sqlite3
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from typing import Any
 from urllib.parse import quote
@@ -40,14 +40,17 @@ class SideData:
         self._order, self._label = join.order, str(join.branches[1])
         self._join: Exchanged | None = join
         self._side: Pipeline | None = join.branches[1]
-        self._path, self._run = "", RunFolder()
+        self._path, self._run, self._thread = "", RunFolder(), threading.local()
 
     def __getstate__(self) -> dict[str, Any]:
         """A large table in memory is not copied to every worker. Those on this host need only the file."""
         self.prepare()
         parts = self._side.source.parts() if self._side and not self._side.source.branches else ()
         is_large = sum(part.nbytes() for part in parts if not part.locations()) > _MOST_SENT_BYTES
-        return {**vars(self), "_join": None, "_side": None if is_large else self._side}
+        return {**vars(self), "_join": None, "_thread": None, "_side": None if is_large else self._side}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _thread=threading.local())
 
     @functools.cached_property
     def content_version(self) -> str:
@@ -88,17 +91,12 @@ class SideData:
         with closing(_opened(self._path)) as database:
             return database.execute("SELECT max(rowid) FROM rows").fetchone()[0] or 0
 
-    def finder(self) -> Callable[[Any], Mapping[str, Any] | None]:
-        self.prepare()
-        local = threading.local()
-
-        def find(key: Any) -> Mapping[str, Any] | None:
-            if (cursor := getattr(local, "cursor", None)) is None:
-                cursor = local.cursor = _opened(self._path).cursor()
-            row = cursor.execute("SELECT fields FROM rows WHERE key = ?", (_stored(key),)).fetchone()
-            return row and thaw(row[0])
-
-        return find
+    def find(self, key: Any) -> Mapping[str, Any] | None:
+        if getattr(self._thread, "process", None) != os.getpid():
+            self.prepare()
+            self._thread.process, self._thread.cursor = os.getpid(), _opened(self._path).cursor()
+        row = self._thread.cursor.execute("SELECT fields FROM rows WHERE key = ?", (_stored(key),)).fetchone()
+        return row and thaw(row[0])
 
     def _make(self, path: str, side: Pipeline) -> None:
         folder, name = os.path.split(path)

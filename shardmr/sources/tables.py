@@ -39,7 +39,7 @@ def check_not_a_table(output: Location, suffix: str = ".tar") -> None:
     if is_table(output.name) and not output.is_stream and suffix.lower() not in output.name[-len(suffix) - 4 :].lower():
         raise UsageError(
             f"{output} is named as a table, but would be written as {suffix}. Name a folder, ending in /, or use "
-            f"{suffix}. For a table, use write_table or `shardmr tsv`."
+            f"{suffix}. write_table writes .parquet and .jsonl, and `shardmr tsv` prints CSV and TSV."
         )
 
 

@@ -130,7 +130,7 @@ def _document_edges(file: TokenFile) -> Any:
     for at in range(file.start, size, _READ_BYTES):
         ids = np.frombuffer(file.location.read(at, min(at + _READ_BYTES, size), file.stat), file.dtype)
         found.append(at + (np.flatnonzero(ids == file.eos) + 1) * file.itemsize)
-    if len(edges := np.concatenate(found)) == 1 and size > _READ_BYTES:
+    if len(edges := np.concatenate(found)) == 1 and size > file.start:
         raise UsageError(f"{file.location} has no id {file.eos} as {file.dtype}. Check eos and dtype.")
     return edges if edges[-1] == size else np.append(edges, size)
 
@@ -238,6 +238,10 @@ class Tokens(Source):
 
     def parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
         found = [file for item in self.items for file in _files_named(*item)]
+        are_indexed = map_io(lambda file: index_of(file).stat_or_none() is not None, found, io_threads(found[0]))
+        if any(are_indexed) and not all(are_indexed):
+            lacking = index_of(found[are_indexed.index(False)])
+            raise MissingError(f"{lacking} is missing, and the other files have theirs. Fetch or write it again.")
         files = map_io(lambda file: open_tokens(file, self.dtype, self.eos, self.length), found, io_threads(found[0]))
         parts: list[Part] = []
         for number, file in enumerate(files):
@@ -260,7 +264,7 @@ def _files_named(location: Location, is_glob: bool) -> list[Location]:
     found = (
         location.glob()
         if is_glob
-        else [location / name for name in sorted(location.entries()) if name.endswith(SUFFIX)]
+        else [location / name for name in sorted(location.entries()) if name.endswith((SUFFIX, ".idx"))]
     )
     found = [own.parent / f"{own.name[:-4]}{SUFFIX}" if own.name.endswith(".idx") else own for own in found]
     for folder in {own.parent for own in found} or ({location} if stat else ()):

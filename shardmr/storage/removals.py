@@ -75,7 +75,8 @@ class Numbered(NamedTuple):
 class Tombstones:
     """Those of one removal."""
 
-    keys: Collection[str]
+    keys: Mapping[str, Sequence[str]]
+    """Each with the marks of its sample's payload and URLs."""
     numbered: Mapping[str, Numbered] = field(default_factory=dict)
     """Both go by `key_hash`."""
     inputs: Collection[str] = ()
@@ -91,7 +92,7 @@ class Tombstones:
 
     def save(self, folder: Location) -> None:
         data = {
-            "keys": sorted(self.keys), "numbered": dict(sorted(self.numbered.items())), "inputs": sorted(self.inputs),
+            "keys": dict(sorted(self.keys.items())), "numbered": dict(sorted(self.numbered.items())), "inputs": sorted(self.inputs),
             "only": self.only and sorted(self.only),
         }  # fmt: skip
         save_json(folder_of(folder) / f"{short_hash(data)}.keys.json", data, scratch_of(folder))
@@ -115,7 +116,7 @@ def _tombstones(file: Location) -> Tombstones:
             f"{file} is damaged, so removed samples could come back. Restore it, or delete it and remove again."
         )
     numbered = {key: Numbered(*own) for key, own in data["numbered"].items()}
-    return Tombstones(frozenset(data["keys"]), numbered, data["inputs"], data["only"] and frozenset(data["only"]))
+    return Tombstones(data["keys"], numbered, data["inputs"], data["only"] and frozenset(data["only"]))
 
 
 class Cut(NamedTuple):

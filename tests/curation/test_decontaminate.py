@@ -75,6 +75,13 @@ def test_no_spelling_hides_a_test_item_and_no_common_phrase_is_taken_for_one(cap
     ]
 
 
+def test_naming_more_fields_never_finds_less():
+    question = "Which large country lies between Spain and Belgium in western Europe?"
+    data = docs([f"Quiz. {question} Think.", f"{question} Answer: France", "France"])
+    found = data.contaminated([{"question": question, "answer": "France"}], other_field="question answer")
+    assert [own["test_item.txt"] for own in found] == [f"{question} France"] * 2
+
+
 def test_it_runs_in_a_job_a_loader_and_a_stream_on_any_kind_of_test_set(tmp_path, client):
     chats = [
         {"json": {"turns": [{"role": "user", "content": text}]}, "cls": n}

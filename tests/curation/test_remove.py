@@ -229,6 +229,34 @@ def test_a_download_stays_out_when_the_rows_get_other_numbers(tmp_path):
         assert fetched(range(8)) == [0, 1, 4, 6, 7] and not server.requests
 
 
+@pytest.mark.parametrize("has_keys", [True, False])
+def test_a_download_stays_out_if_it_moves_to_another_shard_or_was_only_set_aside(tmp_path, has_keys):
+    with serving(UrlServer({f"/{n}": encoded(photo(seed=n)) for n in range(8)})) as server:
+
+        def fetched(numbers, **options):
+            rows = "".join(f"k{n},{server.url}/{n},photo {n}\n" for n in numbers)
+            (tmp_path / "urls.csv").write_text(f"{'key' if has_keys else 'other'},url,txt\n{rows}")
+            table = smr.from_table(tmp_path / "urls.csv", samples_per_shard=4).fetch("url", allow_private=True)
+            return [int(own["txt"][6:]) for own in table.write(out, **INLINE, **options).dataset]
+
+        out = tmp_path / "out"
+        fetched(range(8))
+        assert smr.remove(out / "shard-000000.tar", ["k1" if has_keys else "000000001"]) == 1
+        server.requests.clear()
+        assert fetched(range(8)[::-1], existing="overwrite") == [7, 6, 5, 4, 3, 2, 0] and len(server.requests) == 7
+        if has_keys:
+            assert fetched([0, 2]) == [0, 2] and smr.remove(out, ["k6"]).missing == []
+            assert not with_text(["photo 6"], out) and fetched(range(8)) == [0, 2, 3, 4, 5, 7]
+
+
+def test_an_item_stays_out_if_it_moves_to_another_shard(tmp_path):
+    items = captions(range(8))
+    smr.from_items(items, samples_per_shard=4).write(tmp_path, **INLINE)
+    smr.remove(tmp_path / "shard-000000.tar", ["s00001"])
+    again = smr.from_items(items[::-1], samples_per_shard=4).write(tmp_path, **INLINE).dataset
+    assert keys(again) == [key for key in keys(items[::-1]) if key != "s00001"]
+
+
 def test_a_row_number_is_never_taken_for_another_sample(tmp_path):
     def written(numbers, **options):
         (tmp_path / "rows.csv").write_text("txt\n" + "".join(f"{n}{'.' * 80}\n" for n in numbers))
@@ -288,6 +316,18 @@ def test_a_saved_state_goes_on_with_the_samples_that_are_left(tmp_path, seed, ki
     assert kind == "mix" or sorted(taken(feed)) == [
         key for key in keys(read_tars(out)) if (kind, key) != ("subset", "s00020")
     ]
+
+
+def test_a_stream_goes_on_nearly_where_it_was_through_several_removals(tmp_path):
+    smr.read(make_shards(tmp_path / "in", [100] * 20)).write(out := tmp_path / "out", **INLINE)
+    seen, state, everything = [], None, keys(read_tars(out))
+    for gone in (everything[3], everything[-1], None, None):
+        stream = smr.read(out).stream(10, lanes=20, workers=0, format="numpy")
+        state and stream.load_state_dict(state, strict=len(seen) > 1000)
+        seen += [key for batch in itertools.islice(stream, 50) for key in batch["__key__"]]
+        state = stream.state_dict()
+        gone and smr.remove(out, [gone])
+    assert len(set(seen)) > 1900
 
 
 def test_a_stream_and_a_weighted_loader_go_on_too(tmp_path):

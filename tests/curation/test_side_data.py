@@ -96,5 +96,9 @@ def test_a_key_that_comes_twice_is_refused_and_keys_that_never_match_are_told(tm
     assert not list((tmp_path / "out").glob("*.tar"))
     list(data.join(pd.DataFrame({"key": ["7"], "txt": ["x"]}), "left", replace=True).loader(4, **NUMPY))
     assert "matched none" in caplog.text
+    none = data.join(pd.DataFrame({"key": ["7"], "txt": ["x"]}), replace=True)
+    for use in (list, lambda own: next(iter(own.stream(2, **NUMPY))), lambda own: list(own.loader(2, **NUMPY))):
+        with pytest.raises(smr.ShardmrError, match=r"matched none of its samples|a join's keys"):
+            use(none)
     with pytest.raises(smr.ShardmrError, match="no column of keys"):
         data.join(pd.DataFrame({"txt": ["x"]}), "left", replace=True).loader(4)

@@ -178,7 +178,9 @@ class ShardSet:
         for own, (_, reader) in zip(self.branches, self._selectors, strict=False):
             if self.selects and all(number in self._totals and not self._totals[number].count for number in own):
                 self._totals.clear()
-                raise UsageError(f"The subset is empty: {reader.subset} has no samples. Loosen its conditions.")
+                raise UsageError(
+                    f"The subset is empty: {reader.subset} has no samples. Loosen its conditions, or check a join's keys."
+                )
 
     def _with_columns(
         self, numbers: Sequence[int], use: Callable[[ShardColumns], T], check: Callable[[], None]

@@ -128,7 +128,7 @@ class Sequencer:
         readings, mappings = {}, {}
         for branch in shares:
             state, source = start.source(branch.name), self._sources[branch.name]
-            dealer = source.dealer(state.measure, state.phases, state.seed)
+            dealer = source.dealer(state.measure, state.phases, state.seed, state.dealt_as)
             readings[branch] = Reading(
                 source, dealer, state.seed, block_bytes[branch], start.lanes, self._budget >= 0, readers, check
             )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
+from itertools import groupby
 from typing import Any, Literal
 
 from shardmr.common.errors import ShardError, TableError, UsageError
@@ -23,6 +24,7 @@ from shardmr.storage.backends.base import Stat
 from shardmr.storage.commits import Commit, load_commit, load_record, short_hash
 from shardmr.storage.hedging import hedged
 from shardmr.storage.job_files import Folder, shuffled_place
+from shardmr.storage.removals import histories
 from shardmr.storage.shard_reader import StoredShard
 
 Measure = Literal["counts", "sizes", "split", "whole", "job"]
@@ -63,7 +65,7 @@ class StreamSource:
         ]
         self.names_hash, self.home_hash = short_hash(self._names)[:10], short_hash(source.home().label)[:6]
         self.spools, self._lock = Spools(), threading.Lock()
-        self._group_count = 0
+        self._group_count, self._digests = 0, list[str]()
         self._opened: dict[int, Future[Opened]] = {}
         self._measured: dict[Measure, tuple[Sequence[int], str] | None] = {}
         self._has_records = self._follows or any(part.shard and self._commit(part.shard) for part in self.parts[:1])
@@ -117,13 +119,28 @@ class StreamSource:
         """At least so many. They are known where the rows have been counted."""
         return max(self._group_count * (measure == "counts"), len(self.parts))
 
-    def dealer(self, measure: Measure, phases: int, seed: int) -> Dealer:
+    def counts_before_removals(self, content: str) -> Sequence[int] | None:
+        """The parts' counts when their content had this hash, if only removals have changed it since."""
+        if not (self.measured("counts") and self._digests):
+            return None
+        counts, digests = list((self.measured("counts") or [()])[0]), list(self._digests)
+        found = histories([part.shard.location for part in self.parts if part.shard])
+        cuts = sorted(((cut, at) for at, own in enumerate(found) for cut in own), key=lambda entry: -entry[0].time)
+        for _, together in groupby(cuts, lambda entry: entry[0].time):
+            for cut, at in together:
+                counts[at], _, digests[at], _ = cut.summary
+            if short_hash(digests)[:10] == content:
+                return counts
+        return None
+
+    def dealer(self, measure: Measure, phases: int, seed: int, dealt_as: str = "") -> Dealer:
         measured, order = self.measured(measure), list[int]()
         assert measured
+        sizes = (dealt_as and self.counts_before_removals(dealt_as)) or measured[0]
         self.spools.hold_row_groups = self._row_groups(measure) < self._lanes * phases
         if measure == "job":
             order = sorted(range(len(self.parts)), key=lambda at: shuffled_place(self._names[at]))
-        return Dealer(measured[0], self._lanes, phases, seed, self._cuts_cheaply(), order)
+        return Dealer(sizes, self._lanes, phases, seed, self._cuts_cheaply(), order)
 
     def _cuts_cheaply(self) -> bool:
         """Whether a lane can start at any sample. In Parquet it can start only at a row group."""
@@ -207,9 +224,8 @@ class StreamSource:
             return None
         # A shard that was replaced since must be opened, even if its record says that it was empty.
         are_same = (shard.stat.size in (None, commit.size) for shard, commit in zip(shards, commits, strict=True))
-        return [count or int(not same) for count, same in zip(counts, are_same, strict=True)], [
-            own.digest for own in commits
-        ]
+        self._digests = [own.digest for own in commits]
+        return [count or int(not same) for count, same in zip(counts, are_same, strict=True)], self._digests
 
     @staticmethod
     def _commit(shard: StoredShard) -> Commit | None:

@@ -46,6 +46,8 @@ class SourceState:
     """Unless it is packed, its samples before the position."""
     records: list[Any] = field(default_factory=list)
     """A `Record` for each lane."""
+    dealt_as: str = ""
+    """After a removal, the `content` before it. Dealing by the new counts would move every lane."""
 
 
 @dataclass
@@ -284,7 +286,8 @@ def _going_on(saved: SourceState, new: SourceState, source: StreamSource, strict
         mark = read, 0 if has_other_ops else given, seen
         return record._replace(mark=mark) if saved.is_packed == new.is_packed else Record(mark, mark[2])
 
-    return replace(new, seen=saved.seen, records=[kept(Record(*own)) for own in saved.records])
+    dealt_as = saved.dealt_as or saved.content * (not has_content and saved.measure == "counts")
+    return replace(new, seen=saved.seen, records=[kept(Record(*own)) for own in saved.records], dealt_as=dealt_as)
 
 
 def _check_replaced(saved: SourceState | None, new: SourceState, strict: bool) -> None:

@@ -72,10 +72,10 @@ def _make(
         quarantine = Quarantine(output, stack)
         retry = _retry_of(task) if task.merges and config.is_traced and part.has_stable_rows else None
         witness, only = Witness(part), retry.failed_at if retry else None
-        tombstones = [own for own in removals.tombstones_in(output.parent, task.tombstones) if own.is_for(output)]
+        tombstones = removals.tombstones_in(output.parent, task.tombstones)
         removed = RemovedSamples(tombstones, output, task.origin, task.inputs, bool(task.downloads))
         reuse = (
-            DownloadReuse(task.downloads.open(), task.sink.encoder().function(), removed.urls)
+            DownloadReuse(task.downloads.open(), task.sink.encoder().function(), removed if tombstones else None)
             if task.downloads
             else None
         )

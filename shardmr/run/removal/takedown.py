@@ -142,6 +142,7 @@ class _InFolder:
         self.failed = [own for own in map_io(search_failed, files, io_threads(folder.location)) if own[2]]
         self._present = {key for own in self.found for key in own.keys.values()}
         self._present |= {traces.failed_key(sample) for _, _, samples in self.failed for sample in samples}
+        self._present |= traces.keys_set_aside(folder.location, keys)
         self._earlier = removals.tombstones_in(folder.location)
         self.known = self._present | {key for own in self._earlier for key in keys if own.has(key)}
 
@@ -160,35 +161,33 @@ class _InFolder:
         }
         if not self._present:
             return
-        numbered = {key_hash(key): own for key, own in self._numbered(recorded).items()}
+        entries = self._entries(recorded)
+        numbered = {key_hash(key): own for key, own in entries.items() if may_be_row_number(key)}
+        named = {key_hash(key): list[str]() for key in self._present - entries.keys()}
+        named |= {key_hash(key): [own.payload, *own.urls] for key, own in entries.items() if not may_be_row_number(key)}
+        self._urls.update(url for own in numbered.values() for url in own.urls)
         inputs = [state.inputs for job in folder.jobs if (state := job.state()) and state.inputs]
-        Tombstones(set(map(key_hash, self._present)) - numbered.keys(), numbered, inputs, self._only).save(
-            folder.location
-        )
+        Tombstones(named, numbered, inputs, self._only).save(folder.location)
         for job in folder.jobs:
             job.file("manifest").remove()
 
-    def _numbered(self, recorded: Mapping[str, commits.Commit]) -> dict[str, Numbered]:
+    def _entries(self, recorded: Mapping[str, commits.Commit]) -> dict[str, Numbered]:
+        """For the samples that a job has made, or failed to."""
+
         def entry(name: str, sample: Mapping[str, Any], urls: Sequence[str]) -> Numbered:
-            self._urls.update(urls)
             origin = short_hash(recorded[name].origin.version) if name in recorded else None
             return Numbered(name, origin, mark_of(payload_of(sample)), urls)
 
         entries = {}
         for _, name, samples in self.failed:
-            for sample in (own for own in samples if may_be_row_number(traces.failed_key(own))):
+            for sample in samples:
                 row = {field: value for field, value in sample.items() if not field.endswith(traces.ERROR_FIELD)}
                 entries[traces.failed_key(sample)] = entry(name, row, removals.url_marks_in(row))
-        for own in self.found:
-            location, places = own.shard.location, [at for at, key in own.keys.items() if may_be_row_number(key)]
-            if location.name in recorded:
-                notes = {
-                    key: removals.url_mark(*hashes[:2]) for key, hashes in load_notes(location, own.cut.content).items()
-                }
-                self._urls.update(notes[key] for key in own.keys.values() if key in notes)
-                for sample in samples_at(own.part, places, ReadContext()):
-                    urls = [notes[sample["__key__"]]] if sample["__key__"] in notes else []
-                    entries[sample["__key__"]] = entry(location.name, sample, urls)
+        for own in (own for own in self.found if own.shard.location.name in recorded):
+            notes = load_notes(location := own.shard.location, own.cut.content)
+            for sample in samples_at(own.part, list(own.keys), ReadContext()):
+                urls = [removals.url_mark(*hashes[:2]) for hashes in [notes.get(sample["__key__"])] if hashes]
+                entries[sample["__key__"]] = entry(location.name, sample, urls)
         return entries
 
     def end(self, cache: ShardCache | None) -> None:

@@ -21,7 +21,7 @@ from shardmr.storage.commits import OURS, Commit
 from shardmr.storage.job_files import Folder, JobFiles, io_threads
 from shardmr.storage.location import Location
 from shardmr.storage.removals import Cut, may_be_row_number
-from shardmr.storage.shard_reader import StoredShard
+from shardmr.storage.shard_reader import ReadContext, StoredShard
 
 _SUFFIX = ".failed.tar"
 _OF_OTHER_TOOLS = ("_info.json", "info.json", "sizes.json")
@@ -96,6 +96,16 @@ def clear_earlier_versions(
             cache.forget(shard, Stat(*cut.stat))  # type: ignore[union-attr]
     if histories:
         remove_clusters(folder.location)
+
+
+def keys_set_aside(folder: Location, keys: Collection[str]) -> set[str]:
+    """Those of the keys that the downloads of an earlier run have, unless they may be the numbers of rows."""
+    root = folder / OURS / "earlier"
+    files = [(root / code / name, stat) for code in root.entries() for name, stat in (root / code).entries().items()]
+    found = (
+        key for file, stat in files if file.name.endswith(".tar") for key in StoredShard(file, stat).keys(ReadContext())
+    )
+    return {key for key in found if key in keys and not may_be_row_number(key)}
 
 
 def clear_set_aside(folder: Location, keys: Collection[str], urls: Collection[str]) -> None:

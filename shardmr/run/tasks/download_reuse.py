@@ -5,7 +5,7 @@ Each stored sample has three hashes: two for its URL, and one for the rest of th
 
 import functools
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -18,6 +18,7 @@ from shardmr.formats.names import is_meta, raw
 from shardmr.formats.tar.single_sample import SampleParser
 from shardmr.formats.tar.writer import Packed, pack
 from shardmr.ops.failures import Caught, Failure
+from shardmr.run.tasks.removed_samples import RemovedSamples
 from shardmr.storage.columns import StoredColumns
 from shardmr.storage.location import Location
 from shardmr.storage.removals import mark_of, url_mark
@@ -92,8 +93,7 @@ class DownloadReuse:
     A pair is a row's origin, which has its `position` in the part, then its value, and its place for random draws.
     """
 
-    def __init__(self, downloads: Downloads, encode: Callable[[Any], Any], removed: Collection[str]) -> None:
-        """`removed` stands for the URLs of the samples that were taken down."""
+    def __init__(self, downloads: Downloads, encode: Callable[[Any], Any], removed: RemovedSamples | None) -> None:
         self._removed = removed
         self.notes: dict[str, Hashes] = {}
         """For the key of each result."""
@@ -112,7 +112,7 @@ class DownloadReuse:
         for pair in pairs:
             origin, row, _ = pair
             if hashes := hashes_of(self._downloads.fetch, row):
-                if self._removed and self._was_removed(row, hashes):
+                if self._removed and self._removed.has_download(row.get("__key__"), self._url_marks(row, hashes)):
                     count(True)
                     continue
                 self._rows[origin.position] = hashes, row.get("__key__")
@@ -125,9 +125,8 @@ class DownloadReuse:
                     self._known.add(origin.position)
             yield pair
 
-    def _was_removed(self, row: Any, hashes: Hashes) -> bool:
-        url = self._downloads.fetch.wanted(row)[0]
-        return url_mark(*hashes[:2]) in self._removed or mark_of(raw(url.strip())) in self._removed
+    def _url_marks(self, row: Any, hashes: Hashes) -> tuple[str, str]:
+        return url_mark(*hashes[:2]), mark_of(raw(self._downloads.fetch.wanted(row)[0].strip()))
 
     def note_failure(self, position: int, failure: Failure, is_download: bool) -> None:
         """Raises if the row had a download, and its URL is dead now."""

@@ -1,6 +1,6 @@
 """Keeps a task from writing the samples that `remove` took out of its folder."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from shardmr.common.errors import JobError
@@ -23,12 +23,21 @@ class RemovedSamples:
         self.places: list[int] = []
         """Where the samples would have been."""
         self._output, self._here, self._knows_urls = output, (output.name, short_hash(origin.version)), knows_urls
-        self._sure = [own.keys for own in tombstones] + [own.numbered for own in tombstones if inputs in own.inputs]
-        self._doubtful = [own.numbered for own in tombstones if own.numbered and inputs not in own.inputs]
-        doubtful = [entry for own in self._doubtful for entry in own.values()]
+        ours = [own for own in tombstones if own.is_for(output)]
+        self._sure = [own.keys for own in ours] + [own.numbered for own in ours if inputs in own.inputs]
+        self._doubtful = [own.numbered for own in ours if own.numbered and inputs not in own.inputs]
+        # Once the input has changed, a sample may have moved here from the shard that it was removed from.
+        moved = [own for own in tombstones if not own.is_for(output) and inputs not in own.inputs]
+        self._moved, self._named = [own.keys for own in moved], [own.keys for own in (*ours, *moved)]
+        doubtful = [entry for own in (*self._doubtful, *(own.numbered for own in moved)) for entry in own.values()]
         self._payloads = {entry.payload for entry in doubtful if not (knows_urls and entry.urls)}
-        self.urls = {url for own in tombstones for entry in own.numbered.values() for url in entry.urls}
+        self._urls = {url for own in (*ours, *moved) for entry in own.numbered.values() for url in entry.urls}
         self._parse = SampleParser()
+
+    def has_download(self, key: Any, url_marks: Collection[str]) -> bool:
+        """Whether a row's URL was removed: under this key, or under one that may be a row's number."""
+        marks = (mark for own in self._named for mark in own.get(key_hash(str(key)), ()))
+        return not self._urls.isdisjoint(url_marks) or any(mark in url_marks for mark in marks)
 
     def others(self, encoded: Iterable[Any]) -> Iterator[Any]:
         """Each is packed, or is a pair of that and its columns."""
@@ -42,7 +51,9 @@ class RemovedSamples:
         hashed = key_hash(key := packed[0])
         if any(hashed in own for own in self._sure):
             return True
-        if not (self._doubtful and may_be_row_number(key)):
+        if marks := [mark for own in self._moved for mark in own.get(hashed, ())]:
+            return mark_of(payload_of(self._parse(packed[2], ""))) in marks
+        if not ((self._doubtful or self._payloads) and may_be_row_number(key)):
             return False
         namesakes = [own[hashed] for own in self._doubtful if hashed in own]
         if any(entry[:2] == self._here for entry in namesakes):

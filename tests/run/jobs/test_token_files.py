@@ -188,3 +188,17 @@ def test_what_json_cannot_hold_is_refused(tmp_path):
     for out, form in (("a.jsonl", "parquet"), ("a.parquet", "jsonl"), ("a/", "csv"), ("a.json", None)):
         with pytest.raises(smr.ShardmrError, match=r"format=|named as a table"):
             smr.from_items([{"cls": 1}]).write_table(f"{tmp_path}/{out}", format=form, **INLINE)
+
+
+def test_a_lost_half_of_a_pair_and_an_eos_that_never_comes_are_refused(tmp_path):
+    smr.from_items([{"ids.npy": np.arange(9, dtype="u2")}] * 4, samples_per_shard=2).write_tokens(tmp_path, **INLINE)
+    shutil.rmtree(tmp_path / ".shardmr")
+    (tmp_path / "shard-000001.bin").rename(flat := tmp_path / "flat")
+    with pytest.raises(smr.ShardmrError, match=r"shard-000001\.bin"):
+        list(smr.from_tokens(tmp_path))
+    for eos in (9, 70_000):
+        with pytest.raises(smr.ShardmrError, match=f"has no id {eos}"):
+            list(smr.from_tokens(flat, "uint16", eos=eos))
+    flat.rename(tmp_path / "shard-000001.bin"), (tmp_path / "shard-000001.idx").unlink()
+    with pytest.raises(smr.ShardmrError, match=r"shard-000001\.idx is missing"):
+        list(smr.from_tokens(tmp_path, "uint16"))
