@@ -1,5 +1,7 @@
 """The compiled kernels. One that cannot be built is left out, and the install goes on; see shardmr/native."""
 
+from glob import glob
+
 from setuptools import Extension, setup
 
 
@@ -11,7 +13,12 @@ def kernel(name, sources, **settings):
 
 setup(
     ext_modules=[
-        kernel("_image", ["image.c", "resample.c"], libraries=["jpeg", "m"], depends=["shardmr/native/resample.h"]),
+        kernel(
+            "_image",
+            ["image.c", "huffman.c", "resample.c"],
+            libraries=["jpeg", "m"],
+            depends=glob("shardmr/native/*.h"),
+        ),
         kernel("_tar", ["tar.c"]),
         kernel("_fit", ["fit.c"]),
         kernel("_words", ["words.c"]),

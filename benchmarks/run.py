@@ -27,14 +27,15 @@ from PIL import Image
 
 import shardmr as smr
 
-# Each workload's function, its input and its peers. The peer "disk" is shardmr's own resize of local shards.
+# Each workload's function, its input and its peers. The peer "disk" is shardmr's own resize of local shards, and
+# "stream" is its stream in place of its loader.
 WORKLOADS = {
     "resize": ("resize", "photos", ["webdataset", "pool", "ray", "tfdata", "bare"]),
     "pillow": ("pillow", "photos", ["webdataset"]),
     "text": ("text", "text", ["webdataset", "pool", "ray", "bare"]),
-    "load": ("load", "photos", ["webdataset", "ray", "tfdata", "spdl", "dali", "turboloader", "bare"]),
-    "load-small": ("load", "prepared", ["webdataset", "dali", "turboloader"]),
-    "load-tiny": ("load_arrays", "arrays", ["webdataset"]),
+    "load": ("load", "photos", ["webdataset", "ray", "tfdata", "spdl", "dali", "turboloader", "bare", "stream"]),
+    "load-small": ("load", "prepared", ["webdataset", "dali", "turboloader", "stream"]),
+    "load-tiny": ("load_arrays", "arrays", ["webdataset", "stream"]),
     "scan-photos": ("scan", "photos", ["webdataset", "bare"]),
     "scan-text": ("scan", "text", ["webdataset", "bare"]),
     "shuffle-photos": ("shuffle", "photos", ["ray"]),
@@ -49,14 +50,15 @@ def is_installed(module: str) -> bool:
     return all(map(importlib.util.find_spec, (module.partition(".")[0], module)))
 
 
-def timed(candidate: str, function: str, source: Path, out: Path) -> tuple[float, str]:
+def timed(candidate: str, function: str, source: Path, out: Path, **variables: str) -> tuple[float, str]:
     """The seconds that a candidate takes from start to exit, and what it prints."""
     shutil.rmtree(out, ignore_errors=True)
     os.sync()  # so that nobody pays for the writes of the run before
     command = [sys.executable, Path(__file__).with_name(f"with_{candidate}.py"), function, source, out]
     with tempfile.TemporaryDirectory() as cache:  # empty, so that indexing is timed too
         started = time.perf_counter()
-        run = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "SHARDMR_CACHE": cache})
+        env = {**os.environ, "SHARDMR_CACHE": cache, **variables}
+        run = subprocess.run(command, capture_output=True, text=True, env=env)
         seconds = time.perf_counter() - started
     if run.returncode:
         raise SystemExit(run.stderr)
@@ -96,7 +98,7 @@ def resize_quality(source: Path) -> str:
     return f"PSNR against Pillow: mean {np.mean(scores):.1f} dB, least {min(scores):.1f} dB"
 
 
-def compare(workload: str, source: Path, peers: list[str], scratch: Path, rounds: int) -> None:
+def compare(workload: str, source: Path, peers: list[str], scratch: Path, rounds: int, earlier: str) -> None:
     function = WORKLOADS[workload][0]
     joined = [inputs.as_one_tar(source)] if "turboloader" in peers else []
     for shard in [*joined, *source.glob("*.tar")]:
@@ -106,8 +108,10 @@ def compare(workload: str, source: Path, peers: list[str], scratch: Path, rounds
         seconds, printed = timed("shardmr", function, source, scratch / "ours")
         ours.append(seconds)
         for peer in peers:
-            candidate = ("shardmr", "resize") if peer == "disk" else (peer, function)
-            seconds, theirs_printed = timed(*candidate, source, scratch / "theirs")
+            own = {"disk": "resize", "stream": f"{function}_streaming", "earlier": function}
+            candidate = ("shardmr", own[peer]) if peer in own else (peer, function)
+            variables = {"PYTHONPATH": earlier} if peer == "earlier" else {}
+            seconds, theirs_printed = timed(*candidate, source, scratch / "theirs", **variables)
             theirs[peer].append(seconds)
             assert printed.split()[-1:] == theirs_printed.split()[-1:], f"{peer} counted other samples"
             if number == 0 and (scratch / "theirs").exists():
@@ -138,6 +142,7 @@ def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--peers", nargs="+", help="only these")
+    parser.add_argument("--earlier", default="", help="a built checkout of an earlier commit, as one more peer")
     args = parser.parse_args()
     missing = [peer for peer, module in NEEDS.items() if not is_installed(module)]
     if missing:
@@ -152,8 +157,9 @@ def main() -> None:
     with slow_store.serving(args.scratch / "photos") as os.environ["SLOW_STORE"]:
         for workload in args.workloads:
             _, source, peers = WORKLOADS[workload]
+            peers = peers + ["earlier"] * bool(args.earlier)
             if peers := [peer for peer in peers if peer not in missing and peer in (args.peers or peers)]:
-                compare(workload, sources[source](args.scratch / source), peers, args.scratch, args.pairs)
+                compare(workload, sources[source](args.scratch / source), peers, args.scratch, args.pairs, args.earlier)
 
 
 if __name__ == "__main__":

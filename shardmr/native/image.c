@@ -4,10 +4,8 @@
 
 #include <math.h>
 #include <setjmp.h>
-#include <stdio.h>
 
-#include <jpeglib.h>
-
+#include "huffman.h"
 #include "resample.h"
 
 #if !defined(LIBJPEG_TURBO_VERSION_NUMBER) || LIBJPEG_TURBO_VERSION_NUMBER < 2001000
@@ -22,7 +20,8 @@ enum Result { DECLINED, DONE, NO_MEMORY };
 
 typedef struct {
     Axis rows, columns;
-    int filter, mirrors, shrink, use_vectors, channels;
+    int filter, mirrors, shrink, channels;
+    int is_quick; /* tests turn it off, to compare with plain C and with libjpeg's own Huffman decoder */
 } Request;
 
 typedef struct {
@@ -73,9 +72,10 @@ static enum Result decode_region(Decoder *decoder, const Py_buffer *data, const 
     const size_t stride = (size_t)info->output_width * request->channels;
     const JDIMENSION top = (JDIMENSION)rows->low, bottom = (JDIMENSION)rows->high;
     if (!(decoder->pixels = malloc(stride * (bottom - top + 1)))) return NO_MEMORY;
-    if (top) jpeg_skip_scanlines(info, top);
     /* A file without its end marker may be cut, and only decoding all of it tells. */
     const int has_end = bytes[data->len - 2] == 0xFF && bytes[data->len - 1] == 0xD9;
+    if (has_end && request->is_quick) use_quick_huffman(info, left);
+    if (top) jpeg_skip_scanlines(info, top);
     while (info->output_scanline < (has_end ? bottom : info->output_height)) {
         JSAMPROW row = decoder->pixels + stride * (Py_MIN(info->output_scanline, bottom) - top);
         if (jpeg_read_scanlines(info, &row, 1) != 1) return DECLINED;
@@ -106,7 +106,7 @@ static enum Result run(const Py_buffer *source, const Request *request, uint8_t 
         make_weights(&columns, request->columns, request->filter, request->mirrors)) {
         result = source->ndim == 1 ? try_to_decode(&decoder, source, request, &rows, &columns, &pixels) : DONE;
     }
-    if (result == DONE && !resample(pixels, &rows, &columns, out, request->use_vectors)) result = NO_MEMORY;
+    if (result == DONE && !resample(pixels, &rows, &columns, out, request->is_quick)) result = NO_MEMORY;
     jpeg_destroy_decompress(&decoder.info);
     free(decoder.pixels);
     free_weights(&rows);
@@ -138,11 +138,11 @@ static int can_do(const Py_buffer *source, const Py_buffer *out, Request *reques
 
 static PyObject *render(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *source_object, *out_object;
-    Request request = {.use_vectors = 1};
+    Request request = {.is_quick = 1};
     Axis *rows = &request.rows, *columns = &request.columns;
     if (!PyArg_ParseTuple(arguments, "OO(ddii)(ddii)ipi|p", &source_object, &out_object, &rows->start, &rows->length,
                           &rows->size, &rows->first, &columns->start, &columns->length, &columns->size,
-                          &columns->first, &request.filter, &request.mirrors, &request.shrink, &request.use_vectors)) {
+                          &columns->first, &request.filter, &request.mirrors, &request.shrink, &request.is_quick)) {
         return NULL;
     }
     Py_buffer source, out;

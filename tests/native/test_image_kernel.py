@@ -63,6 +63,22 @@ def test_decoding_a_region_gives_the_pixels_of_the_whole(data, height, width, su
     )
 
 
+@given(st.data(), st.integers(1, 120), st.integers(1, 120), st.sampled_from([1, 40, 90, 100]), st.integers(0, 3))
+def test_our_huffman_decoder_gives_what_libjpegs_does(data, height, width, quality, subsampling):
+    rng = np.random.default_rng(data.draw(st.integers(0, 9)))
+    loudness = rng.choice([0, 4, 255], (height // 8 + 1, width // 8 + 1, 1)).repeat(8, 0).repeat(8, 1)[:height, :width]
+    pixels = (photo(height, width) + loudness * rng.integers(-1, 2, (height, width, 3))).clip(0, 255).astype(np.uint8)
+    options = {"optimize": data.draw(st.booleans()), "restart_marker_blocks": data.draw(st.sampled_from([0, 1, 2, 7]))}
+    file = encoded(
+        pixels[:, :, 0] if subsampling == 3 else pixels, quality=quality, subsampling=subsampling % 3, **options
+    )
+    shrink, channels = data.draw(st.sampled_from([1, 1, 2, 4, 8])), data.draw(st.sampled_from([1, 3]))
+    region = data.draw(axes(-(-height // shrink))), data.draw(axes(-(-width // shrink)))
+    np.testing.assert_array_equal(
+        *(rendered(file, channels, *region, 1, False, shrink, ours) for ours in (True, False))
+    )
+
+
 @pytest.mark.parametrize(
     "rows", [(-1, 4, 4, 0), (0, 9, 4, 0), (0, 0, 4, 0), (0, 4, 3, 0), (0, 4, 4, 1), (0, 4, 4, -1), (np.nan, 4, 4, 0)]
 )
@@ -82,7 +98,11 @@ def test_a_mutated_jpeg_is_declined_or_rendered_within_its_buffer():
         rows, columns = ((rng.uniform(0, 30) / shrink, rng.uniform(1, 40) / shrink, 20, 2) for _ in "yx")
         guarded = np.full((3, 9, 17, channels), 7, np.uint8)
         source = mutated(rng.choice(files), rng)
-        declined += not native.image.render(source, guarded[1], rows, columns, rng.randrange(3), True, shrink)
+        settings, plain = (rows, columns, rng.randrange(3), True, shrink), np.empty_like(guarded[1])
+        is_done = native.image.render(source, guarded[1], *settings)
+        if is_done and native.image.render(source, plain, *settings, False):
+            np.testing.assert_array_equal(guarded[1], plain)
+        declined += not is_done
         assert (guarded[::2] == 7).all()
     assert 0.2 * rounds < declined < 0.95 * rounds
 
