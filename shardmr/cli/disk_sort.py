@@ -7,7 +7,8 @@ from contextlib import closing
 from typing import Any
 
 from shardmr.common.errors import StorageError
-from shardmr.ops.spool import Blobs, freeze
+from shardmr.ops.spool import freeze
+from shardmr.storage.blobs import Blobs
 
 _MEMORY_BYTES = 8 * 2**20
 

@@ -58,6 +58,13 @@ def dashboard_address(scheduler: Any) -> tuple[str, int]:
     return scheduler.http_server.address, scheduler.http_server.port
 
 
+def with_token(task: Any, token: str) -> Any:
+    """Otherwise Dask hashes each task's arguments to name the graph, which takes as long as sending them does."""
+    with suppress(AttributeError):
+        task._token = token
+    return task
+
+
 def dashboard_prefix(scheduler: Any) -> str:
     """That of `--dashboard-prefix`, which a client's `dashboard_link` lacks."""
     return next(filter(None, (getattr(own, "prefix", "") for own in scheduler.http_application.applications)), "")

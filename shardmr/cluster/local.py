@@ -26,7 +26,7 @@ from typing import Any
 from shardmr.cluster import dask_internals, security
 from shardmr.common import cleanup
 from shardmr.common.errors import JobError
-from shardmr.processes.spawn import die_with, end_process, start_process
+from shardmr.processes.spawn import YOUNG_OBJECTS, die_with, end_process, start_process
 
 _LOOPBACK = "127.0.0.1"
 _SETTINGS = {
@@ -82,6 +82,7 @@ def main(arguments: list[Any], descriptor: int) -> None:
 
         importlib.import_module("shardmr.run.jobs.write_task")  # what the workers will run
         gc.freeze()
+        gc.set_threshold(YOUNG_OBJECTS)
         gc.enable()
         cleanup.remove_abandoned()
         del children[os.waitpid(key_maker, 0)[0]]

@@ -40,6 +40,7 @@ from shardmr.processes.spawn import cpu_count
 _TICK_SECONDS = 0.1
 _POLL_SECONDS = 0.01
 _COUNT_SECONDS = 1.0
+_QUICK_GROUP = 4
 _AHEAD_SECONDS, _MOST_AHEAD = 1.5, 1000
 
 
@@ -188,8 +189,11 @@ class _SubmitLoop:
         entries = [self.again.popleft() for _ in range(min(room, len(self.again)))]
         entries += islice(self.waiting, room - len(entries))
         gpus = self.tasks.requirements.gpus
-        where = {"resources": {"GPU": gpus}, "workers": None} if gpus else {}
+        where: dict[str, Any] = {"resources": {"GPU": gpus}, "workers": None} if gpus else {}
         size = 1 if spare < least else max(spare // 2, 1)
+        if size > _QUICK_GROUP * least and not (where or self.session.workers):
+            # Dask holds back tasks that may run anywhere, and hands a worker the next more slowly than it ends such a one.
+            where = {"workers": list(self.threads), "allow_other_workers": True}
         for group in (entries[at : at + size] for at in range(0, len(entries), size)):
             calls = [(call.name, call.argument, number) for number, call in group]
             # The priority keeps shards in the order that a following loader takes them.

@@ -1,6 +1,7 @@
 """Submits the tasks that share one function to a cluster, collects their results, and stops them."""
 
 import asyncio
+import functools
 import itertools
 import logging
 import pickle
@@ -161,7 +162,8 @@ class Session:
         # Dask calls a task by what precedes the first number. The plugin finds a job's tasks by that number and the id.
         key = f"shardmr:{self._title.replace('-', '_')}-{number}-{name}-{self.id}-{next(self._serial)}"
         shared = DataNode(None, self._shared) if isinstance(self._shared, bytes) else TaskRef(self._shared.key)
-        return Delayed(key, {key: Task(key, _on_worker, shared, DataNode(None, pickle.dumps(order)))})
+        task = Task(key, _on_worker, shared, DataNode(None, pickle.dumps(order)))
+        return Delayed(key, {key: dask_internals.with_token(task, key)})
 
     def take(self, future: Any, timeout: float, reply: bytes | None = None) -> Any:
         """A task's result, or its error. Its `reply` may have been fetched already."""
@@ -275,12 +277,17 @@ def _serve(shared: bytes, order: tuple[Any, ...]) -> _Reply:
             raise JobError("The task was cancelled.")
 
     try:
-        with task_context.job_state(session, load) as job, spans.collecting(is_profiled) as recorded:
+        with (
+            task_context.job_state(session, load) as job,
+            spans.collecting(is_profiled) as recorded,
+            ExitStack() as held,
+        ):
             if says_start and not job.is_warm:
                 send()
             # On the user's cluster, threads share an interpreter, and a crash should not cost them a worker.
             least_pool = 0 if is_our_cluster else 1
             context = TaskContext(job, interrupt, send, host_of(worker.address), memory, threads, least_pool)
+            context.give_way = functools.partial(_give_way, context, threading.get_ident(), held)
             opened = context.keep("shared", lambda: pickle.loads(isal_zlib.decompress(shared)))
             result = fn(opened, argument, context)
     except (Exception, SystemExit) as error:
@@ -288,6 +295,17 @@ def _serve(shared: bytes, order: tuple[Any, ...]) -> _Reply:
     for stage, seconds in context.seconds.items():
         context_meter.digest_metric(f"shardmr-{stage}", seconds, "seconds")
     return result, None, recorded, dict(context.seconds), context.elapsed
+
+
+def _give_way(context: TaskContext, thread: int, held: ExitStack) -> None:
+    """Only a task's own thread can. If storage is slower than the work, so many tasks must not pile up."""
+    from distributed import secede
+
+    room = context.keep("waiting", lambda: threading.Semaphore(context.threads))
+    if thread == threading.get_ident() and room.acquire(blocking=False):
+        held.callback(room.release)
+        context.give_way = lambda: None
+        secede()
 
 
 def is_on_worker() -> bool:

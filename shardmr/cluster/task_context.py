@@ -71,6 +71,8 @@ class TaskContext:
     _least_pool: int = 0
     models: Any = None
     """On a cluster, the `ModelCalls` of a stage that has models."""
+    give_way: Callable[[], None] = lambda: None
+    """Call this when the task has only to wait for storage. Its worker then starts the next."""
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     """What the task has spent on each of its stages."""
     _reported: float = field(default_factory=time.monotonic)

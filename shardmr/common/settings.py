@@ -25,6 +25,7 @@ class Limits:
     video_frames: int = 10_000  # of one clip
     video_pixels: int = 2**29  # in all frames of one clip
     pattern_names: int = 2_000_000
+    shards: int = 2**20  # of one source or one job
     io_retries: int = 7
     autotune_bytes: int = 2**30  # for all the tuned buffers of one loop together
 

@@ -7,13 +7,13 @@ from itertools import accumulate, chain, groupby, pairwise
 from shardmr.common.errors import UsageError
 from shardmr.ops.base import Op, after_last
 from shardmr.ops.loop_ops import StreamOp, Unbatch, Window, keeps_count
-from shardmr.ops.spool import Blobs
 from shardmr.plan.epochs import is_endless
 from shardmr.plan.subsets import with_own_caches
 from shardmr.run.loops.epochs import executed
 from shardmr.sources.base import Chosen, Part, Piece, Pipeline, Split, counts_of
 from shardmr.sources.memory import MemoryPart
 from shardmr.sources.picked import sliced
+from shardmr.storage.blobs import Blobs
 
 
 def split(pipeline: Pipeline, pieces: int, equal: bool) -> list[Pipeline]:

@@ -1,6 +1,5 @@
 """Reads, transforms and collates one batch's samples. This runs in the loader's workers, and never imports torch."""
 
-import os
 import random
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,9 +18,11 @@ from shardmr.common.spans import Where
 from shardmr.formats.kinds import Kind
 from shardmr.formats.names import COLUMNS, is_meta
 from shardmr.formats.tar.single_sample import SampleParser
+from shardmr.loader.column_decoding import ColumnDecoder
 from shardmr.loader.order.batching import START, STARTS_ROW, Items
 from shardmr.loader.order.places import Places
 from shardmr.loader.range_reader import BatchRequest, Salt
+from shardmr.loader.stored_rows import StoredRows
 from shardmr.ops.base import Op, OpKind, after_last
 from shardmr.ops.chain import Chain, Chunk, Outcome
 from shardmr.ops.collate import Collator
@@ -33,11 +34,7 @@ from shardmr.ops.rewriting import fields_used, keeping_masks
 from shardmr.processes.pool import weigh
 from shardmr.processes.shared_memory import arena
 from shardmr.sources.base import Pipeline
-from shardmr.storage.backends.base import Stat
-from shardmr.storage.backends.errors import storage_error
-from shardmr.storage.location import Location
-from shardmr.storage.ranges import check_unchanged, shard_changed_error
-from shardmr.storage.shard_reader import StoredShard
+from shardmr.storage.ranges import LocalFiles, shard_changed_error
 
 
 @dataclass(frozen=True)
@@ -164,13 +161,26 @@ class BatchBuilder:
         return has_batch_op or self.replaces or bool(self.on_rows) or self.collate is not None
 
     def __call__(self) -> Callable[[BatchRequest], Any]:
-        make_samples, collate = self.samples(), self.collating()
+        make_samples, collate, by_column = self.samples(), self.collating(), self.by_column(self.branches)
+        parser = SampleParser(fields_used(self.branches[0]))
+        rows = StoredRows(
+            (*self.branches[0], *self.on_rows) if len(self.branches) == 1 and self.collate is None else ()
+        )
 
         def build(request: BatchRequest) -> Any:
+            if by_column.may_work and (batch := by_column(read_samples(request, parser))) is not None:
+                return batch
+            if rows.may_work and (batch := rows(read_samples(request, parser), request.places)):
+                return batch
             samples = make_samples(request)
-            return samples if isinstance(samples, BadSamples) else collate(samples, request)
+            rows.learn_from(batch := samples if isinstance(samples, BadSamples) else collate(samples, request))
+            return batch
 
         return build
+
+    def by_column(self, branches: Sequence[tuple[Op, ...]]) -> ColumnDecoder:
+        is_plain = len(branches) == 1 and not self.on_rows and self.collate is None
+        return ColumnDecoder(branches[0] if is_plain else (), self.collator)
 
     def collating(self) -> Callable[[list[Any], BatchRequest], Any]:
         collator = replace(self.collator, allocate=arena.empty)
@@ -342,36 +352,19 @@ def restoring_generators() -> Iterator[None]:
 
 
 def read_samples(request: BatchRequest, parse: SampleParser) -> list[Any]:
-    samples, label = [], ""
-    descriptors: dict[int, int] = {}
+    samples, label = list[Any](), ""
     contents: Any = repeat(None) if request.contents is None else request.contents
-    try:
-        for number, (offset, size), content in zip(
-            request.places[:, 0].tolist(), request.ranges.tolist(), contents, strict=False
-        ):
-            label, _, _, is_tar, file = request.parts[number]
-            if file:
-                if number not in descriptors:
-                    descriptors[number] = os.open(file[0], os.O_RDONLY)
-                content = os.pread(descriptors[number], size, offset)
-            samples.append(parse(content, label) if is_tar else content)
-        for number, descriptor in descriptors.items():  # afterwards, so that a change at any time is seen
-            label = request.parts[number][0]
-            _check_unchanged(descriptor, *request.parts[number][4])
-    except OSError as error:
-        raise storage_error(error, "read", label, {}) from None
-    except (ShardError, ValueError) as error:
-        raise shard_changed_error(label) from error
-    finally:
-        for descriptor in descriptors.values():
-            os.close(descriptor)
+    with LocalFiles() as files:
+        try:
+            for number, (offset, size), content in zip(
+                request.places[:, 0].tolist(), request.ranges.tolist(), contents, strict=False
+            ):
+                label, _, _, is_tar, file = request.parts[number]
+                content = files.read(file, offset, size) if file else content
+                samples.append(parse(content, label) if is_tar else content)
+        except (ShardError, ValueError) as error:
+            raise shard_changed_error(label) from error
     for at, place in enumerate(map(tuple, request.places[:, :2].tolist()) if request.columns else ()):
         if place in request.columns:
             samples[at] = {**samples[at], COLUMNS: request.columns[place]}
     return samples
-
-
-def _check_unchanged(descriptor: int, path: str, size: int | None, version: str | None, digest: str) -> None:
-    found = os.fstat(descriptor)
-    if (found.st_size, str(found.st_mtime_ns)) != (size, version):
-        check_unchanged(StoredShard(Location(path), Stat(size, version)), digest)

@@ -1,7 +1,7 @@
 """Warnings for work that had input, and gave no sample."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 from shardmr.monitor.progress import counted
 from shardmr.ops.exchange_ops import matched_none
@@ -17,15 +17,13 @@ def warn_if_nothing_matched(unmatched: int, samples: int) -> None:
         logger.warning("The join %s", matched_none(samples))
 
 
-def warn_if_empty(total: Ledger, commits: Mapping[Location, Commit | None]) -> None:
+def warn_if_empty(total: Ledger, commits: Sequence[tuple[Location, Commit | None]]) -> None:
     """For a job that is done."""
     empty = {
-        shard: commit.ledger
-        for shard, commit in commits.items()
-        if commit and commit.ledger.read and not commit.ledger.written
+        shard: commit.ledger for shard, commit in commits if commit and commit.ledger.read and not commit.ledger.written
     }
     if total.read and not total.written:
-        logger.warning("The job wrote no sample to %s: %s.", next(iter(commits)).parent, _why(total))
+        logger.warning("The job wrote no sample to %s: %s.", commits[0][0].parent, _why(total))
     elif empty:
         logger.warning(
             "%s of %s had input and got no sample, such as %s: %s.",

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from shardmr.common.errors import printable
@@ -128,7 +128,7 @@ class Progress(Listener):
 
     def __init__(
         self,
-        weights: list[int],
+        weights: Sequence[int],
         done: int = 0,
         *,
         shown: bool = True,
@@ -141,7 +141,7 @@ class Progress(Listener):
         self._work, self._work_done, self._samples, self._failed = sum(self._weights), 0, 0, 0
         self._running: dict[int, _Report] = {}
         self._started = self._heard = time.monotonic()
-        self._finished: set[int] = set()
+        self._finished = bytearray(len(weights))
         self._line, self._noun, self._title, self._counts = StatusLine(shown), noun, title and f"{title}: ", counts
         self._history = deque([(time.monotonic(), 0, 0.0)])
         self._lock = threading.Lock()
@@ -161,7 +161,7 @@ class Progress(Listener):
 
     def report(self, task: int, samples: int, share: float) -> None:
         with self._lock:
-            if task not in self._finished:  # reports travel apart from results, and can come later
+            if not self._finished[task]:  # reports travel apart from results, and can come later
                 now, earlier = time.monotonic(), self._running.get(task)
                 self._running[task] = _Report(samples, share, now, earlier.first if earlier else (samples, now))
                 self._heard = now
@@ -170,7 +170,7 @@ class Progress(Listener):
         samples, failed = self._counts(result)
         with self._lock:
             self._running.pop(task, None)
-            self._finished.add(task)
+            self._finished[task] = True
             self._heard = time.monotonic()
             self._work_done += self._weights[task]
             self._samples += samples

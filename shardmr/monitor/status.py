@@ -1,11 +1,14 @@
 """Where a job stands, and its ledger, from what it has stored."""
 
 import time
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 from shardmr.common.errors import MissingError, printable
+from shardmr.common.lazy import Lazy, collector_paused
 from shardmr.monitor import pages
 from shardmr.monitor.progress import Progress, counted, duration, size
 from shardmr.monitor.view import StageView, WorkView
@@ -32,6 +35,9 @@ _OF_ANY_VIEW = "id name started seconds history samples_per_second bytes_per_sec
 _WORST_FIRST = ("failed", "vanished", "interrupted", "cancelled", "running", "done")
 
 
+Outputs = Sequence[tuple[Location, Commit | None]]
+
+
 def ledger_line(ledger: Ledger) -> str:
     added = f" + {ledger.added:,} added" if ledger.added else ""
     skipped = f" ({ledger.skipped:,} skipped, which are no part of a sample)" if ledger.skipped else ""
@@ -47,14 +53,12 @@ def failure_line(shard: str, key: str, op: str, error: str) -> str:
     return printable(f'{shard}: {op} failed on "{key}": {error.partition(chr(10))[0]}')
 
 
-def failure_lines(
-    commits: Mapping[Location, Commit | None], earlier: Sequence[Sequence[str]] = (), has_earlier: bool = False
-) -> list[str]:
+def failure_lines(commits: Outputs, earlier: Sequence[Sequence[str]] = (), has_earlier: bool = False) -> list[str]:
     """The first few failed samples, and where all of them are kept. `earlier` ones failed before an exchange."""
-    failed = [(shard, commit) for shard, commit in commits.items() if commit and commit.ledger.failed]
-    own = [(shard.name, *failure) for shard, commit in failed[:_SHOWN_FAILURES] for failure in commit.failures]
+    failed = list(islice(((shard, own) for shard, own in commits if own and own.ledger.failed), _SHOWN_FAILURES))
+    own = [(shard.name, *failure) for shard, commit in failed for failure in commit.failures]
     lines = [failure_line(*failure) for failure in [*earlier, *own][:_SHOWN_FAILURES]]
-    kept = [shard for shard, _ in failed[:1]] or (list(commits)[:1] if has_earlier else [])
+    kept = [shard for shard, _ in failed[:1] or commits[:has_earlier]]
     return [*lines, *(f"Failed samples are kept in {quarantine_of(shard).parent}" for shard in kept)]
 
 
@@ -134,7 +138,8 @@ class Status(Counts):
     shards: int
     shards_done: int
     error: str | None
-    _commits: Mapping[Location, Commit | None] = field(compare=False)
+    _commits: Outputs = field(compare=False)
+    _bytes: int = field(compare=False)
     _note: str = field(default="", compare=False)
     _upstream: Ledger = field(default=Ledger(), compare=False)
     _views: Sequence[Mapping[str, Any]] = field(default=(), compare=False)
@@ -143,35 +148,45 @@ class Status(Counts):
     def _of(
         cls,
         state: str,
-        commits: Mapping[Location, Commit | None],
+        commits: Outputs,
         error: str | None,
         note: str = "",
         upstream: Ledger = Ledger(),
         views: Sequence[Mapping[str, Any]] = (),
+        quickly: Iterable[Commit | None] | None = None,
     ) -> "Status":
-        done = [commit.ledger for commit in commits.values() if commit]
-        return cls(
-            *upstream.then(Ledger.total(done)), state, len(commits), len(done), error, commits, note, upstream, views
-        )
+        """`quickly` gives the commits alone."""
+        sizes = array("q")
+
+        def ledgers() -> Iterator[Ledger]:
+            for commit in filter(None, (own for _, own in commits) if quickly is None else quickly):
+                sizes.append(commit.size)
+                yield commit.ledger
+
+        total = upstream.then(Ledger.total(ledgers()))
+        return cls(*total, state, len(commits), len(sizes), error, commits, sum(sizes), note, upstream, views)
 
     @classmethod
     def _sum(cls, found: list["Status"]) -> "Status":
+        if len(found) == 1:
+            return found[0]
         worst = min(found, key=lambda status: _WORST_FIRST.index(status.state))
-        commits = {shard: commit for status in found for shard, commit in status._commits.items()}
+        commits = {shard: commit for status in found for shard, commit in status._commits}
         upstream, views = Ledger.total(own._upstream for own in found), [view for own in found for view in own._views]
-        return cls._of(worst.state, commits, worst.error, worst._note, upstream, views)
+        return cls._of(worst.state, list(commits.items()), worst.error, worst._note, upstream, views)
 
     def _earlier_failures(self) -> list[list[str]]:
         return [own for view in self._views for own in view.get("failures", [])[: view.get("failed_earlier", 0)]]
 
     def _failure_lines(self) -> list[str]:
-        return failure_lines(self._commits, self._earlier_failures(), bool(self._upstream.failed))
+        shards = self._commits if self.failed > self._upstream.failed else self._commits[:1]
+        return failure_lines(shards, self._earlier_failures(), bool(self._upstream.failed))
 
     def _repr_html_(self) -> str:
         return pages.card(repr(self), self.shards_done, self.shards)
 
     def __repr__(self) -> str:
-        stored = size(sum(commit.size for commit in self._commits.values() if commit))
+        stored = size(self._bytes)
         head, counts = f"{self.shards_done:,} of {counted(self.shards, 'shard')}, {stored}", self._ledger_lines()
         if not self.shards:  # the first half of an exchange, which has neither outputs nor a ledger yet
             head = (
@@ -194,7 +209,7 @@ class Status(Counts):
             {"name": shard.name, "done": commit is not None}
             | ({**commit.ledger.to_json(), "bytes": commit.size, "input": commit.origin.name} if commit else {})
             | ({"quarantine": quarantine_of(shard).label} if commit and commit.ledger.failed else {})
-            for shard, commit in self._commits.items()
+            for shard, commit in self._commits
         ]
         named = {
             "failed_before_exchange": [
@@ -229,15 +244,21 @@ def jobs_in(out: Location) -> tuple[Folder, list[JobFiles]]:
     return folder, jobs
 
 
+@collector_paused()
 def status_of(folder: Folder, job: JobFiles) -> Status:
-    state = job.state()
-    commits = folder.commits(job.header.outputs)
+    state, names, numbers, table = job.state(), job.header.outputs, array("i"), folder.table
+
+    def commits() -> Iterator[Commit | None]:
+        for number, commit in folder.each_commit(names, trusts=True):
+            numbers.append(number)
+            yield commit
+
     note = ""
     if state and state.state == "running":
         busy = f", {counted(state.in_progress, 'sample')} in open shards" if state.in_progress else ""
         note = f" (heartbeat {duration(max(time.time() - state.heartbeat, 0))} ago{busy})"
     note += f" in {state.stage}" if state and state.stage else ""
-    by_shard = {folder.location / name: commits.get(name) for name in job.header.outputs}
+    by_shard = Lazy(lambda at: (job.folder / names[at], table.get(numbers[at])), range(len(names)))
     word, error = (state.word, state.error) if state else ("vanished", None)
     saved = load_json(job.file("view")) or {}
     # A rerun that had nothing to do leaves the view of the run before it. Those of the first release have no date.
@@ -245,7 +266,7 @@ def status_of(folder: Folder, job: JobFiles) -> Status:
     upstream = Ledger.from_json(
         job.header.upstream or (saved.get("ledger", {}) if job.is_first_half and is_current else {})
     )
-    return Status._of(word, by_shard, error, note, upstream, [saved] if is_current else [])
+    return Status._of(word, by_shard, error, note, upstream, [saved] if is_current else [], commits())
 
 
 def view_of(job: JobFiles) -> dict[str, Any]:
@@ -273,8 +294,8 @@ def view_of(job: JobFiles) -> dict[str, Any]:
         )
         found |= {"names": saved["names"], "cells": "".join(cells)}
     found["failures"] = status._earlier_failures() + found["failures"]
-    found["to_come"] = max(
-        status._upstream.written - sum(own.ledger.read for own in status._commits.values() if own), 0
+    found["to_come"] = status._upstream.written and max(
+        status._upstream.written - sum(own.ledger.read for _, own in status._commits if own), 0
     )
     return saved | {name: found[name] for name in _OF_COMMITS.split()}
 
@@ -283,8 +304,8 @@ def _view_of_commits(job: JobFiles, status: Status) -> dict[str, Any]:
     names = [job.header.outputs[at] for at in job.header.order]  # in the order of work, as on the live page
     view = WorkView(id=job.id, kind="job", name="job", out=job.folder.label, files=[(job.folder.label, job.id)])
     view.stages.append(stage := StageView("write", names, Progress([], shown=False)))
-    for number, name in enumerate(names):
-        if commit := status._commits[job.folder / name]:
+    for number, (name, at) in enumerate(zip(names, job.header.order, strict=True)):
+        if commit := status._commits[at][1]:
             stage.finish(number, commit)
             if commit.ledger.failed:
                 stage.mark_failures(number)

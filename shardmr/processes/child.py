@@ -1,5 +1,6 @@
 """The child process of a pool, and the messages between it and its parent."""
 
+import gc
 import importlib
 import io
 import pickle
@@ -16,7 +17,7 @@ import cloudpickle
 from shardmr.common import spans
 from shardmr.common.errors import ChildError
 from shardmr.ops.failures import Caught
-from shardmr.processes.spawn import die_with
+from shardmr.processes.spawn import YOUNG_OBJECTS, die_with
 
 _SMALL_BYTES = 2**15
 
@@ -71,8 +72,9 @@ def encode(value: Any) -> list[Any]:
 
 def send(connection: socket.socket, parts: list[Any]) -> None:
     """The sizes, the small parts together, and then the others. Each call on a socket costs a turn at the GIL."""
-    sizes = struct.pack(f"<{len(parts) + 1}Q", len(parts), *map(len, parts))
-    connection.sendall(b"".join([sizes, *(part for part in parts if len(part) < _SMALL_BYTES)]))
+    small = [part for part in parts if len(part) < _SMALL_BYTES]
+    sizes = struct.pack(f"<{len(parts) + 2}Q", len(parts), sum(map(len, small)), *map(len, parts))
+    connection.sendall(b"".join([sizes, *small]))
     for part in parts:
         if len(part) >= _SMALL_BYTES:
             connection.sendall(part)
@@ -80,9 +82,9 @@ def send(connection: socket.socket, parts: list[Any]) -> None:
 
 def receive(connection: socket.socket) -> list[Any]:
     """A message's parts. Raises EOFError if the other side has gone."""
-    (count,) = struct.unpack("<Q", _exactly(connection, 8))
-    sizes = struct.unpack(f"<{count}Q", _exactly(connection, 8 * count))
-    small = io.BytesIO(_exactly(connection, sum(size for size in sizes if size < _SMALL_BYTES)))
+    count, small_bytes = struct.unpack("<QQ", _exactly(connection, 16))
+    small = io.BytesIO(_exactly(connection, 8 * count + small_bytes))
+    sizes = struct.unpack(f"<{count}Q", small.read(8 * count))
     return [bytearray(small.read(size)) if size < _SMALL_BYTES else _exactly(connection, size) for size in sizes]
 
 
@@ -135,6 +137,7 @@ def main(arguments: list[Any], descriptor: int) -> None:
     """The first message is a pickled function that makes the function to call on each later one."""
     parent, preload = arguments
     die_with(parent)
+    gc.set_threshold(YOUNG_OBJECTS)
     if preload:
         importlib.import_module(preload)
     connection = socket.socket(fileno=descriptor)

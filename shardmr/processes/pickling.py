@@ -104,19 +104,22 @@ class Pickled(Generic[T]):
             self._data = pickle_by_value(self._value[0])
         return len(self._data)
 
+    def adopt_settings(self) -> None:
+        if self._versions != _VERSIONS:
+            raise ShardmrError(
+                f"A worker has {_VERSIONS}, and the job came from {self._versions}. Use the same on both."
+            )
+        for name, value in self._limits.items():
+            if getattr(limits, name) != value:
+                _own_limits.setdefault(name, getattr(limits, name))
+                setattr(limits, name, value)
+        added = [entry for entry in self._path if entry not in sys.path and os.path.isdir(entry)]
+        _added_paths.update(added)
+        sys.path += added
+
     def open(self) -> T:
         if not self._value:
-            if self._versions != _VERSIONS:
-                raise ShardmrError(
-                    f"A worker has {_VERSIONS}, and the job came from {self._versions}. Use the same on both."
-                )
-            for name, value in self._limits.items():
-                if getattr(limits, name) != value:
-                    _own_limits.setdefault(name, getattr(limits, name))
-                    setattr(limits, name, value)
-            added = [entry for entry in self._path if entry not in sys.path and os.path.isdir(entry)]
-            _added_paths.update(added)
-            sys.path += added
+            self.adopt_settings()
             try:
                 self._value = [pickle.loads(self._data or b"")]
             except Exception as error:

@@ -1,7 +1,7 @@
 """A pool of child processes that is bounded, notices a dead child, and leaves none behind."""
 
 import os
-import selectors
+import select
 import signal
 import socket
 import threading
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 BYTES_PER_CHILD = 16 * 2**20
 _SOCKET_BUFFER = 4 * 2**20
-_WATCH_SECONDS = 0.05
+_WATCH_MILLISECONDS = 50
 
 
 class Child:
@@ -105,19 +105,18 @@ class Child:
         return loan
 
     def _await_reply(self, timeout: float | None, check: Callable[[], None]) -> None:
-        started = time.monotonic()
-        with selectors.PollSelector() as selector:
-            selector.register(self._connection, selectors.EVENT_READ)
-            while not selector.select(_WATCH_SECONDS):
-                check()
-                if self._process.poll() is not None:  # something that it forked holds the socket open
-                    raise EOFError
-                if timeout is not None and time.monotonic() - started > timeout:
-                    self.kill()
-                    raise ChildTimeoutError(f"It timed out: it ran past the timeout of {timeout:g} s.")
-                if self._memory and self._resident() > self._memory:
-                    self.kill()
-                    raise ChildError(f"It ran out of memory: it used over the worker's {self._memory:,} bytes.")
+        started, poll = time.monotonic(), select.poll()
+        poll.register(self._connection, select.POLLIN)
+        while not poll.poll(_WATCH_MILLISECONDS):
+            check()
+            if self._process.poll() is not None:  # something that it forked holds the socket open
+                raise EOFError
+            if timeout is not None and time.monotonic() - started > timeout:
+                self.kill()
+                raise ChildTimeoutError(f"It timed out: it ran past the timeout of {timeout:g} s.")
+            if self._memory and self._resident() > self._memory:
+                self.kill()
+                raise ChildError(f"It ran out of memory: it used over the worker's {self._memory:,} bytes.")
 
     def _resident(self) -> int:
         import psutil

@@ -28,6 +28,8 @@ _ALLOCATOR = {
     "MALLOC_ARENA_MAX": "2",
 }
 _PR_SET_PDEATHSIG = 1
+YOUNG_OBJECTS = 20_000
+"""In our own processes, the collector runs after so many. With Python's 700, it looks at every chunk of samples."""
 
 _starters: dict[int, "_Starter"] = {}
 

@@ -70,6 +70,11 @@ class Part:
     """What gives its samples, if only running that can tell whether they have changed. A server that tells no
     version counts as a command."""
 
+    def __copy__(self) -> Part:
+        """As `copy` would do it, in a third of the time."""
+        vars(made := object.__new__(type(self))).update(vars(self))
+        return made
+
     @property
     def draw_name(self) -> str:
         """Seeds the random draws of the part's samples, wherever it is stored."""
@@ -187,6 +192,10 @@ class Source:
             if part.shard:
                 part.shard.wait()
         return parts
+
+    def parts_for_job(self, own: OwnOutputs | None) -> Sequence[Part]:
+        """The finished parts. To save memory, each access may make a part anew."""
+        return self.finished_parts(own)
 
     def count(self) -> int | None:
         """The number of samples, if it is known without reading them."""

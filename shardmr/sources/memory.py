@@ -7,8 +7,9 @@ from typing import Any
 from shardmr.common.errors import SampleError, ShardmrError
 from shardmr.ops.failures import Caught
 from shardmr.ops.fingerprint import digest
-from shardmr.ops.spool import Blobs, thaw, without_tags
+from shardmr.ops.spool import thaw, without_tags
 from shardmr.sources.base import Part, RandomAccessPart, Samples, Source, keyed, numbered_name
+from shardmr.storage.blobs import Blobs
 from shardmr.storage.catalog import OwnOutputs
 from shardmr.storage.commits import Origin
 from shardmr.storage.location import Location

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from shardmr.common.lazy import Lazy, collector_paused
 from shardmr.formats.compression import shard_suffix
 from shardmr.sources.base import Part, Samples, Source, numbered_name
 from shardmr.storage import index
@@ -14,18 +15,23 @@ from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import ReadContext, StoredShard
 
 
+def _part_name(name: str) -> str:
+    return name if name.endswith(".tar") else name[: len(name) - len(shard_suffix(name))] + ".tar"
+
+
 class ShardPart(Part):
     shard: StoredShard
 
     def __init__(self, shard: StoredShard, number: int) -> None:
-        self.shard, self.location, self.label = shard, shard.location, shard.location.label
-        name = shard.location.name
-        suffix = shard_suffix(name)
-        is_nameless = not suffix and shard.location.is_stream
-        self.name = numbered_name(number) if is_nameless else name[: len(name) - len(suffix)] + ".tar"
-        self.is_nearby = shard.location.is_local
-        self.is_repeatable = not shard.is_once or shard.location.url.startswith("pipe:")
-        self.is_portable = self.is_repeatable and shard.location.protocol != "memory"
+        self.shard, self.location = shard, (location := shard.location)
+        if location.is_local and shard.stat.ranges:  # which is worth a short way, for a million
+            self.label, self.name = location.url, _part_name(location.url.rpartition("/")[2])
+            return
+        self.label, self.is_nearby = location.label, location.is_local
+        is_nameless = location.is_stream and not shard_suffix(location.name)
+        self.name = numbered_name(number) if is_nameless else _part_name(location.name)
+        self.is_repeatable = not shard.is_once or location.url.startswith("pipe:")
+        self.is_portable = self.is_repeatable and location.protocol != "memory"
 
     @property
     def program(self) -> Literal["command"] | None:  # type: ignore[override]
@@ -64,15 +70,24 @@ class Shards(Source):
         return self.can_reread()
 
     def parts(self, own: OwnOutputs | None = None) -> Sequence[Part]:
-        return self._parts(self.catalog.shards(own))
+        return self._parts(self.catalog.packed_shards(own))
 
     def unread_parts(self) -> Sequence[Part]:
-        return self._parts(self.catalog.shards(lazily=True))
+        return self._parts(self.catalog.packed_shards(lazily=True))
 
+    def parts_for_job(self, own: OwnOutputs | None) -> Sequence[Part]:
+        if self.catalog.follow or not self.can_reread():
+            return self.finished_parts(own)
+        shards = self.catalog.packed_shards(own)
+        if len(set(map(_part_name, shards.names))) < len(shards):
+            return self._parts(shards)
+        return Lazy(lambda number: ShardPart(shards[number], number), range(len(shards)))
+
+    @collector_paused()
     def _parts(self, shards: Sequence[StoredShard]) -> Sequence[Part]:
         parts = [ShardPart(shard, number) for number, shard in enumerate(shards)]
         seen: Counter[str] = Counter()
-        for part in parts:
+        for part in parts if len({part.name for part in parts}) < len(parts) else ():
             part.duplicate_index = seen[part.name]
             seen[part.name] += 1
         return parts

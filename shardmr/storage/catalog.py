@@ -4,15 +4,17 @@ import fnmatch
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from shardmr.common.errors import JobError, MissingError, UsageError
+from shardmr.common.lazy import collector_paused
+from shardmr.common.settings import limits, past_limit
 from shardmr.common.threads import map_io
 from shardmr.formats.compression import shard_suffix
 from shardmr.storage import patterns
-from shardmr.storage.backends.base import Stat
+from shardmr.storage.backends.base import Stat, unpacked_stat
 from shardmr.storage.cache import ShardCache
 from shardmr.storage.commits import OURS
 from shardmr.storage.follow import Producer
@@ -70,6 +72,10 @@ class Catalog:
 
         `lazily` makes no request for each shard: one that no listing has is taken to be there, and has an empty `Stat`.
         """
+        return list(self.packed_shards(own, lazily))
+
+    def packed_shards(self, own: OwnOutputs | None = None, lazily: bool = False) -> "ShardList":
+        """The same, in a fraction of the memory."""
         if not self.items:
             raise UsageError("The source is an empty list. Name at least one shard.")
         deadline = time.monotonic() + self.follow_timeout
@@ -92,6 +98,46 @@ class Catalog:
                 for location, _ in self.items[:_FEW]:
                     for folder in (location.parent, location, location / OURS):
                         folder.refresh()
+
+
+class ShardList(Sequence[StoredShard]):
+    """A listed shard is kept as its folder, its name and its packed `Stat`, and made anew at each access."""
+
+    def __init__(self, indexes: Location | bool) -> None:
+        self.cache: ShardCache | None = None
+        self._indexes, self._homes, self._names, self._stats = indexes, list[Any](), list[str](), list[bytes]()
+
+    def add(self, shard: StoredShard) -> None:
+        self.add_listed(shard, shard.location.name, b"")
+
+    def add_listed(self, home: Location | StoredShard, name: str, stat: bytes) -> None:
+        self._homes.append(home)
+        self._names.append(name)
+        self._stats.append(stat)
+
+    @property
+    def names(self) -> Sequence[str]:
+        return self._names
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __iter__(self) -> Iterator[StoredShard]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, at: Any) -> Any:
+        if stat := self._stats[at]:
+            return StoredShard(self._homes[at] / self._names[at], unpacked_stat(stat), self.cache, None, self._indexes)
+        shard = self._homes[at]
+        shard.cache, shard.indexes = self.cache, self._indexes
+        return shard
+
+
+def check_shard_count(count: int, what: object) -> None:
+    if count > limits.shards:
+        raise UsageError(
+            f"{what} has {count:,} shards, {past_limit('shards')} Fewer and larger shards are also quicker."
+        )
 
 
 def _may_have_jobs(shard: Location) -> bool:
@@ -123,25 +169,27 @@ class _Search:
     folders: dict[Location, Folder] = field(default_factory=dict)
     unfinished: dict[Location, dict[str, JobFiles]] = field(default_factory=dict)
 
-    def run(self) -> list[StoredShard]:
-        stats = self._stats([location for location, is_glob in self.catalog.items if not is_glob])
-        shards: list[StoredShard] = []
+    def __post_init__(self) -> None:
+        self.found = ShardList(self.catalog.indexes)
+
+    @collector_paused()
+    def run(self) -> ShardList:
+        check_shard_count(len(self.catalog.items), self.catalog.label)
+        stats, found = self._stats([location for location, is_glob in self.catalog.items if not is_glob]), self.found
         for location, is_glob in self.catalog.items:
             if is_glob:
-                shards += self._glob(location)
+                self._glob(location)
             elif (stat := stats[location]) is None:
-                shards += self._absent(location)
+                self._absent(location)
             elif stat.is_folder:
-                shards += self._whole(location)
+                self._whole(location)
             else:
                 folder = self._folder(location.parent) if _may_have_jobs(location) else None
                 if folder and folder.first_halves:
                     self._check_first_halves(folder, location.name.__eq__)
-                shards.append(self._shard(location, stat) if folder and folder.jobs else StoredShard(location, stat))
-        cache = self.catalog.cache and self.catalog.cache.keeping((own.location, own.stat) for own in shards)
-        for shard in shards:
-            shard.cache, shard.indexes = cache, self.catalog.indexes
-        return shards
+                found.add(self._shard(location, stat) if folder and folder.jobs else StoredShard(location, stat))
+        found.cache = self.catalog.cache and self.catalog.cache.keeping((own.location, own.stat) for own in found)
+        return found
 
     def _folder(self, location: Location) -> Folder:
         if location not in self.folders:
@@ -190,29 +238,28 @@ class _Search:
                 if any(map(wanted, set(names) - (self.own(folder) if self.own else set()))):
                     raise _in_first_half(folder.location, state)
 
-    def _absent(self, location: Location) -> list[StoredShard]:
+    def _absent(self, location: Location) -> None:
         self._check_first_halves(self._folder(location.parent), location.name.__eq__)
         if location.name in self._unfinished(location.parent):
-            return [] if self.catalog.partial else [self._shard(location, None)]
-        if location.can_list and (
-            self._folder(location).jobs or self._folder(location).first_halves
-        ):  # an object store has no folder until something is in it
-            return self._whole(location)
-        if (stat := location.stat()).is_folder:  # it was made a moment ago
+            if not self.catalog.partial:
+                self.found.add(self._shard(location, None))
+        elif location.can_list and (self._folder(location).jobs or self._folder(location).first_halves):
+            self._whole(location)  # an object store has no folder until something is in it
+        elif (stat := location.stat()).is_folder:  # it was made a moment ago
             del self.folders[location]
-            return self._whole(location)
-        return [self._shard(location, stat)]
+            self._whole(location)
+        else:
+            self.found.add(self._shard(location, stat))
 
-    def _whole(self, location: Location) -> list[StoredShard]:
-        folder = self._folder(location)
+    def _whole(self, location: Location) -> None:
+        folder, before = self._folder(location), len(self.found)
         planned = {name for job in folder.jobs for name in job.header.outputs}
-        shards = list(self._select(folder, lambda name: name in planned or bool(shard_suffix(name))))
-        if not shards and not (self.catalog.partial and (planned or folder.first_halves)):
+        self._select(folder, lambda name: name in planned or bool(shard_suffix(name)))
+        if len(self.found) == before and not (self.catalog.partial and (planned or folder.first_halves)):
             hint = "For loose files, use from_files or `shardmr pack`; for subfolders, a glob such as **/*.tar."
             raise MissingError(f"{location} holds no shards. {hint if folder.files else 'Check the name.'}")
-        return shards
 
-    def _glob(self, pattern: Location) -> list[StoredShard]:
+    def _glob(self, pattern: Location) -> None:
         matches: dict[Location, set[str]] = {} if _GLOB.search(pattern.parent.url) else {pattern.parent: set()}
         for match in pattern.glob():
             if f"/{OURS}/" in pattern.url or f"/{OURS}/" not in match.url:
@@ -227,18 +274,19 @@ class _Search:
         def wanted(name: str) -> bool:
             return fnmatch.fnmatchcase(name, last) and (bool(shard_suffix(name)) or not only_tars)
 
-        shards = [shard for parent in matches for shard in self._select(self._folder(parent), wanted)]
-        if not shards:
+        before = len(self.found)
+        for parent in matches:
+            self._select(self._folder(parent), wanted)
+        if len(self.found) == before:
             raise MissingError(
                 f"The pattern {pattern} matches no file. Check it and the working directory; for folders, add /*.tar."
             )
-        return shards
 
-    def _select(self, folder: Folder, wanted: Callable[[str], bool]) -> Iterator[StoredShard]:
-        """The wanted shards of a folder: those that are there, and those that its jobs say should be."""
+    def _select(self, folder: Folder, wanted: Callable[[str], bool]) -> None:
+        """Add the wanted shards of a folder: those that are there, and those that its jobs say should be."""
         self._check_first_halves(folder, wanted)
         own = self.own(folder) if self.own else set()
-        planned = {name: job for job in folder.jobs for name in job.header.outputs}
+        planned = {name for job in folder.jobs for name in job.header.outputs}
         array = None if self.catalog.partial else JobArray.in_folder(folder)
         if (
             array
@@ -248,11 +296,13 @@ class _Search:
             waits = "raise follow_timeout" if self.catalog.follow else "pass follow=True"
             ways = f"{waits} to wait for them, or pass partial=True (--partial) to read the shards that are there"
             raise _UnplannedError(array.refusal(folder, ways), bool(array.running()), True)
-        present = {name for name, stat in folder.files.items() if not stat.is_folder and not name.startswith(".")}
-        unfinished = self._unfinished(folder.location)
-        for name in sorted(filter(wanted, (present | planned.keys()) - own)):
+        files, unfinished = folder.files.packed, self._unfinished(folder.location)
+        present = {name for name in folder.files.names_of_files() if not name.startswith(".")}
+        names = sorted(filter(wanted, (present | planned) - own))
+        check_shard_count(len(self.found) + len(names), self.catalog.label)
+        for name in names:
             if name in present and name not in unfinished:
-                yield StoredShard(folder.location / name, folder.files[name])
+                self.found.add_listed(folder.location, name, files[name])
                 continue
             is_coming = name in unfinished and name not in folder.recorded
             if self.catalog.partial and (is_coming or name not in present):
@@ -262,7 +312,7 @@ class _Search:
                     f"{folder.location / name} is missing, though a job wrote it. Run that job again to restore it, "
                     "or pass partial=True (--partial) to read the shards that are there."
                 )
-            yield self._shard(folder.location / name, folder.files.get(name))
+            self.found.add(self._shard(folder.location / name, folder.files.get(name)))
 
     def _shard(self, location: Location, stat: Stat | None) -> StoredShard:
         catalog = self.catalog

@@ -1,12 +1,10 @@
 """Commit records: one JSON file for each finished output shard. docs/formats.md describes them."""
 
 import json
-import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
-from itertools import zip_longest
+from itertools import chain, islice, zip_longest
 from typing import Any, NamedTuple
 
 import xxhash
@@ -14,6 +12,7 @@ import xxhash
 from shardmr.common.errors import MissingError, RefusedError, ShardmrError
 from shardmr.formats.tar.writer import digest_of
 from shardmr.storage.backends.base import Stat
+from shardmr.storage.backends.local import read_quickly
 from shardmr.storage.location import Location
 
 FORMAT = 1
@@ -80,7 +79,11 @@ class Ledger(NamedTuple):
 
     @classmethod
     def total(cls, ledgers: Iterable["Ledger"]) -> "Ledger":
-        return cls._make(map(sum, zip(cls(), *ledgers, strict=True)))
+        total, rest = cls(), iter(ledgers)
+        while some := list(islice(rest, 200)):
+            *counts, tallies = zip(total, *some, strict=True)
+            total = cls._make([*map(sum, counts), sum(filter(None, tallies), cls().tallies)])
+        return total
 
 
 class Origin(NamedTuple):
@@ -94,8 +97,7 @@ Code = tuple[tuple[str, str], ...]
 """What produced a shard: a description and a hash for each op."""
 
 
-@dataclass(frozen=True, slots=True)
-class Commit:
+class Commit(NamedTuple):
     size: int
     digest: str
     version: str | None
@@ -119,10 +121,6 @@ class Commit:
     def may_describe(self, shard: Location, stat: Stat) -> bool:
         """Whether it describes the file, or the file may be a true copy."""
         return self.describes(stat) or (stat.size == self.size and self.home != home_of(shard))
-
-    def compacted(self) -> "Commit":
-        """With one copy of what all of a job's commits repeat."""
-        return replace(self, code=shared_code(self.code), home=sys.intern(self.home))
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -151,6 +149,17 @@ def short_hash(*parts: object) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(parts).encode())
 
 
+def short_hash_of_list(items: Iterable[Any]) -> str:
+    """`short_hash(list(items))`, with few of them in memory."""
+    state, rest, comma = xxhash.xxh3_64(b"[["), iter(items), ""
+    while some := list(islice(rest, 1000)):
+        state.update((comma + json.dumps(some)[1:-1]).encode())
+        comma = ", "
+    state.update(b"]]")
+    return state.hexdigest()
+
+
+@lru_cache(maxsize=64)
 def code_id(code: Code) -> str:
     return short_hash([digest for _, digest in code])
 
@@ -172,7 +181,7 @@ _hash_of = lru_cache(maxsize=256)(short_hash)
 
 
 def record_of(shard: Location) -> Location:
-    return shard.parent / OURS / f"{shard.url.rpartition('/')[2]}.json"
+    return shard.parent / f"{OURS}/{shard.url.rpartition('/')[2]}.json"
 
 
 def quarantine_of(shard: Location) -> Location:
@@ -185,38 +194,56 @@ def retry_record_of(shard: Location) -> Location:
 
 
 def scratch_of(folder: Location) -> Location:
-    return folder / OURS / "tmp"
+    return folder / f"{OURS}/tmp"
 
 
-def load_json(file: Location, convert: Callable[[dict[str, Any]], Any] | None = None) -> dict[str, Any] | None:
+def load_json(file: Location) -> dict[str, Any] | None:
     """One of our JSON files, or None if it is absent or unreadable, which a rerun repairs."""
-    if file.is_local and not os.path.lexists(file.url) and os.access(os.path.dirname(file.url), os.X_OK):
-        return None  # the usual case for a task, and an exception costs more
+    content = read_quickly(file.url) if file.is_local else None
+    return _parsed(file, b"".join(_chunks_of(file)) if content is None else content, FORMAT)
+
+
+def load_json_lines(file: Location, newest: int) -> Iterator[dict[str, Any]]:
+    """The same for each line of a file, whose format may be up to `newest`."""
+    start: list[bytes] = []
+    for chunk in chain(_chunks_of(file), [b"\n"]):
+        *ends, rest = chunk.split(b"\n")
+        for end in ends:
+            if data := _parsed(file, b"".join([*start, end]), newest):
+                yield data
+            start = []
+        start.append(rest)
+
+
+def _chunks_of(file: Location) -> Iterator[bytes]:
     try:
-        content = bytearray()
-        for chunk in file.chunks():
-            content += chunk
-            if not content.startswith(b"{"):
-                return None
-        data = json.loads(content, object_hook=convert)
-    except ValueError:
-        return None
+        for number, chunk in enumerate(file.chunks()):
+            if not (number or chunk.startswith(b"{")):
+                return
+            yield chunk
     except ShardmrError as error:
         # A web server may refuse a file that is not there in any way.
-        if isinstance(error, MissingError) or (not file.can_list and isinstance(error, RefusedError)):
-            return None
-        raise
+        if not (isinstance(error, MissingError) or (not file.can_list and isinstance(error, RefusedError))):
+            raise
+
+
+def _parsed(file: Location, content: bytes, newest: int) -> dict[str, Any] | None:
+    try:
+        data = json.loads(content) if content.startswith(b"{") else {}
+    except ValueError:
+        return None
     if not isinstance(data.get("format"), int):
         return None
-    if data["format"] > FORMAT:
+    if data["format"] > newest:
         raise ShardmrError(f"{file} has format {data['format']}, from a newer shardmr. Upgrade shardmr to read it.")
     return data
 
 
 def save_json(file: Location, data: Mapping[str, Any], scratch: Location | None = None, durable: bool = True) -> None:
-    file.write(
-        json.dumps({"format": FORMAT, **data}, separators=(",", ":"), default=Commit.to_json).encode(), scratch, durable
-    )
+    file.write(_encode({"format": FORMAT, **data}).encode(), scratch, durable)
+
+
+_encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def load_record(shard: Location) -> tuple[Commit, list[int]] | None:
@@ -258,4 +285,4 @@ def confirm_commit(shard: Location, commit: Commit) -> Commit | None:
         return None
     if stat.version != commit.version and digest_of(shard.chunks(stat=stat)) != commit.digest:
         return None
-    return replace(commit, version=stat.version)
+    return commit._replace(version=stat.version)

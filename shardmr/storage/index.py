@@ -4,6 +4,7 @@ import functools
 import logging
 import operator
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import NamedTuple
 import xxhash
 
 from shardmr.common.errors import ShardmrError, StorageError
+from shardmr.common.lazy import collector_paused
 from shardmr.common.threads import map_io
 from shardmr.formats import compression
 from shardmr.formats.tar.reader import plain_sample_ends
@@ -44,22 +46,29 @@ class Index:
     """The length of each sample's range in tar blocks, if the shard is direct."""
 
 
+@collector_paused()
 def find_commits(shards: Sequence[StoredShard]) -> list[Commit | None]:
     """Each shard's commit, whether or not it still describes the file. None for a shard that is yet to come."""
-    names: dict[Location, list[str]] = {}
-    keys = [(shard.location.parent, shard.location.url.rpartition("/")[2]) for shard in shards]
-    for shard, (folder, name) in zip(shards, keys, strict=True):
-        if not (shard.is_once or shard.location.is_signed or shard.producer):
-            names.setdefault(folder, []).append(name)
-    found = {folder: _commits_in(Folder(folder), listed) for folder, listed in names.items()}
-    return [found.get(folder, {}).get(name) for folder, name in keys]
+    found: list[Commit | None] = [None] * len(shards)
+    by_folder: defaultdict[str, dict[int, str]] = defaultdict(dict)
+    for at, shard in enumerate(shards):
+        if not (shard.producer or shard.is_once or shard.location.is_signed):
+            home, _, name = shard.location.url.rpartition("/")
+            by_folder[home][at] = name
+    for names in by_folder.values():
+        folder = Folder(shards[next(iter(names))].location.parent)
+        if _may_have_commits(folder, list(names.values())):
+            commits = folder.each_commit(names.values(), (shards[at].stat for at in names))
+            for at, (_, commit) in zip(names, commits, strict=True):
+                found[at] = commit
+    return found
 
 
-def _commits_in(folder: Folder, names: Sequence[str]) -> dict[str, Commit]:
+def _may_have_commits(folder: Folder, names: Sequence[str]) -> bool:
     """Where each costs a request, a few shards tell whether any has one. `index_of` still finds one that is passed over."""
-    if len(names) > _TRIED and not (folder.can_list or folder.jobs or folder.commits(names[:: len(names) // _TRIED])):
-        return {}
-    return folder.commits(names)
+    return bool(
+        len(names) <= _TRIED or folder.can_list or folder.jobs or folder.commits(names[:: len(names) // _TRIED])
+    )
 
 
 def from_commit(shard: StoredShard, commit: Commit | None) -> ShardSummary | None:

@@ -2,21 +2,27 @@
 
 import re
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
+from itertools import islice, repeat
+from json.encoder import encode_basestring_ascii
 from typing import Any
+
+import xxhash
 
 from shardmr.common.errors import RefusedError
 from shardmr.common.threads import map_io
-from shardmr.storage.backends.base import Stat, final_name
+from shardmr.storage.backends.base import Listing, Stat, final_name
+from shardmr.storage.backends.retry import retrying
+from shardmr.storage.commit_table import NONE, CommitTable, manifest_lines
 from shardmr.storage.commits import OURS, Commit, load_commit, load_json, save_json, scratch_of, short_hash
 from shardmr.storage.location import Location
 
 HEARTBEAT_SECONDS = 2.0
 SILENT_SECONDS = 30.0
-_FEW = 16
+_FEW, _AT_ONCE = 16, 200
 _FIRST_HALF = "exchange-"
 _ALL = "all.json"
 _JOB_FILE = re.compile(r"(exchange-)?[0-9a-f]{16}\.(header|state)\.json")
@@ -24,7 +30,7 @@ _JOB_FILE = re.compile(r"(exchange-)?[0-9a-f]{16}\.(header|state)\.json")
 
 def shuffled_place(name: str) -> str:
     """Sorting by this gives the order in which a job makes its shards, and a loader first takes them."""
-    return short_hash(name)
+    return xxhash.xxh3_64_hexdigest(f"[{encode_basestring_ascii(name)}]".encode())  # its short_hash, but quicker
 
 
 @dataclass(frozen=True)
@@ -80,7 +86,7 @@ class JobFiles:
     id: str
 
     def file(self, kind: str) -> Location:
-        return self.folder / OURS / "jobs" / f"{self.id}.{kind}.json"
+        return self.folder / f"{OURS}/jobs/{self.id}.{kind}.json"
 
     @classmethod
     def of_first_half(cls, folder: Location, target: str) -> "JobFiles":
@@ -98,22 +104,27 @@ class JobFiles:
     def state(self) -> State | None:
         return self._load("state", State)
 
-    def manifest(self) -> dict[str, Commit]:
-        # Each entry becomes a commit as it is parsed, since 100,000 of them are large as dicts.
-        data = load_json(
-            self.file("manifest"),
-            lambda entry: Commit.from_json(entry) if "tar_bytes" in entry and "ledger" in entry else entry,
-        )
-        return data["shards"] if data else {}
-
     def save_header(self, header: Header) -> None:
         self.save("header", vars(header))
 
     def save_state(self, state: State) -> None:
         self.save("state", asdict(state), durable=state.state != "running")
 
-    def save_manifest(self, commits: Mapping[str, Commit]) -> None:
-        self.save("manifest", {"shards": commits})
+    def save_manifest(self, commits: Iterable[tuple[str, Commit]], piece: str = "") -> None:
+        """That of a finished job, or one `piece` of it so far. For a retry, `commits` is iterated again."""
+
+        def attempt() -> None:
+            with self.file(f"manifest{piece and '-'}{piece}").create(scratch_of(self.folder), not piece) as file:
+                for line in manifest_lines(commits):
+                    file.write(line)
+                file.publish()
+
+        retrying(attempt)
+
+    def remove_manifests(self, kind: str = "manifest") -> None:
+        jobs = self.folder / OURS / "jobs"
+        found = [jobs / name for name in jobs.names() if name.startswith(f"{self.id}.{kind}")]
+        map_io(Location.remove, found, io_threads(jobs))
 
     def ask_to_stop(self) -> None:
         """The request names the run, so it cannot stop a later one."""
@@ -125,7 +136,8 @@ class JobFiles:
         return request is not None and request["run"] == run
 
     def remove(self) -> None:
-        for kind in ("manifest", "view", "cancel", "header", "state"):
+        self.remove_manifests()
+        for kind in ("view", "cancel", "header", "state"):
             self.file(kind).remove()
 
     def _load(self, kind: str, record: Any) -> Any:
@@ -141,10 +153,12 @@ class Folder:
     """One look at a folder: each listing is made once, on first use."""
 
     location: Location
-    _commits: dict[str, Commit | None] = field(default_factory=dict)
+    table: CommitTable = field(default_factory=CommitTable)
+    """Gets the commits that are read."""
+    _read: dict[str, int] = field(default_factory=dict)
 
     @cached_property
-    def files(self) -> dict[str, Stat]:
+    def files(self) -> Listing:
         return self.location.entries()
 
     @cached_property
@@ -177,7 +191,7 @@ class Folder:
     @cached_property
     def _listed_job_names(self) -> list[str] | None:
         try:
-            return sorted((self.location / OURS / "jobs").entries()) if self.location.can_list else None
+            return sorted((self.location / OURS / "jobs").names()) if self.location.can_list else None
         except RefusedError:
             if self.location.is_local:
                 raise
@@ -186,23 +200,44 @@ class Folder:
     @cached_property
     def recorded(self) -> set[str]:
         """The names of the shards that have a record."""
-        return {name.removesuffix(".json") for name in (self.location / OURS).entries() if name.endswith(".json")}
+        return {name.removesuffix(".json") for name in (self.location / OURS).names() if name.endswith(".json")}
+
+    @cached_property
+    def listed(self) -> dict[str, int]:
+        """The shards in the jobs' manifests, with the numbers of their commits in `table`."""
+        files = (self.location / OURS / "jobs" / name for name in self._job_names if ".manifest" in name)
+        return dict(entry for file in files for entry in self.table.add_manifest(file))
 
     def commits(self, names: Collection[str]) -> dict[str, Commit]:
-        """The commits that these shards have. Many are read from manifests, in place of one read each."""
-        wanted = [name for name in names if name not in self._commits]
-        if len(wanted) > _FEW and self.can_list:
-            merged = {name: commit for job in self.jobs for name, commit in job.manifest().items()}
-            for name in wanted:
-                commit, stat = merged.get(name), self.files.get(name)
-                if name not in self.recorded:
-                    self._commits[name] = None
-                elif commit and stat and commit.may_describe(self.location / name, stat):
-                    self._commits[name] = commit
-            wanted = [name for name in wanted if name not in self._commits]
-        found = map_io(lambda name: load_commit(self.location / name), wanted, io_threads(self.location))
-        self._commits.update(zip(wanted, found, strict=True))
-        return {name: commit for name in names if (commit := self._commits[name])}
+        """The commits that these shards have."""
+        return {name: commit for name, (_, commit) in zip(names, self.each_commit(names), strict=True) if commit}
+
+    def each_commit(
+        self, names: Collection[str], stats: Iterable[Stat | None] | None = None, trusts: bool = False
+    ) -> Iterator[tuple[int, Commit | None]]:
+        """Each with its number in `table`. Many are read from manifests, in place of one read each.
+
+        Unless it `trusts` those, it reads the record of a shard that is not as its manifest says. `stats` saves a listing.
+        """
+        is_listed = len(names) > _FEW and self.can_list
+        stats = repeat(None) if trusts or not is_listed else map(self.files.get, names) if stats is None else stats
+        rest = zip(names, stats, strict=False)
+        while some := list(islice(rest, _AT_ONCE)):
+            found = [self._from_manifest(*own, trusts) for own in some] if is_listed else [None] * len(some)
+            unread = [name for (name, _), own in zip(some, found, strict=True) if not (own or name in self._read)]
+            read = map_io(lambda name: load_commit(self.location / name), unread, io_threads(self.location))
+            self._read.update(zip(unread, (self.table.add(own) if own else NONE for own in read), strict=True))
+            for (name, _), own in zip(some, found, strict=True):
+                yield own or (self._read[name], self.table.get(self._read[name]))
+
+    def _from_manifest(self, name: str, stat: Stat | None, trusts: bool) -> tuple[int, Commit | None] | None:
+        if name not in self.recorded:
+            return NONE, None
+        commit = self.table.get(number := self.listed.get(name, NONE))
+        is_sound = commit and (
+            trusts or (stat and (commit.describes(stat) or commit.may_describe(self.location / name, stat)))
+        )
+        return (number, commit) if is_sound else None
 
     def missing(self, job: JobFiles) -> list[str]:
         """A job's outputs that have no commit yet."""
@@ -226,21 +261,21 @@ class Folder:
         scratch = scratch_of(self.location)
         for temporary in scratch.entries():
             name = final_name(temporary).removesuffix(".json").removesuffix(".failed.tar")
-            is_of_job = name == "all" or name.endswith((".header", ".state", ".manifest", ".view"))
+            is_of_job = name == "all" or name.endswith((".header", ".state", ".view")) or ".manifest" in name
             if (
                 name in names
                 or name.replace(".idx", ".bin") in names
                 or (is_of_job and (only is None or name.startswith(only.id)))
             ):
                 (scratch / temporary).remove()
-        quarantines = [f"{OURS}/failed/{name}.failed.tar" for name in names]
-        self.location.abort_uploads({*names, *quarantines}, likely)
+        if not self.location.is_local:
+            self.location.abort_uploads({*names, *(f"{OURS}/failed/{name}.failed.tar" for name in names)}, likely)
 
 
 def list_jobs(folder: Location) -> None:
     """Store the names of the jobs' files, for readers that cannot list the folder, as on a web server."""
     jobs = folder / OURS / "jobs"
-    save_json(jobs / _ALL, {"files": sorted(filter(_JOB_FILE.fullmatch, jobs.entries()))}, scratch_of(folder), False)
+    save_json(jobs / _ALL, {"files": sorted(filter(_JOB_FILE.fullmatch, jobs.names()))}, scratch_of(folder), False)
 
 
 def io_threads(location: Location) -> int:

@@ -4,7 +4,7 @@ import functools
 import importlib
 import os
 import re
-from collections.abc import Callable, Collection, Generator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
@@ -12,11 +12,11 @@ from urllib.parse import unquote
 
 from shardmr.common.errors import MissingError, StorageError, TransientError, UsageError
 from shardmr.formats.compression import joined
-from shardmr.storage.backends.base import Backend, Stat, Upload
+from shardmr.storage.backends.base import Backend, Listing, Stat, Upload
 from shardmr.storage.backends.errors import scrub
-from shardmr.storage.backends.local import LocalBackend, LocalUpload
+from shardmr.storage.backends.local import LocalBackend, LocalUpload, write_quickly
 from shardmr.storage.backends.pipes import PipeBackend, pipe_label
-from shardmr.storage.backends.retry import back_off, explained, retrying
+from shardmr.storage.backends.retry import Explained, back_off, retrying
 from shardmr.storage.origins import options_for
 
 T = TypeVar("T")
@@ -76,7 +76,7 @@ class Location:
 
     @property
     def is_local(self) -> bool:
-        return self.url.startswith("/")
+        return self.url[:1] == "/"
 
     @property
     def is_stream(self) -> bool:
@@ -142,12 +142,20 @@ class Location:
         except MissingError:
             return None
 
-    def entries(self) -> dict[str, Stat]:
+    def entries(self) -> Listing:
         """What a folder holds. One that does not exist holds nothing."""
         try:
-            return self._call("list", lambda: self._store.entries(self.url))
+            found = self._call("list", lambda: self._store.entries(self.url))
         except MissingError:
-            return {}
+            return Listing()
+        return found if isinstance(found, Listing) else Listing(found.items())
+
+    def names(self) -> Iterable[str]:
+        """The same, without their sizes and versions."""
+        try:
+            return self._call("list", lambda: self._store.names(self.url))
+        except MissingError:
+            return ()
 
     def glob(self) -> list["Location"]:
         return [Location(url, self.options) for url in sorted(self._call("list", lambda: self._store.glob(self.url)))]
@@ -198,6 +206,9 @@ class Location:
     def write(self, data: bytes, scratch: "Location | None" = None, durable: bool = True) -> None:
         """Publish a small file whole."""
 
+        if self.is_local and scratch and not durable:
+            return self._call("write", lambda: write_quickly(self.url, data, scratch.url))
+
         def attempt() -> None:
             with self.create(scratch, durable) as file:
                 file.write(data)
@@ -233,8 +244,10 @@ class Location:
         return retrying(attempt)
 
     def _explained(self, verb: str) -> AbstractContextManager[None]:
+        if self.url[:1] == "/":
+            return Explained(verb, self.url, self.options, False)
         label = "stdout" if (self.url, verb) == ("-", "write") else self.label
-        return explained(verb, label, self.options, is_watched=not self.is_local and self.url != "-")
+        return Explained(verb, label, self.options, is_watched=self.url != "-")
 
 
 @functools.lru_cache(maxsize=256)

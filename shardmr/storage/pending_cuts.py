@@ -1,7 +1,6 @@
 """A shard and its record cannot be replaced in one step. So `remove` first notes what both will be, and anyone can finish."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 
 from shardmr.formats.tar.writer import digest_of
 from shardmr.storage.commits import Commit, load_json, save_json, save_record, scratch_of
@@ -18,7 +17,7 @@ def save(
     data = {
         "cut": cut,
         "size": size,
-        "commit": commit,
+        "commit": commit and commit.to_json(),
         "blocks": commit and blocks,
         "failed_at": [*(failed_at or {}).items()],
     }
@@ -35,7 +34,7 @@ def finish(shard: Location, is_published: bool = False) -> None:
         earlier = [own for own in history_of(shard) if own.time != cut.time]
         save_json(history_file(shard), {"cuts": [*earlier, cut]}, scratch_of(shard.parent))
         if data["commit"]:
-            commit = replace(Commit.from_json(data["commit"]), version=stat.version)
+            commit = Commit.from_json(data["commit"])._replace(version=stat.version)
             save_record(shard, commit, data["blocks"], dict(data["failed_at"]), durable=True)
     file.remove()
 

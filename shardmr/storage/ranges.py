@@ -5,8 +5,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from shardmr.common.errors import ChangedError, ShardError
+from shardmr.storage.backends.base import Stat
+from shardmr.storage.backends.errors import storage_error
+from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import StoredShard
 
+_MOST_OPEN = 256
 _RANGE_BYTES = 16 * 2**20
 _GAP_BYTES = 32 * 2**10  # less than this costs less to read than another request does
 
@@ -37,6 +41,41 @@ def read_range(shard: StoredShard, start: int, end: int, digest: str) -> bytes:
             raise
         shard.stat = stat
         return shard.location.read(start, end, stat)
+
+
+class LocalFiles:
+    """Reads ranges of local shards, each given as its path, size, version and digest.
+
+    At the end of its block it checks that they are unchanged, so that a change at any time is seen.
+    """
+
+    def __init__(self) -> None:
+        self._descriptors: dict[tuple[Any, ...], int] = {}
+
+    def __enter__(self) -> "LocalFiles":
+        return self
+
+    def read(self, file: tuple[Any, ...], offset: int, size: int) -> bytes:
+        try:
+            if (descriptor := self._descriptors.get(file)) is None:
+                if len(self._descriptors) == _MOST_OPEN:
+                    self.__exit__(None)
+                descriptor = self._descriptors[file] = os.open(file[0], os.O_RDONLY)
+            return os.pread(descriptor, size, offset)
+        except OSError as error:
+            raise storage_error(error, "read", file[0], {}) from None
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        descriptors, self._descriptors = self._descriptors, {}
+        try:
+            for (path, size, version, digest), descriptor in () if failure else descriptors.items():
+                if ((found := os.fstat(descriptor)).st_size, str(found.st_mtime_ns)) != (size, version):
+                    check_unchanged(StoredShard(Location(path), Stat(size, version)), digest)
+        except OSError as error:
+            raise storage_error(error, "read", path, {}) from None
+        finally:
+            for descriptor in descriptors.values():
+                os.close(descriptor)
 
 
 def cut_run(data: bytes, run: Sequence[int], offsets: Any) -> list[bytes]:

@@ -100,8 +100,8 @@ class Tombstones:
 
 def tombstones_in(location: Location, names: Collection[str] | None = None) -> list[Tombstones]:
     """`names` are those in its folder of removals, if that has been listed."""
-    folder = folder_of(location)
-    return [_tombstones(folder / name) for name in tombstone_names(folder.entries() if names is None else names)]
+    found = tombstone_names(folder_of(location).entries() if names is None else names)
+    return [_tombstones(folder_of(location) / name) for name in found]
 
 
 def tombstone_names(names: Collection[str]) -> tuple[str, ...]:

@@ -55,10 +55,12 @@ JOB = """
         return call
 
     def install():
+        from shardmr.storage import location
         from shardmr.storage.location import PendingFile
         if not hasattr(PendingFile, "is_trapped"):
             PendingFile.is_trapped = True
             PendingFile.publish = trapped(PendingFile.publish, lambda draft: draft.location.name)
+            location.write_quickly = trapped(location.write_quickly, lambda path, *_: path)
 
     def process(sample):
         install()

@@ -1,5 +1,6 @@
 """The rules of particular stores."""
 
+import errno
 import json
 import os
 import threading
@@ -145,11 +146,13 @@ def test_in_a_zonal_bucket_a_file_is_renamed_when_it_is_whole(monkeypatch, tmp_p
 def test_a_follower_opens_the_folder_since_nfs_remembers_missing_names(tmp_path, monkeypatch):
     from support import held_before_its_last_shard
 
-    missing, lexists, scandir = set(), os.path.lexists, os.scandir
+    missing, opened, scandir = set(), os.open, os.scandir
 
-    def remembering(path):
-        missing.update([path] * (path.endswith(".tar.json") and not lexists(path)))
-        return path not in missing and lexists(path)
+    def remembering(path, *arguments, **options):
+        if path in missing or (str(path).endswith(".tar.json") and not os.path.exists(path)):
+            missing.add(path)
+            raise FileNotFoundError(errno.ENOENT, "No such file", path)
+        return opened(path, *arguments, **options)
 
     def listing(folder="."):
         missing.difference_update([path for path in list(missing) if os.path.dirname(path) == folder])
@@ -159,7 +162,7 @@ def test_a_follower_opens_the_folder_since_nfs_remembers_missing_names(tmp_path,
     with held_before_its_last_shard(
         smr.from_items(captions(range(4)), samples_per_shard=2), tmp_path / "out", 2
     ) as followed:
-        monkeypatch.setattr(os.path, "lexists", lambda path: remembering(os.fspath(path)))
+        monkeypatch.setattr(os, "open", remembering)
         monkeypatch.setattr(os, "scandir", listing)
         reader = threading.Thread(target=lambda: found.extend(followed))
         reader.start()

@@ -69,7 +69,7 @@ def _show(found: list[Status], shards: bool, as_json: bool) -> Status:
         return total
     for status in found:
         click.echo(status)
-        for shard, commit in status._commits.items() if shards else ():
+        for shard, commit in status._commits if shards else ():
             click.echo(f"  {printable(shard.name)}: {ledger_line(commit.ledger) if commit else 'not done'}")
     return total
 

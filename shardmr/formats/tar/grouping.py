@@ -6,7 +6,7 @@ import posixpath
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from itertools import accumulate, chain, groupby
+from itertools import accumulate, chain, groupby, repeat
 from operator import itemgetter
 from typing import Any
 
@@ -52,12 +52,20 @@ class KeyTable:
             self._common = own if self._common is None else own & self._common
         if self._seen is None and self._common:
             self._recent.append((key, self._shape))
-            if len(self._recent) == _LOGGED_KEYS:
+            if len(self._recent) >= _LOGGED_KEYS:
                 self._write_log()
             return False
         seen = self._table()
         earlier, seen[key] = seen.get(key), self._shape
         return earlier is not None and set(earlier).intersection(fields) <= _META
+
+    def add_alike(self, keys: Iterable[Any], fields: tuple[str, ...]) -> bool:
+        """Note many runs with the fields of the last one, if none of them can continue another."""
+        if is_plain := bool(fields == self._shape and self._seen is None and self._common):
+            self._recent += zip(keys, repeat(self._shape))
+            if len(self._recent) >= _LOGGED_KEYS:
+                self._write_log()
+        return is_plain
 
     def _write_log(self) -> None:
         try:

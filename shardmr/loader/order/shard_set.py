@@ -7,6 +7,7 @@ from itertools import chain, groupby
 from typing import Any, TypeVar
 
 from shardmr.common.errors import UnknownLengthError, UsageError
+from shardmr.common.lazy import collector_paused
 from shardmr.loader.order.options import OrderOptions
 from shardmr.loader.order.places import Run
 from shardmr.loader.order.selection import ColumnReader, ShardColumns, ShardTotals
@@ -26,6 +27,7 @@ T = TypeVar("T")
 
 
 class ShardSet:
+    @collector_paused()
     def __init__(self, pipeline: Pipeline, options: OrderOptions, only: Sequence[slice] | None = None) -> None:
         """With `only`, it has just those parts of each dataset."""
         source = pipeline.source

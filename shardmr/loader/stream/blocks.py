@@ -16,8 +16,11 @@ from shardmr.sources.base import Part
 from shardmr.storage.ranges import read_range
 from shardmr.storage.shard_reader import StoredShard
 
-Form = Literal["tar", "frozen", "sample", "ready"]
-"""What a value is: the bytes of its members, what `freeze` made of a sample, a sample, or the result of all the ops."""
+LocalFile = tuple[str, int | None, str | None, str]
+"""Its path, size, version and digest."""
+Form = Literal["tar", "frozen", "sample", "ready"] | LocalFile
+"""What a value is: the bytes of its members, what `freeze` made of a sample, a sample, or the result of all the ops. With a
+file, it is the start and the end of those bytes there, and the worker takes them from the page cache."""
 
 Size = Callable[[], int]
 """Gives the bytes that the next block should have."""
@@ -49,13 +52,18 @@ class Opened:
         return iter(())
 
 
+def cut_samples(data: bytes, base: int, edges: list[int], file: LocalFile | None) -> tuple[list[Any], Form]:
+    """The values between some offsets of a tar. `data` has its bytes from `base` on."""
+    return (list(pairwise(edges)), file) if file else ([data[a - base : b - base] for a, b in pairwise(edges)], "tar")
+
+
 class Indexed(Opened):
     """A plain tar whose commit record says where each sample lies."""
 
     is_numbered = True
 
-    def __init__(self, shard: StoredShard, lengths: Sequence[int], digest: str) -> None:
-        self._shard, self._digest, self._offsets = shard, digest, BLOCK * np.cumsum([0, *lengths])
+    def __init__(self, shard: StoredShard, lengths: Sequence[int], digest: str, file: LocalFile | None) -> None:
+        self._shard, self._digest, self._offsets, self._file = shard, digest, BLOCK * np.cumsum([0, *lengths]), file
 
     def blocks(self, piece: Piece, round: int, start: Any, size: Size) -> Iterator[Block]:
         offsets, (low, high) = self._offsets, piece.within(len(self._offsets) - 1)
@@ -63,8 +71,10 @@ class Indexed(Opened):
         while at < high:
             stop = min(max(int(offsets.searchsorted(offsets[at] + size(), "right")) - 1, at + 1), high)
             data = read_range(self._shard, int(offsets[at]), int(offsets[stop]), self._digest)
-            values = [data[a:b] for a, b in pairwise((offsets[at : stop + 1] - offsets[at]).tolist())]
-            yield Block(at, values, range(at, stop), "tar", len(data), hash_of(data), (stop - low) / (high - low))
+            values, form = cut_samples(data, int(offsets[at]), offsets[at : stop + 1].tolist(), self._file)
+            block = Block(at, values, range(at, stop), form, len(data), hash_of(data), (stop - low) / (high - low))
+            del data
+            yield block
             at = stop
 
 

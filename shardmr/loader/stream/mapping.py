@@ -116,7 +116,8 @@ class Mapping:
             outcome = self.call(Samples.of(self.number, items))
         except ChildError as error:
             if len(items) == 1 or self.batch_size:
-                value, place, (label, form), _, _ = items[0]
+                first, place = Samples.of(self.number, items[:1]).with_bytes(), items[0][1]
+                value, (label, form) = first.chunk.samples[0], first.origins[0]
                 key = (
                     value[:100].partition(b".")[0].decode(errors="replace") if form == "tar" else f"number {place[-1]}"
                 )

@@ -76,7 +76,9 @@ class Reader:
         self._given: int = mark[1] if mark else 0
         self._resumed = position and position[:3]
         self._reading, self._lane, self.round = reading, lane, position.round if position else 0
-        self._blocks, self._items = _blocks(reading, lane, position), list[Item]()
+        self._blocks, self._left = _blocks(reading, lane, position), list[int]()
+        """Where the samples that it has yet to give are in its block, the next one last."""
+        self._block: Any = None
         self._coming, self._lock = deque[Future[_Fetched]](), threading.Lock()
         self._fetch_at = self._bytes_in_turn = 0
         reading.readers.append(self)
@@ -84,28 +86,31 @@ class Reader:
             reading.source.spools.expect(pieces[position.piece].part, position.round, position.start)
 
     def start(self) -> None:
-        if not (self._coming or self._items):
+        if not (self._coming or self._left):
             self._fetch(1)
 
     def prepare(self) -> None:
         pass
 
     def is_ready(self) -> bool:
-        return bool(self._items or (self._coming and self._coming[0].done()))
+        return bool(self._left or (self._coming and self._coming[0].done()))
 
     def next(self) -> Item:
         if self._reading.latest is not self:
             self._reading.latest, self._bytes_in_turn = self, 0
-        while not self._items:
+        while not self._left:
             self._take_block()
-        if len(self._items) == self._fetch_at:
+        if len(self._left) == self._fetch_at:
             self._fetch(1)
-        return self._items.pop()
+        values, numbers, salt, name, origin, position, failures = self._block
+        at, given = self._left.pop(), len(values) - len(self._left)
+        value, values[at] = values[at], None
+        return value, (salt, name, numbers[at]), origin, (position, given), failures if given == 1 else ()
 
     def close(self) -> None:
         with suppress(ValueError):  # if it is running, it ends at its next check
             self._blocks.close()
-        self._items = []
+        self._left, self._block = [], None
         self._coming.clear()
 
     def _fetch(self, least: int = 0) -> None:
@@ -126,26 +131,21 @@ class Reader:
         if not self._coming[0].done() and (wanted := min(2 * self._bytes_in_turn, most)) > reading.ahead:
             reading.ahead = wanted
             for reader in reading.readers:
-                if reader._coming or reader._items:
+                if reader._coming or reader._left:
                     reader._fetch()
         position, block, label, name, failures = awaited(self._coming[0], reading.check)
         self._coming.popleft()
         self._bytes_in_turn += block.nbytes
         if failures and not self._reading.skips:
             raise sample_error(failures[0])
-        values, numbers, origin, salt = (
-            block.values,
-            block.numbers,
-            (label, block.form),
-            self._reading.seed + position.round,
-        )
+        values, salt = list(block.values), self._reading.seed + position.round
         order = permutation(len(values), seed_of(salt, self._lane, position.piece, position.consumed)).tolist()
         given = self._given if self._given and json.dumps(position[:3]) == json.dumps(self._resumed) else 0
-        self._items = [
-            (values[order[at]], (salt, name, numbers[order[at]]), origin, (position, at + 1), () if at else failures)
-            for at in range(len(values) - 1, given - 1, -1)
-        ]
-        self._given, self._fetch_at, self.round = 0, max(len(self._items) * 3 // 4, 1), position.round
+        self._block, self._left = (
+            (values, block.numbers, salt, name, (label, block.form), position, failures),
+            order[given:][::-1],
+        )
+        self._given, self._fetch_at, self.round = 0, max(len(self._left) * 3 // 4, 1), position.round
 
 
 def _blocks(reading: Reading, lane: int, resumed: BlockName | None) -> Generator[_Fetched, None, None]:

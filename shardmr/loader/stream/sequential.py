@@ -21,9 +21,10 @@ from shardmr.loader.stream.blocks import Block, Opened, Size, damage, outline_of
 from shardmr.loader.stream.dealing import Piece
 from shardmr.loader.stream.tar_blocks import out_of_order
 from shardmr.ops.failures import Caught, Failure
-from shardmr.ops.spool import Blobs, freeze, thaw
+from shardmr.ops.spool import freeze, thaw
 from shardmr.sources.base import Part, Samples
 from shardmr.sources.tables import TablePart
+from shardmr.storage.blobs import Blobs
 from shardmr.storage.shard_reader import ReadContext
 
 _SEGMENT_BYTES, _SEGMENT_MEMORY, _SEGMENTS_BEHIND = 2**28, 2**16, 2

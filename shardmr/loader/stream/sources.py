@@ -9,9 +9,10 @@ from itertools import groupby
 from typing import Any, Literal
 
 from shardmr.common.errors import ShardError, TableError, UsageError
+from shardmr.common.lazy import collector_paused
 from shardmr.common.threads import map_io
 from shardmr.formats import compression
-from shardmr.loader.stream.blocks import Block, Indexed, Listed, Opened, Size, damage, outline_of
+from shardmr.loader.stream.blocks import Block, Indexed, Listed, LocalFile, Opened, Size, damage, outline_of
 from shardmr.loader.stream.dealing import Dealer, Piece
 from shardmr.loader.stream.sequential import Sequential, Spools, Table
 from shardmr.loader.stream.tar_blocks import Head, Unindexed
@@ -21,9 +22,11 @@ from shardmr.sources.shards import Shards
 from shardmr.sources.table_folders import is_parquet
 from shardmr.sources.tables import TablePart
 from shardmr.storage.backends.base import Stat
+from shardmr.storage.commit_table import NONE, CommitTable
 from shardmr.storage.commits import Commit, load_commit, load_record, short_hash
 from shardmr.storage.hedging import hedged
 from shardmr.storage.job_files import Folder, shuffled_place
+from shardmr.storage.location import Location
 from shardmr.storage.removals import histories
 from shardmr.storage.shard_reader import StoredShard
 
@@ -65,6 +68,8 @@ class StreamSource:
         ]
         self.names_hash, self.home_hash = short_hash(self._names)[:10], short_hash(source.home().label)[:6]
         self.spools, self._lock = Spools(), threading.Lock()
+        self.is_shared = False
+        """Whether the workers see this host's files."""
         self._group_count, self._digests = 0, list[str]()
         self._opened: dict[int, Future[Opened]] = {}
         self._measured: dict[Measure, tuple[Sequence[int], str] | None] = {}
@@ -182,12 +187,16 @@ class StreamSource:
         has_ranges = bool(file.stat.size and file.can_seek())
         if record and record[0].may_describe(file.location, file.stat):
             if has_ranges and not compression.by_name(file.location.name):
-                return Indexed(file, record[1], record[0].digest)
+                return Indexed(file, record[1], record[0].digest, self._local_file(file, record[0].digest))
             return Sequential(part, self.spools, file.stream, record[0].ledger.written)
         head = Head(file) if has_ranges else None
         if head and head.is_in_order and head.can_cut and not head.compression:
-            return Unindexed(file, head.data)
+            return Unindexed(file, head.data, self._local_file(file, ""))
         return Sequential(part, self.spools, file.regrouped if head and not head.is_in_order else file.stream, None)
+
+    def _local_file(self, file: StoredShard, digest: str) -> LocalFile | None:
+        is_local = self.is_shared and file.location.is_local and not file.cache
+        return (file.location.url, file.stat.size, file.stat.version, digest) if is_local else None
 
     def _can_enter(self) -> bool:
         """As far as the names tell."""
@@ -198,6 +207,7 @@ class StreamSource:
             for part, file, name in zip(self.parts, self._files, self._names, strict=True)
         )
 
+    @collector_paused()
     def _counts(self) -> tuple[Sequence[int], Any] | None:
         if all(part.length is not None for part in self.parts):
             counts, first = [part.length or 0 for part in self.parts], self.parts[0]
@@ -211,21 +221,25 @@ class StreamSource:
         shards = [part.shard for part in self.parts if part.shard]
         if not self._has_records or len(shards) < len(self.parts):
             return None
-        folders = {folder: _manifests(Folder(hedged(folder))) for folder in {shard.location.parent for shard in shards}}
-        listed = [folders[shard.location.parent].get(name) for shard, name in zip(shards, self._names, strict=True)]
-        if listed.count(None) > _MOST_RECORDS:
+        table, homes = CommitTable(), [shard.location.url.rpartition("/")[0] for shard in shards]
+        folders = {
+            home: _listed(shard.location.parent, table) for home, shard in dict(zip(homes, shards, strict=True)).items()
+        }
+        numbers = [folders[home].get(name, NONE) for home, name in zip(homes, self._names, strict=True)]
+        if numbers.count(NONE) > _MOST_RECORDS:
             return None
         others = iter(
-            map_io(self._commit, [own for own, commit in zip(shards, listed, strict=True) if not commit], _THREADS)
+            map_io(self._commit, [own for own, at in zip(shards, numbers, strict=True) if at == NONE], _THREADS)
         )
-        commits = [found for commit in listed if (found := commit or next(others))]
-        counts = [commit.ledger.written for commit in commits]
-        if len(commits) < len(shards):
-            return None
-        # A shard that was replaced since must be opened, even if its record says that it was empty.
-        are_same = (shard.stat.size in (None, commit.size) for shard, commit in zip(shards, commits, strict=True))
-        self._digests = [own.digest for own in commits]
-        return [count or int(not same) for count, same in zip(counts, are_same, strict=True)], self._digests
+        counts, digests = [], []
+        for shard, number in zip(shards, numbers, strict=True):
+            if not (commit := table.get(number) or next(others)):
+                return None
+            # A shard that was replaced since must be opened, even if its record says that it was empty.
+            counts.append(commit.ledger.written or int(shard.stat.size not in (None, commit.size)))
+            digests.append(commit.digest)
+        self._digests = digests
+        return counts, digests
 
     @staticmethod
     def _commit(shard: StoredShard) -> Commit | None:
@@ -241,5 +255,6 @@ class StreamSource:
         return UsageError(f"{self.label} has no samples to stream.")
 
 
-def _manifests(folder: Folder) -> dict[str, Commit]:
-    return {name: commit for job in folder.jobs for name, commit in job.manifest().items()}
+def _listed(folder: Location, table: CommitTable) -> dict[str, int]:
+    """Only finished jobs' manifests count, since every rank must find the same."""
+    return dict(entry for job in Folder(hedged(folder)).jobs for entry in table.add_manifest(job.file("manifest")))

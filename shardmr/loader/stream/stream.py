@@ -275,6 +275,8 @@ class Stream(Feed):
                     ),
                 )
             sources = self._sources(position.lanes)
+            for source in sources.values():
+                source.is_shared = self._workers.client is None
             jobs = {job for source in sources.values() for job in source.jobs}
             stack.enter_context(self._timing(name, jobs, lambda: {"epoch": 0, "step": self._step}))
             workers = Workers(*stack.enter_context(self._workers.calling(stop.check)), self._builder.runner())
@@ -363,12 +365,10 @@ def _as_task(step: Step, seed: int) -> Batch:
     groups: dict[int, list[Any]] = {}
     for branch, item in step.items:
         groups.setdefault(branch, []).append(item)
-    numbers, labels = {branch: at for at, branch in enumerate(groups)}, dict[str, int]()
-    shards = [labels.setdefault(item[2][0], len(labels)) for _, item in step.items]
-    places, parts = (
-        np.stack([shards, step.places], 1),
-        {at: (f"the stream ({label})", "stream") for label, at in labels.items()},
-    )
+    numbers, labels = {branch: at for at, branch in enumerate(groups)}, [item[2][0] for _, item in step.items]
+    shards = {label: at for at, label in enumerate(dict.fromkeys(labels))}
+    places = np.array([list(map(shards.__getitem__, labels)), list(step.places)]).T
+    parts = {at: (f"the stream ({label})", "stream") for label, at in shards.items()}
     request = BatchRequest((seed, 0), parts, places, places[:0], None, {})
     return Batch([Samples.of(*own) for own in groups.items()], [numbers[branch] for branch, _ in step.items], request)
 

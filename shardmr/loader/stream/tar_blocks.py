@@ -8,8 +8,8 @@ import os
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import groupby, pairwise
-from operator import itemgetter
+from itertools import compress, groupby, pairwise
+from operator import itemgetter, ne
 from typing import Any
 
 from shardmr.common.errors import DisorderError, ShardError, TruncatedError
@@ -18,7 +18,7 @@ from shardmr.formats.names import text
 from shardmr.formats.tar.grouping import KeyTable
 from shardmr.formats.tar.reader import LINK, Member, Scanner
 from shardmr.formats.tar_headers import BLOCK, padded
-from shardmr.loader.stream.blocks import Block, Opened, Size, damage, hash_of
+from shardmr.loader.stream.blocks import Block, LocalFile, Opened, Size, cut_samples, damage, hash_of
 from shardmr.loader.stream.dealing import Piece
 from shardmr.storage.shard_reader import StoredShard
 
@@ -88,8 +88,9 @@ class _Window:
 
 
 class Unindexed(Opened):
-    def __init__(self, shard: StoredShard, head: bytes) -> None:
+    def __init__(self, shard: StoredShard, head: bytes, file: LocalFile | None) -> None:
         self._shard, self._label, self._head = shard, shard.location.label, head if len(head) <= _SMALL else b""
+        self._file = file
 
     def blocks(self, piece: Piece, round: int, start: Any, size: Size) -> Iterator[Block]:
         window, keys = _Window(self._shard, self._head), KeyTable()
@@ -102,29 +103,33 @@ class Unindexed(Opened):
             origin = start if start is not None else window.header_from(low, low) if low else 0
             if origin == window.size and low:
                 return
-            samples, first, error, is_last = self._samples(window, origin, start is None and low > 0, high, size())
-            edges = [origin, *(padded(run[-1][2] + run[-1][3]) for run in samples)][first:]
-            for run in samples[first:]:
-                self._check_order(run, keys)
-            data, base = window.data, window.base
-            values, whole = (
-                [data[a - base : b - base] for a, b in pairwise(edges)],
-                memoryview(data)[edges[0] - base : edges[-1] - base],
+            members, ends, first, error, is_last = self._samples(
+                window, origin, start is None and low > 0, high, size()
             )
-            check, done = hash_of(whole) + f"{window.size:x}", min((edges[-1] - low) / max(high - low, 1), 1)
-            yield Block(
-                start, values, edges[:-1], "tar", len(whole), check, done, [damage(self._label, error)] if error else ()
+            edges = [origin, *[(members[end - 1][2] + members[end - 1][3] + BLOCK - 1) & -BLOCK for end in ends]][
+                first:
+            ]
+            self._check_order(members, [0, *ends][first:], keys)
+            values, form = cut_samples(window.data, window.base, edges, self._file)
+            check = (
+                hash_of(memoryview(window.data)[edges[0] - window.base : edges[-1] - window.base]) + f"{window.size:x}"
             )
-            del whole, data
+            done, failures = (
+                min((edges[-1] - low) / max(high - low, 1), 1),
+                [damage(self._label, error)] if error else (),
+            )
+            window.base, window.data = min(edges[-1], high), window.data[min(edges[-1], high) - window.base :]
+            del members
+            yield Block(start, values, edges[:-1], form, edges[-1] - edges[0], check, done, failures)
             if is_last:
                 return
             start = edges[-1]
-            window.base, window.data = min(start, high), window.data[min(start, high) - window.base :]
 
     def _samples(
         self, window: _Window, origin: int, is_cut: bool, high: int, size: int
-    ) -> tuple[Sequence[list[Member]], int, ShardError | None, bool]:
-        """A block's samples, how many of those are another piece's, the damage after them, and whether it is the last."""
+    ) -> tuple[list[Member], list[int], int, ShardError | None, bool]:
+        """A block's members, and where each sample ends among them. Then how many of those samples are another piece's, the
+        damage after them, and whether it is the last."""
         stop = min(origin + size, max(origin, high) + _STEP)
         while True:
             window.cover(min(origin, high), stop := min(padded(stop), window.size))
@@ -133,14 +138,15 @@ class Unindexed(Opened):
             if isinstance(error, TruncatedError) and stop < window.size:
                 error = None
             is_last = bool(error) or stop == window.size
-            runs = [list(run) for _, run in groupby(members, itemgetter(0))]
+            names = list(map(itemgetter(0), members))
+            runs = list(compress(range(1, len(names) + 1), map(ne, names, [*names[1:], None])))
             whole = len(runs) - bool(runs and (error or not is_last))  # the last may have more members
-            headers = [run[-1][2] - BLOCK for run in runs]
+            headers = [members[end - 1][2] - BLOCK for end in runs] if is_cut or stop > high else []
             first = bisect_right(headers, origin) + 1 if is_cut else 0
             if stop > high and (end := bisect_right(headers, self._cut(window, origin, high, members)) + 1) <= whole:
-                return runs[:end], min(first, end), None, True
+                return members, runs[:end], min(first, end), None, True
             if is_last or whole > first:
-                return runs[:whole], min(first, whole), error, is_last
+                return members, runs[:whole], min(first, whole), error, is_last
             _, _, offset, length, _ = members[-1] if members else (b"", "", origin, 0, None)
             stop = max(stop, offset + length) + max(_STEP, min(length, 2**18), (stop - origin) // 4)
 
@@ -155,10 +161,17 @@ class Unindexed(Opened):
             )
         return header
 
-    def _check_order(self, run: Sequence[Member], keys: KeyTable) -> None:
-        _, fields, _, sizes, _ = zip(*run, strict=True)
-        if LINK in sizes or keys.continues(run[0][0], fields):
-            raise out_of_order(self._label, f'the files of sample "{text(run[0][0])}" lie apart, or are links')
+    def _check_order(self, members: list[Member], edges: list[int], keys: KeyTable) -> None:
+        if len(edges) < 2:
+            return
+        names, fields, sizes = (tuple(map(itemgetter(at), members[edges[0] : edges[-1]])) for at in (0, 1, 3))
+        each = edges[1] - edges[0]
+        are_alike = edges == list(range(edges[0], edges[-1] + 1, each)) and fields == fields[:each] * (len(edges) - 1)
+        if are_alike and LINK not in sizes and keys.add_alike(names[::each], fields[:each]):
+            return
+        for start, end in pairwise(edge - edges[0] for edge in edges):
+            if LINK in sizes[start:end] or keys.continues(names[start], fields[start:end]):
+                raise out_of_order(self._label, f'the files of sample "{text(names[start])}" lie apart, or are links')
 
 
 def out_of_order(label: str, what: str) -> DisorderError:

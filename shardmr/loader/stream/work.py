@@ -4,7 +4,9 @@ import functools
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from shardmr.common.errors import SampleError, ShardError
@@ -19,8 +21,9 @@ from shardmr.ops.packing import Pack
 from shardmr.ops.rewriting import fields_used
 from shardmr.ops.spool import thaw
 from shardmr.processes.pool import weigh
+from shardmr.storage.ranges import LocalFiles
 
-Item = tuple[Any, tuple[Any, ...], tuple[str, str], Any, Sequence[Failure]]
+Item = tuple[Any, tuple[Any, ...], tuple[str, Any], Any, Sequence[Failure]]
 """What a lane passes on: a value; what seeds its draws; its shard's label and its `Form`; the *mark* from which to go on after
 it; and the failures since the item before."""
 
@@ -30,13 +33,23 @@ class Samples(NamedTuple):
 
     branch: int
     chunk: Chunk
-    origins: Sequence[tuple[str, str]]
+    origins: Sequence[tuple[str, Any]]
 
     @classmethod
     def of(cls, branch: int, items: Sequence[Item]) -> "Samples":
         values, places, origins, _, _ = zip(*items, strict=True)
         where = Where(origins[0][0].rpartition("/")[2], 0, "loader")
         return cls(branch, Chunk(places[0], 0, list(values), scattered=list(places), where=where), origins)
+
+    def with_bytes(self) -> "Samples":
+        """With what is in local files read."""
+        values, origins = list(self.chunk.samples), list(self.origins)
+        with LocalFiles() as files:
+            for at, (label, form) in enumerate(self.origins):
+                if type(form) is tuple:
+                    start, end = values[at]
+                    values[at], origins[at] = files.read(form, start, end - start), (label, "tar")
+        return Samples(self.branch, replace(self.chunk, samples=values), origins)
 
 
 class Batch(NamedTuple):
@@ -70,7 +83,15 @@ class StreamBuilder:
         return lambda task: runner_of(task.branch)(task)
 
     def __call__(self) -> Callable[[Samples | Batch], Any]:
-        runner, collate = self.runner(), self.batches.collating()
+        runner, collate, by_column = self.runner(), self.batches.collating(), self.batches.by_column(self.branches)
+        parse = SampleParser(fields_used(self.branches[0]) if by_column.may_work else None)
+
+        def quickly(group: Samples) -> Any:
+            values, origins = (group := group.with_bytes()).chunk.samples, group.origins
+            with suppress(ShardError, ValueError):
+                if set(map(itemgetter(1), origins)) == {"tar"}:
+                    return by_column(list(map(parse, values, map(itemgetter(0), origins))))
+            return None
 
         def values_of(group: Samples) -> list[Any]:
             if group.origins[0][1] == "ready":
@@ -83,6 +104,8 @@ class StreamBuilder:
         def run(task: Samples | Batch) -> Any:
             if isinstance(task, Samples):
                 return runner(task)
+            if by_column.may_work and (batch := quickly(task.groups[0])) is not None:
+                return batch
             groups = [iter(values_of(group)) for group in task.groups]
             return collate([next(groups[at]) for at in task.order], task.request)
 
@@ -114,7 +137,7 @@ class _Runner:
         self._parser = SampleParser(self._is_used)
 
     def __call__(self, task: Samples) -> Outcome:
-        started, had_torch = time.perf_counter(), "torch" in sys.modules
+        started, had_torch, task = time.perf_counter(), "torch" in sys.modules, task.with_bytes()
         outcome = self._run(task, self._parser)
         if had_torch != ("torch" in sys.modules):  # an op has imported it, too late for it to be seeded
             outcome = self._run(task, self._parser)

@@ -15,7 +15,7 @@ import xxhash
 
 from shardmr.formats.codecs.arrays import Array
 from shardmr.ops.near.signatures import DETAIL_SIDE, IMAGE, TEXT, THRESHOLDS, VECTOR
-from shardmr.ops.spool import Blobs
+from shardmr.storage.blobs import Blobs
 
 _LOOKED_AHEAD = 256
 _HELD_BYTES = 32 * 2**20

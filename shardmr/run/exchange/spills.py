@@ -22,13 +22,14 @@ from shardmr.cluster.task_context import TaskContext
 from shardmr.common.errors import JobError, MissingError, SampleError
 from shardmr.common.threads import map_io
 from shardmr.ops.exchange_ops import Entry, ExchangeOp, GroupBy, Rekey
-from shardmr.ops.spool import Blobs, freeze
+from shardmr.ops.spool import freeze
 from shardmr.processes.pickling import Pickled
 from shardmr.run.tasks.failed_samples import Quarantine
 from shardmr.run.tasks.part_runner import PartRunner, with_retries
 from shardmr.run.tasks.stage_config import StageConfig
 from shardmr.sources.base import Part, Samples, numbered_name
 from shardmr.sources.evidence import Witness
+from shardmr.storage.blobs import Blobs
 from shardmr.storage.commits import Ledger, Origin
 from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import ReadContext

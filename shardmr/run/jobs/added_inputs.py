@@ -22,16 +22,18 @@ def in_earlier_order(parts: Sequence[Part], target: Target, has_downloads: bool)
 
     Without one of the earlier inputs, outputs are numbered anew. That is refused if they are downloads.
     """
-    tables = [part for part in parts if isinstance(part, TablePart)]
+    tables = [part for part in parts if isinstance(part, TablePart)] if not parts[0].shard else []
     is_numbered = target.pattern or (target.folder and tables)
-    if not is_numbered or not all(part.location and not part.location.is_stream for part in parts):
+    if not is_numbered:
         return Inputs(parts)
     folder = Folder(target.first_folder())
     pattern = target.pattern.name if target.pattern else f"shard-%06d{target.sink.suffix}"
     headers = (job.header for job in folder.jobs if job.header.target == pattern)
     if (header := max(headers, key=lambda header: len(header.inputs), default=None)) is None:
         return Inputs(parts)
-    names = [part.location.relative_to(folder.location) for part in parts if part.location]
+    names = [own.relative_to(folder.location) for part in parts if (own := part.location) and not own.is_stream]
+    if len(names) < len(parts) or (names == header.inputs and not header.was_extended):
+        return Inputs(parts)
     earlier = dict.fromkeys(header.inputs)
     files = {name: at for at, name in enumerate(dict.fromkeys([*earlier, *names]))}
     present = set(map(posixpath.basename, names))  # a folder of inputs may have moved

@@ -57,11 +57,11 @@ def as_task(piece: Piece, parts: Sequence[Part], target: Target, code: Code, opt
 
 def replace_earlier_layout(plan: JobPlan, piece: Piece | None, target: Target, options: Options) -> None:
     """Add to the plan's leftovers what an array of other pieces made of the same inputs, or a job that the array replaces."""
-    location = plan.pairs[0].output.parent
+    location = plan.pairs[0].folder
     folder = plan.folders[location][0]
     if not (plan.task or any(job.header.task for job in folder.jobs)) or (piece and not plan.task):
         return
-    outputs, inputs = {pair.output.name for pair in plan.pairs}, {pair.origin.name for pair in plan.pairs}
+    outputs, inputs = set(plan.pairs.names()), {pair.origin.name for pair in plan.pairs}
     if piece:
         outputs = set(target.names_for(list(chain(*piece.whole.names))))
         inputs |= {part.origin(location).name for part in piece.whole.parts}

@@ -16,6 +16,7 @@ from shardmr.cluster.scripts import PARENT_VARIABLE
 from shardmr.cluster.security import without_token
 from shardmr.cluster.workers import Requirements
 from shardmr.common.errors import JobError, ShardmrError, UsageError
+from shardmr.common.lazy import Lazy
 from shardmr.monitor import rank_speed
 from shardmr.monitor.empty_results import warn_if_empty, warn_if_nothing_matched
 from shardmr.monitor.progress import Listener, Progress
@@ -33,7 +34,7 @@ from shardmr.run.jobs.array_task import as_task, replace_earlier_layout
 from shardmr.run.jobs.earlier_downloads import EarlierDownloads
 from shardmr.run.jobs.first_half import FirstHalf
 from shardmr.run.jobs.one_task import wants_one_task
-from shardmr.run.jobs.plan import Pair, input_parts, make_plan, target_of
+from shardmr.run.jobs.plan import input_parts, make_plan, target_of
 from shardmr.run.jobs.sinks import Sink, TarSink
 from shardmr.run.jobs.state_writer import JobStateWriter
 from shardmr.run.jobs.write_task import WriteTask, run_write_task
@@ -45,10 +46,11 @@ from shardmr.run.tasks.stage_runner import first_inputs
 from shardmr.run.tasks.work import Work
 from shardmr.sources.base import Piece, Pipeline, Source
 from shardmr.sources.exchanged import Exchanged
+from shardmr.sources.shards import ShardPart
 from shardmr.storage import pending_cuts, removals
 from shardmr.storage.catalog import Names
 from shardmr.storage.columns import remove_outdated
-from shardmr.storage.commits import TOKENS_WRITTEN, Commit, Ledger, quarantine_of
+from shardmr.storage.commits import OURS, TOKENS_WRITTEN, Commit, Ledger, quarantine_of
 from shardmr.storage.job_files import Folder, JobFiles
 from shardmr.storage.location import Location
 
@@ -136,7 +138,7 @@ class Driver(Listener):
         self.files = list(self._state_writer.jobs.values())
         if field := token_field([*source.earlier_ops(), *ops]):
             ops = (*ops, CountTokens(TOKENS_WRITTEN, field))
-        merges = any(pair.merges for pair in self.to_run)
+        merges = bool(self.plan.pairs.table.merging)
         self._config = StageConfig.of(
             ops, write, options, len(self.plan.pairs), first_draw=source.earlier_draws(), traces=merges
         )
@@ -145,26 +147,29 @@ class Driver(Listener):
         if self.to_run and not self.is_inline:
             self._config.seal()
         reused = len(self.plan.pairs) - len(self.to_run)
-        weights, shown = [pair.part.weight for pair in self.to_run], options.progress is not False
+        weights, shown = self.to_run.weights(), options.progress is not False
         self.progress = Progress(
             weights, reused, shown=shown, counts=lambda made: (made.ledger.read, made.ledger.failed)
         )
         self._add_stage()
-        self._weight = sum(pair.part.weight or 1 for pair in self.plan.pairs)
-        self._weight_done = sum(pair.part.weight or 1 for pair in self.plan.pairs if pair.commit)
+        self._weight = sum(own or 1 for own in self.plan.pairs.table.weights)
+        self._weight_done = self._weight - sum(own or 1 for own in weights)
         self._check_budget()
 
     def _add_stage(self) -> None:
-        reused = [(pair.output.name, pair.commit) for pair in self.plan.pairs if pair.commit]
-        names, marks = (
-            [pair.output.name for pair in self.to_run],
-            [(name, bool(own.ledger.failed)) for name, own in reused],
-        )
-        self._stage = StageView("write", names, self.progress, marks)
+        reused, have_failures = self.plan.pairs.done(), bytearray()
+
+        def ledgers() -> Iterator[Ledger]:
+            for pair, commit in reused.made():
+                have_failures.append(commit.ledger.failed > 0)
+                if commit.failures:
+                    self.view.note_failures(pair.name, commit.failures)
+                yield commit.ledger
+
+        self._own_ledger, names = Ledger.total(ledgers()), reused.names()
+        marks = Lazy(lambda at: (names[at], bool(have_failures[at])), range(len(names)))
+        self._stage = StageView("write", self.to_run.names(), self.progress, marks)
         self._stage.tasks_id, self._stage.gpus = self.id, max((model.gpus for model in self._config.models), default=0)
-        self._own_ledger = Ledger.total(commit.ledger for _, commit in reused)
-        for name, commit in reused:
-            self.view.note_failures(name, commit.failures)
         self._show_ledger()
         self.view.stages.append(self._stage)
         if not self._first_half:
@@ -175,14 +180,13 @@ class Driver(Listener):
 
     @property
     def ledger(self) -> Ledger:
-        return self.plan.upstream.then(self._own_ledger)
+        return self.plan.upstream.then(self._own_ledger) if any(self.plan.upstream) else self._own_ledger
 
     def failure_lines(self) -> list[str]:
-        earlier = self.view.failures[: self.view.failed_earlier]
-        return failure_lines(self.commits(), earlier, bool(self.plan.upstream.failed))
-
-    def commits(self) -> dict[Location, Commit | None]:
-        return {pair.output: pair.commit for pair in self.plan.pairs}
+        earlier, shards = self.view.failures[: self.view.failed_earlier], self.plan.pairs.commits()
+        return failure_lines(
+            shards if self._own_ledger.failed else shards[:1], earlier, bool(self.plan.upstream.failed)
+        )
 
     def was_finished(self) -> bool:
         """Whether an earlier run has left nothing to do, not even in the job's files."""
@@ -193,7 +197,7 @@ class Driver(Listener):
 
     def open(self) -> None:
         try:
-            self._downloads.set_aside(self.plan.replaced, bool(self.to_run))
+            self._downloads.set_aside(self.plan.replaced(), bool(self.to_run))
             self._state_writer.open()
         except BaseException as error:
             self._work.end(error)
@@ -226,15 +230,19 @@ class Driver(Listener):
             self._work.conclude(None)
             self._state_writer.close("done")
         # Where a task ran twice, the shard that stayed counts.
-        self._own_ledger = Ledger.total(pair.commit.ledger for pair in self.plan.pairs if pair.commit)
+        self._own_ledger = Ledger.total(commit.ledger for _, commit in self.plan.pairs.made())
         warn_if_nothing_matched(self._own_ledger.unmatched, self.plan.upstream.written)
-        warn_if_empty(self.ledger, self.commits())
-        self._clear_up({pair.output: pair.commit for pair in self.plan.pairs if pair.commit})
+        warn_if_empty(self.ledger, self.plan.pairs.commits())
+        self._clear_up()
 
-    def _clear_up(self, made: dict[Location, Commit]) -> None:
-        self._downloads.finish(made)
-        earlier = {pair.output: pair.earlier for pair in self.to_run if pair.earlier} | self.plan.replaced
-        remove_outdated(*({shard: own.digest for shard, own in each.items()} for each in (earlier, made)))
+    def _made(self) -> Iterator[tuple[Location, Commit]]:
+        return ((pair.output, commit) for pair, commit in self.plan.pairs.made())
+
+    def _clear_up(self) -> None:
+        self._downloads.finish(self._made())
+        have_columns = functools.cache(lambda folder: any((folder / OURS / "columns").names()))
+        if earlier := {shard: own.digest for shard, own in self.plan.replaced(True) if have_columns(shard.parent)}:
+            remove_outdated(earlier, {shard: own.digest for shard, own in self._made()})
         if self._scratch:
             self._scratch.clear()
 
@@ -244,10 +252,11 @@ class Driver(Listener):
         elif PARENT_VARIABLE in os.environ and self._client == os.environ.get(CLUSTER_VARIABLE):
             self._runner()  # a submitted script's job is listed even if nothing was left to do
         if not self._is_piece:
-            check_all_seen(name for pair in self.plan.pairs if pair.commit for name in pair.commit.ledger.tallies)
-        changed = self._sink.finish({pair.output: pair.commit for pair in self.plan.pairs if pair.commit})
+            check_all_seen(self._own_ledger.tallies)
+        changed = self._sink.finish(self._made())
         for pair in self.plan.pairs if changed else ():
-            pair.commit = changed.get(pair.output, pair.commit)
+            if commit := changed.get(pair.output):
+                pair.commit = commit
 
     def _run_on(self, runner: Runner) -> None:
         self.dashboard_link = runner.dashboard_link
@@ -267,21 +276,22 @@ class Driver(Listener):
         """Of the tasks that finished as the job stopped, and whose results never came."""
         folders = {location: Folder(location) for location in self.plan.folders}
         for task, pair in enumerate(() if self._state_writer.lost else self.to_run):
-            if not pair.commit and (name := pair.output.name) in (folder := folders[pair.output.parent]).recorded:
+            if not pair.is_done and (name := pair.name) in (folder := folders[pair.folder]).recorded:
                 for commit in folder.commits([name]).values():
                     self._stage.finish(task, commit)
                     self._count(task, commit)
 
     def _count(self, task: int, result: Commit) -> None:
         pair = self.to_run[task]
-        pair.commit = result.compacted()
+        pair.commit = result
+        self._state_writer.note_commit(pair)
         self._own_ledger = Ledger.total([self._own_ledger, result.ledger])
         self._stage.bytes += result.size
         self._show_ledger()
         if result.ledger.failed:
             self._stage.mark_failures(task)
-            self.view.note_failures(pair.output.name, result.failures)
-        self._weight_done += pair.part.weight or 1
+            self.view.note_failures(pair.name, result.failures)
+        self._weight_done += pair.weight or 1
 
     def _collect_ranks(self, is_last: bool = False) -> None:
         if self._state_writer.lost:
@@ -299,7 +309,7 @@ class Driver(Listener):
             self._work.save()
 
     def _requirements(self) -> Requirements:
-        job = self._state_writer.jobs[self.to_run[0].output.parent]
+        job = self._state_writer.jobs[self.to_run[0].folder]
         readable = [*first_inputs([self.to_run[0].part]), job.file("state")]  # which shows that the folder is the same
         return Requirements(
             self._config.models, self.options.worker_timeout, readable, [job.folder], gpus=self._part_gpus
@@ -309,10 +319,10 @@ class Driver(Listener):
         downloads = Pickled(self._downloads.for_tasks) if self._downloads.for_tasks else None
         tombstones = functools.cache(lambda folder: removals.tombstone_names(self._removed(folder)))
         for pair in self.to_run:
-            allowance = self.options.failure_cap - self.ledger.failed
-            job = self._state_writer.jobs[pair.output.parent]
+            allowance = self.options.failure_cap - self.plan.upstream.failed - self._own_ledger.failed
+            job = self._state_writer.jobs[pair.folder]
             task = WriteTask(
-                Pickled(pair.part),
+                part if type(part := pair.part) is ShardPart and not part.shard.location.options else Pickled(part),
                 pair.output,
                 pair.origin,
                 job,
@@ -322,9 +332,9 @@ class Driver(Listener):
                 pair.merges,
                 self.plan.evidence,
                 downloads,
-                tombstones(pair.output.parent) if isinstance(self._sink, TarSink) else (),
+                tombstones(pair.folder) if isinstance(self._sink, TarSink) else (),
             )
-            yield TaskCall(pair.output.name, task)
+            yield TaskCall(pair.name, task)
 
     def tick(self) -> None:
         if self._work.cancelled.is_set():
@@ -351,10 +361,7 @@ class Driver(Listener):
         return self._work.connect(self._client, workers, self._gpus, self.options.worker_timeout, self.progress.say)
 
     def _must_stay_here(self) -> bool:
-        def is_bound(pair: Pair) -> bool:
-            return not pair.part.is_portable or pair.output.protocol == "memory"
-
-        bound = next(filter(is_bound, self.to_run), None)
+        bound = next(iter(self.to_run.having(self.plan.pairs.table.bound)), None)
         if bound and self.options.client is not None:
             raise UsageError(
                 f"Only this process can reach {bound.part.label} or {bound.output}. Leave client out, or use files."

@@ -90,10 +90,10 @@ class EarlierDownloads:
     def _folder(self) -> Location:
         return self._root / code_id(self._code)
 
-    def check(self, replaced: Mapping[Location, Commit], code: Code) -> None:
+    def check(self, replaced: Iterable[tuple[Location, Commit]], code: Code) -> None:
         """Refuse to replace shards whose downloads would be lost."""
         self._code = code
-        for shard, commit in () if self._overwrites else replaced.items():
+        for shard, commit in () if self._overwrites else replaced:
             if not commit.ledger.written or not (self.has_any or _has_fetch(commit.code)):
                 continue
             if change := code_change(commit.code, code):
@@ -114,29 +114,30 @@ class EarlierDownloads:
         advice = " To change what was downloaded, read this folder in a second job."
         return LossError(f"{error}{more}{advice}") if self.has_any else error
 
-    def set_aside(self, replaced: Mapping[Location, Commit], needs_index: bool) -> None:
+    def set_aside(self, replaced: Iterable[tuple[Location, Commit]], needs_index: bool) -> None:
         """Call this while the shards still have their records. What an unfinished run set aside counts too."""
         if self.for_tasks and self._overwrites and self._root.is_local:  # there it costs nothing, and the job may fail
-            for shard, commit in replaced.items():
+            for shard, commit in replaced:
                 with suppress(LossError):
                     self._keep(shard, commit)
         if not (self.for_tasks and self.reuses):
             return
         import numpy as np
 
-        map_io(lambda pair: self._keep(*pair), replaced.items(), 8)
+        map_io(lambda pair: self._keep(*pair), replaced, 8)
         if needs_index and (kept := self._kept()):
             index = np.concatenate([own.arrays["index"] for own in kept.values()], axis=1)
             data = index[:, index[0].argsort(kind="stable")].tobytes()
             (file := self._folder / f"{xxhash.xxh3_64_hexdigest(data)}.index").write(data, durable=False)
             self.for_tasks = replace(self.for_tasks, index=file)
 
-    def finish(self, made: Mapping[Location, Commit]) -> None:
+    def finish(self, shards: Iterable[tuple[Location, Commit]]) -> None:
         """Remove what was set aside, unless some of it is in no shard now, and that may be a mistake in the table."""
         if not self.has_any:
             return
         import numpy as np
 
+        made = dict(shards)
         folder, names = Folder(self._root.parent.parent), {shard.name for shard in made}
         claimed = {name for job in folder.jobs if folder.is_unfinished(job) for name in job.header.outputs} - names
         for code in self._root.entries() if self._overwrites else [self._folder.name]:

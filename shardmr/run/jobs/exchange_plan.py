@@ -29,7 +29,7 @@ def plan_exchange(
 ) -> tuple[JobPlan, Scratch]:
     """The plan, and the spills that it needs. `gpus` is what the job needs after the exchange."""
     home = target.first_folder()
-    node = Node.of(source, lambda leaf: input_parts(leaf, target), options.version, home)
+    node = Node.of(source, lambda leaf: list(input_parts(leaf, target)), options.version, home)
     code = (*node.code, *code)
     scratch = Scratch(options, short_hash(str(target)), home / OURS)
 
@@ -46,9 +46,9 @@ def plan_exchange(
         guess.name = name
     evidence = LeafEvidence(node.leaves, options)
     plan = make_plan(guesses, target, code, redo, downloads, evidence.may_be_current)
-    if evidence.is_checked and (old := sum(not own.commit.evidence for own in plan.pairs if own.commit)):
+    if evidence.is_checked and (old := sum(not commit.evidence for _, commit in plan.pairs.made())):
         warn_of_no_evidence(home, old)
-    target.check_apart(node.leaves, [pair.output for pair in plan.pairs])
+    target.check_apart(node.leaves, (pair.output for pair in plan.pairs))
     plan.upstream = upstream
     if options.dry_run or not plan.to_run():
         return plan, scratch
@@ -62,7 +62,7 @@ def plan_exchange(
     found = evidence.combined()
     plan = make_plan(ready.parts, target, code, redo, downloads, lambda commit: commit.evidence == found)
     plan.evidence = found
-    target.check_apart(node.leaves, [pair.output for pair in plan.pairs])
+    target.check_apart(node.leaves, (pair.output for pair in plan.pairs))
     plan.upstream = ready.ledger
     return plan, scratch
 

@@ -250,7 +250,7 @@ class OwnJob(Job[D]):
     def status(self) -> Status:
         state = "running" if not self._done.is_set() else self._driver.stop_word or "failed" if self._error else "done"
         error, driver = str(self._error) if self._error else None, self._driver
-        return Status._of(state, driver.commits(), error, "", driver.plan.upstream, [driver.view.snapshot()])
+        return Status._of(state, driver.plan.pairs.commits(), error, "", driver.plan.upstream, [driver.view.snapshot()])
 
     def cancel(self) -> None:
         self._stop("cancelled")

@@ -3,7 +3,8 @@
 import functools
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -78,33 +79,53 @@ class Target:
             found |= {first} - folder.files.keys()
         return found
 
-    def check_apart(self, parts: Sequence[Part], outputs: Sequence[Location]) -> None:
+    def check_apart(self, parts: Sequence[Part], outputs: Iterable[Location]) -> None:
         """Refuse outputs that would overwrite the inputs of an exchange."""
-        _check(parts, outputs, paired=False)
+        check = _Check()
+        for part in parts:
+            check.add_input(part)
+        for output in outputs:
+            check.add_output(output.parent, output.name)
+        check.finish()
 
     def names_for(self, inputs: Sequence[str]) -> list[str]:
         """In a folder, or by a pattern from 0 on."""
         if self.pattern:
             return [patterns.numbered(self.pattern.name, number) for number in range(len(inputs))]
-        return [name.rpartition(".")[0] + self.sink.suffix for name in inputs]
+        return list(map(self._name_for, inputs))
 
-    def outputs(self, parts: Sequence[Part]) -> list[Location]:
-        if self.folder:
-            if self.folder.is_local and os.path.isfile(self.folder.url):
-                raise UsageError(f"The output {self.folder} is a file, not a folder. Name a folder or a pattern.")
-            outputs = [self.folder / name for name in self.names_for([part.name for part in parts])]
-        elif self.pattern:
-            numbers = range(self.first_number, self.first_number + len(parts))
-            outputs = [Location(patterns.numbered(self.pattern.url, n), self.pattern.options) for n in numbers]
-        elif len(self.names) == len(parts):
-            outputs = self.names
-        else:
+    def _name_for(self, input: str) -> str:
+        return input if input.endswith(self.sink.suffix) else input.rpartition(".")[0] + self.sink.suffix
+
+    def outputs(self, parts: Sequence[Part]) -> Iterator[tuple[Part, Location, str]]:
+        """Each part with the folder and the name of its output. They are known to be safe only after the last."""
+        if self.folder and self.folder.is_local and os.path.isfile(self.folder.url):
+            raise UsageError(f"The output {self.folder} is a file, not a folder. Name a folder or a pattern.")
+        if not (self.folder or self.pattern or len(self.names) == len(parts)):
             raise UsageError(
                 f"There are {len(parts):,} input shards and {len(self.names):,} output names, and a job makes one "
                 "output of each input. Give a folder, or a pattern such as out-%06d.tar."
             )
-        _check(parts, outputs)
-        return outputs
+        check, one_of = _Check(), functools.cache(lambda folder: folder)
+        for number, part in enumerate(parts):
+            if self.folder:
+                folder, name = self.folder, self._name_for(part.name)
+            else:
+                output = self._numbered(number) if self.pattern else self.names[number]
+                _check_store(output)
+                folder, name = one_of(output.parent), output.name
+            check.add_input(part)
+            if (other := check.add_output(folder, name, number)) != number:
+                raise UsageError(
+                    f"The outputs of {parts[other].label} and {part.label} collide: both would be {folder / name}. "
+                    "Number the outputs, with a pattern such as out-%06d.tar."
+                )
+            yield part, folder, name
+        check.finish()
+
+    def _numbered(self, number: int) -> Location:
+        assert self.pattern
+        return Location(patterns.numbered(self.pattern.url, self.first_number + number), self.pattern.options)
 
 
 def _check_extension(output: Location, sink: Sink) -> None:
@@ -117,37 +138,49 @@ def _check_extension(output: Location, sink: Sink) -> None:
         )
 
 
-def _check(parts: Sequence[Part], outputs: Sequence[Location], paired: bool = True) -> None:
-    real_folder = functools.cache(os.path.realpath)
+def _check_store(output: Location) -> None:
+    if output.is_stream or output.protocol in ("http", "https"):
+        raise UsageError(
+            f"A job cannot write to {output}: it needs a folder for its commit records. Use a local folder, an "
+            "object store or webdav://; for a single stream, use TarWriter."
+        )
 
-    @functools.cache
-    def links(folder: str) -> set[str]:
-        with suppress(OSError), os.scandir(folder or "/") as entries:
-            return {entry.name for entry in entries if entry.is_symlink()}
-        return set()
 
-    def identity(location: Location) -> str:
-        if not location.is_local:
-            return location.label
-        folder, _, name = location.url.rpartition("/")
-        return os.path.realpath(location.url) if name in links(folder) else f"{real_folder(folder or '/')}/{name}"
+class _Check:
+    """Finds outputs that are the same file as an input or as each other, also by way of a link."""
 
-    inputs = {identity(location) for part in parts for location in part.locations()}
-    sources: dict[str, Part] = {}
-    for at, output in enumerate(outputs):
-        part = parts[at if paired else 0]
-        if output.is_stream or output.protocol in ("http", "https"):
-            raise UsageError(
-                f"A job cannot write to {output}: it needs a folder for its commit records. Use a local folder, an "
-                "object store or webdav://; for a single stream, use TarWriter."
-            )
-        name = identity(output)
-        if name in inputs:
-            raise UsageError(
-                f"The output {output} is the same file as an input, and would overwrite it. Write elsewhere."
-            )
-        if paired and sources.setdefault(name, part) is not part:
-            raise UsageError(
-                f"The outputs of {sources[name].label} and {part.label} collide: both would be {output}. "
-                "Number the outputs, with a pattern such as out-%06d.tar."
-            )
+    def __init__(self) -> None:
+        self._inputs, self._outputs = defaultdict[str, set[str]](set), defaultdict[str, dict[str, int]](dict)
+        self._real, self._links = functools.cache(os.path.realpath), functools.cache(_links_in)
+
+    def add_input(self, part: Part) -> None:
+        for location in part.locations():
+            folder, name = self._identity(*(location.url if location.is_local else location.label).rpartition("/")[::2])
+            self._inputs[folder].add(name)
+
+    def add_output(self, folder: Location, name: str, number: int = 0) -> int:
+        """Returns the number of the first that was this file."""
+        if not folder.is_local:
+            _check_store(folder / name)
+        real, name = self._identity(folder.url if folder.is_local else folder.label, name)
+        return self._outputs[real].setdefault(name, number)
+
+    def finish(self) -> None:
+        for folder, names in self._outputs.items():
+            if both := names.keys() & self._inputs.get(folder, ()):
+                raise UsageError(
+                    f"The output {folder.rstrip('/')}/{min(both)} is the same file as an input, and would overwrite it. "
+                    "Write elsewhere."
+                )
+
+    def _identity(self, folder: str, name: str) -> tuple[str, str]:
+        if folder and folder[0] != "/":
+            return folder, name
+        is_link = name in self._links(folder := folder or "/")
+        return os.path.split(os.path.realpath(f"{folder}/{name}")) if is_link else (self._real(folder), name)
+
+
+def _links_in(folder: str) -> set[str]:
+    with suppress(OSError), os.scandir(folder) as entries:
+        return {entry.name for entry in entries if entry.is_symlink()}
+    return set()

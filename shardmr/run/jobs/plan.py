@@ -4,7 +4,7 @@ import functools
 import logging
 import os
 import posixpath
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,39 +12,27 @@ from shardmr.common.errors import JobError, MissingError, ShardmrError, StaleErr
 from shardmr.common.threads import map_io
 from shardmr.run.jobs.earlier_downloads import EarlierDownloads
 from shardmr.run.jobs.outputs import Target
+from shardmr.run.jobs.pairs import Pair, Pairs, PairTable
 from shardmr.run.jobs.retry import Retry
 from shardmr.run.jobs.sinks import Sink
 from shardmr.run.tasks.options import Options
 from shardmr.sources.base import Part, Source, numbered_name
 from shardmr.sources.evidence import check_not_used_up, still_holds
 from shardmr.storage import patterns
-from shardmr.storage.catalog import Names
+from shardmr.storage.catalog import Names, check_shard_count
+from shardmr.storage.commit_table import NONE
 from shardmr.storage.commits import Code, Commit, Ledger, Origin, code_change, record_of, retry_record_of
 from shardmr.storage.copies import is_as_recorded
-from shardmr.storage.job_files import Folder, JobFiles, shuffled_place
+from shardmr.storage.job_files import Folder, JobFiles
 from shardmr.storage.location import Location
 
 _INPUT_CHANGED = "its input changed"
 
 
-@dataclass(slots=True)
-class Pair:
-    part: Part
-    output: Location
-    origin: Origin
-    commit: Commit | None = None
-    reason: str | None = None
-    """Why the output has to be made. None if it is reused."""
-    merges: bool = False
-    """Whether only its failed samples have to run."""
-    earlier: Commit | None = None
-    """The commit of the file that is there, whether or not that is reused."""
-
-
 @dataclass
 class JobPlan:
-    pairs: list[Pair]
-    folders: dict[Location, tuple[Folder, list[Pair]]]
+    pairs: Pairs
+    folders: dict[Location, tuple[Folder, Pairs]]
     code: Code
     pattern: str
     leftovers: list[Location]
@@ -57,13 +45,20 @@ class JobPlan:
     task: dict[str, Any] | None = None
     superseded: list[JobFiles] = field(default_factory=list)
     """Earlier jobs that divided the same work in another way."""
-    replaced: dict[Location, Commit] = field(default_factory=dict)
-    """The finished shards that the job will make anew or remove."""
+    removed: dict[Location, Commit] = field(default_factory=dict)
+    """Those of the leftovers that have a commit."""
     evidence: str | None = None
     """Of the inputs of those exchanges."""
 
-    def to_run(self) -> list[Pair]:
-        return sorted((pair for pair in self.pairs if pair.reason), key=lambda pair: shuffled_place(pair.output.name))
+    def to_run(self) -> Pairs:
+        return self.pairs.having(self.pairs.table.reasons).in_order_of_work()
+
+    def replaced(self, with_merged: bool = False) -> Iterator[tuple[Location, Commit]]:
+        """The finished shards that the job will make anew or remove."""
+        for pair in self.pairs.having(self.pairs.table.reasons):
+            if (commit := pair.earlier) and (with_merged or not pair.merges):
+                yield pair.output, commit
+        yield from self.removed.items()
 
 
 def target_of(source: Source, out: Names, options: Options, sink: Sink) -> Target:
@@ -81,17 +76,13 @@ def make_plan(
     task: dict[str, Any] | None = None,
 ) -> JobPlan:
     """After an exchange, `is_current` says whether a commit has the evidence of the exchange's inputs."""
-    outputs = target.outputs(parts)
-    pairs: list[Pair] = []
-    folders: dict[Location, tuple[Folder, list[Pair]]] = {}
-    for part, output in zip(parts, outputs, strict=True):
-        parent = output.parent
-        pairs.append(pair := Pair(part, output, part.origin(parent)))
-        (folders.get(parent) or folders.setdefault(parent, (Folder(parent), [])))[1].append(pair)
+    check_shard_count(len(parts), "The job")
+    table = PairTable(parts, target.outputs(parts))
+    folders = {own: (Folder(own, table.commits), Pairs(table, numbers)) for own, numbers in table.by_folder.items()}
     is_listed = parts[0].name == numbered_name(0) and not parts[0].shard and not task
     numbered = f"shard-%06d{target.sink.suffix}" if is_listed and target.folder else ""
     pattern = target.pattern.name if target.pattern else numbered
-    plan = JobPlan(pairs, folders, code, pattern, [], task=task)
+    plan = JobPlan(Pairs(table, range(len(parts))), folders, code, pattern, [], task=task)
     for folder, its_pairs in folders.values():
         try:
             _ReuseCheck(folder, its_pairs, code, options, is_current, bool(task), bool(pattern)).decide()
@@ -104,16 +95,15 @@ def make_plan(
                 extra = _orphans(folder, its_pairs, options)
         except StaleError as error:
             raise downloads.explained(error) from error.__cause__
-        plan.replaced |= {own.output: own.earlier for own in its_pairs if own.earlier and own.reason and not own.merges}
         plan.leftovers += [*extra, *(file for own in extra for file in target.sink.companions(own, 0))]
-        plan.replaced |= {folder.location / name: own for name, own in folder.commits([e.name for e in extra]).items()}
-    downloads.check(plan.replaced, code)
+        plan.removed |= {folder.location / name: own for name, own in folder.commits([e.name for e in extra]).items()}
+    downloads.check(plan.replaced(), code)
     return plan
 
 
 def input_parts(source: Source, target: Target) -> Sequence[Part]:
     try:
-        parts = source.finished_parts(target.own)
+        parts = source.parts_for_job(target.own)
     except MissingError as error:
         try:
             source.parts()
@@ -131,7 +121,7 @@ class _ReuseCheck:
     def __init__(
         self,
         folder: Folder,
-        pairs: list[Pair],
+        pairs: Pairs,
         code: Code,
         options: Options,
         is_current: Callable[[Commit], bool] | None,
@@ -140,43 +130,52 @@ class _ReuseCheck:
     ) -> None:
         self.is_task, self.is_numbered = is_task, is_numbered
         self.folder, self.pairs, self.code, self.options, self.is_current = folder, pairs, code, options, is_current
-        self.unversioned = 0
-        self.inputs = {pair.origin.name for pair in pairs}
+        self.unversioned, self.is_merged = 0, pairs[0].part.is_merged
+
+    @functools.cached_property
+    def inputs(self) -> set[str]:
+        return {pair.origin.name for pair in self.pairs}
+
+    @functools.cached_property
+    def _named(self) -> set[str]:
+        return {name for job in self.folder.jobs for name in job.header.outputs}
 
     def decide(self) -> None:
         # Files are listed before records and headers, since another driver writes them in the opposite order.
-        files = self.folder.files
-        commits = self.folder.commits(
-            [pair.output.name for pair in self.pairs if pair.output.name in self.folder.recorded]
-        )
-        named = {name for job in self.folder.jobs for name in job.header.outputs}
-        doubtful, retried = [], retry_record_of(self.pairs[0].output).parent.entries() if named else {}
+        files, recorded = self.folder.files, self.folder.recorded
+        commits = self.folder.each_commit([name for name in self.pairs.names() if name in recorded])
+        doubtful, retried = [], retry_record_of(self.pairs[0].output).parent.entries() if self.folder.jobs else {}
         for pair in self.pairs:
-            stat, commit = files.get(pair.output.name), commits.get(pair.output.name)
+            stat = files.get(name := pair.name)
+            number, commit = next(commits) if name in recorded else (NONE, None)
             if stat and stat.is_folder:
                 raise UsageError(f"The output {pair.output} is a folder. Move it away, or write elsewhere.")
             if stat is None and commit:
                 stat = pair.output.stat_or_none()
-            pair.earlier = commit if stat else None
             if stat is None:
-                pair.reason = "it is missing" if commit else "it is new"
-            elif self.options.existing == "overwrite":
-                pair.reason = 'existing="overwrite"'
-            elif commit is None and pair.output.name not in named:
+                pair.redo("it is missing" if commit else "it is new")
+                continue
+            pair.note_earlier(number)
+            if self.options.existing == "overwrite":
+                pair.redo('existing="overwrite"')
+            elif commit is None and name not in self._named:
                 raise _not_ours(pair.output)
             elif commit is None:
-                pair.reason, record = "it was never committed", retry_record_of(pair.output)
-                if record.name in retried and (retry := Retry.load(record)):
-                    pair.earlier = retry.commit if retry.commit.size == stat.size else None
+                pair.redo("it was never committed")
+                if (record := retry_record_of(pair.output)).name in retried and (retry := Retry.load(record)):
+                    pair.note_earlier(self.folder.table.add(retry.commit) if retry.commit.size == stat.size else NONE)
                     if self._can_merge(pair, retry.commit):
-                        pair.reason, pair.merges = "the retry of its failed samples did not finish", True
+                        pair.redo("the retry of its failed samples did not finish", merges=True)
+            elif self.options.retry_failed and commit.ledger.failed:
+                pair.redo(f"{commit.ledger.failed:,} of its samples failed", self._can_merge(pair, commit))
+            elif reason := self._reason_to_redo(pair, commit):
+                pair.redo(reason)
             else:
-                pair.reason = self._reason_to_redo(pair, commit)
-                pair.commit = None if pair.reason else commit
-                if pair.commit and not commit.describes(stat):
-                    doubtful.append(pair)
+                pair.reuse()
+                doubtful += [] if commit.describes(stat) else [pair]
         map_io(_confirm, doubtful)
-        self._weigh_evidence([pair for pair in self.pairs if pair.commit or (pair.merges and pair.earlier)])
+        pairs = self.pairs if self.is_current else self.pairs.having(self.pairs.table.with_evidence)
+        self._weigh_evidence([pair for pair in pairs if pair.is_done or (pair.merges and pair.earlier)])
         if self.unversioned:
             logging.getLogger("shardmr").warning(
                 "%s has %d shards whose records know only the size of their input on the Hub, so a change there can go "
@@ -187,16 +186,15 @@ class _ReuseCheck:
         """Last, since it may take a pass over the input."""
 
         def is_current(pair: Pair) -> bool:
-            assert pair.earlier
+            earlier = pair.earlier
+            assert earlier
             if self.is_current:
-                return self.is_current(pair.earlier)
+                return self.is_current(earlier)
             records = (record_of(pair.output), retry_record_of(pair.output)) if pair.merges else ()
             retry = next(filter(None, map(Retry.load, records)), None)
-            if not (evidence := pair.earlier.evidence) or still_holds(
-                evidence, pair.part, retry.failed_at if retry else ()
-            ):
+            if not (evidence := earlier.evidence) or still_holds(evidence, pair.part, retry.failed_at if retry else ()):
                 return True
-            if pair.earlier.ledger.read:
+            if earlier.ledger.read:
                 check_not_used_up(pair.part)
             return False
 
@@ -206,17 +204,17 @@ class _ReuseCheck:
                 warn_of_no_evidence(self.folder.location, unknown)
         for pair, is_same in zip(pairs, map_io(is_current, pairs, 1 if self.is_current else 8), strict=True):
             if not is_same:
-                pair.commit, pair.reason, pair.merges = None, _INPUT_CHANGED, False
+                pair.redo(_INPUT_CHANGED)
 
     def _reason_to_redo(self, pair: Pair, commit: Commit) -> str | None:
-        if self.options.retry_failed and commit.ledger.failed:
-            pair.merges = self._can_merge(pair, commit)
-            return f"{commit.ledger.failed:,} of its samples failed"
-        if pair.part.is_merged and commit.origin.name == pair.origin.name:
+        if commit.origin.version and commit.origin == pair.origin and not commit.origin.name.startswith("hf://"):
+            self._check_code(pair, commit)
+            return None
+        if self.is_merged and commit.origin.name == pair.origin.name:
             # One exchange's shards and another's do not add up, so not even existing="keep" can mix them.
             self._check_code(pair, commit)
             return None if commit.origin == pair.origin and pair.origin.version else _INPUT_CHANGED
-        if self.options.existing == "keep" and not pair.part.is_merged:
+        if self.options.existing == "keep" and not self.is_merged:
             # In an array, such an output may hold what is now another task's share.
             may_have_shifted = self.is_task and (self.is_numbered or not pair.part.shard)
             return _INPUT_CHANGED if may_have_shifted and commit.origin != pair.origin else None
@@ -242,7 +240,11 @@ class _ReuseCheck:
         return is_same_input and not code_change(commit.code[compared], self.code[compared])
 
     def _check_code(self, pair: Pair, commit: Commit) -> None:
-        if self.options.existing == "check" and (change := code_change(commit.code, self.code)):
+        if (
+            self.options.existing == "check"
+            and commit.code != self.code
+            and (change := code_change(commit.code, self.code))
+        ):
             raise StaleError(
                 f'The code has changed since {pair.output} was made: {change}. Pass existing="overwrite" to redo every '
                 'shard, or existing="keep" to keep the finished ones. To say yourself when the code changes, give version=.'
@@ -265,13 +267,15 @@ def warn_of_no_evidence(folder: Location, count: int) -> None:
     )  # fmt: skip
 
 
-def _check_companions(folder: Folder, pairs: list[Pair], sink: Sink, options: Options) -> None:
+def _check_companions(folder: Folder, pairs: Pairs, sink: Sink, options: Options) -> None:
+    if not sink.companions(pairs[0].output, 0):
+        return
     named = {name for job in folder.jobs for name in job.header.outputs}
     for pair in pairs:
-        for file, size in sink.companions(pair.output, pair.commit.ledger.written if pair.commit else 0).items():
+        for file, size in sink.companions(pair.output, own.ledger.written if (own := pair.commit) else 0).items():
             stat = folder.files.get(file.name)
-            if pair.commit and (not stat or stat.size != size):
-                pair.commit, pair.reason = None, f"its {file.name} is missing or damaged"
+            if pair.is_done and (not stat or stat.size != size):
+                pair.redo(f"its {file.name} is missing or damaged")
             elif stat and pair.output.name not in named and not pair.earlier and options.existing != "overwrite":
                 raise _not_ours(file)
 
@@ -285,13 +289,16 @@ def _not_ours(file: Location) -> JobError:
 def _confirm(pair: Pair) -> None:
     assert pair.commit is not None
     if not (stat := pair.output.stat_or_none()) or not is_as_recorded(pair.output, stat, pair.commit, proves=True):
-        pair.commit, pair.reason = None, "it no longer matches its record"
+        pair.redo("it no longer matches its record")
 
 
-def _orphans(folder: Folder, pairs: list[Pair], options: Options) -> list[Location]:
+def _orphans(folder: Folder, pairs: Pairs, options: Options) -> list[Location]:
     """Outputs of an earlier run whose inputs are gone. Other jobs may share the folder, and theirs stay."""
-    names = {pair.output.name for pair in pairs}
-    sources = {posixpath.dirname(pair.origin.name): pair.part.location.parent for pair in pairs if pair.part.location}
+    names = set(pairs.names())
+    jobs = [job for job in folder.jobs if options.existing != "keep" and not names.issuperset(job.header.outputs)]
+    if not jobs:
+        return []
+    sources = {posixpath.dirname(pair.origin.name): own.parent for pair in pairs if (own := pair.part.location)}
     present = functools.cache(lambda source: source.entries())
 
     def is_gone(name: str, is_same_job: bool) -> bool:
@@ -307,7 +314,7 @@ def _orphans(folder: Folder, pairs: list[Pair], options: Options) -> list[Locati
         )  # fmt: skip
 
     found: dict[str, str] = {}
-    for job in folder.jobs if options.existing != "keep" else ():
+    for job in jobs:
         earlier = dict(zip(job.header.outputs, job.header.inputs, strict=True))
         is_same_job = not names.isdisjoint(earlier)
         others = earlier.keys() & folder.files.keys() - names
@@ -323,12 +330,12 @@ def _orphans(folder: Folder, pairs: list[Pair], options: Options) -> list[Locati
 
 
 def _leftovers(
-    folder: Folder, pairs: list[Pair], pattern: str, options: Options, reuses: bool, first: int
+    folder: Folder, pairs: Pairs, pattern: str, options: Options, reuses: bool, first: int
 ) -> list[Location]:
     """The numbers before `first` are those of other tasks."""
     earlier = {name for job in folder.jobs if job.header.target == pattern for name in job.header.outputs}
     earlier -= {patterns.numbered(pattern, number) for number in range(first)}
-    names = sorted(earlier.intersection(folder.files) - {pair.output.name for pair in pairs})
+    names = sorted(earlier.intersection(folder.files) - set(pairs.names()))
     # After an exchange all shards are redone, and the earlier ones have no part in the result. Downloads are set aside.
     removes = options.existing == "overwrite" or pairs[0].part.is_merged or (reuses and options.existing == "check")
     if names and options.existing == "check" and not removes:

@@ -3,7 +3,7 @@
 import io
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -83,7 +83,7 @@ class Sink:
         """A file's samples as the encoder gave them, for writing them again."""
         raise NotImplementedError
 
-    def finish(self, made: Mapping[Location, Commit]) -> dict[Location, Commit]:
+    def finish(self, shards: Iterable[tuple[Location, Commit]]) -> dict[Location, Commit]:
         """Called once all files are committed. Returns the new commits of any that it has written again."""
         return {}
 

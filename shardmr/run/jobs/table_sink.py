@@ -2,9 +2,9 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from shardmr.common.errors import FieldError, SampleError, UsageError
@@ -82,9 +82,9 @@ class TableSink(Sink):
                 values |= {name: field_of(name, cell) for name, cell in values.items() if type(cell) is str}
                 yield arrow_columns.row_of(values, self.quality)
 
-    def finish(self, made: Mapping[Location, Commit]) -> dict[Location, Commit]:
+    def finish(self, shards: Iterable[tuple[Location, Commit]]) -> dict[Location, Commit]:
         """Write those files again that lack a column, or have a narrower type for one than others do."""
-        threads = io_threads(next(iter(made)))
+        threads = io_threads(next(iter(made := dict(shards))))
         schemas = dict(zip(made, map_io(_schema_of, made, threads), strict=True))
         schema = arrow_columns.common_schema({output.label: own for output, own in schemas.items()})
         unlike = [output for output, own in schemas.items() if not own.equals(schema, check_metadata=True)]
@@ -127,6 +127,6 @@ def _rewritten(output: Location, commit: Commit, schema: Any) -> Commit:
         output.create(commits.scratch_of(output.parent)) as file,
     ):
         size, digest, _ = _written(map(parquet.read_row_group, range(parquet.num_row_groups)), schema, file)
-        commit = replace(commit, size=size, digest=digest, version=file.publish() or output.stat().version)
+        commit = commit._replace(size=size, digest=digest, version=file.publish() or output.stat().version)
     commits.save_record(output, commit, [], failed_at_of(output))
     return commit

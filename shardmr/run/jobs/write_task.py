@@ -4,8 +4,7 @@ import functools
 import time
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardmr.cluster.task_context import TaskContext
 from shardmr.common.errors import ChangedError, ShardError, TableError, TransientError
@@ -22,16 +21,19 @@ from shardmr.run.tasks.removed_samples import RemovedSamples
 from shardmr.run.tasks.stage_config import StageConfig
 from shardmr.sources.base import Part
 from shardmr.sources.evidence import Witness
+from shardmr.sources.shards import ShardPart
 from shardmr.storage import commits, removals
 from shardmr.storage.commits import Code, Commit, Origin, code_id
 from shardmr.storage.job_files import JobFiles
 from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import StoredShard
 
+_SLOW_TO_SYNC = 8 * 2**20
 
-@dataclass(frozen=True)
-class WriteTask:
-    part: Pickled[Part]
+
+class WriteTask(NamedTuple):
+    part: Pickled[Part] | ShardPart
+    """A plain shard has none of the user's code, and is quicker to send as it is."""
     output: Location
     origin: Origin
     job: JobFiles
@@ -51,7 +53,9 @@ class WriteTask:
 
 def run_write_task(shared: tuple[StageConfig, Code], task: WriteTask, context: TaskContext) -> Commit:
     config, code = shared
-    part = task.part.open()
+    if context.name:  # it is on a worker
+        config.program.adopt_settings()
+    part = task.part.open() if isinstance(task.part, Pickled) else task.part
     return with_retries([part], lambda once: _committed(code, task) or _make(config, code, task, part, context, once))
 
 
@@ -99,6 +103,8 @@ def _make(
         check_still_ours(task.job, code_id(code), task.inputs)
         if commit := _committed(code, task):
             return commit
+        if size > _SLOW_TO_SYNC:
+            context.give_way()
         quarantine.publish()  # the driver removes one that a shard has no use for
         version = file.publish()
     if quarantine.is_replaced():

@@ -15,7 +15,6 @@ from shardmr.cluster.task_context import TaskContext
 from shardmr.common.threads import StopFlag
 from shardmr.ops.base import Op
 from shardmr.ops.per_sample import gpus_of
-from shardmr.ops.spool import Blobs
 from shardmr.ops.task_ends import Freeze
 from shardmr.processes.pickling import Pickled
 from shardmr.run.loops.blocks import BlockId, Blocks, IterationContext, LazyBlock
@@ -26,6 +25,7 @@ from shardmr.run.tasks.part_runner import PartRunner, with_retries
 from shardmr.run.tasks.stage_config import StageConfig
 from shardmr.sources.base import Part
 from shardmr.sources.memory import MemoryPart
+from shardmr.storage.blobs import Blobs
 
 _MOST_TASKS = 256
 

@@ -8,11 +8,12 @@ from typing import Any
 
 from shardmr.common.errors import UsageError
 from shardmr.ops.loop_ops import KEPT_BYTES
-from shardmr.ops.spool import Blobs, freeze
+from shardmr.ops.spool import freeze
 from shardmr.run.loops.blocks import BlockId, LazyBlock
 from shardmr.run.loops.iterate import open_blocks
 from shardmr.sources.base import Part, Pipeline, Samples, numbered_name
 from shardmr.sources.memory import Generated, MemoryPart
+from shardmr.storage.blobs import Blobs
 from shardmr.storage.commits import Origin
 from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import ReadContext

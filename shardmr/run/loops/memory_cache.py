@@ -5,10 +5,11 @@ from itertools import chain, count, islice
 from typing import Any
 
 from shardmr.ops.loop_ops import Cache, Repeat
-from shardmr.ops.spool import Blobs, freeze
+from shardmr.ops.spool import freeze
 from shardmr.run.loops.blocks import BlockId, Blocks, IterationContext, LazyBlock, MakeBlocks
 from shardmr.sources.base import Chosen, Pipeline, counts_of
 from shardmr.sources.memory import MemoryPart
+from shardmr.storage.blobs import Blobs
 
 
 def cached(op: Cache, upstream: MakeBlocks, before: Pipeline, context: IterationContext, epoch: int) -> Blocks:

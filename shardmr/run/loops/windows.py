@@ -6,11 +6,12 @@ from itertools import count, islice
 
 from shardmr.monitor.progress import counted, say, size
 from shardmr.ops.loop_ops import Window
-from shardmr.ops.spool import Blobs, freeze
+from shardmr.ops.spool import freeze
 from shardmr.processes.pool import weigh
 from shardmr.run.loops.blocks import BlockId, Blocks, IterationContext, LazyBlock, MakeBlocks
 from shardmr.sources.base import Part, Pipeline
 from shardmr.sources.memory import MemoryPart
+from shardmr.storage.blobs import Blobs
 
 _BLOCK_SAMPLES = 1000
 

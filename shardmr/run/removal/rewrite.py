@@ -3,7 +3,7 @@
 import os
 import stat
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 
 from shardmr.cluster.task_context import TaskContext
@@ -72,8 +72,8 @@ def _replace(task: Rewrite, context: TaskContext) -> None:
         if record:
             _carry_columns(location, task.cut, digest, task.column_codes)
             ledger, failed_at = removals.without(record[0].ledger, failed_at_of(location), places)
-            commit = replace(
-                record[0], size=archive.size, digest=digest, version=None, home=commits.home_of(location), ledger=ledger,
+            commit = record[0]._replace(
+                size=archive.size, digest=digest, version=None, home=commits.home_of(location), ledger=ledger,
                 tar_bytes=sum(archive.blocks) * BLOCK,
             )  # fmt: skip
         if _is_done(task):

@@ -169,7 +169,7 @@ class _InFolder:
         inputs = [state.inputs for job in folder.jobs if (state := job.state()) and state.inputs]
         Tombstones(named, numbered, inputs, self._only).save(folder.location)
         for job in folder.jobs:
-            job.file("manifest").remove()
+            job.remove_manifests()
 
     def _entries(self, recorded: Mapping[str, commits.Commit]) -> dict[str, Numbered]:
         """For the samples that a job has made, or failed to."""

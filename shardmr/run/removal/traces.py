@@ -3,7 +3,6 @@
 import logging
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from shardmr.common.threads import map_io
@@ -61,7 +60,7 @@ def clear_records(folder: Folder, names: Collection[str], keys: Collection[str])
             record := commits.load_record(shard := folder.location / name)
         ):
             failures = tuple(own for own in commit.failures if own[0] not in keys)
-            commits.save_record(shard, replace(record[0], failures=failures), record[1], failed_at_of(shard), True)
+            commits.save_record(shard, record[0]._replace(failures=failures), record[1], failed_at_of(shard), True)
 
 
 def clear_job_files(job: JobFiles, unchanged: Mapping[str, Commit], keys: Collection[str]) -> None:
@@ -75,7 +74,8 @@ def clear_job_files(job: JobFiles, unchanged: Mapping[str, Commit], keys: Collec
         rest = [name for name in names if name not in unchanged]
         loaded = map_io(lambda name: commits.load_commit(job.folder / name), rest, io_threads(job.folder))
         found = {**unchanged, **dict(zip(rest, loaded, strict=True))}
-        job.save_manifest(present := {name: commit for name in names if (commit := found[name])})
+        present = {name: commit for name in names if (commit := found[name])}
+        job.save_manifest(present.items())
         if view and "ledger" in view:
             total = commits.Ledger.total(commit.ledger for commit in present.values())
             view["ledger"] = commits.Ledger.from_json(job.header.upstream or {}).then(total).to_json()

@@ -16,8 +16,8 @@ from shardmr.common.errors import TableError, UsageError, changed_error
 from shardmr.formats import compression
 from shardmr.formats.codecs import kind_of
 from shardmr.formats.kinds import Kind
-from shardmr.ops.spool import Blobs
 from shardmr.sources import segments
+from shardmr.storage.blobs import Blobs
 from shardmr.storage.shard_reader import ReadContext, StoredShard
 
 BLANK = " \t\r\n\f\v\xa0\ufeff\x1a"

@@ -1,8 +1,9 @@
 """The interface that each kind of store implements."""
 
-import random
-from collections.abc import Collection, Generator
-from typing import NamedTuple, Protocol
+import marshal
+import os
+from collections.abc import Collection, Generator, Iterable, Iterator, KeysView, Mapping
+from typing import Any, NamedTuple, Protocol
 
 CHUNK = 256 * 1024
 
@@ -14,6 +15,38 @@ class Stat(NamedTuple):
     is_folder: bool = False
     ranges: bool = True
     """Whether a part of the file can be fetched without what precedes it."""
+
+
+class Listing(Mapping[str, Stat]):
+    """A folder's entries, in half the memory of a dict."""
+
+    def __init__(self, entries: Iterable[tuple[str, Iterable[Any]]] = ()) -> None:
+        self.packed = {name: marshal.dumps(tuple(stat)) for name, stat in entries}
+
+    def __getitem__(self, name: str) -> Stat:
+        return unpacked_stat(self.packed[name])
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return unpacked_stat(found) if (found := self.packed.get(name)) else default
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.packed
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.packed)
+
+    def __len__(self) -> int:
+        return len(self.packed)
+
+    def keys(self) -> KeysView[str]:
+        return self.packed.keys()
+
+    def names_of_files(self) -> Iterator[str]:
+        return (name for name, stat in self.packed.items() if not marshal.loads(stat)[2])
+
+
+def unpacked_stat(packed: bytes) -> Stat:
+    return tuple.__new__(Stat, marshal.loads(packed))
 
 
 class Upload(Protocol):
@@ -39,8 +72,12 @@ class Backend:
         """With a `version`, no byte of another one is given: that is a `ChangedError`."""
         raise NotImplementedError
 
-    def entries(self, url: str) -> dict[str, Stat]:
+    def entries(self, url: str) -> Mapping[str, Stat]:
         raise NotImplementedError
+
+    def names(self, url: str) -> Iterable[str]:
+        """Those of the entries, where that takes less time."""
+        return self.entries(url)
 
     def glob(self, pattern: str) -> list[str]:
         raise NotImplementedError
@@ -57,7 +94,7 @@ class Backend:
 
 
 def temporary_name(name: str) -> str:
-    return f".{name}.{random.SystemRandom().getrandbits(48):012x}.tmp"
+    return f".{name}.{os.urandom(6).hex()}.tmp"
 
 
 def final_name(temporary: str) -> str:

@@ -5,21 +5,35 @@ import glob
 import os
 import stat
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
+from typing import Any
 
 from shardmr.common import cleanup
 from shardmr.common.errors import changed_error
-from shardmr.storage.backends.base import CHUNK, Backend, Stat, Upload, temporary_name
+from shardmr.storage.backends.base import CHUNK, Backend, Listing, Stat, Upload, temporary_name
 from shardmr.storage.backends.pipes import StreamUpload
 
-_WRITE_BACK = 8 * 2**20
+_WRITE_BACK, _SMALL = 8 * 2**20, 2**14
 
 
 def _describe(found: os.stat_result) -> Stat:
     if stat.S_ISREG(found.st_mode):
         return Stat(found.st_size, str(found.st_mtime_ns))
     return Stat(is_folder=stat.S_ISDIR(found.st_mode), ranges=False)
+
+
+def _entries_in(folder: int) -> Iterator[tuple[str, tuple[Any, ...]]]:
+    for name in os.listdir(folder):
+        try:
+            found = os.stat(name, dir_fd=folder)
+        except FileNotFoundError:
+            with suppress(FileNotFoundError):  # keep a broken link, so that reading it fails aloud
+                os.lstat(name, dir_fd=folder)
+                yield name, Stat(0)
+        else:
+            is_file = stat.S_ISREG(found.st_mode)
+            yield name, (found.st_size, str(found.st_mtime_ns), False, True) if is_file else _describe(found)
 
 
 def change_check(descriptor: int, path: str) -> Callable[[], None]:
@@ -38,29 +52,35 @@ class LocalBackend(Backend):
         return _describe(os.stat(url))
 
     def chunks(self, url: str, start: int, end: int | None, version: str | None = None) -> Generator[bytes, None, None]:
-        with open(url, "rb", buffering=0) as file:
-            check = change_check(file.fileno(), url)
+        descriptor = os.open(url, os.O_RDONLY)
+        try:
+            before = _describe(os.fstat(descriptor))
             is_whole = not start and end is None  # so a file that was replaced before it was opened does no harm
-            if version and not is_whole and _describe(os.fstat(file.fileno())).version != version:
+            if version and not is_whole and before.version != version:
                 raise changed_error(url)
             if start:
-                file.seek(start)
-            while start != end and (chunk := file.read(CHUNK if end is None else min(end - start, 64 * CHUNK))):
+                os.lseek(descriptor, start, os.SEEK_SET)
+            while start != end:
+                chunk = os.read(descriptor, CHUNK if end is None else min(end - start, 64 * CHUNK))
+                if _describe(os.fstat(descriptor)) != before:
+                    raise changed_error(url)
                 start += len(chunk)
-                check()
-                yield chunk
-            check()
+                if chunk:
+                    yield chunk
+                if not chunk or start == before.size:
+                    return
+        finally:
+            os.close(descriptor)
 
-    def entries(self, url: str) -> dict[str, Stat]:
-        found = {}
-        with os.scandir(url) as entries:
-            for entry in entries:
-                try:
-                    found[entry.name] = _describe(entry.stat())
-                except FileNotFoundError:
-                    if entry.is_symlink():  # keep a broken link, so that reading it fails aloud
-                        found[entry.name] = Stat(0)
-        return found
+    def entries(self, url: str) -> Listing:
+        folder = os.open(url, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            return Listing(_entries_in(folder))
+        finally:
+            os.close(folder)
+
+    def names(self, url: str) -> list[str]:
+        return os.listdir(url)
 
     def glob(self, pattern: str) -> list[str]:
         return [path for path in glob.glob(pattern, recursive=True) if not os.path.isdir(path)]
@@ -76,6 +96,53 @@ class LocalBackend(Backend):
 
     def remove(self, url: str) -> None:
         os.unlink(url)
+
+
+def _create(temporary: str, path: str) -> int:
+    """A descriptor of the new file. Each call on the system costs a turn at the GIL, so folders are made only if need be."""
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    if not temporary.startswith(f"{(folder := os.path.dirname(path))}/") and not os.path.isdir(folder):
+        os.makedirs(folder, exist_ok=True)
+    try:
+        return os.open(temporary, flags, 0o666)
+    except (FileNotFoundError, NotADirectoryError):
+        os.makedirs(os.path.dirname(temporary), exist_ok=True)
+        return os.open(temporary, flags, 0o666)
+
+
+def _move(temporary: str, path: str) -> None:
+    try:
+        os.replace(temporary, path)
+    except FileNotFoundError:
+        raise OSError(errno.ESTALE, "another run cleaned up its temporary file") from None
+
+
+def write_quickly(path: str, data: bytes, scratch: str) -> None:
+    """Publish one of our small files, which needs neither syncing nor a version."""
+    descriptor = _create(temporary := f"{scratch}/{temporary_name(os.path.basename(path)[:200])}", path)
+    try:
+        try:
+            while data:
+                data = data[os.write(descriptor, data) :]
+        finally:
+            os.close(descriptor)
+        _move(temporary, path)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(temporary)
+        raise
+
+
+def read_quickly(path: str) -> bytes | None:
+    """One of our JSON files, which are never changed in place, or b"" if there is none. None if it is large or odd."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            return data if len(data := os.read(descriptor, _SMALL)) < _SMALL and data.endswith(b"}") else None
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        return b"" if error.errno == errno.ENOENT else None
 
 
 class _DeviceUpload(StreamUpload):
@@ -95,14 +162,11 @@ class _DeviceUpload(StreamUpload):
 class LocalUpload:
     def __init__(self, path: str, scratch: str | None, durable: bool) -> None:
         folder, name = os.path.split(path)
-        for needed in {folder, scratch or folder}:
-            if not os.path.isdir(needed):
-                os.makedirs(needed, exist_ok=True)
         self.path, self._durable = path, durable
         self._temporary = os.path.join(scratch or folder, temporary_name(name[:200]))
         if scratch is None:  # a job clears its own scratch folder
             cleanup.remove_at_exit(self._temporary)
-        self._file = open(self._temporary, "xb", buffering=CHUNK)  # noqa: SIM115 - closed by publish or discard
+        self._file = open(_create(self._temporary, path), "wb", buffering=CHUNK)  # noqa: SIM115 - closed by publish or discard
         self._written = self._flushed = 0
 
     def write(self, data: bytes) -> None:
@@ -125,10 +189,7 @@ class LocalUpload:
             os.fsync(self._file.fileno())
         version = _describe(os.fstat(self._file.fileno())).version
         self._file.close()
-        try:
-            os.replace(self._temporary, self.path)
-        except FileNotFoundError:
-            raise OSError(errno.ESTALE, "another run cleaned up its temporary file") from None
+        _move(self._temporary, self.path)
         if self._durable:
             folder = os.open(os.path.dirname(self.path), os.O_RDONLY)
             with suppress(OSError):  # some network file systems cannot sync a folder

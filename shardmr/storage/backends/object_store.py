@@ -13,7 +13,7 @@ from shardmr.common.errors import UsageError, changed_error, needs_extra
 from shardmr.common.threads import Concurrency, bounded_map
 from shardmr.storage.backends.base import Backend, Stat, Upload, temporary_name
 from shardmr.storage.backends.errors import scrub, status_code
-from shardmr.storage.backends.retry import explained, retrying
+from shardmr.storage.backends.retry import Explained, retrying
 
 _VERSION_KEYS = ("generation", "ETag", "etag", "mtime", "LastModified", "last_modified", "modified", "created")
 _BLOCK = 4 * 2**20
@@ -199,7 +199,7 @@ class PartUpload:
 
     def _request(self, send: Callable[..., Any], *data: bytes) -> Any:
         def attempt() -> Any:
-            with explained("write", self._label, self._options, is_watched=False):
+            with Explained("write", self._label, self._options, is_watched=False):
                 try:
                     return send(*data)
                 except Exception as error:

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from shardmr.common.errors import ShardmrError, StorageError, TransientError
@@ -94,15 +94,20 @@ stalls = _StallWatcher()
 os.register_at_fork(after_in_child=stalls.__init__)  # type: ignore[misc]
 
 
-@contextmanager
-def explained(verb: str, label: str, options: Mapping[str, Any], is_watched: bool = True) -> Iterator[None]:
+class Explained:
     """Around one request to a store: a stall is logged, and the library's errors become ours."""
-    try:
-        with stalls.watching(label) if is_watched else nullcontext():
-            yield
-    except (ShardmrError, MemoryError):
-        raise
-    except Exception as error:
-        if isinstance(error, BrokenPipeError) and label == "stdout":
-            raise  # the reader has gone, which commands take quietly
-        raise storage_error(error, verb, label, options) from None
+
+    def __init__(self, verb: str, label: str, options: Mapping[str, Any], is_watched: bool = True) -> None:
+        self._request, self._watch = (verb, label, options), stalls.watching(label) if is_watched else None
+
+    def __enter__(self) -> None:
+        if self._watch:
+            self._watch.__enter__()
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if self._watch:
+            self._watch.__exit__(None, None, None)
+        if not isinstance(error, Exception) or isinstance(error, ShardmrError | MemoryError):
+            return
+        if not (isinstance(error, BrokenPipeError) and self._request[1] == "stdout"):  # which commands take quietly
+            raise storage_error(error, *self._request) from None
