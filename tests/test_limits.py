@@ -15,6 +15,7 @@ from support import INLINE, captions, cli, plain, start_script, until, write_tar
 
 import shardmr as smr
 from shardmr.cli.shell_lines import filled
+from shardmr.common.lazy import collector_paused
 from shardmr.run.exchange.offset_table import OffsetTable
 
 JOB = {**INLINE, "pool": 0}
@@ -67,6 +68,7 @@ def test_a_large_gz_field_is_refused_before_it_is_held(limit):
 
 
 @pytest.mark.parametrize("depth", [300, 600, 900, 100_000])
+@collector_paused()  # at the depth of the limit, it could not even close a generator
 def test_deeply_nested_json_works_or_names_its_sample(tmp_path, depth):
     nested = '{"a":' * depth + "1" + "}" * depth
     write_tar(tmp_path / "a.tar", [{"__key__": "deep", "json": nested.encode()}])
