@@ -2,6 +2,7 @@
 
 import atexit
 import contextvars
+import gc
 import os
 import queue
 import sys
@@ -222,6 +223,7 @@ def _at_exit() -> None:
     """A thread that is inside PyTorch or Arrow when Python shuts down aborts the process, so calls get some time to end."""
     if "torch" not in sys.modules and "pyarrow" not in sys.modules:
         return
+    gc.set_threshold(0)  # any thread could otherwise start a collection, and be freeing a tensor at that moment
     states = [state for ref in _maps.valuerefs() if (state := ref()) and any(each.is_alive() for each in state.threads)]
     deadline = time.monotonic() + _EXIT_SECONDS
     for state in states:
