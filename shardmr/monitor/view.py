@@ -99,7 +99,8 @@ class StageView(Listener):
 
     @cached_property
     def _cell_names(self) -> list[str]:
-        return [*(name for name, _ in self._reused), *self._names][:: self._per_cell]
+        first, starts = len(self._reused), range(0, len(self._states), self._per_cell)
+        return [self._reused[at][0] if at < first else self._names[at - first] for at in starts]
 
     def _rates(self, is_running: bool) -> dict[str, Any]:
         now, samples, history = (self.ended or time.time()) - self._started, self.progress.samples, self._history

@@ -8,6 +8,8 @@ from typing import Any
 
 from shardmr.storage.backends.errors import storage_error
 
+_READ_AHEAD = 2**16
+
 
 class Blobs:
     """Byte strings by their number. The first `memory` bytes stay in memory. One thread may add, while any reads."""
@@ -18,6 +20,8 @@ class Blobs:
         self._file: Any = None
         self._ends = array("q", [0])
         self._flushed = 0
+        self._last_read = 0, b""
+        """Where it began in the file, and what it gave."""
 
     def __len__(self) -> int:
         return len(self._held) + len(self._ends) - 1
@@ -47,14 +51,20 @@ class Blobs:
         if at < len(self._held):
             return self._held[at]
         at -= len(self._held)
+        start, end, (first, data) = self._ends[at], self._ends[at + 1], self._last_read
+        if first <= start and end <= first + len(data):
+            return data[start - first : end - first]
         try:
             if at >= self._flushed:
                 count = len(self._ends) - 1
                 self._file.flush()
                 self._flushed = count
-            return os.pread(self._file.fileno(), self._ends[at + 1] - self._ends[at], self._ends[at])
+            is_in_order = first <= start <= first + len(data)
+            data = os.pread(self._file.fileno(), max(end - start, _READ_AHEAD * is_in_order), start)
         except OSError as error:
             raise self._explain(error) from None
+        self._last_read = start, data[:_READ_AHEAD]
+        return data[: end - start]
 
     def _explain(self, error: OSError) -> Exception:
         where = self._folder or f"{tempfile.gettempdir()} (set TMPDIR to use another folder)"

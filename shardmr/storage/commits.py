@@ -151,12 +151,20 @@ def short_hash(*parts: object) -> str:
 
 def short_hash_of_list(items: Iterable[Any]) -> str:
     """`short_hash(list(items))`, with few of them in memory."""
-    state, rest, comma = xxhash.xxh3_64(b"[["), iter(items), ""
-    while some := list(islice(rest, 1000)):
-        state.update((comma + json.dumps(some)[1:-1]).encode())
-        comma = ", "
-    state.update(b"]]")
+    state = xxhash.xxh3_64()
+    for piece in chain([b"["], json_list(items), [b"]"]):
+        state.update(piece)
     return state.hexdigest()
+
+
+def json_list(items: Iterable[Any]) -> Iterator[bytes]:
+    """`json.dumps(list(items))`, in pieces."""
+    rest, comma = iter(items), ""
+    yield b"["
+    while some := list(islice(rest, 1000)):
+        yield (comma + json.dumps(some)[1:-1]).encode()
+        comma = ", "
+    yield b"]"
 
 
 @lru_cache(maxsize=64)

@@ -1,8 +1,9 @@
 """Reads and writes the files that describe a job in its output folder: its header, state and manifest."""
 
+import json
 import re
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -17,7 +18,17 @@ from shardmr.common.threads import map_io
 from shardmr.storage.backends.base import Listing, Stat, final_name
 from shardmr.storage.backends.retry import retrying
 from shardmr.storage.commit_table import NONE, CommitTable, manifest_lines
-from shardmr.storage.commits import OURS, Commit, load_commit, load_json, save_json, scratch_of, short_hash
+from shardmr.storage.commits import (
+    FORMAT,
+    OURS,
+    Commit,
+    json_list,
+    load_commit,
+    load_json,
+    save_json,
+    scratch_of,
+    short_hash,
+)
 from shardmr.storage.location import Location
 
 HEARTBEAT_SECONDS = 2.0
@@ -40,8 +51,8 @@ class Header:
     target: str
     """The numbered pattern that names the outputs, or "" if they are named one by one."""
     outputs: list[str]
-    inputs: list[str]
-    order: list[int]
+    inputs: Sequence[str]
+    order: Sequence[int]
     upstream: dict[str, int] | None = None
     """For the second half of an exchange, the ledger of what came before."""
     was_extended: bool = False
@@ -105,18 +116,27 @@ class JobFiles:
         return self._load("state", State)
 
     def save_header(self, header: Header) -> None:
-        self.save("header", vars(header))
+        def pieces() -> Iterator[bytes]:  # a million names would take hundreds of megabytes at once
+            rest = {"format": FORMAT, **vars(header)}
+            for opening, name in zip("{,,", ("outputs", "inputs", "order"), strict=True):
+                yield f'{opening}"{name}":'.encode()
+                yield from json_list(rest.pop(name))
+            yield f",{json.dumps(rest)[1:]}".encode()
+
+        self._save_pieces("header", pieces, True)
 
     def save_state(self, state: State) -> None:
         self.save("state", asdict(state), durable=state.state != "running")
 
     def save_manifest(self, commits: Iterable[tuple[str, Commit]], piece: str = "") -> None:
         """That of a finished job, or one `piece` of it so far. For a retry, `commits` is iterated again."""
+        self._save_pieces(f"manifest{piece and '-'}{piece}", lambda: manifest_lines(commits), not piece)
 
+    def _save_pieces(self, kind: str, pieces: Callable[[], Iterable[bytes]], durable: bool) -> None:
         def attempt() -> None:
-            with self.file(f"manifest{piece and '-'}{piece}").create(scratch_of(self.folder), not piece) as file:
-                for line in manifest_lines(commits):
-                    file.write(line)
+            with self.file(kind).create(scratch_of(self.folder), durable) as file:
+                for piece in pieces():
+                    file.write(piece)
                 file.publish()
 
         retrying(attempt)

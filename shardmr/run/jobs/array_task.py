@@ -6,7 +6,7 @@ from typing import Any
 
 from shardmr.common.errors import StaleError, UsageError
 from shardmr.run.jobs.outputs import Target
-from shardmr.run.jobs.plan import JobPlan
+from shardmr.run.jobs.plan import JobPlan, other_jobs
 from shardmr.run.tasks.options import Options
 from shardmr.sources.base import Part, Piece
 from shardmr.storage.commits import Code, code_id, short_hash
@@ -58,8 +58,8 @@ def as_task(piece: Piece, parts: Sequence[Part], target: Target, code: Code, opt
 def replace_earlier_layout(plan: JobPlan, piece: Piece | None, target: Target, options: Options) -> None:
     """Add to the plan's leftovers what an array of other pieces made of the same inputs, or a job that the array replaces."""
     location = plan.pairs[0].folder
-    folder = plan.folders[location][0]
-    if not (plan.task or any(job.header.task for job in folder.jobs)) or (piece and not plan.task):
+    folder, pairs = plan.folders[location]
+    if not (plan.task or any(job.header.task for job in other_jobs(folder, pairs))) or (piece and not plan.task):
         return
     outputs, inputs = set(plan.pairs.names()), {pair.origin.name for pair in plan.pairs}
     if piece:

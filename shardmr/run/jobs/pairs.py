@@ -3,6 +3,7 @@
 import marshal
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 from shardmr.common.lazy import Lazy
@@ -10,7 +11,7 @@ from shardmr.sources.base import Part
 from shardmr.sources.evidence import needs_evidence
 from shardmr.storage.blobs import Blobs
 from shardmr.storage.commit_table import NONE, CommitTable
-from shardmr.storage.commits import Commit, Origin
+from shardmr.storage.commits import Commit, Origin, short_hash_of_list
 from shardmr.storage.job_files import shuffled_place
 from shardmr.storage.location import Location
 
@@ -143,6 +144,11 @@ class Pairs(Sequence[Pair]):
 
     def names(self) -> list[str]:
         return list(map(self.table.names.__getitem__, self.numbers))
+
+    @cached_property
+    def job_id(self) -> str:
+        """Of the job that writes just these outputs."""
+        return short_hash_of_list(sorted(self.names()))
 
     def weights(self) -> Sequence[int]:
         return array("q", map(self.table.weights.__getitem__, self.numbers))

@@ -138,7 +138,7 @@ class _ReuseCheck:
 
     @functools.cached_property
     def _named(self) -> set[str]:
-        return {name for job in self.folder.jobs for name in job.header.outputs}
+        return _named(self.folder, self.pairs)
 
     def decide(self) -> None:
         # Files are listed before records and headers, since another driver writes them in the opposite order.
@@ -259,6 +259,18 @@ class _ReuseCheck:
         return os.path.exists(os.path.join(self.folder.location.url, earlier.name))
 
 
+def other_jobs(folder: Folder, pairs: Pairs) -> list[JobFiles]:
+    """Without an earlier run to the same outputs, whose header may be large and would tell nothing new."""
+    return [job for job in folder.jobs if job.id != pairs.job_id]
+
+
+def _named(folder: Folder, pairs: Pairs) -> set[str]:
+    """The files that some job has set out to write."""
+    others = other_jobs(folder, pairs)
+    own = pairs.names() if len(others) < len(folder.jobs) else ()
+    return {*own, *(name for job in others for name in job.header.outputs)}
+
+
 def warn_of_no_evidence(folder: Location, count: int) -> None:
     logging.getLogger("shardmr").warning(
         "%s has %d shards from an earlier release, which did not record the files that a table names, or what a "
@@ -270,7 +282,7 @@ def warn_of_no_evidence(folder: Location, count: int) -> None:
 def _check_companions(folder: Folder, pairs: Pairs, sink: Sink, options: Options) -> None:
     if not sink.companions(pairs[0].output, 0):
         return
-    named = {name for job in folder.jobs for name in job.header.outputs}
+    named = _named(folder, pairs)
     for pair in pairs:
         for file, size in sink.companions(pair.output, own.ledger.written if (own := pair.commit) else 0).items():
             stat = folder.files.get(file.name)
@@ -294,8 +306,9 @@ def _confirm(pair: Pair) -> None:
 
 def _orphans(folder: Folder, pairs: Pairs, options: Options) -> list[Location]:
     """Outputs of an earlier run whose inputs are gone. Other jobs may share the folder, and theirs stay."""
-    names = set(pairs.names())
-    jobs = [job for job in folder.jobs if options.existing != "keep" and not names.issuperset(job.header.outputs)]
+    others = other_jobs(folder, pairs) if options.existing != "keep" else []
+    names = set(pairs.names() if others else ())
+    jobs = [job for job in others if not names.issuperset(job.header.outputs)]
     if not jobs:
         return []
     sources = {posixpath.dirname(pair.origin.name): own.parent for pair in pairs if (own := pair.part.location)}
@@ -317,8 +330,8 @@ def _orphans(folder: Folder, pairs: Pairs, options: Options) -> list[Location]:
     for job in jobs:
         earlier = dict(zip(job.header.outputs, job.header.inputs, strict=True))
         is_same_job = not names.isdisjoint(earlier)
-        others = earlier.keys() & folder.files.keys() - names
-        found |= {name: earlier[name] for name in others if earlier[name] and is_gone(earlier[name], is_same_job)}
+        extra = earlier.keys() & folder.files.keys() - names
+        found |= {name: earlier[name] for name in extra if earlier[name] and is_gone(earlier[name], is_same_job)}
     if found and options.existing == "check" and not pairs[0].part.is_merged:
         first, more = min(found), f", and so are those of {len(found) - 1:,} more" * (len(found) > 1)
         raise StaleError(
@@ -333,7 +346,8 @@ def _leftovers(
     folder: Folder, pairs: Pairs, pattern: str, options: Options, reuses: bool, first: int
 ) -> list[Location]:
     """The numbers before `first` are those of other tasks."""
-    earlier = {name for job in folder.jobs if job.header.target == pattern for name in job.header.outputs}
+    headers = (job.header for job in other_jobs(folder, pairs))
+    earlier = {name for header in headers if header.target == pattern for name in header.outputs}
     earlier -= {patterns.numbered(pattern, number) for number in range(first)}
     names = sorted(earlier.intersection(folder.files) - set(pairs.names()))
     # After an exchange all shards are redone, and the earlier ones have no part in the result. Downloads are set aside.

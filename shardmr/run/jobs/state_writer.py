@@ -50,10 +50,7 @@ class JobStateWriter:
         self.state = State(
             "running", code_id(plan.code), time.time(), time.time(), run=run, reused=reused, inputs=inputs
         )
-        self.jobs = {
-            location: JobFiles(location, commits.short_hash(sorted(pairs.names())))
-            for location, (_, pairs) in plan.folders.items()
-        }
+        self.jobs = {location: JobFiles(location, pairs.job_id) for location, (_, pairs) in plan.folders.items()}
         self.lost: JobError | None = None
         """Set by the heartbeat if the folder is no longer this job's."""
         self._unlisted = {location: array("i") for location in self.jobs}
@@ -80,7 +77,7 @@ class JobStateWriter:
 
     def _open(self, job: JobFiles, folder: Folder, pairs: Pairs) -> None:
         names, table, numbers = pairs.names(), pairs.table, pairs.numbers
-        order = sorted(range(len(names)), key=lambda at: table.places[numbers[at]])
+        order = array("i", sorted(range(len(names)), key=lambda at: table.places[numbers[at]]))
         redone = [names[at] for at in order if table.reasons[numbers[at]]]
         covered = {*names, *(leftover.name for leftover in self._plan.leftovers)}
         others = [other for other in folder.jobs if other.id != job.id and not covered.isdisjoint(other.header.outputs)]
@@ -89,7 +86,7 @@ class JobStateWriter:
         is_first = job is next(iter(self.jobs.values())) and any(self._plan.upstream)
         upstream = self._plan.upstream.to_json() if is_first else None
         job.save_state(self.state)
-        plan, inputs = self._plan, [pair.origin.name for pair in pairs]
+        plan, inputs = self._plan, Lazy(lambda pair: pair.origin.name, pairs)
         job.save_header(
             Header(plan.pattern, names, inputs, order, upstream, plan.was_extended, plan.began_with_one, plan.task)
         )

@@ -11,6 +11,7 @@ from support import INLINE, keys, make_shards, until, write_tar
 import shardmr as smr
 from shardmr.run.jobs import state_writer
 from shardmr.storage import commits, job_files
+from shardmr.storage.blobs import Blobs
 from shardmr.storage.commit_table import CommitTable
 from shardmr.storage.commits import Commit, Ledger, Origin, Tallies
 from shardmr.storage.location import Location
@@ -87,3 +88,13 @@ def test_more_shards_than_the_limit_are_refused_before_any_work(tmp_path, monkey
         with pytest.raises(smr.ShardmrError, match=r"has 4 shards, past the limit of 3.*limits\.shards"):
             dataset.write(tmp_path / "out", **INLINE)
     assert not (tmp_path / "out").exists()
+
+
+@given(st.lists(st.binary(max_size=9) | st.just(b"x" * 70_000), min_size=1), st.lists(st.integers(0, 99)))
+def test_spilled_blobs_come_back_in_any_order_while_more_are_added(made, places):
+    blobs = Blobs(100)
+    for count, blob in enumerate(made, 1):
+        blobs.append(blob)
+        assert [blobs[at % count] for at in places[:3]] == [made[at % count] for at in places[:3]]
+    order = [*range(len(made)), *(at % len(made) for at in places)]
+    assert [blobs[at] for at in order] == [made[at] for at in order]
