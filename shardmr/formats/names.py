@@ -86,7 +86,7 @@ def raw(name: str) -> bytes:
 
 
 def numbered_key(number: int) -> str:
-    return f"{number:09d}"
+    return str(number).zfill(9)
 
 
 MASK_NAME, BOXES_NAME = re.compile(r"(?!segments\.npy$)(mask|seg)\w*\.\w+"), re.compile(r"boxes(\.npy|\.json)?")

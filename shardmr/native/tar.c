@@ -8,6 +8,8 @@
 
 #define BLOCK 512
 #define NAME_SIZE 100
+#define SMALL (16 * 1024)
+#define WHOLE (-3) /* as in formats/tar/reader.py */
 enum { SIZE_AT = 124, CHECKSUM_AT = 148, KIND_AT = 156, GROUP_AT = 297, GROUP_SIZE = 32, PREFIX_AT = 345 };
 
 /* A regular file with a simple name. Its payload may reach past the bytes at hand. */
@@ -98,20 +100,77 @@ static int has_key(const Member *member, const char *key, Py_ssize_t size) {
     return member->key_size == size && !memcmp(member->name, key, (size_t)size);
 }
 
+/* Takes over `value`. Returns 0 if it is NULL, or if the sample has that name already. */
+static int add_new(PyObject *sample, PyObject *name, PyObject *value) {
+    const Py_ssize_t before = PyDict_GET_SIZE(sample);
+    const int is_added = value && PyDict_SetItem(sample, name, value) == 0 && PyDict_GET_SIZE(sample) > before;
+    Py_XDECREF(value);
+    return is_added;
+}
+
+static PyObject *new_sample(const Member *first, PyObject *url) {
+    PyObject *sample = PyDict_New();
+    if (sample && !(add_new(sample, KEY, PyUnicode_DecodeUTF8(first->name, first->key_size, "surrogateescape")) &&
+                    add_new(sample, URL, Py_NewRef(url)))) {
+        Py_CLEAR(sample);
+    }
+    return sample;
+}
+
+/* Adds one entry with the samples of small members that begin at `at`, and returns where they end. A sample is known to
+   be whole once the first member of the next one is read. */
+static Py_ssize_t take_samples(const char *bytes, Py_ssize_t size, Py_ssize_t at, long long largest, PyObject *fields,
+                               PyObject *marks, PyObject *url, PyObject *members) {
+    PyObject *samples = PyList_New(0), *sample = NULL, *field;
+    Member member, first = {0}, last = {0};
+    Py_ssize_t end = at;
+    for (int is_sound = samples != NULL; is_sound && read_member(bytes, size, at, Py_MIN(largest, SMALL), &member) &&
+                                         member.end <= size && (field = field_of(&member, fields));
+         at = member.end) {
+        PyObject *payload = payload_of(&member, bytes, marks, field, 1);
+        if (payload && !has_key(&member, first.name, first.key_size)) {
+            is_sound = !sample || PyList_Append(samples, sample) == 0;
+            Py_XSETREF(sample, is_sound ? new_sample(&member, url) : NULL);
+            last = first;
+            first = member;
+            end = at;
+        }
+        is_sound = sample && add_new(sample, field, Py_XNewRef(payload));
+        Py_XDECREF(payload);
+        Py_DECREF(field);
+    }
+    if (last.name && !PyErr_Occurred()) {
+        PyObject *entry = Py_BuildValue("y#siiO", last.name, last.key_size, "", 0, WHOLE, samples);
+        if (entry) PyList_Append(members, entry);
+        Py_XDECREF(entry);
+    }
+    Py_XDECREF(sample);
+    Py_XDECREF(samples);
+    return end;
+}
+
 static PyObject *scan(PyObject *Py_UNUSED(module), PyObject *arguments) {
     const char *bytes;
     Py_ssize_t size, at;
     long long base, largest;
     int with_payloads;
-    PyObject *fields, *marks, *members, *key = NULL, *field;
-    if (!PyArg_ParseTuple(arguments, "y#nLLOO!pO!", &bytes, &size, &at, &base, &largest, &fields, &PyDict_Type, &marks,
-                          &with_payloads, &PyList_Type, &members)) {
+    PyObject *fields, *marks, *url, *members, *key = NULL, *field;
+    if (!PyArg_ParseTuple(arguments, "y#nLLOO!pOO!", &bytes, &size, &at, &base, &largest, &fields, &PyDict_Type, &marks,
+                          &with_payloads, &url, &PyList_Type, &members)) {
         return NULL;
     }
     Member member;
     while (at >= 0 && read_member(bytes, size, at, largest, &member) && member.end <= size &&
            (field = field_of(&member, fields))) {
         if (!key || !has_key(&member, PyBytes_AS_STRING(key), PyBytes_GET_SIZE(key))) {
+            const Py_ssize_t before = at;
+            if (key && url != Py_None) at = take_samples(bytes, size, at, largest, fields, marks, url, members);
+            if (at > before || PyErr_Occurred()) {
+                Py_DECREF(field);
+                Py_CLEAR(key);
+                if (PyErr_Occurred()) break;
+                continue;
+            }
             Py_XSETREF(key, PyBytes_FromStringAndSize(member.name, member.key_size));
         }
         PyObject *payload = key ? payload_of(&member, bytes, marks, field, with_payloads) : NULL;
@@ -126,14 +185,6 @@ static PyObject *scan(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return PyErr_Occurred() ? NULL : PyLong_FromSsize_t(at);
 }
 
-/* Takes over `value`. Returns 0 if it is NULL, or if the sample has that name already. */
-static int add_new(PyObject *sample, PyObject *name, PyObject *value) {
-    const Py_ssize_t before = PyDict_GET_SIZE(sample);
-    const int is_added = value && PyDict_SetItem(sample, name, value) == 0 && PyDict_GET_SIZE(sample) > before;
-    Py_XDECREF(value);
-    return is_added;
-}
-
 static PyObject *parse_sample(PyObject *Py_UNUSED(module), PyObject *arguments) {
     const char *bytes;
     Py_ssize_t size;
@@ -142,9 +193,8 @@ static PyObject *parse_sample(PyObject *Py_UNUSED(module), PyObject *arguments) 
     if (!PyArg_ParseTuple(arguments, "y#OOO!L", &bytes, &size, &url, &fields, &PyDict_Type, &marks, &largest)) return NULL;
     Member first, member;
     if (!read_member(bytes, size, 0, largest, &first)) Py_RETURN_NONE;
-    if (!(sample = PyDict_New())) return NULL;
-    int is_sound = add_new(sample, KEY, PyUnicode_DecodeUTF8(first.name, first.key_size, "surrogateescape")) &&
-                   add_new(sample, URL, Py_NewRef(url));
+    if (!(sample = new_sample(&first, url))) return NULL;
+    int is_sound = 1;
     for (member = first; is_sound;) {
         PyObject *field = NULL;
         is_sound = member.end <= size && has_key(&member, first.name, first.key_size) && (field = field_of(&member, fields));

@@ -92,11 +92,16 @@ def fields_of(
 def field_of(name: str, cell: Any) -> Any:
     """A cell's value as it is, unless the column's name promises text or JSON."""
     if isinstance(cell, str):
-        return cells.as_json(cell) if codecs.kind_of(name) is Kind.DATA and "js" in codecs.extension(name) else cell
+        return cells.as_json(cell) if _promises_json(name) else cell
     is_text = codecs.kind_of(name) is Kind.TEXT and cells.can_mark(cell) and not isinstance(cell, Entries)
     if is_text and isinstance(cell, Nested):
         return json.dumps(cell, default=in_json)
     return cells.marked(cell).data.decode(errors="surrogateescape") if is_text else cell
+
+
+@functools.lru_cache(maxsize=4096)
+def _promises_json(name: str) -> bool:
+    return codecs.kind_of(name) is Kind.DATA and "js" in codecs.extension(name)
 
 
 def _is_small(name: str, value: Any, binary: Collection[str]) -> bool:

@@ -161,7 +161,7 @@ class TablePart(Part):
 
     def samples(self, context: ReadContext) -> Samples:
         with closing(self._made(context)) as made:
-            for sample, error, _ in made:
+            for sample, error in made:
                 if error:
                     context.reject(sample, error)
                 else:
@@ -173,13 +173,18 @@ class TablePart(Part):
             reader = self._plan.reader if self._plan else reader_for(file, self._dialect)
             file.tracked = self._plan.span if self._plan and is_frugal else None
 
-            def make(found: tuple[tuple[int, Row, str | None], Any]) -> tuple[dict[str, Any], ShardmrError | None, Any]:
-                (number, row, column), place = found
-                key = self._prefix + numbered_key(number)
-                return *sample_of_row(key, row, column, self._dialect, reader, location, self.label, cutter), place
+            dialect, label, prefix = self._dialect, self.label, self._prefix
 
-            rows = ((row, file.place) for row in self._rows(file, reader))
-            if self._dialect.files and not (location.is_local or location.is_stream or is_frugal):
+            def make(found: tuple[int, Row, str | None]) -> tuple[dict[str, Any], ShardmrError | None]:
+                number, row, column = found
+                return sample_of_row(
+                    prefix + numbered_key(number), row, column, dialect, reader, location, label, cutter
+                )
+
+            rows = self._rows(file, reader)
+            if is_frugal:
+                yield from ((*make(found), file.place) for found in rows)
+            elif dialect.files and not (location.is_local or location.is_stream):
                 threads = io_threads(location)
                 yield from bounded_map(make, rows, Concurrency(threads, 2 * threads), check=context.check)
             else:
@@ -206,7 +211,8 @@ class TablePart(Part):
                         unseen -= row.cells.keys()
                         seen |= dict.fromkeys(row.cells if len(seen) < 100 else ())
                 yield number, row, column
-                file.context.consumed += plan.nbytes // (span.rows or 1) if plan else 0
+                if plan:
+                    file.context.consumed += plan.nbytes // (span.rows or 1)
             if reader.counts_skipped:
                 next(rows, None)  # to count a repeated header that lies between two spans
         if plan:

@@ -47,8 +47,8 @@ def same_both_ways(function, *arguments):
     return expected
 
 
-def streamed(data):
-    pieces = [b"", *(data[at : at + 3000] for at in reversed(range(0, len(data), 3000)))]
+def streamed(data, size=3000):
+    pieces = [b"", *(data[at : at + size] for at in reversed(range(0, len(data), size)))]
     samples = stream_samples(Scanner(lambda size: pieces.pop() if pieces else b"", "shard"), "shard", once=False)
     return [*map(typed, samples)]
 
@@ -68,12 +68,22 @@ def compare(data, path):
     end = len(data.rstrip(b"\0"))
     same_both_ways(lambda: typed(SampleParser()(data[: end + -end % 512], "shard")))
     same_both_ways(lambda: list(Scanner((file := io.BytesIO(data)).read, "", skip=lambda n: len(file.read(n)))))
+    same_both_ways(streamed, data, 9000)
     return same_both_ways(streamed, data)
 
 
 @given(members, st.sampled_from([tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]))
 def test_reading_and_indexing_agree_with_python(tmp_path_factory, members, format):
     compare(tar_bytes(members, format), tmp_path_factory.getbasetemp() / "kernel.tar")
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), members), max_size=4))
+def test_runs_of_plain_samples_between_any_members_agree_with_python(tmp_path_factory, stretches):
+    made = []
+    for number, (count, others) in enumerate(stretches):
+        made += [(f"{key}.{field}", b"x") for key in [*range(number, number + count), "a"] for field in ("txt", "cls")]
+        made += others
+    compare(tar_bytes(made, tarfile.GNU_FORMAT), tmp_path_factory.getbasetemp() / "kernel.tar")
 
 
 def test_mutated_tars_agree_with_python(tmp_path):
@@ -83,10 +93,11 @@ def test_mutated_tars_agree_with_python(tmp_path):
     timed.mtime = 1700000000.5
     files = [tar_bytes(plain[:2]), tar_bytes(plain), tar_bytes([timed, *plain], tarfile.PAX_FORMAT)]
     files.append(writer.pack({"__key__": "a", "score": 0.5, "lang": "en"})[2] + bytes(1024))
+    files.append(b"".join(writer.pack({"__key__": key, "score": 0.5})[2] for key in "abcd") + bytes(1024))
     for _ in range(rounds := int(os.environ.get("FUZZ_ROUNDS", 500))):
         data = with_checksums(mutated(rng.choice(files)[:5632], rng))
         failed += isinstance(compare(data, tmp_path / "shard.tar"), str)
-    assert 0.1 * rounds < failed < 0.9 * rounds
+    assert 0.1 * rounds < failed < 0.95 * rounds
 
 
 @given(st.sampled_from(KEYS), st.dictionaries(st.sampled_from(FIELDS), st.binary(max_size=600) | st.text(max_size=3)))

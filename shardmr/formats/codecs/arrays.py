@@ -64,15 +64,19 @@ def _npy_header(header: bytes) -> tuple[tuple[int, ...], Any] | None:
 
 
 def dump_npy(value: Any) -> bytes:
-    if type(value) is np.ndarray and value.dtype.kind in "biufc" and value.flags.c_contiguous and value.nbytes < 2**20:
-        return _header_for(value.shape, value.dtype.str) + value.tobytes()
+    is_small = type(value) is np.ndarray and value.nbytes < 2**20 and value.flags.c_contiguous
+    if is_small and (header := _header_for(value.shape, value.dtype)):
+        return header + value.tobytes()
     np.lib.format.write_array(buffer := io.BytesIO(), as_array(value), allow_pickle=False)
     return buffer.getvalue()
 
 
 @functools.lru_cache(maxsize=2**14)
-def _header_for(shape: tuple[int, ...], dtype: str) -> bytes:
-    header = {"descr": dtype, "fortran_order": False, "shape": shape}
+def _header_for(shape: tuple[int, ...], dtype: Any) -> bytes:
+    """Empty unless the array holds numbers."""
+    if dtype.kind not in "biufc":
+        return b""
+    header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
     np.lib.format.write_array_header_1_0(buffer := io.BytesIO(), header)
     return buffer.getvalue()
 

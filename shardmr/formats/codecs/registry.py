@@ -62,6 +62,7 @@ _UNMEASURED_BYTES = 16 * 2**20  # a larger .gz field is measured before it is ke
 _CLASSES = ("cls", "cls2")
 
 
+@functools.lru_cache(maxsize=4096)
 def extension(field: str) -> str:
     """What decides a field's codec: its last part, not counting "gz"."""
     return field.lower().removesuffix(".gz").rpartition(".")[2]
@@ -72,6 +73,7 @@ def codec_of(field: str) -> Codec | None:
     return _CODECS.get(extension(field))
 
 
+@functools.lru_cache(maxsize=4096)
 def kind_of(field: str) -> Kind | None:
     codec = codec_of(field)
     return codec.kind if codec else None
@@ -198,6 +200,17 @@ def encode_marked(field: str, value: Any, quality: int, key: str) -> cells.Marke
     except Exception as error:
         raise FieldError(f'Field "{field}" of sample "{key}" cannot be written: {_reason(error)}') from error
     return cells.Marked(gzipped(data)) if field.endswith(".gz") else cells.Marked(data, mark)
+
+
+@functools.lru_cache(maxsize=4096)
+def plain_encoder(field: str, kind: type) -> Callable[[Any], bytes] | None:
+    """For text and arrays in fields of their own kind, what `encode` comes down to."""
+    if field.endswith(".gz"):
+        return None
+    if kind is str and kind_of(field) is Kind.TEXT:
+        return str.encode
+    is_ndarray = (kind.__module__, kind.__name__) == ("numpy", "ndarray")
+    return _module("arrays").dump_npy if is_ndarray and extension(field) == "npy" else None
 
 
 def gzipped(data: bytes) -> bytes:

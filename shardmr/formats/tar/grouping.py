@@ -12,7 +12,7 @@ from typing import Any
 
 from shardmr.common.errors import DisorderError, ShardError
 from shardmr.formats.names import drop_dot_slash, split_name, text
-from shardmr.formats.tar.reader import COMING, LINK, Member, Scanner, marked_value
+from shardmr.formats.tar.reader import COMING, LINK, WHOLE, Member, Scanner, marked_value
 
 Sample = dict[str, Any]
 
@@ -96,13 +96,24 @@ def stream_samples(scanner: Scanner, url: str, *, once: bool) -> Iterator[Sample
     keys = KeyTable()
     sample: Sample = {}
     current = None
-    batches = _resolve_recent_links(scanner) if once else scanner
+    batches, scanner.url = (_resolve_recent_links(scanner), None) if once else (scanner, url)
+
+    def apart(sample: Sample) -> DisorderError:
+        return _disorder(label, f'the files of sample "{sample["__key__"]}" lie apart')
+
     for key, field, _, size, payload in chain(chain.from_iterable(batches), [_BOUNDARY]):
-        if key != current:
+        if key != current or size == WHOLE:
             if sample:
-                if keys.continues(current, tuple(sample)):
-                    raise _disorder(label, f'the files of sample "{sample["__key__"]}" lie apart')
+                if keys.continues(sample["__key__"], tuple(sample)):
+                    raise apart(sample)
                 yield sample
+            if size == WHOLE:
+                for sample in payload:
+                    if keys.continues(sample["__key__"], tuple(sample)):
+                        raise apart(sample)
+                    yield sample
+                sample, current = {}, None
+                continue
             current = key
             sample = {"__key__": key.decode("utf-8", "surrogateescape"), "__url__": url}
         if field in sample:

@@ -27,6 +27,9 @@ LINK = -1
 
 COMING = -2
 """The size in a notice that a large member of this key is next. Its reader can let go of the sample before it first."""
+
+WHOLE = -3
+"""The size of an entry whose payload is a list of samples that the kernel has grouped. It has the last one's key."""
 _BUFFER = 256 * 1024
 _SALVAGE = ", or keep its whole samples with `shardmr cat --salvage`."
 _HOP = 8192
@@ -113,6 +116,8 @@ class Scanner:
     ) -> None:
         self.label = label
         self.skipped = 0
+        self.url: str | None = None
+        """If this is set, the lists may also have `WHOLE` samples, with this as their `__url__`."""
         self.others: dict[bytes, tuple[int, int]] = {}  # files outside any sample, which a link may point to
         self._read, self._skip, self._fragment = read, skip, fragment
         self._buffer, self._is_partial = b"", start > 0
@@ -152,7 +157,9 @@ class Scanner:
         """The quick path: take files with simple names, and stop at anything else or after the buffer's last."""
         buffer, at, base = self._buffer, self._at, self._base
         if native.tar:
-            at = native.tar.scan(buffer, at, base, limits.member_bytes, _fields, BY_MARK, self._skip is None, members)
+            at = native.tar.scan(
+                buffer, at, base, limits.member_bytes, _fields, BY_MARK, self._skip is None, self.url, members
+            )
             self._last_key = members[-1][0] if at > self._at else self._last_key
         end, largest, idle_pax = len(buffer), limits.member_bytes, self._idle_pax
         sizes, sums, fields, append = _sizes, _sums, _fields, members.append

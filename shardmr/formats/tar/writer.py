@@ -12,7 +12,7 @@ from shardmr.common.errors import FieldError
 from shardmr.formats import compression
 from shardmr.formats import tar_headers as headers
 from shardmr.formats.cells import FileHolder
-from shardmr.formats.codecs.registry import encode_marked
+from shardmr.formats.codecs.registry import encode_marked, plain_encoder
 from shardmr.formats.names import is_stored, raw, split_name, suffix_of
 from shardmr.formats.tar.grouping import KeyTable
 
@@ -42,20 +42,31 @@ def pack(sample: Any, quality: int = 90) -> Packed:
         raise FieldError(f'Sample "{key}" has no fields, so it would vanish from the shard. Give it one, or filter it.')
     if native.tar and type(sample) is dict and (packed := native.tar.pack(_BLANK, stem, sample, suffixes)):
         return key, fields, packed
-    parts: list[bytes] = []
-    for entry, field, suffix in entries:
+    payloads, marks = {}, {}
+    for entry, field, _ in entries:
         payload = sample[entry]
-        if type(payload) is not bytes:
+        if dump := plain_encoder(field, payload.__class__):
+            try:
+                payload = dump(payload)
+            except Exception:  # which the long way puts into words
+                payload = encode_marked(field, payload, quality, key).data
+        elif type(payload) is not bytes:
             if type(payload) is not str and isinstance(payload, FileHolder):
                 payload = payload.to_write(sample)
             payload, mark = encode_marked(field, payload, quality, key)
             if mark:
-                size = len(payload)
-                parts += (headers.build(stem + suffix, size, mark), payload, bytes(-size % headers.BLOCK))
-                continue
+                marks[entry] = mark
+        payloads[entry] = payload
+    if native.tar and not marks and (packed := native.tar.pack(_BLANK, stem, payloads, suffixes)):
+        return key, fields, packed
+    parts: list[bytes] = []
+    for entry, _, suffix in entries:
+        payload = payloads[entry]
         name = stem + suffix
         size = len(payload)
-        if len(name) > 100 or size >= 8**11:
+        if entry in marks:
+            parts += (headers.build(name, size, marks[entry]), payload, bytes(-size % headers.BLOCK))
+        elif len(name) > 100 or size >= 8**11:
             parts += (headers.build(name, size), payload, bytes(-size % headers.BLOCK))
         else:
             middle, total, padding = _sized(size)

@@ -9,6 +9,8 @@ from typing import Any
 from shardmr.common.errors import TableError
 from shardmr.sources.table_formats.table_file import BLANK, Reader, Row, Span, TableFile, column_name, repeated
 
+_parse = json.JSONDecoder().decode
+
 
 class JsonLines(Reader):
     name, suffixes, options = "JSON", (".jsonl", ".ndjson", ".json"), ("encoding",)
@@ -21,11 +23,11 @@ class JsonLines(Reader):
     def rows(self, file: TableFile, span: Span) -> Generator[Row, None, None]:
         file.will_reread = False
         for number, line in _filled(file, span):
-            if problem := file.not_text(line, number):
+            if not line.isascii() and (problem := file.not_text(line, number)):
                 yield Row(number, None, problem, line)
                 continue
             try:
-                value = json.loads(line)
+                value = _parse(line)
             except (ValueError, RecursionError) as error:
                 yield Row(number, None, f"{_not_json(error)} JSON Lines has one whole object a line.", line)
             else:
@@ -79,10 +81,12 @@ def _row(number: int, value: Any, line: str) -> Row:
     if not isinstance(value, dict):
         return Row(number, None, f"a row must be an object with named values, not {value!r:.60}.", line)
     names, problem = _names(tuple(value))
-    return Row(number, dict(zip(names, value.values(), strict=True)), problem, line)
+    cells = dict(zip(names, value.values(), strict=True)) if names else value
+    return tuple.__new__(Row, (number, cells, problem, line))  # twice as quick as a call
 
 
 @lru_cache(maxsize=256)
 def _names(keys: tuple[str, ...]) -> tuple[list[str], str]:
+    """No names, if they stay as they are."""
     names = list(map(column_name, keys))
-    return names, repeated(names)
+    return names if names != list(keys) else [], repeated(names)
