@@ -21,6 +21,7 @@ setup(
         ),
         kernel("_tar", ["tar.c"]),
         kernel("_fit", ["fit.c"]),
+        kernel("_copy", ["copy.c"]),
         kernel("_words", ["words.c"]),
     ]
 )

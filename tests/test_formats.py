@@ -14,6 +14,9 @@ import shardmr as smr
 from shardmr.formats.lossless import from_sample
 from shardmr.ops.near.signatures import of_text, of_vector
 from shardmr.storage import index
+from shardmr.storage.commits import load_commit
+from shardmr.storage.job_files import Folder
+from shardmr.storage.location import Location
 
 FIXTURES = Path(__file__).with_name("fixtures")
 
@@ -43,6 +46,16 @@ def test_a_loader_state_continues_with_the_same_batches(stored, source, file, si
     loader.load_state_dict(saved["state"])
     assert [keys for (keys,) in loader] == saved["then"][0]
     assert [len(keys) for (keys,) in loader] == list(map(len, saved["then"][1]))  # in today's order
+
+
+@pytest.mark.parametrize(("name", "done"), [("finished", 20), ("stopped", 18)])
+def test_a_manifest_of_format_2_has_the_commits_of_the_records(tmp_path, name, done):
+    shutil.unpack_archive(FIXTURES / "v3" / "manifests-2.tar.xz", tmp_path)
+    folder = Folder(Location.of(tmp_path / name))
+    listed = {shard: folder.table.get(number)._replace(seconds=0) for shard, number in folder.listed.items()}
+    assert listed == {shard: load_commit(folder.location / shard)._replace(seconds=0) for shard in folder.recorded}
+    again = smr.from_items(captions(range(20)), samples_per_shard=1).write(tmp_path / name, version=1, **INLINE)
+    assert (len(listed), again.shards_reused, again.written) == (done, done, 20)
 
 
 def test_a_cached_index_is_used(stored):

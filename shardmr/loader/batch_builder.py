@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise, repeat
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -353,14 +354,15 @@ def restoring_generators() -> Iterator[None]:
 
 def read_samples(request: BatchRequest, parse: SampleParser) -> list[Any]:
     samples, label = list[Any](), ""
+    parts = list(map(request.parts.__getitem__, request.places[:, 0].tolist()))
     contents: Any = repeat(None) if request.contents is None else request.contents
+    local = list(map(itemgetter(4), parts))
     with LocalFiles() as files:
+        ranges = request.ranges if all(local) else request.ranges[list(map(bool, local))]
+        read = iter(files.read_all(list(filter(None, local)), ranges))
         try:
-            for number, (offset, size), content in zip(
-                request.places[:, 0].tolist(), request.ranges.tolist(), contents, strict=False
-            ):
-                label, _, _, is_tar, file = request.parts[number]
-                content = files.read(file, offset, size) if file else content
+            for (label, _, _, is_tar, file), content in zip(parts, contents, strict=False):
+                content = next(read) if file else content
                 samples.append(parse(content, label) if is_tar else content)
         except (ShardError, ValueError) as error:
             raise shard_changed_error(label) from error

@@ -5,13 +5,15 @@ The first sample goes the usual way, and shows what the batch is like. Whatever 
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import repeat
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from shardmr.common import spans
 from shardmr.formats import codecs
-from shardmr.formats.codecs.arrays import npy_view
+from shardmr.formats.codecs.arrays import copy_pieces, npy_view
 from shardmr.formats.names import is_meta
 from shardmr.ops.base import Op
 from shardmr.ops.chain import Chain, Chunk
@@ -34,7 +36,7 @@ class ColumnDecoder:
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         """The collated batch of these samples as they are stored, or None."""
-        batch = self._batch(samples) if all(type(own) is dict for own in samples) else None
+        batch = self._batch(samples) if set(map(type, samples)) == {dict} else None
         self._tries = self._tries - 1 if batch is None else _TRIES
         return batch
 
@@ -45,7 +47,7 @@ class ColumnDecoder:
         parts = like.items() if isinstance(like, dict) else list(zip(self._collator.slots, like, strict=True))
         made = []
         for name, part in parts:
-            if name not in samples[0] or (column := _column(name, [own[name] for own in samples], part)) is None:
+            if name not in samples[0] or (column := _column(name, list(map(itemgetter(name), samples)), part)) is None:
                 return None
             made.append(column)
         return dict(zip(like, made, strict=True)) if isinstance(like, dict) else tuple(made)
@@ -71,10 +73,9 @@ def _arrays(files: list[bytes], like: Column) -> Column | None:
         return None
     size, start = len(files[0]), 10 + int.from_bytes(files[0][8:10], "little")
     header = files[0][:start]
-    if size != start + first.nbytes or not all(len(own) == size and own.startswith(header) for own in files):
+    is_alike = set(map(len, files)) == {size} and all(map(bytes.startswith, files, repeat(header)))
+    if size != start + first.nbytes or not is_alike:
         return None
     stacked = arena.empty((len(files), *first.shape), first.dtype)
-    target, step = memoryview(stacked.reshape(-1).view(np.uint8)), first.nbytes
-    for at, file in zip(range(0, len(target), step), files, strict=True):
-        target[at : at + step] = memoryview(file)[start:]
+    copy_pieces(stacked, files, np.arange(len(files)) * first.nbytes, start, first.nbytes)
     return replace(like, array=stacked)

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from shardmr.common import spans
-from shardmr.formats.codecs.arrays import npy_view
+from shardmr.formats.codecs.arrays import NPY_HEADER, copy_pieces, npy_lengths
 from shardmr.loader.order.batching import START, STARTS_ROW
 from shardmr.loader.order.places import Places
 from shardmr.ops.base import Op
@@ -47,53 +48,40 @@ class StoredRows:
         return batch
 
     def _batch(self, samples: Sequence[Any], places: Places) -> dict[str, Any] | None:
-        pack, keys, targets, at, number = self._pack, list[str](), list[tuple[int, int, int]](), 0, 0
-        shape = int(np.count_nonzero(places[:, STARTS_ROW])), pack.length
-        segments, gaps = arena.empty(shape, np.dtype(np.int32)), list[slice]()
-        flat = segments.reshape(-1)
-        for sample, starts_row, (start, stop) in zip(
-            samples, places[:, STARTS_ROW].tolist(), places[:, START:].tolist(), strict=True
-        ):
-            if starts_row:
-                gaps += [slice(at, len(keys) * pack.length)] if at < len(keys) * pack.length else []
-                at = len(keys) * pack.length
-                keys.append(f"{sample['__key__']}_{start}")
-                number = 0
-            targets.append((at, start, stop))
-            number += 1
-            flat[at : (at := at + stop - start)] = number
-        gaps.append(slice(at, None))
+        pack, starts, stops = self._pack, places[:, START], places[:, START + 1]
+        firsts, rows = places[:, STARTS_ROW].nonzero()[0], places[:, STARTS_ROW].cumsum() - 1
+        sizes, shape = stops - starts, (len(firsts), pack.length)
+        before = sizes.cumsum() - sizes
+        targets = before - before[firsts][rows] + rows * pack.length
+        keys = [
+            f"{samples[at]['__key__']}_{start}"
+            for at, start in zip(firsts.tolist(), starts[firsts].tolist(), strict=True)
+        ]
         made: dict[str, Any] = {"__key__": keys}
         lengths = None
         for name, pad, end in zip(pack.fields, pack.pads, pack.ends or [None] * len(pack.fields), strict=True):
-            like, arrays = self._like[name], [npy_view(sample[name]) for sample in samples]
-            if {(own.ndim, own.dtype) for own in arrays} != {(1, like.array.dtype)}:  # type: ignore[union-attr]
+            files, like = list(map(itemgetter(name), samples)), self._like[name]
+            own = npy_lengths(files, like.array.dtype)
+            if own is None or not (lengths is None or np.array_equal(own, lengths)):
                 return None
-            if (own := list(map(len, arrays))) != (lengths := lengths or own):  # type: ignore[arg-type]
+            beyond = (lengths := own) + bool(pack.ends) - stops
+            if beyond.min() < 0 or (not pack.splits and beyond.any()):
                 return None
-            made[name] = replace(like, array=_rows(arrays, targets, gaps, shape, pad, end))
-        beyond = np.array(lengths) + bool(pack.ends) - places[:, START + 1]
-        if beyond.min() < 0 or (beyond.any() and not pack.splits):
-            return None
-        for gap in gaps:
-            flat[gap] = 0
-        return made | {SEGMENTS: replace(self._like[SEGMENTS], array=segments)}
+            (array := arena.empty(shape, like.array.dtype))[...], each = pad, like.array.itemsize
+            counts = np.minimum(stops, lengths) - starts
+            copy_pieces(array, files, targets * each, NPY_HEADER + starts * each, counts * each)
+            if end is not None:
+                array.reshape(-1)[(targets + counts)[counts < sizes]] = end
+            made[name] = replace(like, array=array)
+        numbers = np.arange(1, len(rows) + 1) - firsts[rows]
+        return made | {SEGMENTS: replace(self._like[SEGMENTS], array=_segments(shape, targets, sizes, numbers))}
 
 
-def _rows(
-    arrays: list[Any],
-    targets: list[tuple[int, int, int]],
-    gaps: list[slice],
-    shape: tuple[int, int],
-    pad: float,
-    end: float | None,
-) -> Any:
-    flat = (rows := arena.empty(shape, arrays[0].dtype)).reshape(-1)
-    for array, (at, start, stop) in zip(arrays, targets, strict=True):
-        piece = array[start:stop]
-        flat[at : at + len(piece)] = piece
-        if end is not None and stop > len(array):
-            flat[at + len(piece)] = end
-    for gap in gaps:
-        flat[gap] = pad
-    return rows
+def _segments(shape: tuple[int, int], targets: Any, sizes: Any, numbers: Any) -> Any:
+    flat, done = (segments := arena.empty(shape, np.dtype(np.int32))).reshape(-1), 0
+    for start, stop, number in zip(targets.tolist(), (targets + sizes).tolist(), numbers.tolist(), strict=True):
+        if done < start:
+            flat[done:start] = 0
+        flat[start : (done := stop)] = number
+    flat[done:] = 0
+    return segments

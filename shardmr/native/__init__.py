@@ -22,7 +22,12 @@ image = _load("_image")
 """
 
 tar = _load("_tar")
-"""`scan`, `parse_sample`, `index_file` and `pack`, for regular files with simple names. They leave all else to Python."""
+"""`scan`, `parse_sample`, `alike_samples`, `index_file` and `pack`, for regular files with simple names. They leave all
+else to Python."""
+
+copy = _load("_copy")
+"""`read_pieces(plan)` and `copy_pieces(out, sources, plan)`. A plan has a row of int64 for each piece: its file or its
+place in `out`, its offset in the source, and its size. A read that fails or is short gives None."""
 
 fit = _load("_fit")
 """`fill_row(sizes, room)` takes contiguous int64, and gives a byte for each sample."""

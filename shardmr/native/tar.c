@@ -209,6 +209,49 @@ static PyObject *parse_sample(PyObject *Py_UNUSED(module), PyObject *arguments) 
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
+static int add_to(PyObject *list, PyObject *item) {
+    const int is_added = item && PyList_Append(list, item) == 0;
+    Py_XDECREF(item);
+    return is_added;
+}
+
+static int has_suffix(const Member *member, PyObject *suffix) {
+    const Py_ssize_t size = member->name_size - member->key_size - 1;
+    return size == PyBytes_GET_SIZE(suffix) && !memcmp(member->name + member->key_size + 1, PyBytes_AS_STRING(suffix), (size_t)size);
+}
+
+/* For some bytes from `base` on of a tar of `total`: the ends and the keys of all samples but the last, which may go on, and
+   what follows the key's dot in the names of each. None if those differ from sample to sample, or a member is not plain. */
+static PyObject *alike_samples(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    const char *bytes;
+    Py_ssize_t size, at = 0, count = 0;
+    long long base, total, largest;
+    if (!PyArg_ParseTuple(arguments, "y#LLL", &bytes, &size, &base, &total, &largest)) return NULL;
+    PyObject *ends = PyList_New(0), *keys = PyList_New(0), *suffixes = PyList_New(0);
+    Member member, first = {0};
+    int is_sound = ends && keys && suffixes;
+    for (; is_sound && read_member(bytes, size, at, largest, &member); at = member.end, count++) {
+        if (at && !has_key(&member, first.name, first.key_size)) {
+            is_sound = count == PyList_GET_SIZE(suffixes) && add_to(ends, PyLong_FromLongLong(base + at)) &&
+                       add_to(keys, PyBytes_FromStringAndSize(first.name, first.key_size));
+            count = 0;
+        }
+        if (!count) first = member;
+        if (is_sound && !PyList_GET_SIZE(keys)) {
+            const Py_ssize_t dot = member.key_size + 1;
+            is_sound = add_to(suffixes, PyBytes_FromStringAndSize(member.name + dot, member.name_size - dot));
+        }
+        is_sound = is_sound && base + member.end <= total && count < PyList_GET_SIZE(suffixes) &&
+                   has_suffix(&member, PyList_GET_ITEM(suffixes, count));
+    }
+    const int is_at_end = at >= size || (size - at >= BLOCK && size - at < 3 * BLOCK && bytes[at + KIND_AT] == 'x');
+    PyObject *found = PyErr_Occurred() ? NULL : is_sound && is_at_end ? PyTuple_Pack(3, ends, keys, suffixes) : Py_NewRef(Py_None);
+    Py_XDECREF(ends);
+    Py_XDECREF(keys);
+    Py_XDECREF(suffixes);
+    return found;
+}
+
 #define MOST_FIELDS 64
 #define LARGE_READ (256 * 1024)
 
@@ -328,6 +371,7 @@ static PyObject *pack(PyObject *Py_UNUSED(module), PyObject *arguments) {
 static PyMethodDef methods[] = {
     {"scan", scan, METH_VARARGS, NULL},
     {"parse_sample", parse_sample, METH_VARARGS, NULL},
+    {"alike_samples", alike_samples, METH_VARARGS, NULL},
     {"index_file", index_file, METH_VARARGS, NULL},
     {"pack", pack, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -1,9 +1,10 @@
 """Reads chosen samples of a plain tar by their offsets, in as few requests as is worth it."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from shardmr import native
 from shardmr.common.errors import ChangedError, ShardError
 from shardmr.storage.backends.base import Stat
 from shardmr.storage.backends.errors import storage_error
@@ -11,6 +12,7 @@ from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import StoredShard
 
 _MOST_OPEN = 256
+_TOGETHER_BYTES = 2 * 2**20
 _RANGE_BYTES = 16 * 2**20
 _GAP_BYTES = 32 * 2**10  # less than this costs less to read than another request does
 
@@ -55,12 +57,31 @@ class LocalFiles:
     def __enter__(self) -> "LocalFiles":
         return self
 
-    def read(self, file: tuple[Any, ...], offset: int, size: int) -> bytes:
-        try:
-            if (descriptor := self._descriptors.get(file)) is None:
-                if len(self._descriptors) == _MOST_OPEN:
-                    self.__exit__(None)
+    def read_all(self, files: Sequence[tuple[Any, ...]], ranges: Any) -> Iterable[bytes]:
+        """Given the file of each range, and its offset and size. Large ones are read one by one, as they are asked for."""
+        import numpy as np
+
+        plan = np.empty((len(files), 3), np.int64)
+        plan[:, 1:], distinct = ranges, dict.fromkeys(files)
+        if native.copy and len(self._descriptors) + len(distinct) <= _MOST_OPEN and plan[:, 2].sum() <= _TOGETHER_BYTES:
+            plan[:, 0] = list(map({file: self._opened(file) for file in distinct}.__getitem__, files))
+            if (found := native.copy.read_pieces(plan)) is not None:
+                return found
+        return map(self._read, files, *plan[:, 1:].T.tolist())
+
+    def _opened(self, file: tuple[Any, ...]) -> int:
+        if (descriptor := self._descriptors.get(file)) is None:
+            if len(self._descriptors) == _MOST_OPEN:
+                self.__exit__(None)
+            try:
                 descriptor = self._descriptors[file] = os.open(file[0], os.O_RDONLY)
+            except OSError as error:
+                raise storage_error(error, "read", file[0], {}) from None
+        return descriptor
+
+    def _read(self, file: tuple[Any, ...], offset: int, size: int) -> bytes:
+        descriptor = self._opened(file)
+        try:
             return os.pread(descriptor, size, offset)
         except OSError as error:
             raise storage_error(error, "read", file[0], {}) from None

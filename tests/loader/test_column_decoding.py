@@ -63,8 +63,8 @@ def test_packed_rows_are_the_same_as_sample_by_sample(tmp_path, monkeypatch, see
     data = smr.from_items([{"ids.npy": own, "b.npy": own / 2} for own in ids]).write(tmp_path, **INLINE).dataset
     options = {"split": bool(seed % 2), "eos": [None, 100][seed // 2 % 2], "pad": {"ids.npy": 7}}
     rows = data.pack_sequences(["ids.npy b.npy", "ids.npy"][seed // 4], 16, **options)
-    made, pack = [], stored_rows._rows
-    monkeypatch.setattr(stored_rows, "_rows", lambda *given: made.append(1) or pack(*given))
+    made, pack = [], stored_rows._segments
+    monkeypatch.setattr(stored_rows, "_segments", lambda *given: made.append(1) or pack(*given))
     quick = list(map(plain, rows.loader(3, workers=0, drop_last=False)))
     monkeypatch.setattr(stored_rows, "_TRIES", 0)
     assert made and quick == list(map(plain, rows.loader(3, workers=0, drop_last=False)))

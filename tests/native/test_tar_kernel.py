@@ -17,6 +17,8 @@ from shardmr.formats.tar import writer
 from shardmr.formats.tar.grouping import stream_samples
 from shardmr.formats.tar.reader import Scanner
 from shardmr.formats.tar.single_sample import SampleParser
+from shardmr.loader.stream.dealing import Piece
+from shardmr.loader.stream.tar_blocks import Unindexed
 from shardmr.storage import index
 from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import StoredShard
@@ -62,6 +64,12 @@ def indexed(path):
     return index._scan(StoredShard(location, location.stat()))
 
 
+def blocks_of(path, size):
+    shard = StoredShard(location := Location(str(path)), location.stat())
+    blocks = Unindexed(shard, b"", None).blocks(Piece(0, 0, 1, 1), 0, None, lambda: size)
+    return [block._replace(failures=[own.caught.summary for own in block.failures]) for block in blocks]
+
+
 def compare(data, path):
     path.write_bytes(data)
     same_both_ways(indexed, path)
@@ -69,6 +77,8 @@ def compare(data, path):
     same_both_ways(lambda: typed(SampleParser()(data[: end + -end % 512], "shard")))
     same_both_ways(lambda: list(Scanner((file := io.BytesIO(data)).read, "", skip=lambda n: len(file.read(n)))))
     same_both_ways(streamed, data, 9000)
+    for size in (2560, 5120, 7168):
+        same_both_ways(blocks_of, path, size)
     return same_both_ways(streamed, data)
 
 
@@ -77,13 +87,17 @@ def test_reading_and_indexing_agree_with_python(tmp_path_factory, members, forma
     compare(tar_bytes(members, format), tmp_path_factory.getbasetemp() / "kernel.tar")
 
 
-@given(st.lists(st.tuples(st.integers(0, 3), members), max_size=4))
-def test_runs_of_plain_samples_between_any_members_agree_with_python(tmp_path_factory, stretches):
+@given(st.lists(st.tuples(st.integers(0, 6), members), max_size=4), st.booleans())
+def test_runs_of_plain_samples_between_any_members_agree_with_python(tmp_path_factory, stretches, is_timed):
     made = []
     for number, (count, others) in enumerate(stretches):
         made += [(f"{key}.{field}", b"x") for key in [*range(number, number + count), "a"] for field in ("txt", "cls")]
         made += others
-    compare(tar_bytes(made, tarfile.GNU_FORMAT), tmp_path_factory.getbasetemp() / "kernel.tar")
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w", format=tarfile.PAX_FORMAT) as tar:
+        for name, data in made:
+            (info := tarfile.TarInfo(name)).size, info.mtime = len(data), 1.5 if is_timed else 1
+            tar.addfile(info, io.BytesIO(data))
+    compare(file.getvalue(), tmp_path_factory.getbasetemp() / "kernel.tar")
 
 
 def test_mutated_tars_agree_with_python(tmp_path):

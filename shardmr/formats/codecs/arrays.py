@@ -5,11 +5,13 @@ import io
 import struct
 import zipfile
 from collections.abc import Iterator, Mapping
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardmr import native
 from shardmr.common.errors import FieldError
 from shardmr.common.settings import limits, past_limit
 from shardmr.formats.kinds import ARRAY, tagged
@@ -18,6 +20,8 @@ Array = NDArray[Any]
 
 _TEN_MAGIC = b"~TenBin~"
 
+NPY_HEADER = 128
+"""The bytes that NumPy puts before a flat array."""
 _NPY_VERSION_1 = b"\x93NUMPY\1\0"
 
 
@@ -43,6 +47,32 @@ def npy_view(data: bytes) -> Array | None:
     ):
         return np.ndarray(*known, data, start)
     return None
+
+
+def copy_pieces(out: Array, sources: list[bytes], places: Any, offsets: Any, sizes: Any) -> None:
+    """From each source, the bytes at its offset go to its place among the bytes of `out`."""
+    plan, target = np.empty((len(sources), 3), np.int64), out.reshape(-1).view(np.uint8)
+    plan[:, 0], plan[:, 1], plan[:, 2] = places, offsets, sizes
+    if native.copy:
+        return native.copy.copy_pieces(target, sources, plan)
+    for source, (place, offset, size) in zip(sources, plan.tolist(), strict=True):
+        target[place : place + size] = np.frombuffer(source, np.uint8, size, offset)
+
+
+def npy_lengths(files: list[bytes], dtype: Any) -> Array | None:
+    """Their lengths, if all are flat arrays of this dtype, with headers of `NPY_HEADER` bytes."""
+    found = list(map(_flat_header, map(itemgetter(slice(NPY_HEADER)), files)))
+    if None in found or set(map(itemgetter(1), found)) != {dtype.str}:  # type: ignore[arg-type]
+        return None
+    lengths = np.array(list(map(itemgetter(0), found)))  # type: ignore[arg-type]
+    return lengths if (NPY_HEADER + lengths * dtype.itemsize).tolist() == list(map(len, files)) else None
+
+
+@functools.lru_cache(maxsize=2**14)
+def _flat_header(header: bytes) -> tuple[int, str] | None:
+    is_usual = header.startswith(_NPY_VERSION_1 + struct.pack("<H", NPY_HEADER - 10))
+    shape, _, dtype = np.lib.format.read_array_header_1_0(io.BytesIO(header[8:])) if is_usual else ((), 0, None)
+    return (shape[0], dtype.str) if dtype is not None and len(shape) == 1 else None
 
 
 def load_npy(data: bytes, allow_pickle: bool = False) -> Array:

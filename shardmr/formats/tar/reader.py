@@ -97,6 +97,18 @@ def plain_sample_ends(descriptor: int) -> list[int] | None:
     return None
 
 
+def alike_samples(data: bytes, start: int, size: int) -> tuple[list[int], list[bytes], tuple[str, ...]] | None:
+    """For bytes from the middle of a tar of this size: the ends, keys and fields of all samples but the last.
+
+    None unless there are some, and all are plain and have the same fields.
+    """
+    found = native.tar and native.tar.alike_samples(data, start, size, limits.member_bytes)
+    with suppress(ValueError):
+        if found and found[0]:
+            return found[0], found[1], tuple(map(_fields.__getitem__, found[2]))
+    return None
+
+
 class Scanner:
     """The members of one tar stream, or of several joined end to end, in lists.
 

@@ -20,7 +20,8 @@ LocalFile = tuple[str, int | None, str | None, str]
 """Its path, size, version and digest."""
 Form = Literal["tar", "frozen", "sample", "ready"] | LocalFile
 """What a value is: the bytes of its members, what `freeze` made of a sample, a sample, or the result of all the ops. With a
-file, it is the start and the end of those bytes there, and the worker takes them from the page cache."""
+file, it is the offset of those bytes there times `OFFSET_UNIT`, plus their size. The worker takes them from the page cache."""
+OFFSET_UNIT = 2**48  # one number is quicker to make and to send than a pair
 
 Size = Callable[[], int]
 """Gives the bytes that the next block should have."""
@@ -54,7 +55,9 @@ class Opened:
 
 def cut_samples(data: bytes, base: int, edges: list[int], file: LocalFile | None) -> tuple[list[Any], Form]:
     """The values between some offsets of a tar. `data` has its bytes from `base` on."""
-    return (list(pairwise(edges)), file) if file else ([data[a - base : b - base] for a, b in pairwise(edges)], "tar")
+    if file:
+        return [start * OFFSET_UNIT + end - start for start, end in pairwise(edges)], file
+    return [data[start - base : end - base] for start, end in pairwise(edges)], "tar"
 
 
 class Indexed(Opened):

@@ -6,7 +6,7 @@ A branch's mark is that of its input, how many results of the next input it has 
 import functools
 import logging
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 from shardmr.common.errors import ChildError, SampleError, UsageError
 from shardmr.common.threads import Background, awaited
-from shardmr.loader.stream.reading import EMPTY_PASSES
+from shardmr.loader.stream.reading import EMPTY_PASSES, Reader
 from shardmr.loader.stream.work import Item, Samples, sample_error
 from shardmr.ops.base import Op, OpKind
 from shardmr.ops.chain import Outcome
@@ -165,6 +165,10 @@ class Passed:
         value, place, origin, mark, failures = self._input.next()
         self._seen += 1
         return value, place, origin, (mark, 0, self._seen), failures
+
+    def rest(self) -> Iterator[Item]:
+        """In place of `next`."""
+        return self._input.rest(self._seen) if isinstance(self._input, Reader) else iter(self.next, None)
 
 
 class Mapped:

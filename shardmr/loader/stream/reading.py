@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from shardmr.common import spans
@@ -23,6 +24,7 @@ from shardmr.loader.stream.work import Item, sample_error
 from shardmr.ops.failures import Failure
 
 _FIRST_BYTES, _GROWTH = 2**16, 10
+_AT_ONCE = 64
 LOOSE = "?"
 """Before a block's `check`, it lets the block have changed."""
 EMPTY_PASSES = 40  # for each lane. A lane may get none of a very small source for many passes, but not for so many
@@ -95,17 +97,39 @@ class Reader:
     def is_ready(self) -> bool:
         return bool(self._left or (self._coming and self._coming[0].done()))
 
-    def next(self) -> Item:
+    def _open_block(self) -> Any:
         if self._reading.latest is not self:
             self._reading.latest, self._bytes_in_turn = self, 0
         while not self._left:
             self._take_block()
         if len(self._left) == self._fetch_at:
             self._fetch(1)
-        values, numbers, salt, name, origin, position, failures = self._block
+        return self._block
+
+    def next(self) -> Item:
+        values, numbers, salt, name, origin, position, failures = self._open_block()
         at, given = self._left.pop(), len(values) - len(self._left)
         value, values[at] = values[at], None
         return value, (salt, name, numbers[at]), origin, (position, given), failures if given == 1 else ()
+
+    def rest(self, seen: int) -> Iterator[Item]:
+        """In place of `next`, and several times as quick. Its marks are those of `Passed`, which has `seen` so many."""
+        counts = itertools.count(seen + 1)
+
+        def some() -> Iterator[Item]:
+            values, numbers, salt, name, origin, position, failures = self._open_block()
+            left = len(self._left)
+            stay, given = max(left - _AT_ONCE, self._fetch_at * (left > self._fetch_at)), len(values) - left + 1
+            order = self._left[stay:][::-1]
+            taken = list(map(values.__getitem__, order))
+            del self._left[stay:]
+            for at in order:
+                values[at] = None
+            places = zip(repeat(salt), repeat(name), map(numbers.__getitem__, order))
+            marks = zip(zip(repeat(position), itertools.count(given)), repeat(0), counts)
+            return zip(taken, places, repeat(origin), marks, itertools.chain([failures] * (given == 1), repeat(())))
+
+        return itertools.chain.from_iterable(iter(some, None))
 
     def close(self) -> None:
         with suppress(ValueError):  # if it is running, it ends at its next check

@@ -6,6 +6,8 @@ Place n of the sequence is the next sample of lane n mod the lanes, and goes to 
 import math
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import ExitStack
+from itertools import compress, cycle, islice
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from shardmr.common.threads import Background
@@ -28,8 +30,9 @@ _LEAST_BLOCK = 2**12
 
 
 class Step(NamedTuple):
-    items: list[tuple[int, Item]]
-    """Each with the number of its branch."""
+    items: list[Item]
+    branches: list[int]
+    """Of each item."""
     places: range
     marks: dict[int, Sequence[Any]]
     """Those of this rank's lanes, after the step."""
@@ -92,22 +95,31 @@ class Sequencer:
                 if place >= (start.marked_at[lane := place % count] or 0):
                     at = turns.at(place) if turns else 0
                     marks[lane][at] = lanes[lane][at].next()[3]
+            turn = [lanes[place % count][0] for place in places(start.samples, start.samples + count)]
+            is_plain = not turns and own.step == world and isinstance(turn[0], mapping.Passed)
+            in_turn = map(next, cycle([node.rest() for node in turn if is_plain]))
             for low in range(start.samples, 2**62, size):
-                items, failures = [], list[tuple[int, Failure]]()
-                for place in places(low, low + size):
-                    at, nodes = 0, lanes[lane := place % count]
-                    if turns:
-                        nodes[turns.at(place + ahead)].start()
-                        at = turns.at(place)
-                    marks[lane][at] = (item := nodes[at].next())[3]
-                    if place % world == rank:
-                        items.append((at, item))
-                        failures += [(place, failure) for failure in item[4]] if item[4] else ()
-                check()
                 taken = range(low + (rank - low) % world, low + size, world)
-                yield Step(
-                    items, taken, {lane: tuple(each) for lane, each in marks.items()}, failures, self._filling.padding
-                )
+                if is_plain:
+                    items, branches = list(islice(in_turn, len(taken))), [0] * len(taken)
+                    for place, item in zip(taken[-len(own) :], items[-len(own) :], strict=True):
+                        marks[place % count][0] = item[3]
+                else:
+                    items, branches = [], []
+                    for place in places(low, low + size):
+                        at, nodes = 0, lanes[lane := place % count]
+                        if turns:
+                            nodes[turns.at(place + ahead)].start()
+                            at = turns.at(place)
+                        marks[lane][at] = (item := nodes[at].next())[3]
+                        if place % world == rank:
+                            items.append(item)
+                            branches.append(at)
+                check()
+                failed = compress(zip(taken, items, strict=True), map(itemgetter(4), items))
+                failures = [(place, failure) for place, item in failed for failure in item[4]]
+                now: dict[int, Sequence[Any]] = dict(zip(marks, map(tuple, marks.values()), strict=True))
+                yield Step(items, branches, taken, now, failures, self._filling.padding)
 
     def _maker(
         self, stack: ExitStack, own: int, workers: Workers, check: Callable[[], None]

@@ -329,7 +329,7 @@ class Stream(Feed):
                 ) from None
 
         def weight(item: Any) -> int:
-            return weigh(item.items[0][1][0]) * len(item.items) if isinstance(item, Step) else weigh(item[1].batch)
+            return weigh(item.items[0][0]) * len(item.items) if isinstance(item, Step) else weigh(item[1].batch)
 
         ahead = ReadAhead(workers.size, self._delivery.will_import_torch)
         built = (
@@ -362,15 +362,18 @@ class Stream(Feed):
 
 
 def _as_task(step: Step, seed: int) -> Batch:
-    groups: dict[int, list[Any]] = {}
-    for branch, item in step.items:
-        groups.setdefault(branch, []).append(item)
-    numbers, labels = {branch: at for at, branch in enumerate(groups)}, [item[2][0] for _, item in step.items]
+    groups: dict[int, list[Any]] = {branch: [] for branch in dict.fromkeys(step.branches)}
+    if len(groups) == 1:
+        groups[step.branches[0]] = step.items
+    else:
+        for branch, item in zip(step.branches, step.items, strict=True):
+            groups[branch].append(item)
+    numbers, labels = {branch: at for at, branch in enumerate(groups)}, [item[2][0] for item in step.items]
     shards = {label: at for at, label in enumerate(dict.fromkeys(labels))}
     places = np.array([list(map(shards.__getitem__, labels)), list(step.places)]).T
     parts = {at: (f"the stream ({label})", "stream") for label, at in shards.items()}
     request = BatchRequest((seed, 0), parts, places, places[:0], None, {})
-    return Batch([Samples.of(*own) for own in groups.items()], [numbers[branch] for branch, _ in step.items], request)
+    return Batch([Samples.of(*own) for own in groups.items()], list(map(numbers.__getitem__, step.branches)), request)
 
 
 @functools.cache

@@ -16,7 +16,7 @@ from shardmr.common.errors import DisorderError, ShardError, TruncatedError
 from shardmr.formats import compression, tar_headers
 from shardmr.formats.names import text
 from shardmr.formats.tar.grouping import KeyTable
-from shardmr.formats.tar.reader import LINK, Member, Scanner
+from shardmr.formats.tar.reader import LINK, Member, Scanner, alike_samples
 from shardmr.formats.tar_headers import BLOCK, padded
 from shardmr.loader.stream.blocks import Block, LocalFile, Opened, Size, cut_samples, damage, hash_of
 from shardmr.loader.stream.dealing import Piece
@@ -103,13 +103,12 @@ class Unindexed(Opened):
             origin = start if start is not None else window.header_from(low, low) if low else 0
             if origin == window.size and low:
                 return
-            members, ends, first, error, is_last = self._samples(
-                window, origin, start is None and low > 0, high, size()
-            )
-            edges = [origin, *[(members[end - 1][2] + members[end - 1][3] + BLOCK - 1) & -BLOCK for end in ends]][
-                first:
-            ]
-            self._check_order(members, [0, *ends][first:], keys)
+            is_cut, error, is_last = start is None and low > 0, None, False
+            if is_cut or not (edges := self._plain_edges(window, origin, high, size(), keys)):
+                members, ends, first, error, is_last = self._samples(window, origin, is_cut, high, size())
+                edges = [origin, *[padded(members[end - 1][2] + members[end - 1][3]) for end in ends]][first:]
+                self._check_order(members, [0, *ends][first:], keys)
+                del members
             values, form = cut_samples(window.data, window.base, edges, self._file)
             check = (
                 hash_of(memoryview(window.data)[edges[0] - window.base : edges[-1] - window.base]) + f"{window.size:x}"
@@ -119,11 +118,18 @@ class Unindexed(Opened):
                 [damage(self._label, error)] if error else (),
             )
             window.base, window.data = min(edges[-1], high), window.data[min(edges[-1], high) - window.base :]
-            del members
             yield Block(start, values, edges[:-1], form, edges[-1] - edges[0], check, done, failures)
             if is_last:
                 return
             start = edges[-1]
+
+    def _plain_edges(self, window: _Window, origin: int, high: int, size: int, keys: KeyTable) -> list[int]:
+        """What the long way would find, for a block of ordinary samples within a piece. Otherwise nothing."""
+        if (stop := padded(origin + size)) > high or stop >= window.size:
+            return []
+        window.cover(origin, stop)
+        found = alike_samples(window.data[origin - window.base : stop - window.base], origin, window.size)
+        return [origin, *found[0]] if found and keys.add_alike(*found[1:]) else []
 
     def _samples(
         self, window: _Window, origin: int, is_cut: bool, high: int, size: int

@@ -14,6 +14,7 @@ from shardmr.common.spans import Where
 from shardmr.formats.tar.single_sample import SampleParser
 from shardmr.loader.batch_builder import BatchBuilder, failing_alone, seeded_chain
 from shardmr.loader.range_reader import BatchRequest
+from shardmr.loader.stream.blocks import OFFSET_UNIT
 from shardmr.ops.base import Op
 from shardmr.ops.chain import Chunk, Outcome
 from shardmr.ops.failures import Failure
@@ -44,11 +45,11 @@ class Samples(NamedTuple):
     def with_bytes(self) -> "Samples":
         """With what is in local files read."""
         values, origins = list(self.chunk.samples), list(self.origins)
-        with LocalFiles() as files:
-            for at, (label, form) in enumerate(self.origins):
-                if type(form) is tuple:
-                    start, end = values[at]
-                    values[at], origins[at] = files.read(form, start, end - start), (label, "tar")
+        if local := [at for at, (_, form) in enumerate(origins) if type(form) is tuple]:
+            ranges = [divmod(values[at], OFFSET_UNIT) for at in local]
+            with LocalFiles() as files:
+                for at, data in zip(local, files.read_all([origins[at][1] for at in local], ranges), strict=True):
+                    values[at], origins[at] = data, (origins[at][0], "tar")
         return Samples(self.branch, replace(self.chunk, samples=values), origins)
 
 
