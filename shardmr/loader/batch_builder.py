@@ -57,7 +57,7 @@ class BuiltBatch:
     def of(cls, batch: Any, request: BatchRequest, replaced: tuple[Failure, ...] = ()) -> "BuiltBatch":
         places = request.places
         firsts = places[places[:, STARTS_ROW] > 0] if places.shape[1] > STARTS_ROW else places
-        spanned = int(np.diff(places[:, START:]).sum()) if places.shape[1] > START else 0
+        spanned = sum((places[:, -1] - places[:, START]).tolist()) if places.shape[1] > START else 0
         batch, padding = (batch.value, batch.share) if isinstance(batch, Padded) else (batch, 0)
         return cls(batch, request.salt, request.parts, firsts, replaced, padding, spanned)
 

@@ -78,10 +78,8 @@ class StoredRows:
 
 
 def _segments(shape: tuple[int, int], targets: Any, sizes: Any, numbers: Any) -> Any:
-    flat, done = (segments := arena.empty(shape, np.dtype(np.int32))).reshape(-1), 0
-    for start, stop, number in zip(targets.tolist(), (targets + sizes).tolist(), numbers.tolist(), strict=True):
-        if done < start:
-            flat[done:start] = 0
-        flat[start : (done := stop)] = number
-    flat[done:] = 0
+    """Each span has its number, and the gaps around the spans have 0."""
+    edges, values = np.zeros(2 * len(sizes) + 2, np.int64), np.zeros(2 * len(sizes) + 1, np.int32)
+    edges[1:-1:2], edges[2::2], edges[-1], values[1::2] = targets, targets + sizes, shape[0] * shape[1], numbers
+    (segments := arena.empty(shape, values.dtype)).reshape(-1)[:] = values.repeat(edges[1:] - edges[:-1])
     return segments

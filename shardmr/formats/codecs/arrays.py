@@ -5,6 +5,7 @@ import io
 import struct
 import zipfile
 from collections.abc import Iterator, Mapping
+from itertools import repeat
 from operator import itemgetter
 from typing import Any
 
@@ -61,18 +62,17 @@ def copy_pieces(out: Array, sources: list[bytes], places: Any, offsets: Any, siz
 
 def npy_lengths(files: list[bytes], dtype: Any) -> Array | None:
     """Their lengths, if all are flat arrays of this dtype, with headers of `NPY_HEADER` bytes."""
-    found = list(map(_flat_header, map(itemgetter(slice(NPY_HEADER)), files)))
-    if None in found or set(map(itemgetter(1), found)) != {dtype.str}:  # type: ignore[arg-type]
-        return None
-    lengths = np.array(list(map(itemgetter(0), found)))  # type: ignore[arg-type]
-    return lengths if (NPY_HEADER + lengths * dtype.itemsize).tolist() == list(map(len, files)) else None
+    headers = map(itemgetter(slice(NPY_HEADER)), files)
+    sizes = list(map(_size_of_flat, headers, repeat(dtype.str)))
+    return (np.array(sizes) - NPY_HEADER) // dtype.itemsize if sizes == list(map(len, files)) else None
 
 
 @functools.lru_cache(maxsize=2**14)
-def _flat_header(header: bytes) -> tuple[int, str] | None:
-    is_usual = header.startswith(_NPY_VERSION_1 + struct.pack("<H", NPY_HEADER - 10))
-    shape, _, dtype = np.lib.format.read_array_header_1_0(io.BytesIO(header[8:])) if is_usual else ((), 0, None)
-    return (shape[0], dtype.str) if dtype is not None and len(shape) == 1 else None
+def _size_of_flat(header: bytes, wanted: str) -> int | None:
+    if not header.startswith(_NPY_VERSION_1 + struct.pack("<H", NPY_HEADER - 10)):
+        return None
+    shape, _, dtype = np.lib.format.read_array_header_1_0(io.BytesIO(header[8:]))
+    return NPY_HEADER + shape[0] * dtype.itemsize if len(shape) == 1 and dtype.str == wanted else None
 
 
 def load_npy(data: bytes, allow_pickle: bool = False) -> Array:

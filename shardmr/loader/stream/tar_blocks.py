@@ -63,7 +63,8 @@ class _Window:
     def cover(self, start: int, stop: int) -> None:
         """And forget what lies before."""
         stop, end = min(stop, self.size), self.base + len(self.data)
-        if not self.base <= start <= end:
+        if not self.base <= start <= end or (self.shard.location.is_local and stop - end > end - start):
+            # From the page cache, reading a little again is quicker than joining.
             self.base, self.data, end = start, b"", start
         if stop > end:
             self.base, self.data = start, self.data[start - self.base :] + _read(self.shard, end, stop)
