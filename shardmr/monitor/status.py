@@ -258,6 +258,8 @@ def status_of(folder: Folder, job: JobFiles) -> Status:
         busy = f", {counted(state.in_progress, 'sample')} in open shards" if state.in_progress else ""
         note = f" (heartbeat {duration(max(time.time() - state.heartbeat, 0))} ago{busy})"
     note += f" in {state.stage}" if state and state.stage else ""
+    if state and state.state == "done" and folder.can_list and (gone := set(names).difference(job.folder.names())):
+        note += f", but {counted(len(gone), 'shard')} went missing, such as {printable(min(gone))}. Run the job again"
     by_shard = Lazy(lambda at: (job.folder / names[at], table.get(numbers[at])), range(len(names)))
     word, error = (state.word, state.error) if state else ("vanished", None)
     saved = load_json(job.file("view")) or {}

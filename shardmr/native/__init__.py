@@ -39,4 +39,6 @@ words = _load("_words")
 def summary() -> str:
     if image:
         return f"Images: native kernel, with {image.INSTRUCTIONS} and libjpeg-turbo {image.LIBJPEG_TURBO}"
+    if os.environ.get("SHARDMR_PORTABLE") == "1":
+        return "Images: portable path, with Pillow, since SHARDMR_PORTABLE=1 turns the faster kernel off"
     return "Images: portable path, with Pillow. The faster kernel needs a C compiler and libjpeg-turbo's headers at install"

@@ -18,7 +18,7 @@ from shardmr.formats.tar.grouping import stream_samples
 from shardmr.formats.tar.reader import Scanner
 from shardmr.formats.tar.single_sample import SampleParser
 from shardmr.loader.stream.dealing import Piece
-from shardmr.loader.stream.tar_blocks import Unindexed
+from shardmr.loader.stream.tar_blocks import Head, Unindexed
 from shardmr.storage import index
 from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import StoredShard
@@ -66,7 +66,7 @@ def indexed(path):
 
 def blocks_of(path, size):
     shard = StoredShard(location := Location(str(path)), location.stat())
-    blocks = Unindexed(shard, b"", None).blocks(Piece(0, 0, 1, 1), 0, None, lambda: size)
+    blocks = Unindexed(shard, Head(shard), None).blocks(Piece(0, 0, 1, 1), 0, None, lambda: size)
     return [block._replace(failures=[own.caught.summary for own in block.failures]) for block in blocks]
 
 

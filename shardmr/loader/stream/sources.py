@@ -21,6 +21,7 @@ from shardmr.sources.base import Part, RandomAccessPart, Source
 from shardmr.sources.shards import Shards
 from shardmr.sources.table_folders import is_parquet
 from shardmr.sources.tables import TablePart
+from shardmr.storage import index
 from shardmr.storage.backends.base import Stat
 from shardmr.storage.commit_table import NONE, CommitTable
 from shardmr.storage.commits import Commit, load_commit, load_record, short_hash
@@ -36,6 +37,7 @@ Measure = Literal["counts", "sizes", "split", "whole", "job"]
 _SPLIT_SHARDS = 8  # for each lane. With more, one shard more or less matters little
 _MOST_RECORDS = 2000
 _PHASES, _GROUPS_IN_A_STRETCH, _SMALL_BYTES = 8, 4, 2**26
+_SCANNED_SHARDS, _SCANNED_BYTES = 256, 2**26
 _THREADS = 48
 
 
@@ -72,6 +74,8 @@ class StreamSource:
         """Whether the workers see this host's files."""
         self._group_count, self._digests = 0, list[str]()
         self._opened: dict[int, Future[Opened]] = {}
+        self._scanned: dict[Location, index.Index] = {}
+        self._is_counted = False
         self._measured: dict[Measure, tuple[Sequence[int], str] | None] = {}
         self._has_records = self._follows or any(part.shard and self._commit(part.shard) for part in self.parts[:1])
 
@@ -83,6 +87,7 @@ class StreamSource:
             file and not file.location.is_local for file in self._files[:1]
         )
         are_few = len(self.parts) <= (self._lanes if is_distant_table else _MOST_RECORDS)
+        are_few |= len(self.parts) <= _SCANNED_SHARDS and bool(self.parts[0].shard)
         if (are_few or self._has_records or not self._files[0]) and self.measured("counts"):
             return "counts"
         if len(self.parts) < self._lanes:
@@ -110,9 +115,9 @@ class StreamSource:
         return self._measured[measure]
 
     def phases(self, measure: Measure, is_uneven: bool) -> int:
-        """Each costs a lane two more cuts. That is worth it if the ops make more of some samples than of others."""
+        """Each costs a lane two more cuts. That is worth it if equal stretches may give unequally many samples."""
         most = len(self.parts) // self._lanes
-        if is_uneven and self._cuts_cheaply():
+        if (is_uneven or measure in ("sizes", "split")) and self._cuts_cheaply():
             return _PHASES
         if is_uneven and is_parquet(self._names[0]):
             most = max(most, self._row_groups(measure) // (_GROUPS_IN_A_STRETCH * self._lanes))
@@ -141,6 +146,9 @@ class StreamSource:
     def dealer(self, measure: Measure, phases: int, seed: int, dealt_as: str = "") -> Dealer:
         measured, order = self.measured(measure), list[int]()
         assert measured
+        if self._is_counted != (measure == "counts") and self._scanned:
+            self._opened = {}
+        self._is_counted = measure == "counts"
         sizes = (dealt_as and self.counts_before_removals(dealt_as)) or measured[0]
         self.spools.hold_row_groups = self._row_groups(measure) < self._lanes * phases
         if measure == "job":
@@ -189,9 +197,13 @@ class StreamSource:
             if has_ranges and not compression.by_name(file.location.name):
                 return Indexed(file, record[1], record[0].digest, self._local_file(file, record[0].digest))
             return Sequential(part, self.spools, file.stream, record[0].ledger.written)
+        if self._is_counted and (found := self._scanned.get(part.locations()[0])):
+            if has_ranges and found.summary.is_direct:
+                return Indexed(file, found.blocks, found.summary.digest, self._local_file(file, found.summary.digest))
+            return Sequential(part, self.spools, file.regrouped, found.summary.count)
         head = Head(file) if has_ranges else None
         if head and head.is_in_order and head.can_cut and not head.compression:
-            return Unindexed(file, head.data, self._local_file(file, ""))
+            return Unindexed(file, head, self._local_file(file, ""))
         return Sequential(part, self.spools, file.regrouped if head and not head.is_in_order else file.stream, None)
 
     def _local_file(self, file: StoredShard, digest: str) -> LocalFile | None:
@@ -219,8 +231,10 @@ class StreamSource:
             counts = [sum(own.groups or [0]) if isinstance(own, Table) else 1 for own in tables]
             return counts, counts
         shards = [part.shard for part in self.parts if part.shard]
-        if not self._has_records or len(shards) < len(self.parts):
+        if len(shards) < len(self.parts):
             return None
+        if not self._has_records:
+            return self._scan(shards)
         table, homes = CommitTable(), [shard.location.url.rpartition("/")[0] for shard in shards]
         folders = {
             home: _listed(shard.location.parent, table) for home, shard in dict(zip(homes, shards, strict=True)).items()
@@ -240,6 +254,23 @@ class StreamSource:
             digests.append(commit.digest)
         self._digests = digests
         return counts, digests
+
+    def _scan(self, shards: Sequence[StoredShard]) -> tuple[Sequence[int], Any] | None:
+        """Counts small tars. They have too few samples for each lane for their sizes to even out."""
+        if len(shards) > _SCANNED_SHARDS or not self._cuts_cheaply():
+            return None
+        is_small = (
+            self._with_stat(shards[0]).stat.size or 0
+        ) < _SCANNED_BYTES  # which mostly spares the other requests
+        if not (is_small and (sizes := self.measured("sizes")) and sum(sizes[0]) < _SCANNED_BYTES):
+            return None
+        try:
+            found = map_io(index.index_of, shards, 8)
+        except ShardError:  # the lane that comes to the damage reports it
+            return None
+        self._scanned = {shard.location: own for shard, own in zip(shards, found, strict=True)}
+        self._digests = [own.summary.digest for own in found]
+        return [own.summary.count for own in found], self._digests
 
     @staticmethod
     def _commit(shard: StoredShard) -> Commit | None:

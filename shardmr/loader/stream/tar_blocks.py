@@ -5,10 +5,12 @@ has the member after that. The lanes on both sides work that out from the same b
 """
 
 import os
+import threading
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import compress, groupby, pairwise
+from functools import cached_property
+from itertools import combinations, compress, groupby, pairwise
 from operator import itemgetter, ne
 from typing import Any
 
@@ -20,11 +22,12 @@ from shardmr.formats.tar.reader import LINK, Member, Scanner, alike_samples
 from shardmr.formats.tar_headers import BLOCK, padded
 from shardmr.loader.stream.blocks import Block, LocalFile, Opened, Size, cut_samples, damage, hash_of
 from shardmr.loader.stream.dealing import Piece
+from shardmr.storage.index import index_of
 from shardmr.storage.shard_reader import StoredShard
 
 _LOCAL_HEAD, _REMOTE_HEAD, _SMALL = 2**20, 2**14, 2**18
 _MAGIC, _MAGIC_AT = b"ustar", 257
-_STEP = 2**13
+_STEP, _TAIL, _MOST_SHAPES = 2**13, 2**21, 256
 
 
 class Head:
@@ -43,6 +46,8 @@ class Head:
                     break
         members = _members(content, 0, 2**62, label)[0]
         samples = [{member[1] for member in run} for _, run in groupby(members, itemgetter(0))]
+        self.shapes = set(map(frozenset, samples[:-1]))
+        """The sets of fields that its samples have."""
         self.is_in_order = LINK not in map(itemgetter(3), members) and (
             len(samples) < 3 or bool(set.intersection(*samples[:-1]))
         )
@@ -89,9 +94,11 @@ class _Window:
 
 
 class Unindexed(Opened):
-    def __init__(self, shard: StoredShard, head: bytes, file: LocalFile | None) -> None:
-        self._shard, self._label, self._head = shard, shard.location.label, head if len(head) <= _SMALL else b""
-        self._file = file
+    def __init__(self, shard: StoredShard, head: Head, file: LocalFile | None) -> None:
+        self._shard, self._label, self._file = shard, shard.location.label, file
+        self._head, self._first_shapes = head.data if len(head.data) <= _SMALL else b"", head.shapes
+        self._shapes: set[frozenset[str]] = set()
+        self._is_checked, self._lock = False, threading.Lock()
 
     def blocks(self, piece: Piece, round: int, start: Any, size: Size) -> Iterator[Block]:
         window, keys = _Window(self._shard, self._head), KeyTable()
@@ -109,6 +116,8 @@ class Unindexed(Opened):
                 members, ends, first, error, is_last = self._samples(window, origin, is_cut, high, size())
                 edges = [origin, *[padded(members[end - 1][2] + members[end - 1][3]) for end in ends]][first:]
                 self._check_order(members, [0, *ends][first:], keys)
+                if not (piece.is_whole or self._is_checked):
+                    self._check_for_halves(_shapes_of(members[[0, *ends][first] : [0, *ends][-1]]))
                 del members
             values, form = cut_samples(window.data, window.base, edges, self._file)
             check = (
@@ -179,6 +188,42 @@ class Unindexed(Opened):
         for start, end in pairwise(edge - edges[0] for edge in edges):
             if LINK in sizes[start:end] or keys.continues(names[start], fields[start:end]):
                 raise out_of_order(self._label, f'the files of sample "{text(names[start])}" lie apart, or are links')
+
+    def _check_for_halves(self, shapes: set[frozenset[str]]) -> None:
+        """Another lane may have the rest of a sample. If the samples' fields hint at that, all of the shard is scanned.
+
+        A download is only worth it once two samples have no field in common, as two halves would.
+        """
+        with self._lock:
+            if self._is_checked or shapes <= self._shapes:
+                return
+            known = self._shapes | shapes | self._first_shapes
+            if len(known) > 1 and not self._shard.location.is_local:
+                known |= self._last_shapes
+            may_be_halves = any(
+                self._shard.location.is_local or not one & other for one, other in combinations(known, 2)
+            )
+            if may_be_halves or len(known) > _MOST_SHAPES:
+                is_direct = True
+                with suppress(ShardError):  # the lane that comes to the damage reports it
+                    is_direct = index_of(self._shard).summary.is_direct
+                if not is_direct:
+                    raise out_of_order(self._label, "the files of some samples lie apart, or are links")
+                self._is_checked = True
+            self._shapes = known
+
+    @cached_property
+    def _last_shapes(self) -> set[frozenset[str]]:
+        """Those of the shard's end, where `tar -r` adds files."""
+        window = _Window(self._shard, b"")
+        start = window.header_from(low := padded(max(window.size - _TAIL, 0)), low)
+        window.cover(start, window.size)
+        members = _members(window.data[start - window.base :], start, window.size, self._label)[0]
+        return _shapes_of([own for own in members if own[0] != members[0][0]])  # the first sample may lack its start
+
+
+def _shapes_of(members: Sequence[Member]) -> set[frozenset[str]]:
+    return {frozenset(member[1] for member in run) for _, run in groupby(members, itemgetter(0))}
 
 
 def out_of_order(label: str, what: str) -> DisorderError:

@@ -98,3 +98,10 @@ def test_spilled_blobs_come_back_in_any_order_while_more_are_added(made, places)
         assert [blobs[at % count] for at in places[:3]] == [made[at % count] for at in places[:3]]
     order = [*range(len(made)), *(at % len(made) for at in places)]
     assert [blobs[at] for at in order] == [made[at] for at in order]
+
+
+def test_status_says_if_a_finished_job_has_lost_a_shard(tmp_path):
+    smr.read(make_shards(tmp_path / "in", [1] * 3)).write(tmp_path / "out", **INLINE)
+    assert "missing" not in repr(smr.attach(tmp_path / "out").status())
+    (tmp_path / "out/in-001.tar").unlink()
+    assert "1 shard went missing, such as in-001.tar" in repr(smr.attach(tmp_path / "out").status())
