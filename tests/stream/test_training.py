@@ -51,7 +51,8 @@ if __name__ == "__main__":
 """
 
 
-def test_rank_0_alone_saves_for_three_and_after_a_kill_two_go_on(tmp_path, monkeypatch):
+@pytest.mark.parametrize("counted", [True])  # as in the ranks' own processes
+def test_rank_0_alone_saves_for_three_and_after_a_kill_two_go_on(tmp_path, monkeypatch, counted):
     stored("tar", tmp_path / "a", [40] * 5), stored("parquet", tmp_path / "b", [90, 30])
     (tmp_path / "train.py").write_text(SCRIPT)
     monkeypatch.chdir(tmp_path)
