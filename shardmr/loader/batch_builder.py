@@ -20,7 +20,7 @@ from shardmr.formats.kinds import Kind
 from shardmr.formats.names import COLUMNS, is_meta
 from shardmr.formats.tar.single_sample import SampleParser
 from shardmr.loader.column_decoding import ColumnDecoder
-from shardmr.loader.order.batching import START, STARTS_ROW, Items
+from shardmr.loader.order.batching import START, STARTS_ROW, STOP, Items
 from shardmr.loader.order.places import Places
 from shardmr.loader.range_reader import BatchRequest, Salt
 from shardmr.loader.stored_rows import StoredRows
@@ -57,7 +57,7 @@ class BuiltBatch:
     def of(cls, batch: Any, request: BatchRequest, replaced: tuple[Failure, ...] = ()) -> "BuiltBatch":
         places = request.places
         firsts = places[places[:, STARTS_ROW] > 0] if places.shape[1] > STARTS_ROW else places
-        spanned = sum((places[:, -1] - places[:, START]).tolist()) if places.shape[1] > START else 0
+        spanned = sum((places[:, STOP] - places[:, START]).tolist()) if places.shape[1] > START else 0
         batch, padding = (batch.value, batch.share) if isinstance(batch, Padded) else (batch, 0)
         return cls(batch, request.salt, request.parts, firsts, replaced, padding, spanned)
 

@@ -21,7 +21,7 @@ from shardmr.sources.base import Part
 from shardmr.sources.pairs import pair_of
 from shardmr.storage import index
 from shardmr.storage.claims import checked_index
-from shardmr.storage.ranges import check_unchanged, cut_run, read_range, runs_of, shard_changed_error
+from shardmr.storage.ranges import LocalFile, check_unchanged, cut_run, read_range, runs_of, shard_changed_error
 from shardmr.storage.shard_reader import StoredShard
 from shardmr.storage.unpacked import UnpackedShard
 
@@ -38,8 +38,8 @@ class PartInfo(NamedTuple):
     branch: int
     is_tar: bool
     """Whether its samples come as their headers and payloads, and not as values."""
-    file: tuple[str, int | None, str | None, str] | None
-    """The path, size, version and digest of a local shard, which the worker reads itself, from the page cache."""
+    file: LocalFile | None
+    """The worker reads such a shard itself, from the page cache."""
 
 
 class BatchRequest(NamedTuple):

@@ -9,7 +9,7 @@ import numpy as np
 
 from shardmr.common import spans
 from shardmr.formats.codecs.arrays import NPY_HEADER, copy_pieces, npy_lengths
-from shardmr.loader.order.batching import START, STARTS_ROW
+from shardmr.loader.order.batching import START, STARTS_ROW, STOP
 from shardmr.loader.order.places import Places
 from shardmr.ops.base import Op
 from shardmr.ops.collate import Column
@@ -48,7 +48,7 @@ class StoredRows:
         return batch
 
     def _batch(self, samples: Sequence[Any], places: Places) -> dict[str, Any] | None:
-        pack, starts, stops = self._pack, places[:, START], places[:, START + 1]
+        pack, starts, stops = self._pack, places[:, START], places[:, STOP]
         firsts, rows = places[:, STARTS_ROW].nonzero()[0], places[:, STARTS_ROW].cumsum() - 1
         sizes, shape = stops - starts, (len(firsts), pack.length)
         before = sizes.cumsum() - sizes

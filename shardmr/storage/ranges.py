@@ -11,6 +11,9 @@ from shardmr.storage.backends.errors import storage_error
 from shardmr.storage.location import Location
 from shardmr.storage.shard_reader import StoredShard
 
+LocalFile = tuple[str, int | None, str | None, str]
+"""A local shard's path, size, version and digest."""
+
 _MOST_OPEN = 256
 _TOGETHER_BYTES = 2 * 2**20
 _RANGE_BYTES = 16 * 2**20
@@ -46,18 +49,18 @@ def read_range(shard: StoredShard, start: int, end: int, digest: str) -> bytes:
 
 
 class LocalFiles:
-    """Reads ranges of local shards, each given as its path, size, version and digest.
+    """Reads ranges of local shards.
 
     At the end of its block it checks that they are unchanged, so that a change at any time is seen.
     """
 
     def __init__(self) -> None:
-        self._descriptors: dict[tuple[Any, ...], int] = {}
+        self._descriptors: dict[LocalFile, int] = {}
 
     def __enter__(self) -> "LocalFiles":
         return self
 
-    def read_all(self, files: Sequence[tuple[Any, ...]], ranges: Any) -> Iterable[bytes]:
+    def read_all(self, files: Sequence[LocalFile], ranges: Any) -> Iterable[bytes]:
         """Given the file of each range, and its offset and size. Large ones are read one by one, as they are asked for."""
         import numpy as np
 
@@ -69,7 +72,7 @@ class LocalFiles:
                 return found
         return map(self._read, files, *plan[:, 1:].T.tolist())
 
-    def _opened(self, file: tuple[Any, ...]) -> int:
+    def _opened(self, file: LocalFile) -> int:
         if (descriptor := self._descriptors.get(file)) is None:
             if len(self._descriptors) == _MOST_OPEN:
                 self.__exit__(None)
@@ -79,7 +82,7 @@ class LocalFiles:
                 raise storage_error(error, "read", file[0], {}) from None
         return descriptor
 
-    def _read(self, file: tuple[Any, ...], offset: int, size: int) -> bytes:
+    def _read(self, file: LocalFile, offset: int, size: int) -> bytes:
         descriptor = self._opened(file)
         try:
             return os.pread(descriptor, size, offset)

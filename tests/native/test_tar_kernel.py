@@ -107,11 +107,13 @@ def test_mutated_tars_agree_with_python(tmp_path):
     timed.mtime = 1700000000.5
     files = [tar_bytes(plain[:2]), tar_bytes(plain), tar_bytes([timed, *plain], tarfile.PAX_FORMAT)]
     files.append(writer.pack({"__key__": "a", "score": 0.5, "lang": "en"})[2] + bytes(1024))
-    files.append(b"".join(writer.pack({"__key__": key, "score": 0.5})[2] for key in "abcd") + bytes(1024))
     for _ in range(rounds := int(os.environ.get("FUZZ_ROUNDS", 500))):
         data = with_checksums(mutated(rng.choice(files)[:5632], rng))
         failed += isinstance(compare(data, tmp_path / "shard.tar"), str)
-    assert 0.1 * rounds < failed < 0.95 * rounds
+    assert 0.1 * rounds < failed < 0.9 * rounds
+    run = b"".join(writer.pack({"__key__": key, "score": 0.5})[2] for key in "abcd") + bytes(1024)
+    for _ in range(rounds // 4):
+        compare(with_checksums(mutated(run, rng)), tmp_path / "shard.tar")
 
 
 @given(st.sampled_from(KEYS), st.dictionaries(st.sampled_from(FIELDS), st.binary(max_size=600) | st.text(max_size=3)))

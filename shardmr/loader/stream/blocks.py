@@ -13,11 +13,9 @@ from shardmr.loader.stream.dealing import Piece
 from shardmr.ops.failures import Caught, Failure
 from shardmr.processes.pool import weigh
 from shardmr.sources.base import Part
-from shardmr.storage.ranges import read_range
+from shardmr.storage.ranges import LocalFile, read_range
 from shardmr.storage.shard_reader import StoredShard
 
-LocalFile = tuple[str, int | None, str | None, str]
-"""Its path, size, version and digest."""
 Form = Literal["tar", "frozen", "sample", "ready"] | LocalFile
 """What a value is: the bytes of its members, what `freeze` made of a sample, a sample, or the result of all the ops. With a
 file, it is the offset of those bytes there times `OFFSET_UNIT`, plus their size. The worker takes them from the page cache."""

@@ -12,7 +12,7 @@ from shardmr.common.errors import ShardError, TableError, UsageError
 from shardmr.common.lazy import collector_paused
 from shardmr.common.threads import map_io
 from shardmr.formats import compression
-from shardmr.loader.stream.blocks import Block, Indexed, Listed, LocalFile, Opened, Size, damage, outline_of
+from shardmr.loader.stream.blocks import Block, Indexed, Listed, Opened, Size, damage, outline_of
 from shardmr.loader.stream.dealing import Dealer, Piece
 from shardmr.loader.stream.sequential import Sequential, Spools, Table
 from shardmr.loader.stream.tar_blocks import Head, Unindexed
@@ -28,6 +28,7 @@ from shardmr.storage.commits import Commit, load_commit, load_record, short_hash
 from shardmr.storage.hedging import hedged
 from shardmr.storage.job_files import Folder, shuffled_place
 from shardmr.storage.location import Location
+from shardmr.storage.ranges import LocalFile
 from shardmr.storage.removals import histories
 from shardmr.storage.shard_reader import StoredShard
 
@@ -259,10 +260,9 @@ class StreamSource:
         """Counts small tars. They have too few samples for each lane for their sizes to even out."""
         if len(shards) > _SCANNED_SHARDS or not self._cuts_cheaply():
             return None
-        is_small = (
-            self._with_stat(shards[0]).stat.size or 0
-        ) < _SCANNED_BYTES  # which mostly spares the other requests
-        if not (is_small and (sizes := self.measured("sizes")) and sum(sizes[0]) < _SCANNED_BYTES):
+        if (self._with_stat(shards[0]).stat.size or 0) >= _SCANNED_BYTES:  # which mostly spares the other requests
+            return None
+        if not (sizes := self.measured("sizes")) or sum(sizes[0]) >= _SCANNED_BYTES:
             return None
         try:
             found = map_io(index.index_of, shards, 8)

@@ -20,9 +20,10 @@ from shardmr.formats.names import text
 from shardmr.formats.tar.grouping import KeyTable
 from shardmr.formats.tar.reader import LINK, Member, Scanner, alike_samples
 from shardmr.formats.tar_headers import BLOCK, padded
-from shardmr.loader.stream.blocks import Block, LocalFile, Opened, Size, cut_samples, damage, hash_of
+from shardmr.loader.stream.blocks import Block, Opened, Size, cut_samples, damage, hash_of
 from shardmr.loader.stream.dealing import Piece
 from shardmr.storage.index import index_of
+from shardmr.storage.ranges import LocalFile
 from shardmr.storage.shard_reader import StoredShard
 
 _LOCAL_HEAD, _REMOTE_HEAD, _SMALL = 2**20, 2**14, 2**18
@@ -115,9 +116,9 @@ class Unindexed(Opened):
             if is_cut or not (edges := self._plain_edges(window, origin, high, size(), keys)):
                 members, ends, first, error, is_last = self._samples(window, origin, is_cut, high, size())
                 edges = [origin, *[padded(members[end - 1][2] + members[end - 1][3]) for end in ends]][first:]
-                self._check_order(members, [0, *ends][first:], keys)
+                self._check_order(members, bounds := [0, *ends][first:], keys)
                 if not (piece.is_whole or self._is_checked):
-                    self._check_for_halves(_shapes_of(members[[0, *ends][first] : [0, *ends][-1]]))
+                    self._check_for_halves(_shapes_of(members[bounds[0] : bounds[-1]]))
                 del members
             values, form = cut_samples(window.data, window.base, edges, self._file)
             check = (
