@@ -210,7 +210,8 @@ def test_trouble_with_storage_is_retried_and_never_skipped(web, tmp_path):
         keys(smr.read([f"{web.url}/data/{n % 4:03d}.tar" for n in range(40)]), 50, 200, lanes=2, on_error="skip")
 
 
-def test_a_request_that_stalls_is_sent_again(web, tmp_path):
+@pytest.mark.parametrize("counted", [True, False])
+def test_a_request_that_stalls_is_sent_again(web, tmp_path, counted):
     local, web.faults = stored("tar", tmp_path / "data", [200]), ["stall"]
     assert keys(smr.read(f"{web.url}/data/000.tar"), 50, 2, lanes=2)[0] == keys(local, 50, 2, lanes=2)[0]
     assert not web.faults and not web.released.is_set()

@@ -188,8 +188,7 @@ class StreamSource:
             return Listed(part)
         if file is None or file.is_once:
             return Sequential(part, self.spools, part.samples, part.length)
-        file = self._with_stat(file)
-        file = replace(file, location=hedged(file.location, file.stat))
+        file = self._hedged(file)
         if isinstance(part, TablePart):
             return Opened() if (table := part.reading(file)).is_empty() else Table(table, self.spools)
         record = load_record(hedged(file.location)) if self._has_records and not file.location.is_signed else None
@@ -265,7 +264,7 @@ class StreamSource:
         if not (sizes := self.measured("sizes")) or sum(sizes[0]) >= _SCANNED_BYTES:
             return None
         try:
-            found = map_io(index.index_of, shards, 8)
+            found = map_io(index.index_of, list(map(self._hedged, shards)), 8)
         except ShardError:  # the lane that comes to the damage reports it
             return None
         self._scanned = {shard.location: own for shard, own in zip(shards, found, strict=True)}
@@ -281,6 +280,9 @@ class StreamSource:
         if file.stat == Stat() and not file.is_once:
             file.stat = hedged(file.location).stat()
         return file
+
+    def _hedged(self, file: StoredShard) -> StoredShard:
+        return replace(file, location=hedged(file.location, self._with_stat(file).stat))
 
     def _empty(self) -> UsageError:
         return UsageError(f"{self.label} has no samples to stream.")
